@@ -1,0 +1,52 @@
+"""Every error that Scaffolding raises on purpose.
+
+ScaffoldingError
+├── ConfigError             a wrong argument, spec, model or option: ends the run
+├── PromptError             this prompt is empty or too long
+├── WorkerError             this task failed
+│   └── WorkerUnavailable   ... and may succeed later or on another replica
+│       └── WorkerLost      ... but never again on this one
+├── Overloaded              the scheduler's queue is full
+├── BudgetExceeded          tokens or seconds ran out
+└── ScaffoldClosed          the scaffold was closed
+"""
+
+
+class ScaffoldingError(Exception):
+    """The base of all our errors. Anything else that leaves a run is a bug, and arrives as itself."""
+
+
+class ConfigError(ScaffoldingError, ValueError):
+    """A mistake in how Scaffolding was called. Other samples would meet it too, so no method goes on without it."""
+
+
+class PromptError(ScaffoldingError, ValueError):
+    """The model cannot take this input: it is empty, too long, or refused by the chat template."""
+
+
+class WorkerError(ScaffoldingError):
+    """A task failed, and trying it again would not help."""
+
+
+class WorkerUnavailable(WorkerError):
+    """A passing fault. The scheduler tries the task again, no sooner than `retry_after` seconds on this replica."""
+
+    def __init__(self, message: str, *, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class WorkerLost(WorkerUnavailable):
+    """The worker will never answer again. The scheduler moves its tasks to the other replicas, if there are any."""
+
+
+class Overloaded(ScaffoldingError):
+    """More tasks are waiting for a worker than the scaffold's `max_queued` allows."""
+
+
+class BudgetExceeded(ScaffoldingError):
+    """An enclosing budget has no tokens or no seconds left."""
+
+
+class ScaffoldClosed(ScaffoldingError):
+    """The scaffold was closed before or during the run."""
