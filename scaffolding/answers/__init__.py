@@ -1,0 +1,30 @@
+"""Read the final answer out of a sample, and decide whether two answers are the same."""
+
+from scaffolding.answers.kinds import Kind, KindLike, resolve
+from scaffolding.errors import ConfigError
+
+__all__ = ["Kind", "equivalent", "extract"]
+
+
+def extract(text: str, kind: KindLike = "math") -> str | None:
+    """The final answer that `text` gives, or None if it gives none."""
+    _require_string("text", text)
+    return resolve(kind).extract(text)
+
+
+def equivalent(a: str | None, b: str | None, kind: KindLike = "math") -> bool:
+    """Whether two answers are the same. None, the lack of an answer, equals nothing.
+
+    With a built-in kind this is symmetric, safe in any thread, and returns within two seconds.
+    """
+    rules = resolve(kind)
+    if a is None or b is None:
+        return False
+    _require_string("a", a)
+    _require_string("b", b)
+    return bool(rules.equivalent(a, b))
+
+
+def _require_string(name: str, value: object) -> None:
+    if not isinstance(value, str):
+        raise ConfigError(f"`{name}` must be a string, not {type(value).__name__}.")

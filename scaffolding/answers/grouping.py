@@ -1,0 +1,105 @@
+"""Grouping a vote's answers by equivalence without blocking the event loop."""
+
+import asyncio
+import contextvars
+import threading
+from collections.abc import Hashable, Sequence
+from concurrent.futures import Future
+
+from scaffolding.answers import symbolic
+from scaffolding.answers.forms import Form
+from scaffolding.answers.kinds import BuiltinKind, Kind
+
+
+async def group(kind: Kind, answers: Sequence[str | None]) -> list[list[int]]:
+    """Indices of equivalent answers, in order of first appearance. None belongs to no group.
+
+    Equivalence is not transitive, so an answer joins the first group whose first member it is equivalent to.
+    """
+    distinct = list(dict.fromkeys(answer for answer in answers if answer is not None))
+    if isinstance(kind, BuiltinKind):
+        leaders = _Leaders()
+        places = [await leaders.place(kind.form(answer)) for answer in distinct]
+    elif len(distinct) > 1:
+        places = await _place_in_thread(kind, distinct)
+    else:
+        places = [0] * len(distinct)
+
+    place_of = dict(zip(distinct, places, strict=True))
+    groups: dict[int, list[int]] = {}
+    for index, answer in enumerate(answers):
+        if answer is not None:
+            groups.setdefault(place_of[answer], []).append(index)
+    return list(groups.values())
+
+
+class _Leaders:
+    """The first member of each group, indexed so that only formulas are compared pair by pair."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._by_key: dict[Hashable, int] = {}
+        self._by_alias: dict[Hashable, int] = {}
+        self._algebraic: list[tuple[int, Form]] = []  # rationals and formulas
+        self._formulas: list[tuple[int, Form]] = []
+
+    async def place(self, form: Form) -> int:
+        """The number of the group that `form` joins or founds."""
+        matches = [self._by_alias.get(form.key), *map(self._by_key.get, (form.key, *form.aliases))]
+        place = min((match for match in matches if match is not None), default=self._count)
+        if form.latex:
+            for earlier, leader in self._formulas if form.rational else self._algebraic:
+                if earlier >= place:
+                    break
+                if await asyncio.wrap_future(symbolic.submit(leader.latex, form.latex)):
+                    return earlier
+        if place == self._count:
+            self._found(form)
+        return place
+
+    def _found(self, form: Form) -> None:
+        place = self._by_key[form.key] = self._count
+        self._count += 1
+        for alias in form.aliases:
+            self._by_alias.setdefault(alias, place)
+        if form.latex:
+            self._algebraic.append((place, form))
+            if not form.rational:
+                self._formulas.append((place, form))
+
+
+async def _place_in_thread(kind: Kind, answers: list[str]) -> list[int]:
+    """Run a user's comparisons in a daemon thread: the interpreter waits for an executor's threads at exit."""
+    outcome: Future[list[int]] = Future()
+    abandoned = threading.Event()
+
+    def work() -> None:
+        if outcome.set_running_or_notify_cancel():
+            try:
+                outcome.set_result(_place_pairwise(kind, answers, abandoned))
+            except StopIteration as error:  # an asyncio future refuses this one, and would never complete
+                outcome.set_exception(RuntimeError(f"{type(kind).__name__}.equivalent raised {error!r}"))
+            except BaseException as error:
+                outcome.set_exception(error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=[work], name="scaffolding-group", daemon=True).start()
+    try:
+        return await asyncio.wrap_future(outcome)
+    finally:
+        abandoned.set()
+
+
+def _place_pairwise(kind: Kind, answers: list[str], abandoned: threading.Event) -> list[int]:
+    leaders: list[str] = []
+    places: list[int] = []
+    for answer in answers:
+        for place, leader in enumerate(leaders):
+            if abandoned.is_set():
+                return []
+            if kind.equivalent(leader, answer):
+                places.append(place)
+                break
+        else:
+            places.append(len(leaders))
+            leaders.append(answer)
+    return places

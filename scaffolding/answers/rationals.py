@@ -1,0 +1,49 @@
+"""Exact values of numerals: integers, decimals, fractions, mixed numbers and scientific notation."""
+
+import re
+from fractions import Fraction
+
+SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+# With this many places, a decimal is taken for a computed value rather than a rough one.
+PRECISE_PLACES = 6
+_LARGEST_DENOMINATOR = 1000
+_FLOAT_ERROR = Fraction(1, 10**15)  # relative
+
+_DECIMAL = r"(?:\d++(?:\.\d*+)?|\.\d++)"
+_NUMERAL = re.compile(
+    rf"""(?P<sign>[+-]?)\ ?
+    (?: (?P<decimal>{_DECIMAL})
+        (?: [eE](?P<e>[+-]?\d{{1,3}}) | \ ?(?:\\times|\\cdot|[x*])\ ?10\^\{{?(?P<power>[+-]?\d{{1,3}})\}}? )?
+      | (?: (?P<whole>\d++)(?:\ |(?=\\)) )?
+        (?: \\frac\{{(?P<top>-?{_DECIMAL})\}}\{{(?P<bottom>-?{_DECIMAL})\}}
+          | (?P<left>{_DECIMAL})\ ?/\ ?(?P<right>-?{_DECIMAL}) )
+    )
+    (?:\ (?P<scale>{"|".join(SCALES)}))?""",
+    re.VERBOSE | re.ASCII,
+)
+_PRECISE = re.compile(rf"[+-]?\d*\.(\d{{{PRECISE_PLACES},}})")
+
+
+def value(text: str) -> Fraction | None:
+    """What a normalised numeral is worth; None if `text` is anything else, or divides by zero."""
+    numeral = _NUMERAL.fullmatch(text)
+    if not numeral:
+        return None
+    if numeral["decimal"]:
+        number = Fraction(f"{numeral['decimal']}e{numeral['e'] or numeral['power'] or 0}")
+    elif bottom := Fraction(numeral["bottom"] or numeral["right"]):
+        number = int(numeral["whole"] or 0) + Fraction(numeral["top"] or numeral["left"]) / bottom
+    else:
+        return None
+    if numeral["scale"]:
+        number *= SCALES[numeral["scale"]]
+    return -number if numeral["sign"] == "-" else number
+
+
+def unrounded(text: str, number: Fraction) -> Fraction | None:
+    """The simple fraction that a precise decimal stands for: 1/3 for 0.333333, and 3/10 for 0.30000000000000004."""
+    if not (precise := _PRECISE.fullmatch(text)):
+        return None
+    simple = number.limit_denominator(_LARGEST_DENOMINATOR)
+    tolerance = max(Fraction(1, 10 ** len(precise[1])), abs(number) * _FLOAT_ERROR)
+    return simple if abs(simple - number) < tolerance else None

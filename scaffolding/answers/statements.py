@@ -1,0 +1,115 @@
+"""Where a sample states its answer: in boxes and after markers, outside its reasoning.
+
+This runs on the event loop for every sample, so no stretch of the text is scanned more than a few times.
+"""
+
+import re
+from collections import deque
+from collections.abc import Iterator
+from typing import NamedTuple
+
+# Characters. Nothing longer is interpreted, which bounds the cost of every pattern that reads a value.
+LONGEST_VALUE = 1000
+# A sample stuck in a loop may hold any number of markers; only this many of the last are read.
+_MARKERS_READ = 32
+
+_TAG = re.compile(r"<(?:(?P<slash>/?)(?P<block>think|thinking|thought|reasoning)|\|\w{1,30}\||/s)>", re.IGNORECASE)
+_BOX = re.compile(r"\\(?:boxed|fbox)(?![A-Za-z])\s*+")
+_BRACE = re.compile(r"\\[\\{}]|[{}]")
+_UNBRACED = re.compile(r"[^\s$]*")
+
+# Each branch opens with a literal, which lets the engine skip ahead to it.
+_ANSWER = r"""(?i:
+    (?<=<answer)>
+  | (?:\ (?:to|for)\ (?:the|this|that|your)\ \w{1,12})? [*_]{0,3}
+    (?: \ {1,3}(?:is|(?:would|will|should|must)\ be)\b | \ ?[:=：] )
+  | (?<=final\ answer)[*_}]{0,3}\ {0,3}(?=\r?\n)
+  | (?<=[*\#\ ]{2}answer)[*_]{0,3}\ {0,3}(?=\r?\n)
+)"""
+_MARKER = re.compile(
+    rf"""answer{_ANSWER} | Answer{_ANSWER} | ANSWER{_ANSWER} | 答案[是为:：]
+  | A:(?<![^\n]A:) (?![^\n]{{0,300}}+\n{{1,2}}B:)      # at the start of a line, and not heading a list of options
+  | \#\#\#\#(?<!\#{{5}})(?!\#)                         # GSM8K's marker, but not a Markdown heading:
+    (?!\ ?\**\d{{1,2}}[.)]\ \S) (?!\ ?\**[A-Za-z][^\n]{{0,300}}+\s{{1,9}}+\S)
+    """,
+    re.VERBOSE,
+)
+_LEAD_IN = re.compile(r"(?:[\s:：]|[*_}]{1,3}(?=[\s:])|>(?<=\n>)|-(?<=\n-) )*+")
+_SENTENCE_END = re.compile(
+    r"""(?P<display> \$\$[^$]*+\$\$ | \\\[(?:[^\\]|\\[^][])*+\\\] )    # may run over several lines
+  | \n | 。 | </answer> | (?<![ap]\.m)(?<!\\right)\.(?=[*_"'”]*+(?:\s|$))""",
+    re.VERBOSE | re.IGNORECASE,
+)
+
+
+class Box(NamedTuple):
+    start: int
+    content: str | None  # None if the box is never closed
+
+
+class Statement(NamedTuple):
+    """The sentence that follows a marker."""
+
+    sentence: str
+    ended: bool  # more text could not have lengthened it
+    alone: bool  # its paragraph holds nothing after it
+
+
+def without_reasoning(text: str) -> str:
+    """`text` less its reasoning blocks, closed or not, and less special tokens such as `<|im_end|>`."""
+    kept: list[str] = []
+    position, reasoning = 0, False
+    for tag in _TAG.finditer(text):
+        if not reasoning:
+            kept.append(text[position : tag.start()])
+        if tag["block"]:
+            if tag["slash"] and not reasoning:  # the chat template opened this block, in the prompt
+                kept.clear()
+            reasoning = not tag["slash"]
+        position = tag.end()
+    if not reasoning:
+        kept.append(text[position:])
+    return "\n".join(kept)
+
+
+def boxes(text: str) -> Iterator[Box]:
+    r"""Every `\boxed` and `\fbox`, last first."""
+    limit = len(text)
+    for box in reversed(list(_BOX.finditer(text))):
+        if text.startswith("{", box.end()):
+            # Stopping at the next box keeps this linear; had that box held an answer, we would not be here.
+            close = closing_brace(text, box.end(), limit)
+            yield Box(box.start(), None if close is None else text[box.end() + 1 : close])
+        elif (word := _UNBRACED.match(text, box.end(), limit)) and word.end() < len(text):
+            yield Box(box.start(), word[0].rstrip(".,"))
+        limit = box.start()
+
+
+def closing_brace(text: str, opening: int, limit: int) -> int | None:
+    """The index, below `limit`, of the brace that closes the one at `opening`. Escaped braces do not count."""
+    depth = 0
+    for brace in _BRACE.finditer(text, opening, limit):
+        depth += (brace[0] == "{") - (brace[0] == "}")
+        if depth == 0:
+            return brace.start()
+    return None
+
+
+def marked(text: str) -> Iterator[Statement]:
+    """What follows each marker such as "the answer is", last first."""
+    for marker in reversed(deque(_MARKER.finditer(text), maxlen=_MARKERS_READ)):
+        window = text[marker.end() : marker.end() + LONGEST_VALUE]
+        statement = _first_sentence(_LEAD_IN.sub("", window, count=1))
+        overflows = not statement.ended and marker.end() + LONGEST_VALUE < len(text)
+        if statement.sentence and not overflows:
+            yield statement
+
+
+def _first_sentence(text: str) -> Statement:
+    for end in _SENTENCE_END.finditer(text):
+        if not end["display"]:
+            sentence, rest = text[: end.start()], text[end.start() :]
+            decimal_point = rest == "." and sentence[-1:].isdigit()  # "12." may have been on its way to "12.5"
+            alone = end[0].startswith("<") or not any(map(str.isalnum, rest.partition("\n\n")[0]))
+            return Statement(sentence.strip(), not decimal_point, alone)
+    return Statement(text.strip(), False, True)
