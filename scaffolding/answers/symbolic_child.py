@@ -14,6 +14,7 @@ from typing import Any
 
 try:
     import sympy
+    import sympy.physics.units  # `simplify` imports it on first use, and it needs the string parser that we remove
     from latex2sympy2_extended.latex2sympy2 import ConversionConfig, NormalizationConfig, latex2sympy
     from math_verify import verify
     from math_verify.grader import should_treat_as_complex
