@@ -6,7 +6,7 @@ from scaffolding.answers import markup, notation, rationals
 from scaffolding.answers.statements import LONGEST_VALUE, Statement
 
 _PLAIN_NUMBER = re.compile(r"-?(?:\d+(?:\.\d+)?|\.\d+)")
-_HEDGE = re.compile(r"(?:(?:approximately|about|around|exactly|equal to|therefore|thus|then|just|≈),? )*", re.I)
+_HEDGE = re.compile(r"(?i:(?:approximately|about|around|exactly|equal to|therefore|thus|≈|USD|EUR|Rs\.?),? )*")
 _SMALL_NUMBERS = "zero one two three four five six seven eight nine ten eleven twelve".split()  # noqa: SIM905
 
 # Braces are tracked so that the words of \text{...} stay in their formula.
@@ -14,9 +14,10 @@ _TOKEN = re.compile(
     rf"""(?P<open>\{{) | (?P<close>\}}) | \\[A-Za-z]++ | \\.
   | (?:{notation.MATH_WORDS}|[ap]\.?m\b\.?|[AP]\.?M\b\.?)(?![A-Za-z])
   | (?:and|or)(?=\ (?:-?\d|\\|\(|[a-z]\ ?[=<>]))
-  | (?<=[\d}}])[a-z]{{2,3}}(?=\^|\ ?[-+=]) | [a-z]{{2}}(?=\^|\ ?[-+=]\ ?\w\b)        # products of variables
+  | (?<=[\d}}])[a-z]{{2,3}}\b | [a-z]{{2}}(?=\^|\ ?[-+=]\ ?\w\b)        # products of variables
   | (?P<prose> [A-Za-z]{{2,}}+ | \b[aAI]\ (?!and\b|or\b)[a-z]{{2}}
-      | [\u2600-\u27bf\u3000-\u9fff\U0001f300-\U0001faff，—] | ;\ | (?<=\d)\ \( )     # emoji, Chinese, an aside
+      | [\u2600-\u27bf\U0001f300-\U0001faff\u3000-\u9fff，—]                       # emoji and Chinese
+      | ;\ | (?<=\d)\ \((?![a-z]\ ?[-+^]) )                                        # an aside, but not a factor
     """,
     re.VERBOSE,
 )
@@ -24,15 +25,18 @@ _SPAN = re.compile(r"\$\$[^$]++\$\$|\$(?:\\.|[^$\\\n])++\$(?!\d)|\\\(.+?\\\)|\\\
 _EQUALS = re.compile(r"(?<![<>!])=|\\approx|≈")
 _VARIABLE = re.compile(r"(?<![\\A-Za-z])[A-Za-z](?![A-Za-z])(?!(?<=\d x) \d)")
 _WORKING = re.compile(r"(?:(?!because|since)[^,;(=])*[-+*/×÷][^,;(=]*=[^,;(]*")
+_NUMERIC_ASIDE = re.compile(r"([^\s=]*\d)(?:, \d+|,? and .*=.*)")
+_CLOSING_WORDS = re.compile(r"(?:because|since|which) |(?!and |or )[A-Za-z]++(?:,| [A-Za-z ]*+(?:,|$))")
+_LONE_WORD = re.compile(r"[A-Za-z]{2,20}")
 _UNFINISHED = re.compile(r"(?:[-+/=^({×÷]|\s\*|\\times|\\cdot)$")
 
 _LAST_DIGIT = re.compile(r".*[0-9]", re.DOTALL)
 _NUMBER = re.compile(
     rf"""(?P<label> (?i:step)\ \d+ | ^[\ \#*]{{0,8}}\d\d?[.)](?=\**\ \S) | [\^_]\{{?-?\d+ )
   | (?:(?<![\w)}}])[-−](?:\\?\$)?)?
-    (?: \d*+\\[dt]?frac\{{\d++\}}\{{\d++\}}
+    (?: \d{{0,9}}+\\[dt]?frac\{{\d++\}}\{{\d++\}}
       | (?<![A-Za-z\d]) (?: \d\d?:\d\d\b | (?:\d++\ )?\d++/\d++
-          | (?:\d{{1,3}}(?:(?:,|\{{,\}})\d{{3}})++(?!\d)|\d++)(?:\.\d++)?(?:e-?\d++)? | (?<!\.)\.\d++ )
+          | (?:\d{{1,3}}(?:(?:,|\{{,\}})\d{{3}})++(?!\d)|\d++)(?:\.\d++)?(?:[e^]-?\d++)? | (?<!\.)\.\d++ )
     )
     (?:\\?%|\ (?:{"|".join(rationals.SCALES)})\b)?""",
     re.VERBOSE | re.MULTILINE,
@@ -56,16 +60,19 @@ def from_statement(statement: Statement, cut_off: bool) -> str | None:
     if working := _WORKING.match(prose) if formula else None:  # "5 apples + 3 apples = 8 apples"
         return _last_number(working[0]) if statement.ended or not cut_off else None
     if formula:
-        return _value(formula)
+        aside = _NUMERIC_ASIDE.fullmatch(formula) if prose else None  # "20, 5 more than before"
+        return _value(aside[1] if aside else formula)
     if sentence.lower() in _SMALL_NUMBERS:
         return str(_SMALL_NUMBERS.index(sentence.lower()))
     # "Answer: Tom has 13 apples" states one, but "Answer: Tom had 10 apples. Then he..." only begins the working.
-    return _last_number(sentence) if statement.alone and not sentence.startswith("not ") else None
+    return _last_number(sentence) if statement.alone and not cut_off and not sentence.startswith("not ") else None
 
 
 def from_unmarked(text: str) -> str | None:
     if _UNFINISHED.search(text[-8:]):
         return None
+    if _LONE_WORD.fullmatch(text):  # some questions are answered by "even" or by a name
+        return text
     if len(text) <= LONGEST_VALUE and not re.search(r"\n|\. ", _SPAN.sub("", text)):
         formula, prose = _split(markup.without_emphasis(text))
         if formula and not prose:
@@ -93,7 +100,7 @@ def _split(sentence: str) -> tuple[str, str]:
 def _visibly_ends(sentence: str, prose: str) -> bool:
     """Whether a whole word, or the end of its own markup, follows the formula."""
     if prose:
-        return re.search(r"[A-Za-z]{2}[ ,]", prose) is not None
+        return _CLOSING_WORDS.match(prose) is not None
     return bool(_SPAN.fullmatch(sentence) or re.search(r"\w\*\*$", sentence))
 
 
@@ -126,7 +133,7 @@ def _last_number(text: str) -> str | None:
         if not (last := _LAST_DIGIT.match(text, 0, end)):
             break
         digit = last.end()
-        start = max(len(text[:digit].rstrip("0123456789,.")) - _REACH, 0)
+        start = max(len(text[:digit].rstrip("0123456789")) - _REACH, 0)
         if formula := _enclosing_formula(text, digit):
             return formula
         end = max(text.rfind("\n", start, digit), start)

@@ -34,7 +34,7 @@ class BuiltinKind:
 
     def extract(self, text: str, *, cut_off: bool = False) -> str | None:
         text = statements.without_reasoning(text)
-        for box in statements.boxes(text):
+        for box in statements.boxes(text, cut_off):
             if box.content is None:  # never closed: neither its digits nor the working before it are the answer
                 text, cut_off = text[: box.start], True
             elif answer := self.from_box(box.content):

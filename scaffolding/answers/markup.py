@@ -7,7 +7,7 @@ from scaffolding.answers.statements import closing_brace
 _FONT = re.compile(r"\\(?:text(?:bf|it|rm|sf|tt|normal)?|math(?:bf|it|rm|sf)|mbox|boldsymbol|emph|boxed)\s*+\{")
 _DELIMITER = re.compile(r"\\?\$|(?<!\\)\\[][()]")
 # Asterisks with an operand on both sides are a product or a power, as in 2**3.
-_EMPHASIS = re.compile(r"(?<![\w)}*])\*++(?=\S)|(?<=[^\s*])\*++(?![\w(\\{-])|`|(?<!\w)__|__(?!\w)")
+_EMPHASIS = re.compile(r"(?<![\w)}*])\*++(?=\S)|(?<=[^\s*])\*++(?![\w(\\{-])|`|(?<![\w})])_++(?=\w)|_++(?![\w{\\(])")
 
 
 def without_fonts(text: str) -> str:

@@ -10,7 +10,7 @@ from scaffolding.answers.forms import Form
 from scaffolding.answers.statements import LONGEST_VALUE
 
 # Words that belong to a formula even without a backslash.
-MATH_WORDS = r"sqrt|pi|sin|cos|tan|cot|sec(?=\()|csc|log|ln|exp|" + "|".join(rationals.SCALES)
+MATH_WORDS = r"sqrt|pi|sin|cos|tan|cot|sec(?=\()|csc|log|ln|exp|percent|" + "|".join(rationals.SCALES)
 
 _SYMBOLS = str.maketrans(
     {"−": "-", "–": "-", "⁄": "/", "±": r"\pm ", "×": r"\times ", "·": r"\cdot ", "÷": "/", "π": r"\pi "}
@@ -20,7 +20,7 @@ _SYMBOLS = str.maketrans(
 _SUPERSCRIPT = re.compile("[⁻⁰¹²³⁴-⁹]+")
 _VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")
 
-_SHORT_UNIT = r"[kcm]m|[km]g|m[lL]|ms|ft|in|yd|mi|lbs?|oz|hrs?|mph|sq"
+_SHORT_UNIT = r"[kcm]m|[km]g|m[lL]|ms|ft|in|yd|mi|lbs?|oz|hrs?|min|mph|sq|st|nd|rd|th"  # and the endings of ordinals
 _UNIT = rf"""(?<=[\d}})]|(?<=\\p)i)
     (?: \ ?(?:{_SHORT_UNIT}) | \ [mgshCFJKLNVW] | \ (?!(?:{MATH_WORDS}|and)\b)[A-Za-z]{{3,}}+ | \ ?[\u4e00-\u9fff]++ )
     (?: \.? (?:\ ?\^\{{?-?\d\}}?)? (?:[\ /-][A-Za-z]++)? ){{0,4}}+ $"""
@@ -34,7 +34,7 @@ _REWRITES = [
         (r"(?:(?<!\\)\\[,;:\ ] | \\q?quad | [~\s])+", " "),
         (r"(?<=[{(])\ |\ (?=[})])", ""),
         (r"^\ ?(?:\\approx|≈|\\pounds|\\euro)?\ ? | \ ?\.?\ ?$", ""),
-        (r"^\{([^{}]*)\}$", r"\1"),
+        (r"^\{([^{}]*)\}$ | ^\(([A-Z])\)$", r"\1\2"),
         (r"\ ?(?:\^\ ?\\circ | \^\{\\circ\} | \\degree | °)(?:\ ?[CF]\b)?", ""),
         (r"\ ?(?:\\?%|per\ ?cent\b)", r"\\%"),
         (r"(?<=\\%)(?:\ [A-Za-z]++)++$", ""),
@@ -56,6 +56,7 @@ _SEPARATOR = re.compile(r"(?<=\d)[, ](?=\d)")
 # Algebra would read a word as a product, a time as a quotient, and drop the base from a numeral.
 _NOT_ALGEBRA = re.compile(r"[^\W\d_]{3}[^\d\\^+*/=<>(-]*|\d\d?:\d\d(?::\d\d)?|[\d:]+ ?(?i:[ap]\.?m)|\d\w*_\d+|\W*")
 _INTEGER = re.compile(r"-?[0-9]{1,100}")
+_ALREADY_NORMAL = re.compile(r"-?[0-9]+[./][0-9]+")
 
 
 def normalise(answer: str) -> str:
@@ -74,7 +75,7 @@ def form(answer: str) -> Form:
         return Form(int(answer), latex=answer, rational=True)
     if len(answer) > LONGEST_VALUE:
         return Form("".join(answer.split()))
-    latex = answer if answer.isascii() and answer.replace(".", "", 1).isdigit() else normalise(answer)
+    latex = answer if _ALREADY_NORMAL.fullmatch(answer) else normalise(answer)
     numeral = latex.removesuffix(r"\%")
     if (number := rationals.value(numeral)) is not None:
         return _rational_form(numeral, number, percent=numeral != latex)

@@ -5,10 +5,11 @@ import unicodedata
 
 from scaffolding.answers import markup
 from scaffolding.answers.forms import Form
-from scaffolding.answers.statements import LONGEST_VALUE, Statement
+from scaffolding.answers.statements import LONGEST_VALUE, Statement, has_marker
 
 _QUOTED = re.compile(r"""["“]([^"”]+)["”]|['‘](.+?)['’](?!\w)""")
 _REASON = re.compile(r",? (?:because|since)\b|, (?:as|which)\b")
+_SPACING = re.compile(r"(?: |\\[ ,;])+")
 _CLOCK = re.compile(r"(?<=\d) ?([ap])\.?m$")
 
 
@@ -27,7 +28,8 @@ def from_statement(statement: Statement, cut_off: bool) -> str | None:
 
 
 def from_unmarked(text: str) -> str | None:
-    return text or None
+    """The whole text, unless it announces an answer that it never gives."""
+    return None if has_marker(text[-LONGEST_VALUE:]) else text or None
 
 
 def form(answer: str) -> Form:
@@ -39,4 +41,4 @@ def form(answer: str) -> Form:
 def _undecorated(phrase: str) -> str:
     if len(phrase) > LONGEST_VALUE:
         return phrase.strip()
-    return markup.plain(phrase).replace("\\ ", " ")
+    return _SPACING.sub(" ", markup.plain(phrase)).strip()

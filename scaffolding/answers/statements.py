@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 # Characters. Nothing longer is interpreted, which bounds the cost of every pattern that reads a value.
 LONGEST_VALUE = 1000
-# A sample stuck in a loop may hold any number of markers; only this many of the last are read.
-_MARKERS_READ = 32
+# A sample stuck in a loop may hold any number of boxes or markers; only this many of the last are read.
+_MOST_READ = 32
 
 _TAG = re.compile(r"<(?:(?P<slash>/?)(?P<block>think|thinking|thought|reasoning)|\|\w{1,30}\||/s)>", re.IGNORECASE)
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![A-Za-z])\s*+")
@@ -22,7 +22,7 @@ _UNBRACED = re.compile(r"[^\s$]*")
 _ANSWER = r"""(?i:
     (?<=<answer)>
   | (?:\ (?:to|for)\ (?:the|this|that|your)\ \w{1,12})? [*_]{0,3}
-    (?: \ {1,3}(?:is|(?:would|will|should|must)\ be)\b | \ ?[:=：] )
+    (?: \ {1,3}(?:is|(?:would|will|should|must)\ be)\b | \ ?[:=：] | \ [-–—]\  )
   | (?<=final\ answer)[*_}]{0,3}\ {0,3}(?=\r?\n)
   | (?<=[*\#\ ]{2}answer)[*_]{0,3}\ {0,3}(?=\r?\n)
 )"""
@@ -36,10 +36,14 @@ _MARKER = re.compile(
 )
 _LEAD_IN = re.compile(r"(?:[\s:：]|[*_}]{1,3}(?=[\s:])|>(?<=\n>)|-(?<=\n-) )*+")
 _SENTENCE_END = re.compile(
-    r"""(?P<display> \$\$[^$]*+\$\$ | \\\[(?:[^\\]|\\[^][])*+\\\] )    # may run over several lines
-  | \n | 。 | </answer> | (?<![ap]\.m)(?<!\\right)\.(?=[*_"'”]*+(?:\s|$))""",
-    re.VERBOSE | re.IGNORECASE,
+    r"""(?P<within>
+        \$\$[^$]*+\$\$ | \\\[(?:[^\\]|\\[^][])*+\\\]                        # displayed formulas span lines
+      | \\right\. | \b(?i:[ap]\.m\.) | \b(?:Mrs?|Ms|Dr|St|Mt|Rs)\. | \b[A-Z][a-z]++\ [A-Z]\.(?=\ [A-Z])
+    )
+  | \n | 。 | (?i:</answer>) | \.(?=[*_"'”]*+(?:\s|$))""",
+    re.VERBOSE,
 )
+_NUMBERED_LIST = re.compile(r"\**1\.\**\ [^\n]++\n(?s:.*?)^\**2\.", re.MULTILINE)
 
 
 class Box(NamedTuple):
@@ -72,15 +76,15 @@ def without_reasoning(text: str) -> str:
     return "\n".join(kept)
 
 
-def boxes(text: str) -> Iterator[Box]:
-    r"""Every `\boxed` and `\fbox`, last first."""
+def boxes(text: str, cut_off: bool) -> Iterator[Box]:
+    r"""Each `\boxed` and `\fbox`, last first."""
     limit = len(text)
-    for box in reversed(list(_BOX.finditer(text))):
+    for box in reversed(deque(_BOX.finditer(text), maxlen=_MOST_READ)):
         if text.startswith("{", box.end()):
             # Stopping at the next box keeps this linear; had that box held an answer, we would not be here.
             close = closing_brace(text, box.end(), limit)
             yield Box(box.start(), None if close is None else text[box.end() + 1 : close])
-        elif (word := _UNBRACED.match(text, box.end(), limit)) and word.end() < len(text):
+        elif (word := _UNBRACED.match(text, box.end(), limit)) and not (cut_off and word.end() == len(text)):
             yield Box(box.start(), word[0].rstrip(".,"))
         limit = box.start()
 
@@ -97,17 +101,21 @@ def closing_brace(text: str, opening: int, limit: int) -> int | None:
 
 def marked(text: str) -> Iterator[Statement]:
     """What follows each marker such as "the answer is", last first."""
-    for marker in reversed(deque(_MARKER.finditer(text), maxlen=_MARKERS_READ)):
-        window = text[marker.end() : marker.end() + LONGEST_VALUE]
-        statement = _first_sentence(_LEAD_IN.sub("", window, count=1))
+    for marker in reversed(deque(_MARKER.finditer(text), maxlen=_MOST_READ)):
+        window = _LEAD_IN.sub("", text[marker.end() : marker.end() + LONGEST_VALUE], count=1)
+        statement = _first_sentence(window)
         overflows = not statement.ended and marker.end() + LONGEST_VALUE < len(text)
-        if statement.sentence and not overflows:
+        if statement.sentence and not overflows and not _NUMBERED_LIST.match(window):
             yield statement
+
+
+def has_marker(text: str) -> bool:
+    return _MARKER.search(text) is not None
 
 
 def _first_sentence(text: str) -> Statement:
     for end in _SENTENCE_END.finditer(text):
-        if not end["display"]:
+        if not end["within"]:
             sentence, rest = text[: end.start()], text[end.start() :]
             decimal_point = rest == "." and sentence[-1:].isdigit()  # "12." may have been on its way to "12.5"
             alone = end[0].startswith("<") or not any(map(str.isalnum, rest.partition("\n\n")[0]))

@@ -73,8 +73,17 @@ def is_huge(expression: Any) -> bool:
 def examine(latex: str) -> tuple[Any, bool, Any]:
     """The parsed formula, whether it is huge, and its estimate."""
     expression = parse(latex)
-    huge = is_huge(expression)
-    return expression, huge, None if huge else estimate(expression)
+    if is_huge(expression):
+        return expression, True, None
+    # The parser leaves i a variable.
+    expression = expression.subs({s: sympy.I for s in expression.free_symbols if str(s) == "i"})
+    return expression, False, estimate(expression)
+
+
+def as_tuple(expression: Any) -> Any:
+    """A vector as the tuple of its entries; anything else unchanged."""
+    is_vector = isinstance(expression, sympy.MatrixBase) and 1 in expression.shape
+    return sympy.Tuple(*expression) if is_vector else expression
 
 
 def equal(a: str, b: str) -> bool:
@@ -89,6 +98,8 @@ def equal(a: str, b: str) -> bool:
         # tiny values, which Math-Verify rounds to zero.
         if abs(x - y) > (abs(x) + abs(y)) / 10 ** (DIGITS - 5):
             return False
+    if isinstance(first, sympy.MatrixBase) != isinstance(second, sympy.MatrixBase):
+        first, second = as_tuple(first), as_tuple(second)
     # Math-Verify is more lenient with its second argument; neither of ours is the reference.
     return all(
         verify(gold, target, allow_set_relation_comp=True, timeout_seconds=None)
