@@ -1,0 +1,67 @@
+"""Model-labelled cases and recorded samples, which are kept outside the repository."""
+
+import gzip
+import json
+from pathlib import Path
+
+import pytest
+
+from scaffolding.answers import equivalent, extract, symbolic
+from scaffolding.answers.grouping import group
+from scaffolding.answers.kinds import resolve
+
+DATA = Path(__file__).resolve().parents[2].parent / "shared" / "data"
+
+pytestmark = pytest.mark.skipif(not DATA.is_dir(), reason="the recorded data is not at ../shared/data")
+
+
+@pytest.fixture(autouse=True)
+def warm():
+    assert symbolic.submit("(t+1)^2", "t^2+2t+1").result()
+
+
+def rows(name):
+    with (gzip.open if name.endswith(".gz") else open)(DATA / name, "rt", encoding="utf-8") as lines:
+        return [row for row in map(json.loads, lines) if not row.get("debatable")]
+
+
+def test_extraction_cases():
+    def right(case):
+        answer = extract(case["text"], case["type"])
+        return answer == case["expected"] or equivalent(answer, case["expected"], case["type"])
+
+    cases = rows("answers.jsonl")
+    wrong = [case for case in cases if not right(case)]
+    assert len(wrong) < 0.03 * len(cases), wrong
+
+
+def test_pair_cases():
+    def right(case):
+        a, b, kind = case["a"], case["b"], case["type"]
+        return equivalent(a, b, kind) == equivalent(b, a, kind) == case["equal"]
+
+    assert [case for case in rows("pairs.jsonl") if not right(case)] == []
+
+
+def test_gsm8k_solutions_are_graded_as_their_source_graded_them():
+    agrees = [
+        equivalent(extract(sample["text"]), row["answer"]) == sample["correct"]
+        for row in rows("samples/gsm8k_gpt-3-four-systems.jsonl.gz")
+        for sample in row["samples"]
+    ]
+    assert sum(agrees) == len(agrees) == 5276
+
+
+def test_a_bare_math500_answer_is_itself():
+    answers = [row["answer"] for row in rows("questions/math500.jsonl.gz")]
+    assert len(answers) == 500
+    assert [answer for answer in answers if not equivalent(extract(answer), answer)] == []
+
+
+async def test_majority_of_eight_on_math100():
+    right = 0
+    for row in rows("samples/math100_qwen-rm.jsonl.gz"):
+        answers = [extract(sample["text"]) for sample in row["samples"]]
+        majority = max(await group(resolve("math"), answers), key=len)
+        right += equivalent(answers[majority[0]], row["answer"])
+    assert right == 94

@@ -1,0 +1,124 @@
+"""The life of the Math-Verify process."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from scaffolding.answers import symbolic
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses POSIX signals and /proc")
+
+# Equal, so no estimate tells them apart, and far too long to expand.
+STUCK = ("(x+y+1)^{9000}(x+y-1)^{9000}", "((x+y)^2-1)^{9000}")
+
+
+@pytest.fixture
+def judge():
+    judge = symbolic.Judge()
+    yield judge
+    judge._stop()
+
+
+def running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def test_a_stuck_child_is_replaced_and_its_verdict_remembered(judge):
+    assert judge.submit("2x", "x+x").result()
+    first = judge._child
+    assert not judge.submit(*STUCK).result()
+    assert not running(first.pid)
+    assert not judge.submit(*reversed(STUCK)).result()
+    assert judge._child is None
+    assert judge.submit("3x", "x+2x").result()
+
+
+def test_a_child_killed_while_idle_is_replaced(judge):
+    assert judge.submit("2x", "x+x").result()
+    judge._child.kill()
+    judge._child.wait()
+    assert judge.submit("3x", "x+2x").result()
+
+
+def test_a_blocking_caller_gives_up_and_the_late_verdict_is_still_right(judge, monkeypatch, caplog):
+    monkeypatch.setattr(symbolic, "_judge", judge)
+    assert judge.submit("2x", "x+x").result()
+    judge._child.send_signal(signal.SIGSTOP)
+    assert not symbolic.equal("3x", "x+2x")
+    assert "no verdict" in caplog.text
+    judge._child.send_signal(signal.SIGCONT)
+    assert judge.submit("3x", "x+2x").result()
+
+
+def test_without_math_verify_there_is_one_warning(judge, tmp_path, monkeypatch, caplog):
+    (tmp_path / "math_verify.py").write_text("raise ModuleNotFoundError(\"No module named 'math_verify'\")")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert not judge.submit("2x", "x+x").result()
+    assert not judge.submit("3x", "x+2x").result()
+    [warning] = caplog.messages
+    assert "No module named 'math_verify'" in warning
+    assert "pip install math-verify" in warning
+
+
+def test_sympy_cannot_evaluate_a_string_in_the_child(tmp_path):
+    script = f"""
+import runpy, sys
+runpy.run_path({symbolic._COMMAND[-1]!r}, run_name="__main__")
+import sympy
+sympy.sympify("open({str(tmp_path / "ran")!r}, 'w')")
+"""
+    child = subprocess.run([sys.executable, "-c", script], input="", capture_output=True, text=True)
+    assert "only numerals" in child.stderr
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("stuck", [False, True])
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
+def test_the_child_ends_quietly_with_its_parent(tmp_path, ending, stuck):
+    # The script has no __main__ guard, so importing it again would print twice.
+    script = tmp_path / "parent.py"
+    script.write_text(f"""
+import signal, time
+from scaffolding.answers import symbolic
+signal.signal(signal.SIGINT, signal.default_int_handler)
+try:
+    assert symbolic.submit("2x", "x+x").result()
+    pid = symbolic._judge._child.pid
+    if {stuck}:
+        symbolic.submit(*{STUCK!r})
+        time.sleep(0.3)
+    print(pid, flush=True)
+    time.sleep(60)
+except KeyboardInterrupt:
+    pass
+""")
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, script], text=True, start_new_session=True, **pipes) as parent:
+        child = int(parent.stdout.readline())
+        os.killpg(parent.pid, ending)  # the whole group, as a terminal does
+        assert parent.communicate(timeout=30) == ("", "")
+    deadline = time.monotonic() + 30
+    while running(child) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    assert not running(child)
+
+
+def test_a_fork_gets_its_own_child():
+    script = """
+import os
+from scaffolding.answers import symbolic
+assert symbolic.submit("2x", "x+x").result()
+if os.fork() == 0:
+    print(symbolic.submit("3x", "x+2x").result(30), flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert subprocess.check_output([sys.executable, "-W", "ignore", "-c", script], text=True) == "True\n"
