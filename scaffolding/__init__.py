@@ -1,0 +1,53 @@
+"""Inference-time compute: controllers decide what to generate and keep, workers run models, a scheduler joins them."""
+
+from scaffolding.budget import Budget
+from scaffolding.candidate import Candidate
+from scaffolding.context import Context, Controller
+from scaffolding.errors import (
+    BudgetExceeded,
+    ConfigError,
+    Overloaded,
+    PromptError,
+    ScaffoldClosed,
+    ScaffoldingError,
+    WorkerError,
+    WorkerLost,
+    WorkerUnavailable,
+)
+from scaffolding.prompt import Message, Prompt
+from scaffolding.result import Result
+from scaffolding.sampling import Sampling
+from scaffolding.scaffold import Scaffold
+from scaffolding.tasks import Delta, GenerateTask, Score, ScoreTask
+from scaffolding.trace import Trace, Usage
+from scaffolding.worker import Capabilities, Emit, Worker
+
+__all__ = [
+    "Budget",
+    "BudgetExceeded",
+    "Candidate",
+    "Capabilities",
+    "ConfigError",
+    "Context",
+    "Controller",
+    "Delta",
+    "Emit",
+    "GenerateTask",
+    "Message",
+    "Overloaded",
+    "Prompt",
+    "PromptError",
+    "Result",
+    "Sampling",
+    "Scaffold",
+    "ScaffoldClosed",
+    "ScaffoldingError",
+    "Score",
+    "ScoreTask",
+    "Trace",
+    "Usage",
+    "Worker",
+    "WorkerError",
+    "WorkerLost",
+    "WorkerUnavailable",
+]

@@ -1,0 +1,53 @@
+"""Two things that asyncio lacks: a cancellation that always completes, and threads that never delay exit."""
+
+import asyncio
+import contextvars
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_PATIENCE = 5.0  # seconds that a task gets to clean up before it is cancelled again
+
+
+async def cancel_and_wait(tasks: Iterable[asyncio.Future[Any]]) -> None:
+    """Return once all `tasks` have ended, dropping their outcomes. Being cancelled meanwhile is put off until then."""
+    tasks = list(tasks)
+    for task in tasks:
+        if not (isinstance(task, asyncio.Task) and task.cancelling()):  # a second cancel would cut its clean-up short
+            task.cancel()
+    interrupted: asyncio.CancelledError | None = None
+    while pending := [task for task in tasks if not task.done()]:
+        try:
+            _, stubborn = await asyncio.wait(pending, timeout=_PATIENCE)
+        except asyncio.CancelledError as error:
+            interrupted = error
+        else:
+            for task in stubborn:
+                task.cancel()
+    for task in tasks:
+        if not task.cancelled():
+            task.exception()  # marks it as seen
+    if interrupted:
+        raise interrupted
+
+
+def in_thread(call: Callable[[], T]) -> asyncio.Future[T]:
+    """Run `call` on a daemon thread of its own. Cancelling abandons it: Python cannot stop a thread."""
+    outcome: Future[T] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            outcome.set_result(call())
+        except StopIteration as error:  # asyncio futures refuse it, which would leave the caller waiting for ever
+            wrapped = RuntimeError("the function raised StopIteration")
+            wrapped.__cause__ = error
+            outcome.set_exception(wrapped)
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=(work,), name="scaffolding-call", daemon=True).start()
+    return asyncio.wrap_future(outcome)

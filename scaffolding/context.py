@@ -1,0 +1,229 @@
+"""A controller's whole view of the world."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+from scaffolding.answers.grouping import group
+from scaffolding.budget import Budget, Limits
+from scaffolding.candidate import Candidate, FinishReason
+from scaffolding.concurrency import cancel_and_wait
+from scaffolding.errors import BudgetExceeded, ConfigError, ScaffoldingError
+from scaffolding.prompt import Prompt, PromptLike, as_prompt
+from scaffolding.rewards import LogprobReward
+from scaffolding.run import Draft, Run, answer_of, derive_seed
+from scaffolding.sampling import Sampling, merged
+from scaffolding.stream import Stream
+from scaffolding.tasks import GenerateTask
+from scaffolding.trace import Usage
+from scaffolding.values import check_controller, check_type
+
+Controller: TypeAlias = Callable[["Context", Prompt | Candidate], Awaitable[Candidate]]
+Start: TypeAlias = PromptLike | Candidate
+
+
+class Context:
+    """One controller's place in a run, with the sampling options and the budgets that hold there.
+
+    `generate`, `stream`, `run` and `gather` take their place in the call tree, and with it their seed, when they are
+    called rather than when they are awaited. So timing cannot change a sample, as long as each concurrent branch of
+    several steps has a context of its own from `run` or `gather`.
+    """
+
+    def __init__(self, run: Run, sampling: Sampling, limits: Limits, role: str, path: tuple[int, ...]) -> None:
+        self._run = run
+        self._sampling = sampling
+        self._limits = limits
+        self._role = role  # the role that stands in for "generator" here
+        self._path = path
+        self._span: int | None = None
+        self._launched = 0
+        self._callers: set[asyncio.Task[Any]] = set()  # tasks now inside a call on this context
+        self._ended = False
+
+    @property
+    def sampling(self) -> Sampling:
+        return self._sampling
+
+    @property
+    def usage(self) -> Usage:
+        """What the whole run has used so far."""
+        return self._run.usage
+
+    @property
+    def for_scoring(self) -> dict[str, Any]:
+        """Sampling options for candidates that will be scored: log-probabilities, if there is no reward."""
+        reward = self._run.scheduler.pool("reward").replicas[0].worker
+        return {"logprobs": True} if isinstance(reward, LogprobReward) else {}
+
+    def generate(self, x: Start, *, role: str = "generator", **sampling: Any) -> Coroutine[Any, Any, Candidate]:
+        """Sample an answer to a prompt, or continue a candidate."""
+        return self._generate(self._draft(x, sampling, stream=False), role)
+
+    def stream(self, x: Start, *, role: str = "generator", **sampling: Any) -> Stream:
+        """`generate`, readable as it goes: `async with ctx.stream(x) as stream: async for delta in stream: ...`."""
+        draft = self._draft(x, sampling, stream=True)
+        return Stream(draft, self._run.kind, lambda: self._generate(draft, role))
+
+    async def score(self, candidate: Candidate, *, role: str = "reward") -> Candidate:
+        """The candidate with its `score` set."""
+        check_type("What ctx.score scores", candidate, Candidate)
+        with self._call(), self._run.span(self._span, "score", role, self._path) as span:
+            return await self._run.score(self._answered(candidate), span, self._limits)
+
+    def run(
+        self,
+        controller: Controller,
+        x: Start,
+        *,
+        role: str | None = None,
+        budget: Budget | None = None,
+        **sampling: Any,
+    ) -> Coroutine[Any, Any, Candidate]:
+        """Run a controller in a child context, where `role` is the generator and `sampling` overrides ours."""
+        return self._branch(controller, *self._child(x, role, budget, sampling))
+
+    def gather(
+        self,
+        controller: Controller,
+        xs: Iterable[Start],
+        *,
+        role: str | None = None,
+        budget: Budget | None = None,
+        **sampling: Any,
+    ) -> Coroutine[Any, Any, list[Candidate]]:
+        """`run` on each of `xs` at once, with `budget` for each. Results come in launch order.
+
+        Branches that fail or run out of budget are dropped; if none is left, the cause is raised. A bug or a
+        `ConfigError` in one cancels the others.
+        """
+        if isinstance(xs, str | Prompt | Candidate):
+            raise ConfigError("ctx.gather takes a list of prompts or candidates, such as [prompt] * 8.")
+        return self._gather(controller, [self._child(x, role, budget, sampling) for x in xs])
+
+    async def group(self, candidates: Iterable[Candidate]) -> list[list[Candidate]]:
+        """Candidates by equivalent answer, in order of first appearance. Those without an answer are left out."""
+        pool = list(candidates)
+        groups = await group(self._run.kind, [candidate.answer for candidate in pool])
+        return [[pool[index] for index in indices] for indices in groups]
+
+    def finish(self, candidate: Candidate, reason: FinishReason) -> Candidate:
+        """The candidate ended for `reason`. After `length` or `pruned`, only an answer stated outright counts."""
+        answer = answer_of(self._run.kind, candidate.text, reason)
+        return candidate.model_copy(update={"finish_reason": reason, "answer": answer})
+
+    def _next_path(self) -> tuple[int, ...]:
+        if self._ended:
+            raise ConfigError("This context's controller has returned: use the ctx that the running controller got.")
+        self._launched += 1
+        return (*self._path, self._launched - 1)
+
+    def _draft(self, x: Start, overrides: dict[str, Any], *, stream: bool) -> Draft:
+        start = x if isinstance(x, Candidate) else Candidate(prompt=as_prompt(x))
+        path = self._next_path()
+        task = GenerateTask(
+            prompt=start.prompt,
+            sampling=merged(self._sampling, overrides),
+            seed=derive_seed(self._run.seed, path),
+            prefix=start.text,
+            prefix_ids=start.token_ids,
+            stream=stream,
+            path=path,
+        )
+        return Draft(start, task)
+
+    def _child(
+        self, x: Start, role: str | None, budget: Budget | None, overrides: dict[str, Any]
+    ) -> tuple["Context", Prompt | Candidate]:
+        check_type("budget", budget, Budget, optional=True)
+        sampling, limits = merged(self._sampling, overrides), self._limits.within(budget)
+        child = Context(self._run, sampling, limits, self._resolve(role), self._next_path())
+        return child, x if isinstance(x, Candidate) else as_prompt(x)
+
+    def _resolve(self, role: str | None) -> str:
+        return self._role if role is None or role == "generator" else role
+
+    def _answered(self, candidate: Candidate) -> Candidate:
+        """Read the answer of a candidate that a controller built or appended to, which no generation has read."""
+        if candidate.finish_reason is not None or candidate.answer is not None:
+            return candidate
+        return candidate.model_copy(update={"answer": answer_of(self._run.kind, candidate.text, "end")})
+
+    @contextmanager
+    def _call(self) -> Iterator[None]:
+        """Note who is waiting on this context, so that no work outlives its controller."""
+        task = asyncio.current_task()
+        if self._ended or task is None:  # it was handed to a task that the controller never waited for
+            raise asyncio.CancelledError
+        outermost = task not in self._callers
+        self._callers.add(task)
+        try:
+            yield
+        finally:
+            if outermost:
+                self._callers.remove(task)
+
+    async def _generate(self, draft: Draft, role: str) -> Candidate:
+        with self._call(), self._run.span(self._span, "generate", self._resolve(role), draft.task.path) as span:
+            return await self._run.generate(draft, span, self._limits)
+
+    async def _branch(self, controller: Controller, child: "Context", x: Prompt | Candidate) -> Candidate:
+        with self._call():
+            return await child._drive(controller, x, self._span)
+
+    async def _drive(self, controller: Controller, x: Prompt | Candidate, parent: int | None) -> Candidate:
+        """Run `controller` as the owner of this context."""
+        check_controller(controller)
+        name = getattr(controller, "__name__", type(controller).__name__)
+        with self._run.span(parent, "controller", name, self._path) as span:
+            self._span = span.id
+            try:
+                pending = controller(self, x)
+                if not isinstance(pending, Awaitable):
+                    raise ConfigError(f"The controller {name} must be an async function.")
+                winner = await pending
+            except ExceptionGroup as errors:
+                cause = _unwrapped(errors)
+                raise cause from cause.__cause__
+            finally:
+                self._ended = True
+                if self._callers:
+                    await cancel_and_wait(self._callers)
+            check_type(f"What the controller {name} returns", winner, Candidate)
+            winner = self._answered(winner)
+            span.answer, span.score, span.finish_reason = winner.answer, winner.score, winner.finish_reason
+            return winner
+
+    async def _gather(
+        self, controller: Controller, branches: list[tuple["Context", Prompt | Candidate]]
+    ) -> list[Candidate]:
+        async def survive(child: Context, x: Prompt | Candidate) -> Candidate | ScaffoldingError:
+            try:
+                return await self._branch(controller, child, x)
+            except ConfigError:
+                raise
+            except ScaffoldingError as error:
+                return error
+
+        tasks = [asyncio.create_task(survive(*branch)) for branch in branches]
+        try:
+            outcomes = await asyncio.gather(*tasks)
+        except BaseException:
+            await cancel_and_wait(tasks)
+            raise
+        survivors = [outcome for outcome in outcomes if isinstance(outcome, Candidate)]
+        if outcomes and not survivors:
+            raise _cause([outcome for outcome in outcomes if isinstance(outcome, Exception)])
+        return survivors
+
+
+def _cause(errors: list[Exception]) -> Exception:
+    """The error that explains the most: a mistake before a failure, and a failure before a spent budget."""
+    return min(errors, key=lambda error: (not isinstance(error, ConfigError), isinstance(error, BudgetExceeded)))
+
+
+def _unwrapped(errors: ExceptionGroup[Exception]) -> Exception:
+    """A `TaskGroup`'s group of our own errors as one of them, so that callers can catch it by type."""
+    leaves = [_unwrapped(error) if isinstance(error, ExceptionGroup) else error for error in errors.exceptions]
+    return _cause(leaves) if all(isinstance(leaf, ScaffoldingError) for leaf in leaves) else errors

@@ -1,0 +1,77 @@
+"""What a model is asked."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Self, TypeAlias
+
+from pydantic import NonNegativeInt, model_validator
+
+from scaffolding.errors import ConfigError, PromptError
+from scaffolding.values import Value
+
+
+class ToolCall(Value):
+    id: str
+    name: str
+    arguments: str  # JSON text as the model wrote it, which may be malformed
+
+
+class Message(Value):
+    role: str
+    content: str
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str | None = None
+
+
+Chat: TypeAlias = str | Sequence[Message | Mapping[str, Any]]
+
+
+class Prompt(Value):
+    """Exactly one of chat messages, raw text and token ids.
+
+    `Prompt("Hi")` is one user turn and `Prompt([{"role": ..., "content": ...}])` a conversation; both go through the
+    model's chat template. `Prompt(text=...)` and `Prompt(token_ids=...)` reach the model as they are.
+    """
+
+    messages: tuple[Message, ...] | None = None
+    text: str | None = None
+    token_ids: tuple[NonNegativeInt, ...] | None = None
+
+    def __init__(self, messages: Chat | None = None, **fields: Any) -> None:
+        if isinstance(messages, str):
+            messages = [{"role": "user", "content": messages}]
+        super().__init__(messages=messages, **fields)
+
+    @model_validator(mode="after")
+    def _one_form(self) -> Self:
+        if [self.messages, self.text, self.token_ids].count(None) != 2:
+            raise ValueError("A Prompt takes exactly one of messages, text and token_ids")
+        return self
+
+    @property
+    def question(self) -> str:
+        """The last user turn, or the raw text. Empty for token ids."""
+        turn = self._last_user_turn()
+        return self.messages[turn].content if self.messages and turn is not None else self.text or ""
+
+    def _last_user_turn(self) -> int | None:
+        return max((i for i, message in enumerate(self.messages or ()) if message.role == "user"), default=None)
+
+
+PromptLike: TypeAlias = Prompt | Chat
+
+
+def as_prompt(value: PromptLike) -> Prompt:
+    """Accept every form of prompt that users pass, and refuse an empty one."""
+    prompt = value if isinstance(value, Prompt) else Prompt(value)
+    if not (prompt.text or prompt.token_ids or any(m.content.strip() for m in prompt.messages or ())):
+        raise PromptError("The prompt is empty: give the model a question.")
+    return prompt
+
+
+def with_instruction(prompt: Prompt, instruction: str) -> Prompt:
+    turn = prompt._last_user_turn()
+    if prompt.messages is None or turn is None:
+        raise ConfigError("An instruction is appended to the last user turn, and this prompt has none.")
+    messages = list(prompt.messages)
+    messages[turn] = messages[turn].model_copy(update={"content": f"{messages[turn].content}\n\n{instruction}"})
+    return Prompt(messages)

@@ -1,0 +1,197 @@
+"""The state that all contexts of one run share, and the way of one task through budget, scheduler and worker."""
+
+import asyncio
+import hashlib
+import math
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any, TypeVar
+
+from scaffolding.answers.kinds import Kind, read
+from scaffolding.budget import Ledger, Limits, out_of_tokens
+from scaffolding.candidate import Candidate, FinishReason
+from scaffolding.errors import BudgetExceeded, ConfigError, ScaffoldingError, WorkerError
+from scaffolding.sampling import merged
+from scaffolding.scheduler import Pool, Scheduler
+from scaffolding.tasks import Delta, GenerateTask, Score, ScoreTask
+from scaffolding.trace import Span, SpanKind, Usage, usage_of
+from scaffolding.worker import Worker, check_supported
+
+T = TypeVar("T")
+
+
+def derive_seed(seed: int, place: object) -> int:
+    """A 63-bit hash, so that near seeds and near places give unrelated samples."""
+    return int.from_bytes(hashlib.blake2b(f"{seed}/{place}".encode(), digest_size=8).digest()) >> 1
+
+
+class Draft:
+    """A generation under way: the candidate that it continues, and the deltas so far."""
+
+    def __init__(self, start: Candidate, task: GenerateTask, on_delta: Callable[[], None] | None = None) -> None:
+        self.start = start
+        self.task = task
+        self.deltas: list[Delta] = []
+        self.on_delta = on_delta
+
+    def candidate(self, kind: Kind, finish_reason: FinishReason | None) -> Candidate:
+        start, deltas = self.start, self.deltas
+        text = start.text + "".join([delta.text for delta in deltas])
+        fresh = not start.text and not start.tokens
+        prefix_ids = next((delta.prefix_ids for delta in deltas if delta.prefix_ids is not None), start.token_ids)
+        return Candidate(
+            prompt=start.prompt,
+            text=text,
+            answer=answer_of(kind, text, finish_reason),
+            finish_reason=finish_reason,
+            tokens=start.tokens + sum([delta.completion_tokens for delta in deltas]),
+            token_ids=_joined(() if fresh else prefix_ids, [delta.token_ids for delta in deltas]),
+            logprobs=_joined(start.logprobs or (), [delta.logprobs for delta in deltas]),
+        )
+
+
+def _joined(head: tuple[T, ...] | None, pieces: list[tuple[T, ...] | None]) -> tuple[T, ...] | None:
+    known = [piece for piece in pieces if piece is not None]
+    return tuple(chain(head, *known)) if known and head is not None else None
+
+
+def answer_of(kind: Kind, text: str, finish_reason: FinishReason | None) -> str | None:
+    return read(kind, text, cut_off=finish_reason in (None, "length", "pruned"))
+
+
+class Run:
+    def __init__(self, scheduler: Scheduler, seed: int, kind: Kind) -> None:
+        self.scheduler = scheduler
+        self.seed = seed
+        self.kind = kind
+        self.spans: list[Span] = []
+        self.errors: dict[int, Exception] = {}  # by identity: one failure passes several contexts on its way up
+        self.over_budget = False
+        self._ledger = Ledger()
+        self.begin()
+
+    def begin(self) -> None:
+        """Start the clock, which leaves out the time that workers took to load."""
+        self._began = time.perf_counter()
+
+    @property
+    def usage(self) -> Usage:
+        return usage_of(self.spans, self._now())
+
+    def record(self, error: Exception) -> None:
+        if isinstance(error, BudgetExceeded):
+            self.over_budget = True
+        else:
+            self.errors[id(error)] = error
+
+    @contextmanager
+    def span(self, parent: int | None, kind: SpanKind, name: str, path: tuple[int, ...]) -> Iterator[Span]:
+        span = Span(len(self.spans), parent, kind, name, path, self._now())
+        self.spans.append(span)
+        try:
+            yield span
+        except asyncio.CancelledError:
+            span.status = "cancelled"
+            raise
+        except Exception as error:
+            span.status = "budget" if isinstance(error, BudgetExceeded) else "failed"
+            span.error = f"{type(error).__name__}: {error}"
+            if isinstance(error, ScaffoldingError):
+                self.record(error)
+            raise
+        else:
+            span.status = "ok"
+        finally:
+            span.end = self._now()
+
+    async def generate(self, draft: Draft, span: Span, limits: Limits) -> Candidate:
+        pool, task = self.scheduler.pool(span.name), draft.task
+        for replica in pool.replicas:
+            check_supported(replica.worker, task.sampling, continues=bool(task.prefix or task.prefix_ids))
+
+        def attempt() -> Awaitable[None]:
+            draft.deltas.clear()
+            return self._reserved(pool, draft, span, limits) if limits.accounts else self._sent(pool, task, draft, span)
+
+        # A reader may already have seen a stream's text, and another attempt could not take it back.
+        attempts = self.scheduler.retrying(attempt, repeatable=lambda: not (task.stream and draft.deltas))
+        try:
+            await _before(limits.deadline, attempts)
+        finally:
+            span.text = "".join([delta.text for delta in draft.deltas])
+        candidate = draft.candidate(self.kind, draft.deltas[-1].finish_reason or "end")
+        span.finish_reason, span.answer = candidate.finish_reason, candidate.answer
+        return candidate
+
+    async def score(self, candidate: Candidate, span: Span, limits: Limits) -> Candidate:
+        pool = self.scheduler.pool(span.name)
+        task = ScoreTask(candidate=candidate.among(()) if candidate.candidates else candidate)
+
+        async def work(worker: Worker) -> Score:
+            if not worker.capabilities.score:
+                raise ConfigError(f"{worker.name} cannot score: give this role a reward model or a function.")
+            span.worker, span.attempts = worker.name, span.attempts + 1
+            return _expect(Score, await worker.score(task), worker)
+
+        attempts = self.scheduler.retrying(lambda: pool.call(self, span.path, work), repeatable=lambda: True)
+        score = await _before(limits.scoring_deadline, attempts)
+        span.score, span.reward_tokens, span.answer = score.value, score.tokens, candidate.answer
+        return candidate.model_copy(update={"score": score.value})
+
+    async def _reserved(self, pool: Pool, draft: Draft, span: Span, limits: Limits) -> None:
+        task, before = draft.task, span.completion_tokens
+        reservation = await self._ledger.reserve(limits.accounts, task.sampling.max_tokens, task.path)
+        capped = reservation.tokens < task.sampling.max_tokens
+        try:
+            if capped:
+                task = task.model_copy(update={"sampling": merged(task.sampling, {"max_tokens": reservation.tokens})})
+            await self._sent(pool, task, draft, span)
+        finally:
+            used = span.completion_tokens - before
+            self._ledger.settle(reservation, used)
+        if capped and used >= reservation.tokens and draft.deltas[-1].finish_reason == "length":
+            self.over_budget = True
+            if reservation.tokens < reservation.wanted:  # it ran on the leftovers of whole samples, and is not one
+                raise out_of_tokens(limits.accounts)
+
+    async def _sent(self, pool: Pool, task: GenerateTask, draft: Draft, span: Span) -> None:
+        def emit(delta: Delta) -> None:
+            span.prompt_tokens += delta.prompt_tokens
+            span.cached_tokens += delta.cached_tokens
+            span.completion_tokens += delta.completion_tokens
+            draft.deltas.append(delta)
+            if draft.on_delta:
+                draft.on_delta()
+
+        async def work(worker: Worker) -> None:
+            span.worker, span.attempts = worker.name, span.attempts + 1
+            emit(_expect(Delta, await worker.generate(task, emit), worker))
+            if (made := sum([delta.completion_tokens for delta in draft.deltas])) > task.sampling.max_tokens:
+                raise WorkerError(f"{worker.name} wrote {made} tokens, past max_tokens={task.sampling.max_tokens}.")
+
+        await pool.call(self, task.path, work)
+
+    def _now(self) -> float:
+        return time.perf_counter() - self._began
+
+
+def _expect(kind: type[T], outcome: object, worker: Worker) -> T:
+    if not isinstance(outcome, kind):
+        raise ConfigError(f"{worker.name} must return a {kind.__name__}, and returned {outcome!r:.60}")
+    return outcome
+
+
+async def _before(deadline: float, work: Coroutine[Any, Any, T]) -> T:
+    if deadline == math.inf:
+        return await work
+    if asyncio.get_running_loop().time() < deadline:
+        try:
+            async with asyncio.timeout_at(deadline) as timeout:
+                return await work
+        except TimeoutError:
+            if not timeout.expired():  # the user's own code timed out
+                raise
+    work.close()
+    raise BudgetExceeded("The budget's seconds are spent: raise them, or lower n or max_tokens.")

@@ -1,0 +1,86 @@
+"""A generator that says what it is told to."""
+
+import asyncio
+import inspect
+import itertools
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeAlias
+
+from scaffolding.candidate import FinishReason
+from scaffolding.errors import ConfigError
+from scaffolding.sampling import Sampling
+from scaffolding.tasks import Delta, GenerateTask
+from scaffolding.worker import Capabilities, Emit, Worker
+
+Reply: TypeAlias = str | Exception
+Script: TypeAlias = str | Sequence[Reply] | Callable[[GenerateTask], Reply | Awaitable[Reply]]
+
+_TOKEN = re.compile(r"\S+\s*|\s+")
+
+
+class ScriptedWorker(Worker):
+    """Replies from a script: one text, a list that it cycles through as tasks arrive, or a function of the task.
+
+    A reply that is an exception is raised. A token is a word with the space after it, takes `delay` seconds, and has
+    the log-probability -1. `max_tokens` and `stop` cut the reply as they would a model's; the other sampling options
+    are there for the script to read.
+    """
+
+    capabilities = Capabilities(generate=True, continuation=True, sampling=frozenset(Sampling.model_fields))
+
+    def __init__(self, script: Script, *, delay: float = 0.0, capacity: int = 64) -> None:
+        if not callable(script):
+            if not isinstance(script, str) and not script:
+                raise ConfigError("A script needs at least one reply.")
+            replies = itertools.cycle([script] if isinstance(script, str) else script)
+            script = lambda _: next(replies)  # noqa: E731
+        self._script = script
+        self._delay = delay
+        self.capacity = capacity
+        self.tasks: list[GenerateTask] = []  # every task that it got, in order
+        self.in_flight = 0
+        self.peak_in_flight = 0
+
+    async def generate(self, task: GenerateTask, emit: Emit) -> Delta:
+        self.tasks.append(task)
+        self.in_flight += 1
+        self.peak_in_flight = max(self.peak_in_flight, self.in_flight)
+        try:
+            pending = self._script(task)
+            reply = await pending if inspect.isawaitable(pending) else pending
+            if isinstance(reply, Exception):
+                raise reply
+            return await self._write(reply, task, emit)
+        finally:
+            self.in_flight -= 1
+
+    async def _write(self, reply: str, task: GenerateTask, emit: Emit) -> Delta:
+        sampling = task.sampling
+        reason: FinishReason = "end"
+        if ends := [reply.index(stop) + len(stop) for stop in sampling.stop if stop in reply]:
+            reply, reason = reply[: min(ends)], "stop"
+        tokens = _TOKEN.findall(reply)
+        if len(tokens) > sampling.max_tokens:
+            tokens, reason = tokens[: sampling.max_tokens], "length"
+
+        unreported = len(task.prompt.token_ids or task.prompt.question.split()) + len(task.prefix.split())
+
+        def piece(words: list[str], finish_reason: FinishReason | None = None) -> Delta:
+            nonlocal unreported
+            prompt_tokens, unreported = unreported, 0
+            return Delta(
+                text="".join(words),
+                logprobs=(-1.0,) * len(words) if sampling.logprobs else None,
+                prompt_tokens=prompt_tokens,
+                completion_tokens=len(words),
+                finish_reason=finish_reason,
+            )
+
+        if not (task.stream or self._delay):
+            await asyncio.sleep(0)
+            return piece(tokens, reason)
+        for token in tokens:
+            await asyncio.sleep(self._delay)
+            emit(piece([token]))
+        return piece([], reason)

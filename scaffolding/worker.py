@@ -1,0 +1,91 @@
+"""The protocol between the scheduler and whatever runs a model."""
+
+import asyncio
+from collections.abc import Callable
+from functools import cached_property
+from typing import Self, TypeAlias
+
+from scaffolding.errors import ConfigError
+from scaffolding.sampling import Sampling, options_in_use
+from scaffolding.tasks import Delta, GenerateTask, Score, ScoreTask
+from scaffolding.values import Value
+
+Emit: TypeAlias = Callable[[Delta], None]
+
+
+class Capabilities(Value):
+    """What a worker can do. A task that needs more is refused, never quietly served with less."""
+
+    generate: bool = False
+    score: bool = False
+    continuation: bool = False  # of a turn, from `GenerateTask.prefix`
+    # The `Sampling` options that it honours. Every generator honours `max_tokens`, which budgets rest on.
+    sampling: frozenset[str] = frozenset()
+
+
+class Worker:
+    """Runs tasks. Subclass it, declare `capabilities`, and write `generate`, `score` or both.
+
+    A worker does not queue, retry or route: the scheduler gives it at most `capacity` tasks at a time. It raises
+    `WorkerUnavailable` for a fault worth another try and `WorkerError` for any other.
+    """
+
+    capabilities: Capabilities = Capabilities()
+    capacity: int = 64
+    _users: int = 0
+
+    @property
+    def name(self) -> str:
+        """What errors and traces call this worker, so it must hold no secret."""
+        return type(self).__name__
+
+    async def start(self) -> None:
+        """Load or connect. `capabilities` and `capacity` are read after this."""
+
+    async def close(self) -> None:
+        """Release what `start` took. It is also called when `start` fails or is cancelled, and may be called twice."""
+
+    async def generate(self, task: GenerateTask, emit: Emit) -> Delta:
+        """Return the generation, or `emit` pieces of it as they come and return the last piece.
+
+        When cancelled, stop the model and emit what was not yet reported, so that usage counts it. Call `emit` on the
+        event loop's thread; it never blocks.
+        """
+        raise ConfigError(f"{self.name} cannot generate.")
+
+    async def score(self, task: ScoreTask) -> Score:
+        raise ConfigError(f"{self.name} cannot score.")
+
+    # Entering nests: the outermost block starts and closes, so several scaffolds can share one loaded model.
+
+    async def __aenter__(self) -> Self:
+        async with self._starting:
+            if not self._users:
+                try:
+                    await self.start()
+                except BaseException:
+                    await self.close()
+                    raise
+            self._users += 1
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self._users -= 1
+        if not self._users:
+            await self.close()
+
+    @cached_property
+    def _starting(self) -> asyncio.Lock:
+        return asyncio.Lock()
+
+
+def check_supported(worker: Worker, sampling: Sampling, *, continues: bool) -> None:
+    """Raise unless `worker` can generate exactly what is asked for."""
+    able = worker.capabilities
+    if not able.generate:
+        raise ConfigError(f"{worker.name} cannot generate: give this role a language model.")
+    if continues and not able.continuation:
+        raise ConfigError(f"{worker.name} cannot continue a partial answer: use a worker that can, or whole samples.")
+    if missing := options_in_use(sampling) - able.sampling - {"max_tokens"}:
+        names = ", ".join(sorted(missing))
+        raise ConfigError(f"{worker.name} cannot honour the sampling option {names}: drop it, or use another worker.")
