@@ -1,0 +1,21 @@
+"""The built-in workers. Each is imported on first use, so that nobody loads torch who does not need it."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from scaffolding.workers.specs import connect
+
+if TYPE_CHECKING:
+    from scaffolding.workers.classifier_worker import ClassifierWorker
+    from scaffolding.workers.torch_worker import TorchWorker
+
+__all__ = ["ClassifierWorker", "TorchWorker", "connect"]
+
+_MODULES = {"ClassifierWorker": "classifier_worker", "TorchWorker": "torch_worker"}
+
+if not TYPE_CHECKING:  # type checkers would accept any name once they saw this
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

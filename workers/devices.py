@@ -1,0 +1,99 @@
+"""Choosing a device and a dtype, and sharing one device's memory between models."""
+
+import os
+import threading
+from typing import Self
+
+import torch
+
+from scaffolding.errors import ConfigError
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_GPU_SHARE = 0.88  # of the free memory; the rest is for graphs, classifiers' activations and the user's own work
+_MOST_CPU_BYTES = 4 * 2**30
+
+
+def parse_device(device: str | torch.device | None) -> torch.device:
+    try:
+        parsed = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except (RuntimeError, TypeError):
+        parsed = None
+    if parsed is None or parsed.type not in ("cpu", "cuda"):
+        raise ConfigError(f"device must be 'cpu', 'cuda' or 'cuda:N', got {device!r}")
+    if parsed.type == "cpu":
+        return torch.device("cpu")
+    if (parsed.index or 0) >= (count := torch.cuda.device_count()):
+        raise ConfigError(f"There is no {parsed}: torch sees {count} GPUs. Use device='cpu', or a CUDA build of torch.")
+    return torch.device("cuda", torch.cuda.current_device() if parsed.index is None else parsed.index)
+
+
+def parse_dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
+    if dtype is None:
+        return None
+    if (parsed := _DTYPES.get(str(dtype).removeprefix("torch."))) is None:
+        raise ConfigError(f"dtype must be one of {', '.join(_DTYPES)}, got {dtype!r}")
+    return parsed
+
+
+def pick_dtype(device: torch.device) -> torch.dtype:
+    """bfloat16 where the hardware computes in it. Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
+    native = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
+    return torch.bfloat16 if native else torch.float32
+
+
+class _Cohort:
+    """Models that are loading onto one device at the same time."""
+
+    def __init__(self) -> None:
+        self.loading = 0
+        self.caches = 0
+        self.free_bytes = 0
+        self.loaded = threading.Event()
+
+
+_lock = threading.Lock()
+_cohorts: dict[torch.device, _Cohort] = {}
+
+
+class Claim:
+    """A model's place on a device. Take it before loading begins, and load the weights inside its `with` block.
+
+    A KV cache takes whatever memory it is offered. So it is sized only when all models that started together have
+    their weights, and those that want a cache share the rest evenly.
+    """
+
+    def __init__(self, device: torch.device, *, wants_cache: bool) -> None:
+        self.device = device
+        with _lock:
+            self._cohort = _cohorts.setdefault(device, _Cohort())
+            self._cohort.loading += 1
+            self._cohort.caches += wants_cache
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with _lock:
+            self._cohort.loading -= 1
+            if not self._cohort.loading:
+                del _cohorts[self.device]
+                try:
+                    self._cohort.free_bytes = _free_bytes(self.device)
+                finally:
+                    self._cohort.loaded.set()
+
+    def share(self) -> int:
+        """Wait for the others' weights, and return the bytes that are ours."""
+        self._cohort.loaded.wait()
+        return self._cohort.free_bytes // self._cohort.caches
+
+
+def _free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return int(torch.cuda.mem_get_info(device)[0] * _GPU_SHARE)
+    if not hasattr(os, "sysconf"):
+        return _MOST_CPU_BYTES // 2
+    return min(_MOST_CPU_BYTES, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4)

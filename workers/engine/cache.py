@@ -1,0 +1,154 @@
+"""Which token's keys and values sit in which page of the KV memory. Bookkeeping only: no tensors.
+
+A page holds one token, and we call it a slot. So sequences share exactly the tokens that they have in common, and
+forking never copies a partly filled page.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int32]
+
+SCRATCH_SLOT = 0  # never handed out: padding reads and writes it
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """A run of tokens in the prefix tree. A node keeps its identity and its `end` when the tree splits above it."""
+
+    parent: "Node | None" = field(repr=False)
+    tokens: list[int]
+    slots: Ints
+    end: int  # tokens from the root to the end of this node
+    holders: int = 0  # holds on this node or below it
+    children: dict[int, "Node"] = field(default_factory=dict, repr=False)  # by their first token
+
+    def lineage(self) -> Iterator["Node"]:
+        """This node and its ancestors, without the root."""
+        node = self
+        while node.parent is not None:
+            yield node
+            node = node.parent
+
+    def path_slots(self) -> Ints:
+        return np.concatenate([node.slots for node in self.lineage()][::-1] or [self.slots])
+
+
+class PrefixCache:
+    """Every slot is free, in the tree, or owned by whoever allocated it.
+
+    `match` and `extend` return a held node. Its whole path stays in memory until it is given to `release`. Paths that
+    nobody holds stay too, until `allocate` needs their slots.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.root = Node(None, [], np.empty(0, np.int32), 0)
+        self._free = np.arange(capacity, SCRATCH_SLOT, -1, dtype=np.int32)  # a stack, with low slots on top
+        self._free_count = capacity
+        # Least recently used first. A release goes from leaf to root, so the first of these is always a leaf.
+        self._idle: OrderedDict[Node, None] = OrderedDict()
+        self._idle_count = 0
+
+    @property
+    def available(self) -> int:
+        return self._free_count + self._idle_count
+
+    def allocate(self, count: int) -> Ints:
+        assert count <= self.available
+        while self._free_count < count:
+            self._evict(count - self._free_count)
+        self._free_count -= count
+        return self._free[self._free_count : self._free_count + count][::-1].copy()
+
+    def match(self, tokens: list[int], stop: int) -> Node:
+        """Hold the longest cached prefix of `tokens[:stop]`."""
+        node = self.root
+        while node.end < stop and (child := node.children.get(tokens[node.end])):
+            common = _common_length(child.tokens, tokens[node.end : min(child.end, stop)])
+            node = child if common == len(child.tokens) else self._split(child, common)
+            if node in self._idle:
+                del self._idle[node]
+                self._idle_count -= len(node.tokens)
+            node.holders += 1
+            if node is not child:
+                break
+        return node
+
+    def extend(self, node: Node, tokens: list[int], slots: Ints) -> Node:
+        """Hang new tokens below a node from `match`. The hold moves to the new node, and the slots to the tree."""
+        assert tokens[0] not in node.children
+        child = node.children[tokens[0]] = Node(node, tokens, slots, node.end + len(tokens), holders=1)
+        return child
+
+    def release(self, node: Node) -> None:
+        for held in node.lineage():
+            held.holders -= 1
+            if not held.holders:
+                self._idle[held] = None
+                self._idle_count += len(held.tokens)
+
+    def store(self, node: Node, tokens: list[int], slots: Ints) -> None:
+        """Release `node`, and keep for later the tokens that were computed after it into `slots`."""
+        stop = node.end + len(slots)
+        known = self.match(tokens, stop)
+        repeated = known.end - node.end  # a sibling that drew the same tokens got here first
+        self._give_back(slots[:repeated])
+        if known.end < stop:
+            known = self.extend(known, tokens[known.end : stop], slots[repeated:])
+        self.release(node)
+        self.release(known)
+
+    def audit(self, held: list[Node], owned: list[int]) -> None:
+        """Check every invariant, given all holds and all slots that are outside the cache."""
+        nodes = list(self.root.children.values())
+        for node in nodes:
+            nodes.extend(node.children.values())
+        slots = np.concatenate([self._free[: self._free_count], owned, *(node.slots for node in nodes)])
+        assert np.array_equal(np.sort(slots), np.arange(1, self.capacity + 1)), "a slot is lost or doubled"
+        holders = dict.fromkeys(nodes, 0)
+        for node in (ancestor for hold in held for ancestor in hold.lineage()):
+            holders[node] += 1
+        assert all(node.holders == count for node, count in holders.items()), "a reference count is wrong"
+        assert set(self._idle) == {node for node in nodes if not node.holders}
+        assert self._idle_count == sum(len(node.tokens) for node in self._idle)
+
+    def _split(self, node: Node, length: int) -> Node:
+        """Cut the first `length` tokens of `node` off into a new parent, which the caller is about to hold."""
+        assert node.parent is not None
+        end = node.end - len(node.tokens) + length
+        upper = Node(node.parent, node.tokens[:length], node.slots[:length], end, node.holders)
+        node.parent.children[upper.tokens[0]] = upper
+        node.parent, node.tokens, node.slots = upper, node.tokens[length:], node.slots[length:]
+        upper.children[node.tokens[0]] = node
+        if not node.holders:
+            self._idle_count -= length
+        return upper
+
+    def _evict(self, wanted: int) -> None:
+        """Take up to `wanted` slots from the tail of the oldest leaf. What is left of it can still be matched."""
+        leaf = next(iter(self._idle))
+        assert leaf.parent is not None and not leaf.children
+        count = min(wanted, len(leaf.tokens))
+        self._give_back(leaf.slots[-count:])
+        self._idle_count -= count
+        if count == len(leaf.tokens):
+            del self._idle[leaf], leaf.parent.children[leaf.tokens[0]]
+        else:
+            del leaf.tokens[-count:]
+            leaf.slots, leaf.end = leaf.slots[:-count], leaf.end - count
+
+    def _give_back(self, slots: Ints) -> None:
+        self._free[self._free_count : self._free_count + len(slots)] = slots[::-1]
+        self._free_count += len(slots)
+
+
+def _common_length(ours: list[int], theirs: list[int]) -> int:
+    """`theirs` is no longer than `ours`."""
+    if theirs == ours[: len(theirs)]:
+        return len(theirs)
+    return next(index for index, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b)

@@ -1,0 +1,97 @@
+"""The small kernels between the matrix products. Each reads its input once, and computes in float32."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from scaffolding.workers.engine.architecture import Architecture
+from scaffolding.workers.engine.decoder import Layer
+from scaffolding.workers.engine.memory import Memory
+
+
+def add_norm(residual: Tensor, update: Tensor | None, gain: Tensor, eps: float) -> Tensor:
+    tokens, width = residual.shape
+    out = torch.empty_like(residual)
+    block = triton.next_power_of_2(width)
+    _add_norm[(tokens,)](residual, update, gain, out, eps, width, block, num_warps=min(16, max(1, block // 256)))
+    return out
+
+
+@triton.jit
+def _add_norm(
+    residual: tl.tensor, update: tl.tensor, gain: tl.tensor, out: tl.tensor, eps: float,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    column = tl.arange(0, BLOCK)
+    inside = column < WIDTH
+    at = tl.program_id(0) * WIDTH + column
+    x = tl.load(residual + at, inside, other=0.0)
+    scale = tl.load(gain + column, inside).to(tl.float32)
+    if update is not None:
+        x = (x.to(tl.float32) + tl.load(update + at, inside, other=0.0).to(tl.float32)).to(x.dtype)
+        tl.store(residual + at, x, inside)
+    wide = x.to(tl.float32)
+    tl.store(out + at, wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps) * scale, inside)
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    tokens, width = len(gate_up), gate_up.shape[1] // 2
+    out = gate_up.new_empty(tokens, width)
+    _swiglu[(tokens, triton.cdiv(width, 1024))](gate_up, out, width, 1024)
+    return out
+
+
+@triton.jit
+def _swiglu(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = column < WIDTH
+    gate = tl.load(gate_up + token * 2 * WIDTH + column, inside).to(tl.float32)
+    up = tl.load(gate_up + token * 2 * WIDTH + WIDTH + column, inside).to(tl.float32)
+    tl.store(out + token * WIDTH + column, gate * tl.sigmoid(gate) * up, inside)
+
+
+def rotate_and_cache(
+    qkv: Tensor, layer: Layer, shape: Architecture, memory: Memory, positions: Tensor, slots: Tensor
+) -> None:
+    """Normalize and rotate queries and keys. Queries stay in `qkv`; keys and values go to their slots."""
+    heads = 16  # for each program
+    _rotate_and_cache[(len(qkv), triton.cdiv(shape.heads + 2 * shape.kv_heads, heads))](
+        qkv, layer.q_norm, layer.k_norm, memory.cos, memory.sin, positions, slots,
+        memory.keys[layer.index], memory.values[layer.index], shape.norm_eps,
+        shape.heads, shape.kv_heads, shape.head_dim, heads,
+    )  # fmt: skip
+
+
+@triton.jit
+def _rotate_and_cache(
+    qkv: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor, cos: tl.tensor, sin: tl.tensor,
+    positions: tl.tensor, slots: tl.tensor, keys: tl.tensor, values: tl.tensor, eps: float,
+    H: tl.constexpr, KV: tl.constexpr, D: tl.constexpr, HEADS: tl.constexpr,
+) -> None:  # fmt: skip
+    HALF: tl.constexpr = D // 2
+    token = tl.program_id(0)
+    head = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]  # queries, then keys, then values
+    d = tl.arange(0, HALF)[None, :]
+    is_q, is_k, is_v = head < H, (head >= H) & (head < H + KV), (head >= H + KV) & (head < H + 2 * KV)
+    source = qkv + (token * (H + 2 * KV) + head) * D + d
+    low = tl.load(source, head < H + 2 * KV, other=0.0)
+    high = tl.load(source + HALF, head < H + 2 * KV, other=0.0)
+    slot = tl.load(slots + token).to(tl.int64)
+    target = values + (slot * KV + head - H - KV) * D + d
+    tl.store(target, low, is_v)
+    tl.store(target + HALF, high, is_v)
+
+    a, b = low.to(tl.float32), high.to(tl.float32)
+    if q_norm is not None:
+        scale = tl.rsqrt(tl.sum(a * a + b * b, 1) / D + eps)[:, None]
+        a *= scale * tl.where(is_q, tl.load(q_norm + d), tl.load(k_norm + d)).to(tl.float32)
+        b *= scale * tl.where(is_q, tl.load(q_norm + HALF + d), tl.load(k_norm + HALF + d)).to(tl.float32)
+    angle = tl.load(positions + token) * HALF + d
+    c, s = tl.load(cos + angle), tl.load(sin + angle)
+    a, b = a * c - b * s, b * c + a * s
+    tl.store(source, a, is_q)
+    tl.store(source + HALF, b, is_q)
+    target = keys + (slot * KV + head - H) * D + d
+    tl.store(target, a, is_k)
+    tl.store(target + HALF, b, is_k)

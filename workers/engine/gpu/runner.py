@@ -1,0 +1,142 @@
+"""A step as one upload, one CUDA graph, and sampling."""
+
+import bisect
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scaffolding.sampling import Sampling
+from scaffolding.workers.engine.batcher import Batcher, Sizes
+from scaffolding.workers.engine.cache import SCRATCH_SLOT, Ints
+from scaffolding.workers.engine.choice import Options
+from scaffolding.workers.engine.decoder import Decoder, Layer
+from scaffolding.workers.engine.gpu import fused, sampling
+from scaffolding.workers.engine.gpu.attention import Attention, Work
+from scaffolding.workers.engine.gpu.tiles import FIELDS, MAX_PARTS, DecodePlan, plan_decode, plan_prefill
+from scaffolding.workers.engine.runner import Runner
+from scaffolding.workers.engine.sequence import Sequence
+from scaffolding.workers.engine.step import Step
+
+_REPLAN_STEPS = 128  # a batch's own tokens grow, and in time are worth cutting into tiles
+
+
+class TritonRunner(Runner):
+    """Steps are padded to a few sizes, each with a graph. Prefill chunks ride in the same graph as the decodes."""
+
+    def __init__(self, decoder: Decoder, sizes: Sizes) -> None:
+        super().__init__(decoder, sizes)
+        self._attention = Attention(self.shape, self.memory, sizes.max_batch)
+        self._padded_sizes = _padded_sizes(sizes.max_batch + sizes.prefill_tokens)
+        most_tiles = sizes.max_batch * MAX_PARTS + sizes.prefill_tokens
+        # Every graph reads its inputs from the start of this one buffer.
+        length = _tiles_offset(self._padded_sizes[-1]) + most_tiles * FIELDS
+        self._inputs = torch.zeros(length, dtype=torch.int32, device=self.device)
+        self._work = {size: self._view(size) for size in self._padded_sizes}
+        self._plan: DecodePlan | None = None
+        self._plan_age = 0
+        self.graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}  # with the hidden states that each writes
+        if self.asynchronous:
+            torch.cuda.synchronize(self.device)
+            self._capture()
+            self._warm_up()
+
+    def forward(self, step: Step) -> tuple[Tensor, Tensor]:
+        size = self._padded_sizes[bisect.bisect_left(self._padded_sizes, len(step.tokens))]
+        plan = self._decode_plan(step)
+        tiles = (
+            np.concatenate([plan_prefill(step, self._attention.tile_tokens), plan.tiles]) if step.chunks else plan.tiles
+        )
+        self._write(size, tiles, step.tokens, step.rows, step.positions, step.slots, plan.own_start, plan.parts)
+        if not self.graphs:
+            return self._run(size), self._work[size].positions
+        graph, hidden = self.graphs[size]
+        graph.replay()
+        return hidden, self._work[size].positions
+
+    def sample(self, logits: Tensor, floors: Tensor | None, options: Options, step: Step, positions: Tensor) -> Tensor:
+        return sampling.sample(logits, floors, options.shaping, options.seeds, positions)
+
+    def logprobs(self, logits: Tensor, tokens: Tensor) -> Tensor:
+        return sampling.logprobs(logits, tokens)
+
+    def _decode_plan(self, step: Step) -> DecodePlan:
+        self._plan_age += 1
+        if self._plan is None or self._plan.batch is not step.batch or self._plan_age > _REPLAN_STEPS:
+            positions, attention = step.positions[: len(step.batch.sequences)], self._attention
+            self._plan = plan_decode(step.batch, positions, attention.tile_tokens, attention.wanted_tiles)
+            self._plan_age = 0
+        return self._plan
+
+    def _view(self, size: int) -> Work:
+        offset = _tiles_offset(size)
+        return Work(*self._inputs.tensor_split([size * column for column in range(1, 7)] + [offset]))
+
+    def _write(self, size: int, tiles: Ints, *columns: Ints) -> None:
+        """Upload the fields of `Work`, in its order. Padding attends to nothing and writes to scratch."""
+        offset = _tiles_offset(size)
+        packed = np.empty(offset + tiles.size, np.int32)
+        table = packed[: 6 * size].reshape(6, size)
+        table[:] = [[0], [self.memory.scratch_row], [0], [SCRATCH_SLOT], [-1], [0]]
+        for line, column in zip(table, columns, strict=False):
+            line[: len(column)] = column
+        packed[6 * size : offset] = len(tiles)
+        packed[offset:] = tiles.reshape(-1)
+        self._inputs[: len(packed)].copy_(self.stage(packed), non_blocking=True)
+
+    def _run(self, size: int) -> Tensor:
+        work = self._work[size]
+        tokens = self.memory.enter(work.tokens, work.rows, work.positions, work.slots)
+        return self.decoder.hidden_states(tokens, _Ops(self, self._attention, work))
+
+    @torch.inference_mode()
+    def _capture(self) -> None:
+        pool = torch.cuda.graph_pool_handle()
+        with torch.cuda.stream(self.stream):
+            for size in reversed(self._padded_sizes):  # largest first, so that the others fit in its memory
+                self._write(size, np.empty((0, FIELDS), np.int32))
+                self._run(size)  # compiling and choosing algorithms cannot happen inside a capture
+                graph = torch.cuda.CUDAGraph()
+                graph.capture_begin(pool, capture_error_mode="thread_local")  # other models may be at work
+                try:
+                    self.graphs[size] = graph, self._run(size)
+                finally:
+                    graph.capture_end()
+
+    def _warm_up(self) -> None:
+        """Sample for a full batch, so that compiling, and any lack of memory, come now and not in the first run."""
+        sizes = self.sizes
+        batcher = Batcher(sizes)
+        for _ in range(sizes.max_batch):
+            batcher.add(Sequence([0], 2, Sampling(top_p=0.9, logprobs=True), seed=0, turn_start=0))
+        step = batcher.schedule()
+        assert step is not None
+        self.launch(step).results()
+
+
+class _Ops:
+    def __init__(self, runner: Runner, attention: Attention, work: Work) -> None:
+        self._shape, self._memory, self._attention, self._work = runner.shape, runner.memory, attention, work
+
+    def add_norm(self, residual: Tensor, update: Tensor | None, gain: Tensor) -> Tensor:
+        return fused.add_norm(residual, update, gain, self._shape.norm_eps)
+
+    def attend(self, layer: Layer, qkv: Tensor) -> Tensor:
+        fused.rotate_and_cache(qkv, layer, self._shape, self._memory, self._work.positions, self._work.slots)
+        return self._attention(qkv, layer.index, self._work)
+
+    def swiglu(self, gate_up: Tensor) -> Tensor:
+        return fused.swiglu(gate_up)
+
+
+def _padded_sizes(most: int) -> list[int]:
+    """Multiples of 4 tokens, which keeps every input aligned alike, so that each kernel compiles once."""
+    sizes = [4, 8, 16]
+    while sizes[-1] < most:
+        last = sizes[-1]
+        sizes.append(last + (16 if last < 64 else 32 if last < 256 else 64 if last < 1024 else 256))
+    return sizes
+
+
+def _tiles_offset(size: int) -> int:
+    return 6 * size + 4

@@ -1,0 +1,146 @@
+"""The engine's thread: schedule, run, record."""
+
+import atexit
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import TypeAlias
+
+from scaffolding.errors import WorkerError, WorkerLost
+from scaffolding.tasks import Delta
+from scaffolding.workers.engine.batcher import Batcher
+from scaffolding.workers.engine.choice import NOT_FINITE
+from scaffolding.workers.engine.request import Request
+from scaffolding.workers.engine.runner import Launched, Runner
+from scaffolding.workers.engine.sequence import Sequence
+
+log = logging.getLogger("scaffolding")
+
+# A request's news. An error, or a delta with a finish reason, is the last that is heard of it.
+News: TypeAlias = list[tuple[Request, Delta | WorkerError]]
+
+_PROGRESS_SECONDS = 0.25  # between reports on requests that nobody reads as they go
+# Streams are reported every step, unless there are so many that the event loop would spend its time on little else.
+_SECONDS_PER_STREAM = 0.0002
+
+
+class Engine:
+    """`submit`, `abort`, `wake` and `stop` are for other threads. `deliver` is called here, at most once a step."""
+
+    def __init__(self, batcher: Batcher, runner: Runner, deliver: Callable[[News], None]) -> None:
+        self.batcher = batcher
+        self.runner = runner
+        self._deliver = deliver
+        self._requests: dict[Sequence, Request] = {}
+        self._news: News = []
+        self._streams_due = self._progress_due = 0.0
+        self._arrivals: deque[Request] = deque()
+        self._aborts: deque[Request] = deque()
+        self._awake = threading.Event()
+        self._stopping = False
+        self._ended: str | None = None  # why it takes no more work
+        self._ending = threading.Lock()
+        self._thread = threading.Thread(target=self._serve, name="scaffolding-engine", daemon=True)
+        self._thread.start()
+        atexit.register(self.stop)  # a thread that is inside torch when the interpreter ends aborts the process
+
+    def submit(self, request: Request) -> None:
+        """An idle engine sleeps on until `wake`, so that requests which arrive together start together."""
+        with self._ending:
+            if self._ended:
+                raise WorkerLost(self._ended)
+            self._arrivals.append(request)
+
+    def abort(self, request: Request) -> None:
+        self._aborts.append(request)
+        self.wake()
+
+    def wake(self) -> None:
+        self._awake.set()
+
+    def stop(self) -> None:
+        """Blocks until the current step has ended."""
+        self._stopping = True
+        self.wake()
+        self._thread.join()
+        atexit.unregister(self.stop)
+
+    def _serve(self) -> None:
+        try:
+            self._loop()
+        except BaseException as error:
+            log.debug("The engine crashed", exc_info=True)
+            self._fail_all(f"The engine crashed, and needs a new worker: {type(error).__name__}: {error}", error)
+        else:
+            self._fail_all("The worker was closed with work in flight.", None)
+
+    def _loop(self) -> None:
+        previous: Launched | None = None
+        while not self._stopping:
+            self._read_mail()
+            step = self.batcher.schedule()
+            launched = self.runner.launch(step) if step else None
+            if self.runner.asynchronous:  # record step k - 1 while the device runs step k
+                launched, previous = previous, launched
+            if launched:
+                self._record(launched)
+            self._report()
+            if not self._requests and not previous:
+                self._awake.wait()
+                self._awake.clear()
+
+    def _read_mail(self) -> None:
+        aborts = [self._aborts.popleft() for _ in range(len(self._aborts))]  # first, so that each has also arrived
+        while self._arrivals:
+            request = self._arrivals.popleft()
+            self._requests[request.sequence] = request
+            self.batcher.add(request.sequence)
+        for request in aborts:
+            if request.sequence in self._requests:
+                request.finish_reason = "pruned"
+                self._retire(request, request.report())
+        if aborts:
+            self._flush()  # whoever cancelled is waiting, and need not sit through another step
+
+    def _record(self, launched: Launched) -> None:
+        for sequence, token, logprob in launched.results():
+            request = self._requests.get(sequence)
+            if request is None:  # it ended while this step ran
+                continue
+            if token == NOT_FINITE:
+                self._news.append((request, request.report()))
+                self._retire(request, WorkerError("The model's logits are not finite: try dtype='float32'."))
+            elif request.accept(token, logprob):
+                self._retire(request, request.report())
+
+    def _retire(self, request: Request, last: Delta | WorkerError) -> None:
+        self.batcher.remove(request.sequence)
+        del self._requests[request.sequence]
+        self._news.append((request, last))
+
+    def _report(self) -> None:
+        now = time.monotonic()
+        if now >= self._streams_due:
+            everyone = now >= self._progress_due
+            due = [request for request in self._requests.values() if (everyone or request.stream) and request.has_news]
+            self._news += [(request, request.report()) for request in due]
+            self._streams_due = now + _SECONDS_PER_STREAM * len(due)
+            if everyone:
+                self._progress_due = now + _PROGRESS_SECONDS
+        self._flush()
+
+    def _flush(self) -> None:
+        if self._news:
+            news, self._news = self._news, []
+            self._deliver(news)
+
+    def _fail_all(self, reason: str, cause: BaseException | None) -> None:
+        with self._ending:
+            self._ended = reason
+        for request in dict.fromkeys([*self._requests.values(), *self._arrivals]):
+            error = WorkerLost(reason)
+            error.__cause__ = cause
+            self._news.append((request, error))
+        self._flush()

@@ -1,0 +1,34 @@
+"""The engine's state on the device."""
+
+import torch
+from torch import Tensor
+
+from scaffolding.workers.engine.architecture import Architecture
+from scaffolding.workers.engine.batcher import Sizes
+from scaffolding.workers.engine.cache import SCRATCH_SLOT
+from scaffolding.workers.engine.step import ON_DEVICE
+
+
+class Memory:
+    """Only a runner's steps change it, so the order of steps is the order of writes."""
+
+    def __init__(self, shape: Architecture, sizes: Sizes, device: torch.device, dtype: torch.dtype) -> None:
+        slots = sizes.cache_tokens + 1
+        # Not zeroed, so a CPU pays only for the pages that it comes to use.
+        self.keys, self.values = torch.empty(
+            (2, shape.layers, slots, shape.kv_heads, shape.head_dim), dtype=dtype, device=device
+        )
+        self.keys[:, SCRATCH_SLOT] = self.values[:, SCRATCH_SLOT] = 0
+        self.scratch_row = sizes.max_batch
+        self.table = torch.zeros((sizes.max_batch + 1, sizes.context), dtype=torch.int32, device=device)  # of slots
+        self.slot_tokens = torch.zeros(slots, dtype=torch.int32, device=device)  # for the penalties
+        self.last_tokens = torch.zeros(sizes.max_batch + 1, dtype=torch.int32, device=device)  # by row
+        angles = torch.outer(torch.arange(sizes.context, device=device).float(), shape.rope_frequencies.to(device))
+        self.cos, self.sin = angles.cos() * shape.rope_gain, angles.sin() * shape.rope_gain  # [context, D / 2]
+
+    def enter(self, tokens: Tensor, rows: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
+        """Note where a step's tokens go, and return them with those that were still on the device filled in."""
+        tokens = torch.where(tokens == ON_DEVICE, self.last_tokens[rows], tokens)
+        self.table[rows, positions] = slots
+        self.slot_tokens[slots] = tokens
+        return tokens

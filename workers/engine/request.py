@@ -1,0 +1,73 @@
+"""A task inside the engine: from a `GenerateTask` to a sequence, and from sampled tokens back to `Delta`s."""
+
+from scaffolding.candidate import FinishReason
+from scaffolding.tasks import Delta, GenerateTask
+from scaffolding.workers.engine.sequence import Sequence
+from scaffolding.workers.engine.text import Transcript, Vocabulary
+
+
+class Request:
+    """Built on the caller's thread, and the engine's alone once it is submitted."""
+
+    def __init__(self, task: GenerateTask, vocabulary: Vocabulary, eos_ids: frozenset[int], context: int) -> None:
+        sampling = task.sampling
+        self._eos_ids = frozenset() if sampling.ignore_eos else eos_ids
+        prompt = vocabulary.encode_prompt(task.prompt)
+        hint = task.prefix_ids or ()
+        # To continue a turn that has ended is to take its end back.
+        prefix, unfinished = vocabulary.resume(task.prefix, hint[:-1] if hint and hint[-1] in self._eos_ids else hint)
+        tokens = [*prompt, *prefix]
+        self.sequence = Sequence(
+            tokens=tokens,
+            limit=min(len(tokens) + sampling.max_tokens, context),
+            sampling=sampling,
+            seed=task.seed % 2**63,
+            turn_start=len(prompt),
+        )
+        self.stream = task.stream
+        self.finish_reason: FinishReason | None = "length" if len(tokens) >= context else None
+        self._transcript = Transcript(vocabulary.pieces, sampling.stop, unfinished)
+        self._logprobs: list[float] | None = [] if sampling.logprobs else None
+        self._prefix_ids = None if tuple(prefix) == hint else tuple(prefix)
+        self._input_length = self._reported = len(tokens)
+        self._first_report = True
+
+    @property
+    def has_news(self) -> bool:
+        return len(self.sequence.tokens) > self._reported
+
+    def accept(self, token: int, logprob: float) -> bool:
+        """Take a sampled token, and say whether it was the last."""
+        tokens = self.sequence.tokens
+        tokens.append(token)
+        if self._logprobs is not None:
+            self._logprobs.append(logprob)
+        if token in self._eos_ids:
+            self.finish_reason = "end"
+        elif self._transcript.push(token):
+            self.finish_reason = "stop"
+        elif len(tokens) == self.sequence.limit:
+            self.finish_reason = "length"
+        return self.finish_reason is not None
+
+    def report(self) -> Delta:
+        """All that is new since the last report."""
+        sequence = self.sequence
+        new, self._reported = sequence.tokens[self._reported :], len(sequence.tokens)
+        logprobs, self._logprobs = self._logprobs, None if self._logprobs is None else []
+        prompt_tokens = cached_tokens = 0
+        if self._first_report:
+            # A decode feeds the last token of the input. One that never got that far counts only what it computed.
+            prompt_tokens = self._input_length if sequence.started else sequence.prefilled
+            cached_tokens = max(0, prompt_tokens - sequence.prefilled - 1)
+        prefix_ids, self._prefix_ids, self._first_report = self._prefix_ids, None, False
+        return Delta(
+            text=self._transcript.take(),
+            token_ids=tuple(new),
+            logprobs=None if logprobs is None else tuple(logprobs),
+            prompt_tokens=prompt_tokens,
+            cached_tokens=cached_tokens,
+            completion_tokens=len(new),
+            prefix_ids=prefix_ids,
+            finish_reason=self.finish_reason,
+        )

@@ -1,0 +1,106 @@
+"""Runs a step on the device: the forward pass, and then sampling."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from scaffolding.workers.engine.batcher import Sizes
+from scaffolding.workers.engine.choice import Options
+from scaffolding.workers.engine.decoder import Decoder
+from scaffolding.workers.engine.memory import Memory
+from scaffolding.workers.engine.sequence import Sequence
+from scaffolding.workers.engine.step import Step
+
+
+@dataclass
+class Launched:
+    """A step that the device may still be running."""
+
+    sequences: list[Sequence]
+    tokens: Tensor  # on the host, and valid once `done`
+    logprobs: Tensor | None
+    done: torch.cuda.Event | None
+
+    def results(self) -> Iterator[tuple[Sequence, int, float]]:
+        if self.done:
+            self.done.synchronize()  # the step's one wait for the device
+        tokens = self.tokens.tolist()
+        logprobs = [0.0] * len(tokens) if self.logprobs is None else self.logprobs.tolist()
+        return zip(self.sequences, tokens, logprobs, strict=True)
+
+
+class Runner(ABC):
+    """What the portable and the Triton runner have in common. On a GPU, `launch` never waits for the device."""
+
+    def __init__(self, decoder: Decoder, sizes: Sizes) -> None:
+        self.decoder = decoder
+        self.shape = decoder.shape
+        self.sizes = sizes
+        self.device, self.dtype = decoder.embedding.device, decoder.embedding.dtype
+        self.memory = Memory(self.shape, sizes, self.device, self.dtype)
+        self.asynchronous = self.device.type == "cuda"
+        self._options: Options | None = None
+        # A stream of its own, so that a reward model on the same GPU does not queue behind it.
+        self.stream = torch.cuda.Stream(self.device) if self.asynchronous else None
+        if self.asynchronous:
+            torch.cuda.synchronize(self.device)  # the weights and the memory were written on another stream
+
+    @abstractmethod
+    def forward(self, step: Step) -> tuple[Tensor, Tensor]:
+        """The hidden states [T, E] and the positions [T] of the step's tokens. Rows past T may follow."""
+
+    @abstractmethod
+    def sample(self, logits: Tensor, floors: Tensor | None, options: Options, step: Step, positions: Tensor) -> Tensor:
+        """[B] int32. The draw depends on the sequence's seed and position, and on nothing else in the batch."""
+
+    @abstractmethod
+    def logprobs(self, logits: Tensor, tokens: Tensor) -> Tensor: ...
+
+    @torch.inference_mode()
+    def launch(self, step: Step) -> Launched:
+        with torch.cuda.stream(self.stream) if self.stream else nullcontext():
+            self._fill_rows(step)
+            hidden, positions = self.forward(step)
+            tokens, logprobs = self._choose(step, hidden, positions)
+            return Launched(
+                step.batch.sequences,
+                tokens.to("cpu", non_blocking=self.asynchronous),
+                None if logprobs is None else logprobs.to("cpu", non_blocking=self.asynchronous),
+                self.stream.record_event() if self.stream else None,
+            )
+
+    def stage(self, array: NDArray[Any]) -> Tensor:
+        """As a host tensor that the device can copy without making us wait."""
+        tensor = torch.from_numpy(array)
+        return tensor.pin_memory() if self.asynchronous else tensor
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        return self.stage(array).to(self.device, non_blocking=self.asynchronous)
+
+    def _fill_rows(self, step: Step) -> None:
+        if step.new_rows:
+            starts = [(row * self.sizes.context, len(slots)) for row, slots in step.new_rows]
+            places = np.concatenate([np.arange(start, start + length) for start, length in starts])
+            slots = np.concatenate([slots for _, slots in step.new_rows])
+            self.memory.table.view(-1)[self.upload(places)] = self.upload(slots)
+
+    def _choose(self, step: Step, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor | None]:
+        size = len(step.batch.sequences)
+        if not size:
+            return torch.empty(0, dtype=torch.int32), None
+        if self._options is None or self._options.batch is not step.batch:
+            self._options = Options(step.batch, self.shape.vocab, self.upload)
+        options, positions = self._options, positions[:size]
+        logits = self.decoder.head(hidden[:size])
+        penalized = options.penalized(logits, self.memory, positions, int(step.positions[:size].max()))
+        tokens = self.sample(penalized, options.floors(penalized), options, step, positions)
+        valid = tokens.clamp(min=0)  # the next step is launched before anyone has seen NOT_FINITE
+        self.memory.last_tokens[options.rows] = valid
+        return tokens, self.logprobs(logits, valid) if options.logprobs else None

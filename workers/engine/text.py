@@ -1,0 +1,157 @@
+"""Between text and tokens.
+
+Decoding goes through a table of each token's bytes. That makes it a list lookup in the engine's loop, lets stop
+strings match across token edges, and keeps a character that spans several tokens whole.
+"""
+
+import codecs
+import json
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from scaffolding.errors import ConfigError, PromptError
+from scaffolding.prompt import Prompt
+from scaffolding.workers.hub import check_unicode, render_chat
+
+_Utf8 = codecs.getincrementaldecoder("utf-8")
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Any, size: int, context: int) -> None:
+        self.pieces = _token_bytes(tokenizer, size)  # empty for special tokens, which never show in text
+        self._tokenizer = tokenizer
+        self._context = context
+        self._most_characters = context * max(map(len, tokenizer.get_vocab()))
+        self.encode_prompt = lru_cache(maxsize=256)(self._encode_prompt)  # all samples of a run ask for the same one
+
+    def resume(self, text: str, ids: Sequence[int]) -> tuple[list[int], bytes]:
+        """Tokens for a turn so far, and the bytes of a character that they leave unfinished.
+
+        As many of `ids` as do spell the start of `text` are kept, since encoding the text afresh may give other tokens
+        than the model wrote, and miss the cache.
+        """
+        if ids and not 0 <= min(ids) <= max(ids) < len(self.pieces):
+            ids = ()
+        decoder = _Utf8("replace")
+        if decoder.decode(b"".join([self.pieces[token] for token in ids])) == text:
+            return list(ids), decoder.getstate()[0]
+        decoder.reset()
+        kept = covered = at = 0
+        for count, token in enumerate(ids, 1):
+            piece = decoder.decode(self.pieces[token])
+            if not text.startswith(piece, at):
+                break
+            at += len(piece)
+            if piece and not decoder.getstate()[0]:
+                kept, covered = count, at
+        return [*ids[:kept], *self._encode_within(text[covered:])], b""
+
+    def _encode_prompt(self, prompt: Prompt) -> tuple[int, ...]:
+        if prompt.token_ids is not None:
+            ids = list(prompt.token_ids)
+        elif prompt.messages is None:
+            ids = self._encode(prompt.question, add_special_tokens=True)
+        elif self._tokenizer.chat_template:
+            ids = self._encode(render_chat(self._tokenizer, prompt.messages, add_generation_prompt=True))
+        elif [message.role for message in prompt.messages] == ["user"]:  # a base model reads a question as it is
+            ids = self._encode(prompt.question, add_special_tokens=True)
+        else:
+            raise ConfigError("This model has no chat template: use an instruction-tuned one, or Prompt(text=...).")
+        if not ids:
+            raise PromptError("The prompt is empty: give the model a question.")
+        if len(ids) >= self._context:
+            raise self._too_long(f"{len(ids)} tokens")
+        if max(ids) >= len(self.pieces):
+            raise PromptError(f"The prompt has token id {max(ids)}, and the model's ids end at {len(self.pieces) - 1}.")
+        return tuple(ids)
+
+    def _encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        if len(text) > self._most_characters:  # no tokenization could make it fit, so do not spend seconds on one
+            raise self._too_long(f"{len(text)} characters")
+        check_unicode(text)
+        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        return ids
+
+    def _encode_within(self, text: str) -> list[int]:
+        """Encode the middle of a text, where SentencePiece must not put the space that it starts a text with."""
+        ids = self._encode(text)
+        if self._spells(ids, text):
+            return ids
+        anchored = self._encode("\n" + text)[len(self._encode("\n")) :]
+        return anchored if self._spells(anchored, text) else ids
+
+    def _spells(self, ids: list[int], text: str) -> bool:
+        return b"".join([self.pieces[token] for token in ids if token < len(self.pieces)]) == text.encode()
+
+    def _too_long(self, size: str) -> PromptError:
+        return PromptError(
+            f"The prompt has {size}, and the context holds {self._context} tokens with the answer: "
+            "shorten it, or use a model with a longer context."
+        )
+
+
+class Transcript:
+    """The text of one generation, built a token at a time."""
+
+    __slots__ = ("_data", "_decoder", "_pieces", "_stops", "_taken")
+
+    def __init__(self, pieces: list[bytes], stops: Sequence[str], unfinished: bytes = b"") -> None:
+        self._pieces = pieces
+        self._stops = [stop.encode() for stop in stops]
+        self._data = bytearray(unfinished)
+        self._taken = 0
+        self._decoder = _Utf8("replace")
+
+    def push(self, token: int) -> bool:
+        """Add a token, and say whether it completes a stop string. The text then ends with that string."""
+        data, before = self._data, len(self._data)
+        data += self._pieces[token]
+        stopped = False
+        for stop in self._stops:  # each match shortens the text, so the stop that ends first wins
+            if (at := data.find(stop, max(0, before - len(stop) + 1))) >= 0:
+                del data[at + len(stop) :]
+                stopped = True
+        return stopped
+
+    def take(self) -> str:
+        """The text since the last call. An unfinished character is held back."""
+        new, self._taken = self._data[self._taken :], len(self._data)
+        return self._decoder.decode(new)
+
+
+def _token_bytes(tokenizer: Any, size: int) -> list[bytes]:
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    decoder = json.loads(backend.decoder.__getstate__()) if backend and backend.decoder else {}
+    stages = {stage.get("type") for stage in decoder.get("decoders", [decoder])}
+    if stages == {"ByteLevel"}:
+        spell = _byte_level
+    elif stages & {"Metaspace", "Replace"} and stages <= {"Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}:
+        spell = _sentencepiece
+    else:
+        raise ConfigError("The engine reads byte-level and SentencePiece tokenizers, and this model has neither.")
+    pieces = [b""] * size  # checkpoints often pad their embeddings past the tokenizer's last id
+    added = tokenizer.added_tokens_decoder
+    for token, index in tokenizer.get_vocab().items():
+        if index < size:
+            pieces[index] = spell(token) if index not in added else b"" if added[index].special else token.encode()
+    return pieces
+
+
+# Byte-level vocabularies write a visible Latin-1 byte as itself, and the others as the code points from 256 up.
+_HIDDEN_BYTES = [byte for byte in range(256) if byte <= 0x20 or 0x7F <= byte <= 0xA0 or byte == 0xAD]
+_TO_LATIN_1 = dict(enumerate(_HIDDEN_BYTES, 256))
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+def _byte_level(token: str) -> bytes:
+    try:
+        return token.translate(_TO_LATIN_1).encode("latin-1")
+    except UnicodeEncodeError:  # outside the byte alphabet, so it stands for itself
+        return token.encode()
+
+
+def _sentencepiece(token: str) -> bytes:
+    byte = _BYTE_TOKEN.fullmatch(token)
+    return bytes.fromhex(byte[1]) if byte else token.replace("▁", " ").encode()

@@ -1,0 +1,116 @@
+"""Checkpoints from a folder or the Hugging Face hub, with short errors. No code from a checkpoint is ever run."""
+
+import json
+import threading
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.utils.tqdm import tqdm
+
+from scaffolding.errors import ConfigError, PromptError
+from scaffolding.prompt import Message
+
+loading = threading.RLock()  # transformers' lazy imports and its loaders are not thread-safe
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+_WEIGHTS = "model*.safetensors"
+_TOKENIZER_FILES = ["tokenizer.json", "vocab.json", "vocab.txt", "*.model"]
+
+
+class _Silent(tqdm):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
+
+
+def fetch(model: str, revision: str | None = None, *, weights: bool = False) -> Path:
+    """The folder with the model's config and tokenizer, and its weights if asked for."""
+    folder = Path(model).expanduser()
+    if not folder.is_dir():
+        if folder.exists() or model.startswith((".", "/", "~")) or model.count("/") > 1:
+            raise ConfigError(f"{model!r} is not a folder: give a checkpoint's folder, or a Hugging Face model id.")
+        try:
+            download = partial(snapshot_download, model, revision=revision, ignore_patterns="*/*")
+            folder = Path(download(allow_patterns=_SMALL_FILES, tqdm_class=_Silent))
+            if weights:  # a progress bar, unless they are there already
+                download(allow_patterns=_WEIGHTS, tqdm_class=_Silent if has_safetensors(folder) else None)
+        except Exception as error:  # the hub's client raises the errors of whichever HTTP library it uses
+            raise ConfigError(
+                f"Cannot fetch the model {model!r} ({type(error).__name__}): check its spelling and the connection, "
+                "and for a private or gated model run `hf auth login`."
+            ) from error
+    if not (folder / "config.json").is_file():
+        raise ConfigError(f"{model!r} has no config.json: give a checkpoint in the transformers format.")
+    return folder
+
+
+def has_safetensors(folder: Path) -> bool:
+    return any(folder.glob(_WEIGHTS))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"Cannot read {path}: {error}") from error
+    if not isinstance(content, dict):
+        raise ConfigError(f"{path} must hold a JSON object.")
+    return content
+
+
+def generation_config(folder: Path) -> dict[str, Any]:
+    path = folder / "generation_config.json"
+    return read_json(path) if path.exists() else {}
+
+
+def is_classifier(architectures: list[str] | None) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in architectures or ())
+
+
+def load_config(folder: Path, model: str) -> Any:
+    from transformers import CONFIG_MAPPING
+
+    fields = read_json(folder / "config.json")
+    if (family := str(fields.get("model_type"))) not in CONFIG_MAPPING:
+        raise ConfigError(
+            f"{model} has the model type {family!r}, which transformers does not know: use another model."
+        )
+    try:
+        return CONFIG_MAPPING[family].from_dict(fields)
+    except Exception as error:
+        raise ConfigError(f"Cannot use the config of {model}: {first_line(error)}") from error
+
+
+def load_tokenizer(folder: Path, model: str) -> Any:
+    from transformers import AutoTokenizer
+
+    # Without these files transformers makes an empty tokenizer, and says nothing.
+    if not any(path for pattern in _TOKENIZER_FILES for path in folder.glob(pattern)):
+        raise ConfigError(f"{model} has no tokenizer: save the model's tokenizer into the same folder.")
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:
+        raise ConfigError(f"Cannot load the tokenizer of {model}: {first_line(error)}") from error
+
+
+def render_chat(tokenizer: Any, messages: Iterable[Message], *, add_generation_prompt: bool) -> str:
+    from jinja2 import TemplateError
+
+    chat = [message.model_dump(exclude_defaults=True) for message in messages]
+    try:
+        return str(tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=add_generation_prompt))
+    except TemplateError as error:
+        raise PromptError(f"The model's chat template refuses these messages: {error}") from error
+
+
+def check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise PromptError(f"The text is not valid Unicode at character {error.start}: save it as UTF-8.") from None
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

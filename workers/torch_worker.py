@@ -1,0 +1,129 @@
+"""The embedded engine as a worker: the bridge between the event loop and the engine's thread."""
+
+import asyncio
+import os
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from scaffolding.concurrency import in_thread
+from scaffolding.errors import WorkerError, WorkerLost
+from scaffolding.sampling import Sampling
+from scaffolding.tasks import Delta, GenerateTask
+from scaffolding.values import check_count
+from scaffolding.worker import Capabilities, Emit, Worker
+from scaffolding.workers.devices import Claim, parse_device, parse_dtype
+from scaffolding.workers.engine.batcher import Batcher
+from scaffolding.workers.engine.build import Model, Settings, load
+from scaffolding.workers.engine.loop import Engine, News
+from scaffolding.workers.engine.request import Request
+
+
+@dataclass(slots=True)
+class _Caller:
+    emit: Emit
+    last: asyncio.Future[Delta | WorkerError]
+
+
+class TorchWorker(Worker):
+    """Generates in this process with a Llama, SmolLM2, Qwen2 or Qwen3 checkpoint: a Hugging Face id or a folder.
+
+    By default it takes the GPU if there is one, computes in bfloat16 where the hardware does, and sizes the rest from
+    the free memory: `max_batch` sequences at once, `max_context` tokens in each, `cache_tokens` in the KV cache, and
+    `prefill_tokens` of prompts in one step.
+    """
+
+    capabilities = Capabilities(generate=True, continuation=True, sampling=frozenset(Sampling.model_fields))
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        device: str | torch.device | None = None,
+        dtype: str | torch.dtype | None = None,
+        revision: str | None = None,
+        max_batch: int | None = None,
+        max_context: int | None = None,
+        cache_tokens: int | None = None,
+        prefill_tokens: int | None = None,
+    ) -> None:
+        sizes = {
+            "max_batch": max_batch,
+            "max_context": max_context,
+            "cache_tokens": cache_tokens,
+            "prefill_tokens": prefill_tokens,
+        }
+        for name, size in sizes.items():
+            if size is not None:
+                check_count(name, size, least=2 if name in ("max_context", "cache_tokens") else 1)
+        self._settings = Settings(model=os.fspath(model), revision=revision, dtype=parse_dtype(dtype), **sizes)
+        self._device = parse_device(device)
+        self._model: Model | None = None
+        self._engine: Engine | None = None
+        self._callers: dict[Request, _Caller] = {}
+
+    @property
+    def name(self) -> str:
+        return self._settings.model
+
+    async def start(self) -> None:
+        if self._engine:
+            return
+        self._model = await in_thread(partial(load, self._settings, Claim(self._device, wants_cache=True)))
+        runner = self._model.runner
+        self._engine = Engine(Batcher(runner.sizes), runner, self._deliver)
+        self.capacity = runner.sizes.max_batch
+
+    async def close(self) -> None:
+        engine, self._engine, self._model = self._engine, None, None
+        if engine:
+            await in_thread(engine.stop)
+
+    async def generate(self, task: GenerateTask, emit: Emit) -> Delta:
+        model, engine = self._model, self._engine
+        if model is None or engine is None:
+            raise WorkerLost(f"{self.name} is not running: use it inside a Scaffold, or in `async with`.")
+        request = Request(task, model.vocabulary, model.eos_ids, model.runner.sizes.context)
+        if request.finish_reason:  # the turn so far fills the context
+            return request.report()
+
+        loop = asyncio.get_running_loop()
+        caller = self._callers[request] = _Caller(emit, loop.create_future())
+        try:
+            engine.submit(request)
+            loop.call_soon(engine.wake)
+            last = await asyncio.shield(caller.last)
+        except asyncio.CancelledError:
+            engine.abort(request)
+            # Within one step the engine has freed the memory, and says what the request used.
+            if isinstance(last := await caller.last, Delta):
+                emit(last.model_copy(update={"finish_reason": None}))
+            raise
+        finally:
+            del self._callers[request]
+        if isinstance(last, WorkerError):
+            raise last
+        return last
+
+    def _deliver(self, news: News) -> None:
+        """On the engine's thread: one wake-up for each event loop that has callers, which is nearly always one."""
+        by_loop: defaultdict[asyncio.AbstractEventLoop, list[tuple[_Caller, Delta | WorkerError]]] = defaultdict(list)
+        for request, item in news:
+            if caller := self._callers.get(request):
+                by_loop[caller.last.get_loop()].append((caller, item))
+        for loop, items in by_loop.items():
+            with suppress(RuntimeError):  # the loop has closed, and its callers are gone
+                loop.call_soon_threadsafe(_hand_over, items)
+
+
+def _hand_over(items: list[tuple[_Caller, Delta | WorkerError]]) -> None:
+    for caller, item in items:
+        if caller.last.done():
+            continue
+        if isinstance(item, Delta) and item.finish_reason is None:
+            caller.emit(item)
+        else:
+            caller.last.set_result(item)
