@@ -1,0 +1,69 @@
+"""`scaffolding ask`: one question, one run, one report."""
+
+import argparse
+import sys
+from typing import Any, TextIO
+
+from scaffolding.apps import options, process, tally
+from scaffolding.apps.progress import watched
+from scaffolding.apps.terminal import say, write_json
+from scaffolding.context import Controller
+from scaffolding.controllers import MajorityVote
+from scaffolding.errors import PromptError
+from scaffolding.prompt import Prompt, as_prompt
+from scaffolding.result import Result
+from scaffolding.scaffold import Scaffold
+
+SUMMARY = "Answer one question, and show how the samples fell."
+
+# Programs depend on these, so a new field of `Result` does not reach the JSON by itself.
+_JSON_FIELDS: dict[str, Any] = {
+    "answer": True,
+    "text": True,
+    "candidates": {"__all__": {"text", "answer", "score", "finish_reason"}},
+    "errors": True,
+    "usage": {"samples", "prompt_tokens", "cached_tokens", "completion_tokens", "seconds"},
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("question", metavar="QUESTION", help="the question, or - to read it from stdin")
+    options.add_json_flag(parser)
+    options.add_worker_flags(parser)
+    options.add_run_flags(parser)
+
+
+def run(args: argparse.Namespace, out: TextIO) -> None:
+    run_options = options.run_options_from(args)
+    controller = options.controller_from(args.controller)
+    prompt = _prompt(args.question)
+    if sys.stderr.isatty():
+        say(f"Loading {', '.join(dict.fromkeys(options.worker_specs(args)))}")
+    result = process.run_interruptibly(_answer(options.scaffold_from(args), controller, prompt, run_options))
+
+    if args.json:
+        write_json(out, result.model_dump(include=_JSON_FIELDS))
+        for remark in tally.remarks(result):
+            say(remark)
+        if args.seed is None:
+            say(f"Repeat this run with --seed {result.seed}.")
+    else:
+        voted = isinstance(controller, MajorityVote) or result.score is None
+        tally.show(process.run_interruptibly(tally.count(result, run_options["kind"], voted=voted)), out)
+    if args.reward and not any(span.kind == "score" for span in result.trace.spans):
+        say("The controller scored nothing, so --reward had no effect: best_of_n and beam use it.")
+
+
+async def _answer(scaffold: Scaffold, controller: Controller, prompt: Prompt, run_options: dict[str, Any]) -> Result:
+    async with scaffold:
+        with watched(controller) as watcher:  # only now, since a download draws its own bar
+            return await scaffold.run(watcher, prompt, **run_options)
+
+
+def _prompt(question: str) -> Prompt:
+    try:
+        # Python hands over undecodable bytes of an argument as surrogates, which do not encode.
+        data = sys.stdin.buffer.read().strip() if question == "-" else question.encode()
+        return as_prompt(data.decode("utf-8-sig"))
+    except UnicodeError:
+        raise PromptError("The question is not valid UTF-8: convert it to that encoding.") from None

@@ -1,0 +1,63 @@
+"""Output that is safe whatever a model or a user wrote, and whoever is reading."""
+
+import json
+import math
+import os
+import re
+import sys
+from contextlib import suppress
+from typing import TextIO
+
+from rich.console import Console
+
+# Control characters but tab and newline, line separators, overrides of the writing direction, and lone surrogates.
+_UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class OutputClosed(Exception):
+    """The reader has gone, as `head` does."""
+
+
+def printable(text: str) -> str:
+    """`text` with everything that a terminal would act on spelt out as a backslash escape."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def console_for(stream: TextIO) -> Console:
+    """A console that reads no markup or emoji codes out of strings."""
+    return Console(file=stream, markup=False, emoji=False, highlight=False)
+
+
+def write(stream: TextIO, text: str) -> None:
+    """Write and flush, with backslash escapes for what the stream cannot encode."""
+    encoding = stream.encoding or "utf-8"
+    try:
+        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()
+    except BrokenPipeError:
+        with open(os.devnull, "w") as nowhere:  # or the flush at exit would fail again, aloud
+            os.dup2(nowhere.fileno(), stream.fileno())
+        raise OutputClosed from None
+
+
+def say(message: str) -> None:
+    """A line on stderr. That nobody reads it is no reason to stop."""
+    with suppress(OutputClosed):
+        write(sys.stderr, printable(message) + "\n")
+
+
+def write_json(stream: TextIO, document: object) -> None:
+    """One line of strict JSON in ASCII, with null for NaN and the infinities."""
+    write(stream, json.dumps(_finite(document), allow_nan=False) + "\n")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _finite(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
