@@ -69,6 +69,8 @@ class BeamSearch:
         path = await ctx.run(
             self.controller, parent, max_tokens=tokens, stop=stops if last or not self.step else (*stops, self.step)
         )
+        if path.text == parent.text and path.tokens == parent.tokens and path.finish_reason != "length":
+            return await ctx.score(ctx.finish(path, "end"))
         at_boundary = (path.finish_reason == "stop" and not path.text.endswith(stops)) or (
             path.finish_reason == "length" and path.tokens - parent.tokens >= tokens  # with fewer, the context is full
         )

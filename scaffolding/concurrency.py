@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -36,18 +36,22 @@ async def cancel_and_wait(tasks: Iterable[asyncio.Future[Any]]) -> None:
 
 def in_thread(call: Callable[[], T]) -> asyncio.Future[T]:
     """Run `call` on a daemon thread of its own. Cancelling abandons it: Python cannot stop a thread."""
-    outcome: Future[T] = Future()
-    outcome.set_running_or_notify_cancel()
+    loop = asyncio.get_running_loop()
+    outcome: asyncio.Future[T] = loop.create_future()
+
+    def settle(setter: Callable[[Any], None], value: object) -> None:
+        with suppress(RuntimeError):  # the loop has closed, and the caller is gone
+            loop.call_soon_threadsafe(lambda: None if outcome.done() else setter(value))
 
     def work() -> None:
         try:
-            outcome.set_result(call())
-        except StopIteration as error:  # asyncio futures refuse it, which would leave the caller waiting for ever
+            settle(outcome.set_result, call())
+        except StopIteration as error:  # futures refuse it, which would leave the caller waiting for ever
             wrapped = RuntimeError("the function raised StopIteration")
             wrapped.__cause__ = error
-            outcome.set_exception(wrapped)
+            settle(outcome.set_exception, wrapped)
         except BaseException as error:
-            outcome.set_exception(error)
+            settle(outcome.set_exception, error)
 
     threading.Thread(target=contextvars.copy_context().run, args=(work,), name="scaffolding-call", daemon=True).start()
-    return asyncio.wrap_future(outcome)
+    return outcome

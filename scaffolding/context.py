@@ -175,7 +175,8 @@ class Context:
     async def _drive(self, controller: Controller, x: Prompt | Candidate, parent: int | None) -> Candidate:
         """Run `controller` as the owner of this context."""
         check_controller(controller)
-        name = getattr(controller, "__name__", type(controller).__name__)
+        function = getattr(controller, "func", controller)  # a partial goes by its function's name
+        name = getattr(function, "__name__", type(function).__name__).lstrip("_")
         with self._run.span(parent, "controller", name, self._path) as span:
             self._span = span.id
             try:

@@ -114,8 +114,17 @@ class Scaffold:
         await self._start()
         pool = self._scheduler.pool("generator")
         window: deque[asyncio.Task[Result]] = deque()
+        source_error: Exception | None = None
+
+        def source() -> Iterator[Start]:
+            nonlocal source_error
+            try:
+                yield from prompts
+            except Exception as error:  # raised once the results before it are out
+                source_error = error
+
         try:
-            for index, prompt in enumerate(prompts):
+            for index, prompt in enumerate(source()):
                 window.append(asyncio.create_task(item(index, prompt)))
                 await asyncio.sleep(0)  # let runs queue their tasks, or the pool would always look idle
                 while window:
@@ -131,6 +140,8 @@ class Scaffold:
                         break
             while window:
                 yield await window.popleft()
+            if source_error:
+                raise source_error
         finally:
             await cancel_and_wait(window)
 

@@ -1,0 +1,94 @@
+"""Small random checkpoints, and transformers as the reference for them. Nothing here needs a network."""
+
+import asyncio
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from scaffolding import Prompt, Sampling, Scaffold
+
+CORPUS = ["The sea was calm, and the boat came home.\n\nThen the storm came, and the sea was not calm. Yes."] * 4
+TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+)
+VOCAB = 320
+
+
+def small_tokenizer():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=300, special_tokens=["<s>", "</s>"], initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator(CORPUS, trainer)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+    )
+
+
+def small_config(family="llama", **overrides):
+    fields = {
+        "vocab_size": VOCAB,
+        "hidden_size": 96,
+        "intermediate_size": 80,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "max_position_embeddings": 1024,
+        "bos_token_id": 0,
+        "eos_token_id": 1,
+    }
+    return AutoConfig.for_model(family, **fields | overrides)
+
+
+def save_random(folder, config, kind=AutoModelForCausalLM, **save_options):
+    """Weights are large enough that attention is sharp, and no bias or gain has its neutral value."""
+    torch.manual_seed(0)
+    model = kind.from_config(config, dtype=torch.float32).eval()
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            weight.normal_(1 if "norm" in name.lower() and "weight" in name else 0, 0.15)
+    model.save_pretrained(folder, **save_options)
+    small_tokenizer().save_pretrained(folder)
+    return model
+
+
+def random_ids(length, seed):
+    return torch.randint(2, VOCAB, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+@torch.no_grad()
+def reference_logits(model, prompt, completion):
+    """[len(completion), V]: what each token of the completion was drawn from, in one uncached pass."""
+    ids = torch.tensor([[*prompt, *completion[:-1]]], device=model.device)
+    return model(ids).logits[0, len(prompt) - 1 :].float().cpu()
+
+
+def assert_matches(model, prompt, candidate, *, greedy=True, tolerance=1e-3):
+    logprobs = reference_logits(model, prompt, candidate.token_ids).log_softmax(1)
+    tokens = torch.tensor(candidate.token_ids)
+    if greedy:
+        assert logprobs.argmax(1).tolist() == list(candidate.token_ids)
+    expected = logprobs.gather(1, tokens[:, None])[:, 0]
+    torch.testing.assert_close(torch.tensor(candidate.logprobs), expected, atol=tolerance, rtol=0)
+
+
+async def run_on(worker, controller, seed=0, **sampling):
+    async with Scaffold(worker) as scaffold:
+        options = {"temperature": 0, "logprobs": True, "ignore_eos": True, "max_tokens": 8} | sampling
+        return await scaffold.run(controller, "unused", sampling=Sampling(**options), seed=seed)
+
+
+async def complete(worker, prompts, seed=0, **sampling):
+    """A result whose candidates answer `prompts`, lists of token ids that all arrive together."""
+
+    async def everything(ctx, _):
+        candidates = await asyncio.gather(*(ctx.generate(Prompt(token_ids=ids)) for ids in prompts))
+        return candidates[0].among(candidates)
+
+    return await run_on(worker, everything, seed, **sampling)
