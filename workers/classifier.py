@@ -104,7 +104,7 @@ class Classifier:
     @torch.inference_mode()
     def _padding_is_harmless(self) -> bool:
         """Some architectures mix padding into their output whatever the mask says. They get batches of one length."""
-        short, long = (dict(self._tokenizer("A test." * count, return_attention_mask=True)) for count in (1, 4))
+        short, long = (dict(self._tokenizer(text, return_attention_mask=True)) for text in ("A", "A longer test. " * 3))
         tolerance = 1e-4 if self._model.dtype == torch.float32 else 3e-2
         return torch.allclose(self._logits([short])[0], self._logits([short, long])[0], tolerance, tolerance)
 

@@ -80,7 +80,8 @@ class TorchWorker(Worker):
     async def close(self) -> None:
         engine, self._engine, self._model = self._engine, None, None
         if engine:
-            await in_thread(engine.stop)
+            # Not `in_thread`: this may free the weights, and a daemon thread caught doing so at exit aborts Python.
+            await asyncio.to_thread(engine.stop)
 
     async def generate(self, task: GenerateTask, emit: Emit) -> Delta:
         model, engine = self._model, self._engine

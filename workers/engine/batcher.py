@@ -113,7 +113,8 @@ class Batcher:
             missing = last - node.end
             promised += self._growth(last, sequence)
             if (missing and not tokens_left) or missing + promised > self.cache.available:
-                return node
+                self.cache.release(node)
+                return None
             if count := min(missing, tokens_left):
                 tokens, slots = sequence.tokens[node.end : node.end + count], self.cache.allocate(count)
                 node = self.cache.extend(node, tokens.copy(), slots)

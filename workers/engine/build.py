@@ -2,7 +2,6 @@
 
 import importlib.util
 import logging
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -85,13 +84,13 @@ def _sizes(settings: Settings, shape: Architecture, device: torch.device, dtype:
 
 
 def _runner_type(shape: Architecture, device: torch.device) -> type[Runner]:
-    if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+    if device.type != "cuda":
         return PortableRunner
     if importlib.util.find_spec("triton") is None:
         obstacle = "Triton is not installed (the extra 'triton' has it)"
     elif shape.head_dim not in (16, 32, 64, 128, 256):
         obstacle = f"the kernels lack a head size of {shape.head_dim}"
-    elif device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+    elif torch.cuda.get_device_capability(device) < (8, 0):
         obstacle = "the kernels need an Ampere GPU or a newer one"
     else:
         from scaffolding.workers.engine.gpu.runner import TritonRunner

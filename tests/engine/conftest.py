@@ -1,0 +1,36 @@
+import pytest
+import torch
+
+from scaffolding.workers import TorchWorker
+from scaffolding.workers.engine import build
+from scaffolding.workers.engine.portable.runner import PortableRunner
+
+from support import need_module
+from support.models import save_random, small_config
+
+
+@pytest.fixture(params=["portable", "triton"])
+def runner(request, monkeypatch):
+    """Workers in this test use one runner or the other. Without a GPU, Triton's kernels run in its interpreter."""
+    kind = PortableRunner
+    if request.param == "triton":
+        need_module("triton")
+        from scaffolding.workers.engine.gpu.runner import TritonRunner as kind
+    monkeypatch.setattr(build, "_runner_type", lambda *_: kind)
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    """A random Llama: its folder, and transformers' model."""
+    folder = tmp_path_factory.mktemp("small")
+    return folder, save_random(folder, small_config())
+
+
+@pytest.fixture
+def make_worker(small):
+    def make(folder=small[0], **options):
+        defaults = {"dtype": torch.float32, "max_batch": 16, "prefill_tokens": 128, "cache_tokens": 4096}
+        return TorchWorker(folder, **defaults | options)
+
+    return make

@@ -1,0 +1,149 @@
+"""The bookkeeping alone, against a stand-in device whose "keys" are the whole prefix that they were computed from."""
+
+import random
+
+import numpy as np
+import pytest
+
+from scaffolding import Sampling
+from scaffolding.workers.engine.batcher import Batcher, Sizes
+from scaffolding.workers.engine.cache import PrefixCache
+from scaffolding.workers.engine.gpu.tiles import MAX_PARTS, plan_decode, plan_prefill
+from scaffolding.workers.engine.sequence import Sequence
+from scaffolding.workers.engine.step import ON_DEVICE
+
+
+def following(prefix):
+    return hash(prefix) % 3
+
+
+class Device:
+    def __init__(self):
+        self.table, self.keys, self.last = {}, {}, {}
+
+    def run(self, step):
+        for row, slots in step.new_rows:
+            self.table[row] = dict(enumerate(slots.tolist()))
+        assert len(set(step.slots.tolist())) == len(step.slots), "two tokens of a step write one slot"
+        columns = zip(
+            *(column.tolist() for column in (step.positions, step.tokens, step.rows, step.slots)), strict=True
+        )
+        for position, token, row, slot in sorted(columns):
+            self.table[row][position] = slot
+            before = self.keys[self.table[row][position - 1]] if position else ()
+            self.keys[slot] = (*before, self.last[row] if token == ON_DEVICE else token)
+
+        sampled = []
+        for sequence, row, position in zip(
+            step.batch.sequences, step.rows.tolist(), step.positions.tolist(), strict=False
+        ):
+            whole = self.keys[self.table[row][position]]
+            assert [self.keys[self.table[row][at]] for at in range(position)] == [
+                whole[: at + 1] for at in range(position)
+            ]
+            self.last[row] = following(whole)
+            sampled.append((sequence, self.last[row]))
+        self.check_tiles(step)
+        return sampled
+
+    def check_tiles(self, step):
+        """Each token must read each of its positions once, and from its own slots."""
+        size = len(step.batch.sequences)
+        plan = plan_decode(step.batch, step.positions[:size], tile_tokens=3, wanted_tiles=16)
+        read = [list(range(plan.own_start[index], step.positions[index] + 1)) for index in range(size)]
+        parts = [[] for _ in range(size)]
+        for first, tokens, start, stop, part in plan.tiles.tolist():
+            for index in range(first, first + tokens):
+                ours, leaders = self.table[step.rows[index]], self.table[step.rows[first]]
+                assert all(ours[at] == leaders[at] for at in range(start, stop))
+                read[index] += range(start, stop)
+                parts[index].append(part)
+        for index in range(size):
+            assert sorted(read[index]) == list(range(step.positions[index] + 1))
+            assert sorted(parts[index]) == list(range(plan.parts[index])) and plan.parts[index] <= MAX_PARTS
+        covered = [
+            token for first, tokens, *_ in plan_prefill(step, 3).tolist() for token in range(first, first + tokens)
+        ]
+        assert sorted(covered) == list(range(size, len(step.tokens)))
+
+
+@pytest.mark.parametrize("overlapped", [False, True])
+@pytest.mark.parametrize("seed", range(12))
+def test_random_submit_fork_cancel_and_evict(seed, overlapped):
+    rng = random.Random(seed)
+    sizes = Sizes(
+        cache_tokens=rng.choice([130, 200, 500]), context=128, max_batch=6, prefill_tokens=rng.choice([7, 64])
+    )
+    batcher, device = Batcher(sizes), Device()
+    live, known, in_flight, submitted, finished = [], [[0]], [], 0, 0
+    for _ in range(5000):
+        if submitted < 60 and rng.random() < 0.15:
+            parent = rng.choice(known)[: rng.choice([0, 5, 50, 90])]  # a fork of anything, running or not
+            tokens = parent + rng.choices(range(3), k=rng.choice([0, 1, 10]) or not parent)
+            for _ in range(rng.choice([1, 2, 8])):
+                live.append(Sequence(tokens.copy(), len(tokens) + rng.randint(1, 28), Sampling(), 0, len(tokens)))
+                batcher.add(live[-1])
+                known.append(live[-1].tokens)
+                submitted += 1
+        if live and rng.random() < 0.05:
+            batcher.remove(live.pop(rng.randrange(len(live))))
+
+        step = batcher.schedule()
+        sampled = device.run(step) if step else []
+        if overlapped:
+            sampled, in_flight = in_flight, sampled
+        for sequence, token in sampled:
+            if sequence in live:
+                assert token == following(tuple(sequence.tokens))
+                sequence.tokens.append(token)
+                if len(sequence.tokens) == sequence.limit or rng.random() < 0.02:
+                    live.remove(sequence)
+                    batcher.remove(sequence)
+                    finished += 1
+        batcher.audit()
+        if submitted >= 60 and not live:
+            break
+    assert not live, "some sequence starved"
+    assert finished > sizes.max_batch
+    assert (batcher.cache.available, batcher.running, list(batcher.waiting)) == (sizes.cache_tokens, {}, [])
+
+
+def cache_text(cache, tokens):
+    cache.store(cache.root, tokens, cache.allocate(len(tokens)))
+
+
+def cached_length(cache, tokens):
+    node = cache.match(tokens, len(tokens))
+    cache.release(node)
+    return node.end
+
+
+def test_eviction_takes_the_tail_of_what_was_used_longest_ago():
+    cache, old, touched, new = PrefixCache(12), [1, 1, 1, 1], [2, 2, 2, 2], [3, 3, 3, 3]
+    for tokens in (touched, old, new):
+        cache_text(cache, tokens)
+    cached_length(cache, touched)
+    cache.allocate(3)
+    assert [cached_length(cache, tokens) for tokens in (old, touched, new)] == [1, 4, 4]
+
+
+def test_the_audit_sees_a_leak():
+    cache = PrefixCache(8)
+    cache_text(cache, [1, 2, 3])
+    leaked = cache.allocate(1)
+    with pytest.raises(AssertionError, match="slot is lost"):
+        cache.audit([], [])
+    cache.match([1, 2], 2)
+    with pytest.raises(AssertionError, match="reference count"):
+        cache.audit([], leaked.tolist())
+
+
+def test_a_deep_tree_never_needs_more_parts_than_there_is_room_for():
+    batcher, trunk = Batcher(Sizes(10**5, 10**5, 64, 10**5)), list(range(9000))
+    for depth in range(14):
+        for twin in range(2):
+            tokens = [*trunk[: 4000 + 300 * depth], -2 - twin, 0]
+            batcher.add(Sequence(tokens, len(tokens) + 1, Sampling(), 0, 0))
+    step = batcher.schedule()
+    plan = plan_decode(step.batch, step.positions[:28], tile_tokens=32, wanted_tiles=1000)
+    assert np.max(plan.parts) in (MAX_PARTS - 1, MAX_PARTS)

@@ -1,0 +1,154 @@
+"""Both runners against transformers, on small random checkpoints of every family."""
+
+import asyncio
+import json
+
+import pytest
+import torch
+from transformers import RepetitionPenaltyLogitsProcessor
+
+from scaffolding import Prompt
+from scaffolding.workers.engine.runner import Runner
+
+from support.models import (
+    assert_matches,
+    complete,
+    random_ids,
+    reference_logits,
+    run_on,
+    save_random,
+    small_config,
+)
+
+# The interpreter computes with NumPy, which remarks on the garbage in a step's padding rows.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
+
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+FAMILIES = {
+    "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama-tied-mha": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 6}),
+    "llama3-rope": ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **LLAMA3}}),
+    "linear-rope": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}}),
+    "dynamic-rope": ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}}),
+    "qwen2": ("qwen2", {"num_key_value_heads": 1}),
+    "qwen3-wide-heads": ("qwen3", {"head_dim": 32, "num_attention_heads": 16, "num_key_value_heads": 2}),
+    "qwen3-yarn": (
+        "qwen3",
+        {
+            "rope_parameters": {
+                "rope_type": "yarn",
+                "rope_theta": 1e6,
+                "factor": 4.0,
+                "original_max_position_embeddings": 256,
+            }
+        },
+    ),
+}
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """Every step that is launched."""
+    seen, launch = [], Runner.launch
+    monkeypatch.setattr(Runner, "launch", lambda self, step: seen.append(step) or launch(self, step))
+    return seen
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+async def test_a_sharded_checkpoint_of_each_family(name, runner, make_worker, tmp_path):
+    family, overrides = FAMILIES[name]
+    model = save_random(tmp_path, small_config(family, **overrides), max_shard_size="200KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+    prompts = [random_ids(40, 1), random_ids(1, 2)]
+    result = await complete(make_worker(tmp_path), prompts, max_tokens=3)
+    for prompt, candidate in zip(prompts, result.candidates, strict=True):
+        assert_matches(model, prompt, candidate)
+
+
+async def test_a_config_in_the_older_spelling(make_worker, tmp_path):
+    model = save_random(tmp_path, small_config("llama", **FAMILIES["llama3-rope"][1]))
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["rope_parameters"]
+    config |= {"rope_theta": 5e5, "rope_scaling": {"rope_type": "llama3", **LLAMA3}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    prompt = random_ids(60, 1)
+    assert_matches(model, prompt, (await complete(make_worker(tmp_path), [prompt])).candidates[0])
+
+
+async def test_attention_shared_at_two_levels_with_chunked_prefill(runner, make_worker, small, steps):
+    trunk, left, right = random_ids(150, 1), random_ids(70, 2), random_ids(90, 3)
+    prompts = [trunk + left] * 3 + [random_ids(9, 4)] + [trunk + right] * 3 + [trunk[:100]]
+    result = await complete(make_worker(), prompts, temperature=1, max_tokens=5)
+    for prompt, candidate in zip(prompts, result.candidates, strict=True):
+        assert_matches(small[1], prompt, candidate, greedy=False)
+    assert len({candidate.token_ids for candidate in result.candidates}) == len(prompts)
+    spans = {(span.size, span.start, span.stop) for step in steps for span in step.batch.shared}
+    assert {(7, 0, 99), (6, 99, 150), (3, 150, 219), (3, 150, 239)} <= spans
+    assert any(step.chunks and step.batch.sequences for step in steps), "prefill and decode never met in a step"
+
+
+async def test_a_long_sequence_alone_is_split_and_merged(runner, make_worker, small):
+    prompt = random_ids(530, 1)
+    assert_matches(small[1], prompt, (await complete(make_worker(), [prompt], max_tokens=2)).candidates[0])
+
+
+@pytest.mark.parametrize("overlapped", [False, True])
+async def test_preemption_changes_nothing(overlapped, runner, make_worker, small):
+    prompts = [random_ids(6 + index, index) for index in range(3)]
+    async with make_worker(cache_tokens=40) as worker:
+        if overlapped:  # as on a GPU: each step is scheduled before the host has seen the last one's tokens
+            worker._engine.runner = Overlapped(worker._engine.runner)
+        result = await complete(worker, prompts, max_tokens=12)
+        assert worker._engine.batcher.counters.preemptions
+    for prompt, candidate in zip(prompts, result.candidates, strict=True):
+        assert len(candidate.token_ids) == 12
+        assert_matches(small[1], prompt, candidate)
+
+
+class Overlapped:
+    asynchronous = True
+
+    def __init__(self, runner):
+        self.launch = runner.launch
+
+
+async def test_penalties_follow_their_definitions(runner, make_worker, small):
+    prompts = [random_ids(30, 1), random_ids(5, 2)]
+    options = [{"repetition_penalty": 0.6}, {"presence_penalty": -1.0, "frequency_penalty": -0.7}]
+
+    async def both(ctx, _):
+        async def in_two_parts(prompt, penalties):
+            return await ctx.generate(await ctx.generate(Prompt(token_ids=prompt), **penalties), **penalties)
+
+        candidates = await asyncio.gather(*map(in_two_parts, prompts, options))
+        return candidates[0].among(candidates)
+
+    result = await run_on(make_worker(), both, max_tokens=6)
+    for prompt, penalties, candidate in zip(prompts, options, result.candidates, strict=True):
+        assert_matches(small[1], prompt, candidate, greedy=False)  # log-probabilities are those before the penalties
+        turn, raw = list(candidate.token_ids), reference_logits(small[1], prompt, candidate.token_ids)
+        repetition = RepetitionPenaltyLogitsProcessor(penalties.get("repetition_penalty", 1.0))
+        for index, token in enumerate(turn):
+            logits = repetition(torch.tensor([prompt + turn[:index]]), raw[None, index].clone())[0]
+            uses = torch.bincount(torch.tensor(turn[:index], dtype=torch.long), minlength=len(logits))
+            logits -= penalties.get("presence_penalty", 0) * (uses > 0) + penalties.get("frequency_penalty", 0) * uses
+            assert token == logits.argmax()
+        assert turn != raw.argmax(1).tolist(), "the penalty made no difference, so this proves nothing"
+
+
+async def test_a_sample_depends_on_its_seed_and_not_on_its_batch(runner, make_worker):
+    prompt = random_ids(12, 1)
+    async with make_worker() as worker:
+        alone, crowded, other = [
+            (await complete(worker, prompts, seed, temperature=1, top_p=0.9, top_k=50, max_tokens=4)).candidates[0]
+            for prompts, seed in [([prompt], 1), ([prompt, random_ids(3, 2), prompt], 1), ([prompt], 2)]
+        ]
+    assert alone.token_ids == crowded.token_ids != other.token_ids
+
+
+async def test_half_precision_stays_close(runner, make_worker, small):
+    prompt = random_ids(70, 1)
+    # The interpreter has no bfloat16.
+    dtype = "float16" if runner == "triton" and not torch.cuda.is_available() else "bfloat16"
+    for candidate in (await complete(make_worker(dtype=dtype), [prompt] * 3, temperature=1, max_tokens=3)).candidates:
+        assert_matches(small[1], prompt, candidate, greedy=False, tolerance=0.25)
