@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 QUESTION := Tom has 10 apples. He eats 3 and then buys 6 more. How many apples does he have now?
 
-.PHONY: demo test lint
+.PHONY: demo test lint servers
 
 demo: $(VENV)/.base
 	$(BIN)/scaffolding ask "$(QUESTION)" --controller "vote(n=8)" --max-tokens 160 --seed 1
@@ -16,6 +16,10 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Other projects' servers, for the tests of the remote workers, which skip without them.
+servers: $(VENV)/.dev
+	for script in tests/servers/*.sh; do PYTHON=$(abspath $(BIN))/python bash $$script $(abspath .servers) || exit; done
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11+ is needed: make PYTHON=python3.11")'

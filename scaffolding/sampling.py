@@ -1,9 +1,9 @@
 """How tokens are drawn."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import ConfigDict, Field, field_validator
+from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from scaffolding.values import Value
 
@@ -25,6 +25,7 @@ class Sampling(Value):
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()  # a matched string stays in the text
     ignore_eos: bool = False
     logprobs: bool = False  # of the model itself, before penalties and temperature
+    top_logprobs: int = Field(default=0, ge=0, le=20)  # likeliest tokens at each position, in a stream's deltas
     repetition_penalty: float = Field(default=1.0, gt=0)  # scales the logits of tokens in the prompt or the turn
     presence_penalty: float = 0.0  # subtracted once from tokens in the turn
     frequency_penalty: float = 0.0  # subtracted once for each use in the turn
@@ -33,6 +34,12 @@ class Sampling(Value):
     @classmethod
     def _one_or_many(cls, stop: object) -> object:
         return (stop,) if isinstance(stop, str) else () if stop is None else stop
+
+    @model_validator(mode="after")
+    def _alternatives_need_logprobs(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs needs logprobs=True")
+        return self
 
 
 _DEFAULTS = dict(Sampling())

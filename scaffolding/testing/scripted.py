@@ -72,6 +72,8 @@ class ScriptedWorker(Worker):
             return Delta(
                 text="".join(words),
                 logprobs=(-1.0,) * len(words) if sampling.logprobs else None,
+                token_texts=tuple(words) if sampling.logprobs else None,
+                top_logprobs=tuple(((word, -1.0),) for word in words) if sampling.top_logprobs else None,
                 prompt_tokens=prompt_tokens,
                 completion_tokens=len(words),
                 finish_reason=finish_reason,

@@ -146,6 +146,25 @@ async def test_a_sample_depends_on_its_seed_and_not_on_its_batch(runner, make_wo
     assert alone.token_ids == crowded.token_ids != other.token_ids
 
 
+async def test_top_logprobs_for_each_who_asks(runner, make_worker, small):
+    prompt, tops = random_ids(5, 1), {}
+
+    async def read(ctx, count):
+        async with ctx.stream(Prompt(token_ids=prompt), top_logprobs=count) as stream:
+            tops[count] = [top async for delta in stream for top in delta.top_logprobs or ()]
+        return stream.candidate
+
+    async def several(ctx, _):
+        return (await asyncio.gather(*(read(ctx, count) for count in (0, 2, 5))))[0]
+
+    (candidate,) = (await run_on(make_worker(), several, max_tokens=2)).candidates
+    expected = reference_logits(small[1], prompt, candidate.token_ids).log_softmax(1)
+    assert tops[0] == []
+    for count in 2, 5:
+        values = torch.tensor([[value for _, value in top] for top in tops[count]])
+        torch.testing.assert_close(values, expected.topk(count).values, atol=1e-3, rtol=0)
+
+
 async def test_half_precision_stays_close(runner, make_worker, small):
     prompt = random_ids(70, 1)
     # The interpreter has no bfloat16.

@@ -87,7 +87,7 @@ def _runner_type(shape: Architecture, device: torch.device) -> type[Runner]:
     if device.type != "cuda":
         return PortableRunner
     if importlib.util.find_spec("triton") is None:
-        obstacle = "Triton is not installed (the extra 'triton' has it)"
+        obstacle = "Triton is not installed (the extra 'gpu' has it)"
     elif shape.head_dim not in (16, 32, 64, 128, 256):
         obstacle = f"the kernels lack a head size of {shape.head_dim}"
     elif torch.cuda.get_device_capability(device) < (8, 0):

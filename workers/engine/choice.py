@@ -29,6 +29,7 @@ class Options:
         self.seeds = upload(batch.seeds)
         self.rows = upload(batch.rows)
         self.logprobs = any(s.logprobs for s in samplings)
+        self.top_logprobs = min(vocab, max(s.top_logprobs for s in samplings))
 
         top_k = np.array([s.top_k if s.top_k < vocab else 0 for s in samplings])
         self._top_k = {

@@ -105,14 +105,14 @@ class Engine:
             self._flush()  # whoever cancelled is waiting, and need not sit through another step
 
     def _record(self, launched: Launched) -> None:
-        for sequence, token, logprob in launched.results():
+        for sequence, token, logprob, top_tokens, top_logprobs in launched.results():
             request = self._requests.get(sequence)
             if request is None:  # it ended while this step ran
                 continue
             if token == NOT_FINITE:
                 self._news.append((request, request.report()))
                 self._retire(request, WorkerError("The model's logits are not finite: try dtype='float32'."))
-            elif request.accept(token, logprob):
+            elif request.accept(token, logprob, top_tokens, top_logprobs):
                 self._retire(request, request.report())
 
     def _retire(self, request: Request, last: Delta | WorkerError) -> None:

@@ -1,5 +1,7 @@
 """A task inside the engine: from a `GenerateTask` to a sequence, and from sampled tokens back to `Delta`s."""
 
+from typing import Any
+
 from scaffolding.candidate import FinishReason
 from scaffolding.tasks import Delta, GenerateTask
 from scaffolding.workers.engine.sequence import Sequence
@@ -27,7 +29,8 @@ class Request:
         self.stream = task.stream
         self.finish_reason: FinishReason | None = "length" if len(tokens) >= context else None
         self._transcript = Transcript(vocabulary.pieces, sampling.stop, unfinished)
-        self._logprobs: list[float] | None = [] if sampling.logprobs else None
+        self._pieces = vocabulary.pieces
+        self._logprobs: list[tuple[float, list[int], list[float]]] | None = [] if sampling.logprobs else None
         self._prefix_ids = None if tuple(prefix) == hint else tuple(prefix)
         self._input_length = self._reported = len(tokens)
         self._first_report = True
@@ -36,12 +39,12 @@ class Request:
     def has_news(self) -> bool:
         return len(self.sequence.tokens) > self._reported
 
-    def accept(self, token: int, logprob: float) -> bool:
+    def accept(self, token: int, logprob: float, top_tokens: list[int], top_logprobs: list[float]) -> bool:
         """Take a sampled token, and say whether it was the last."""
         tokens = self.sequence.tokens
         tokens.append(token)
         if self._logprobs is not None:
-            self._logprobs.append(logprob)
+            self._logprobs.append((logprob, top_tokens, top_logprobs))
         if token in self._eos_ids:
             self.finish_reason = "end"
         elif self._transcript.push(token):
@@ -54,7 +57,6 @@ class Request:
         """All that is new since the last report."""
         sequence = self.sequence
         new, self._reported = sequence.tokens[self._reported :], len(sequence.tokens)
-        logprobs, self._logprobs = self._logprobs, None if self._logprobs is None else []
         prompt_tokens = cached_tokens = 0
         if self._first_report:
             # A decode feeds the last token of the input. One that never got that far counts only what it computed.
@@ -64,10 +66,22 @@ class Request:
         return Delta(
             text=self._transcript.take(),
             token_ids=tuple(new),
-            logprobs=None if logprobs is None else tuple(logprobs),
             prompt_tokens=prompt_tokens,
             cached_tokens=cached_tokens,
             completion_tokens=len(new),
             prefix_ids=prefix_ids,
             finish_reason=self.finish_reason,
+            **self._take_logprobs(new),
         )
+
+    def _take_logprobs(self, tokens: list[int]) -> dict[str, Any]:
+        if self._logprobs is None:
+            return {}
+        taken, self._logprobs = self._logprobs, []
+        fields: dict[str, Any] = {"logprobs": [each[0] for each in taken], "token_texts": self._spelled(tokens)}
+        if count := self.sequence.sampling.top_logprobs:  # the batch may have asked for more
+            fields["top_logprobs"] = [zip(self._spelled(ids[:count]), values, strict=False) for _, ids, values in taken]
+        return fields
+
+    def _spelled(self, tokens: list[int]) -> list[str]:
+        return [self._pieces[token].decode(errors="backslashreplace") for token in tokens]

@@ -4,7 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from itertools import repeat
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,21 +20,28 @@ from scaffolding.workers.engine.sequence import Sequence
 from scaffolding.workers.engine.step import Step
 
 
+class Chosen(NamedTuple):
+    """For a batch of B. All but the tokens are there only if some sequence asked for them."""
+
+    tokens: Tensor
+    logprobs: Tensor | None = None
+    top_tokens: Tensor | None = None  # [B, K], likeliest first
+    top_logprobs: Tensor | None = None
+
+
 @dataclass
 class Launched:
     """A step that the device may still be running."""
 
     sequences: list[Sequence]
-    tokens: Tensor  # on the host, and valid once `done`
-    logprobs: Tensor | None
+    chosen: Chosen  # on the host, and valid once `done`
     done: torch.cuda.Event | None
 
-    def results(self) -> Iterator[tuple[Sequence, int, float]]:
+    def results(self) -> Iterator[tuple[Sequence, int, float, list[int], list[float]]]:
         if self.done:
             self.done.synchronize()  # the step's one wait for the device
-        tokens = self.tokens.tolist()
-        logprobs = [0.0] * len(tokens) if self.logprobs is None else self.logprobs.tolist()
-        return zip(self.sequences, tokens, logprobs, strict=True)
+        columns = (repeat(None) if tensor is None else tensor.tolist() for tensor in self.chosen)
+        return zip(self.sequences, *columns, strict=False)
 
 
 class Runner(ABC):
@@ -68,12 +76,10 @@ class Runner(ABC):
         with torch.cuda.stream(self.stream) if self.stream else nullcontext():
             self._fill_rows(step)
             hidden, positions = self.forward(step)
-            tokens, logprobs = self._choose(step, hidden, positions)
+            chosen = self._choose(step, hidden, positions)
+            on_host = (None if each is None else each.to("cpu", non_blocking=self.asynchronous) for each in chosen)
             return Launched(
-                step.batch.sequences,
-                tokens.to("cpu", non_blocking=self.asynchronous),
-                None if logprobs is None else logprobs.to("cpu", non_blocking=self.asynchronous),
-                self.stream.record_event() if self.stream else None,
+                step.batch.sequences, Chosen._make(on_host), self.stream.record_event() if self.stream else None
             )
 
     def stage(self, array: NDArray[Any]) -> Tensor:
@@ -91,10 +97,10 @@ class Runner(ABC):
             slots = np.concatenate([slots for _, slots in step.new_rows])
             self.memory.table.view(-1)[self.upload(places)] = self.upload(slots)
 
-    def _choose(self, step: Step, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor | None]:
+    def _choose(self, step: Step, hidden: Tensor, positions: Tensor) -> Chosen:
         size = len(step.batch.sequences)
         if not size:
-            return torch.empty(0, dtype=torch.int32), None
+            return Chosen(torch.empty(0, dtype=torch.int32))
         if self._options is None or self._options.batch is not step.batch:
             self._options = Options(step.batch, self.shape.vocab, self.upload)
         options, positions = self._options, positions[:size]
@@ -103,4 +109,11 @@ class Runner(ABC):
         tokens = self.sample(penalized, options.floors(penalized), options, step, positions)
         valid = tokens.clamp(min=0)  # the next step is launched before anyone has seen NOT_FINITE
         self.memory.last_tokens[options.rows] = valid
-        return tokens, self.logprobs(logits, valid) if options.logprobs else None
+        if not options.logprobs:
+            return Chosen(tokens)
+        logprobs = self.logprobs(logits, valid)
+        if not options.top_logprobs:
+            return Chosen(tokens, logprobs)
+        top = logits.topk(options.top_logprobs)
+        log_total = logits.gather(1, valid[:, None].long()) - logprobs[:, None]
+        return Chosen(tokens, logprobs, top.indices, top.values - log_total)

@@ -1,0 +1,1 @@
+"""`scaffolding bench`: whole jobs, timed through the public API."""

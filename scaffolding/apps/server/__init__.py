@@ -1,0 +1,1 @@
+"""`scaffolding serve`: controllers behind the OpenAI API."""
