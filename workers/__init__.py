@@ -7,11 +7,30 @@ from scaffolding.workers.specs import connect
 
 if TYPE_CHECKING:
     from scaffolding.workers.classifier_worker import ClassifierWorker
+    from scaffolding.workers.remote.openai_worker import OpenAIWorker
+    from scaffolding.workers.remote.reward_worker import RemoteRewardWorker
+    from scaffolding.workers.remote.triton import TritonWorker
     from scaffolding.workers.torch_worker import TorchWorker
+    from scaffolding.workers.trtllm_worker import TensorRTLLMWorker
 
-__all__ = ["ClassifierWorker", "TorchWorker", "connect"]
+__all__ = [
+    "ClassifierWorker",
+    "OpenAIWorker",
+    "RemoteRewardWorker",
+    "TensorRTLLMWorker",
+    "TorchWorker",
+    "TritonWorker",
+    "connect",
+]
 
-_MODULES = {"ClassifierWorker": "classifier_worker", "TorchWorker": "torch_worker"}
+_MODULES = {
+    "ClassifierWorker": "classifier_worker",
+    "OpenAIWorker": "remote.openai_worker",
+    "RemoteRewardWorker": "remote.reward_worker",
+    "TensorRTLLMWorker": "trtllm_worker",
+    "TorchWorker": "torch_worker",
+    "TritonWorker": "remote.triton",
+}
 
 if not TYPE_CHECKING:  # type checkers would accept any name once they saw this
 

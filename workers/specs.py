@@ -5,23 +5,47 @@ from typing import Any
 from scaffolding.errors import ConfigError
 from scaffolding.worker import Worker
 
+_FORMS = "a Hugging Face model id or a folder, http(s)://HOST/v1, trtllm:MODEL or triton://HOST:PORT/NAME"
 
-def connect(spec: str, **options: Any) -> Worker:
-    """The worker for a Hugging Face id or a folder, not yet started. `options` go to its constructor.
 
-    It reads the model's config: a sequence classifier gets a `ClassifierWorker`, and any other a `TorchWorker`.
+def connect(spec: str, *, reward: bool = False, **options: Any) -> Worker:
+    """The worker that `spec` names, not yet started. `options` go to its constructor.
+
+    A URL gets an `OpenAIWorker`, or with `reward` a `RemoteRewardWorker`. For a Hugging Face id or a folder, the
+    model's config decides: a sequence classifier gets a `ClassifierWorker`, and any other a `TorchWorker`.
     """
     if not isinstance(spec, str) or not spec.strip():
-        raise ConfigError(f"A worker spec is a Hugging Face model id or a folder, got {spec!r}")
+        raise ConfigError(f"A worker spec is {_FORMS}; got {spec!r}")
+    scheme, colon, rest = spec.partition(":")
+    if not (colon and scheme.isalpha() and len(scheme) > 1):  # one letter is a Windows drive
+        return _embedded(spec, options)
+    match scheme.lower():
+        case "http" | "https" if reward:
+            from scaffolding.workers.remote.reward_worker import RemoteRewardWorker
+
+            return RemoteRewardWorker(spec, **options)
+        case "http" | "https":
+            from scaffolding.workers.remote.openai_worker import OpenAIWorker
+
+            return OpenAIWorker(spec, **options)
+        case "triton":
+            from scaffolding.workers.remote.triton import TritonWorker
+
+            return TritonWorker(spec, **options)
+        case "trtllm":
+            from scaffolding.workers.trtllm_worker import TensorRTLLMWorker
+
+            return TensorRTLLMWorker(rest, **options)
+    raise ConfigError(f"No worker is known for '{scheme}:' specs: give {_FORMS}.")
+
+
+def _embedded(model: str, options: dict[str, Any]) -> Worker:
     from scaffolding.workers import hub
 
-    scheme, colon, _ = spec.partition(":")
-    if colon and scheme.isalpha() and len(scheme) > 1:  # one letter is a Windows drive
-        raise ConfigError(f"No worker is known for '{scheme}:' specs: give a Hugging Face model id or a folder.")
-    if hub.is_classifier(hub.read_json(hub.fetch(spec, options.get("revision")) / "config.json").get("architectures")):
+    if hub.is_classifier(hub.read_json(hub.fetch(model, options.get("revision")) / "config.json").get("architectures")):
         from scaffolding.workers.classifier_worker import ClassifierWorker
 
-        return ClassifierWorker(spec, **options)
+        return ClassifierWorker(model, **options)
     from scaffolding.workers.torch_worker import TorchWorker
 
-    return TorchWorker(spec, **options)
+    return TorchWorker(model, **options)

@@ -1,0 +1,52 @@
+"""What a server's refusal means: which of our errors it is, what it says, and when to try again."""
+
+import math
+import re
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+from scaffolding.errors import ConfigError, PromptError, ScaffoldingError, WorkerError, WorkerUnavailable
+
+# OpenAI, trtllm-serve and ours; llama.cpp; vLLM and SGLang; SGLang; transformers serve.
+_TOO_LONG = re.compile(
+    "context_length_exceeded|exceed_context_size_error|maximum context length|model's context length|max-model-len"
+)
+
+
+def error_class(status: int | None, reply: Any) -> type[ScaffoldingError]:
+    """`status` is None for an error that arrives after a 200, as in the middle of a stream."""
+    if status is None:
+        code = detail.get("code") if isinstance(detail := _detail(reply), dict) else None
+        status = code if isinstance(code, int) and code >= 400 else None
+    if status == 413 or (status in (None, 400, 422) and _TOO_LONG.search(str(reply))):
+        return PromptError
+    if status is None:
+        refused = isinstance(detail, dict) and detail.get("type") == "invalid_request_error"
+        return WorkerError if refused else WorkerUnavailable
+    if status in (401, 403, 404, 405, 501):
+        return ConfigError
+    return WorkerUnavailable if status in (408, 429) or status >= 500 else WorkerError
+
+
+def message_of(reply: Any) -> Any:
+    detail = _detail(reply)
+    return detail.get("message") or detail if isinstance(detail, dict) else detail
+
+
+def retry_after(headers: Mapping[str, str]) -> float | None:
+    """Seconds, from OpenAI's `retry-after-ms` or from `Retry-After` as a number or a date."""
+    for name, unit in (("retry-after-ms", 1e-3), ("Retry-After", 1.0)):
+        with suppress(KeyError, ValueError):
+            if 0 <= (seconds := float(headers[name]) * unit) < math.inf:
+                return seconds
+    with suppress(KeyError, ValueError, OverflowError):
+        return max(0.0, parsedate_to_datetime(headers["Retry-After"]).timestamp() - time.time())
+    return None
+
+
+def _detail(reply: Any) -> Any:
+    """The error within {"error": ...} or {"detail": ...}; some servers send it bare."""
+    return reply.get("error") or reply.get("detail") or reply if isinstance(reply, dict) else reply

@@ -1,0 +1,245 @@
+"""One server over HTTP. Every fault leaves here as one of our errors, with no secret in it, and nothing is retried."""
+
+import asyncio
+import math
+import re
+from base64 import b64encode
+from collections.abc import Awaitable, Callable, Mapping
+from ipaddress import ip_address
+from typing import Any, TypeVar
+from urllib.request import getproxies, proxy_bypass
+
+from pydantic_core import from_json, to_json
+
+from scaffolding.errors import ConfigError, PromptError, ScaffoldingError, WorkerError, WorkerUnavailable
+from scaffolding.extras import needs_extra
+from scaffolding.workers.remote.faults import error_class, message_of, retry_after
+from scaffolding.workers.remote.sse import EventParser
+
+with needs_extra("remote", "A remote worker"):
+    import aiohttp
+    from yarl import URL
+
+T = TypeVar("T")
+
+TIMEOUT = 600.0  # seconds, by default, for a whole reply or for the next event of a stream
+MAX_REPLY_BYTES = 128 * 2**20  # a reply, or one event; 32,000 tokens with 20 alternatives each take about 60 MB
+_MAX_ERROR_BYTES = 2**16
+_CONNECT_SECONDS = 10.0
+_USERINFO = re.compile(r"(?<=://)[^/\s]*@")
+
+
+class Endpoint:
+    """A base URL, its credentials, and a pool of connections between `open` and `close`.
+
+    A path such as "models" is under the base URL. "../props" is beside a base that ends in /v1, and under any other.
+    Redirects are refused, so credentials go to this host alone.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        api_key: str | None = None,
+        timeout: float = TIMEOUT,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
+            raise ConfigError(f"timeout must be a positive number of seconds, got {timeout!r:.60}")
+        given = parse_url(url)
+        self.url = given.with_user(None).with_path(given.raw_path.rstrip("/"), encoded=True)  # also drops the query
+        self.name = str(self.url).rstrip("/")
+        self.keep_alive = True  # set before a request; False gives it a connection of its own
+        self._query = given.query
+        self._timeout = timeout
+        self._headers = _headers(given, api_key, headers or {})
+        values = [*self._headers.values(), *(value.partition(" ")[2] for value in self._headers.values())]
+        # A short value, such as version=1, is no secret, and blanking it would garble every message.
+        incidental = [value for value in (*values, *given.query.values(), given.user or "") if len(value) >= 8]
+        raw = [pair.partition("=")[2] for pair in given.raw_query_string.split("&") if len(pair.partition("=")[2]) >= 8]
+        secrets = {secret.strip() for secret in (api_key, given.password, *incidental, *raw) if secret}
+        self._secrets = sorted(secrets - {""}, key=len, reverse=True)
+        self._urls: dict[str, URL] = {}
+        self._session: aiohttp.ClientSession | None = None
+
+    async def open(self) -> None:
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),  # the scheduler holds the limit
+            headers={"Content-Type": "application/json", **self._headers},
+            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            proxy=_proxy(self.url),
+        )
+
+    async def close(self) -> None:
+        session, self._session = self._session, None
+        if session:
+            await session.close()
+
+    async def get(self, path: str) -> Any:
+        """The JSON of the reply, or None if it is empty."""
+        return await self._request("GET", path, None, self._json)
+
+    async def post(self, path: str, body: Mapping[str, Any]) -> Any:
+        return await self._request("POST", path, body, self._json)
+
+    async def stream(self, path: str, body: Mapping[str, Any], take: Callable[[Any], bool]) -> None:
+        """Pass the JSON of each server-sent event to `take`. When that returns True, hang up."""
+
+        async def read(response: aiohttp.ClientResponse, deadline: asyncio.Timeout) -> None:
+            if response.content_type == "application/json":  # the server does not stream
+                take(await self._json(response, deadline))
+                return
+            parser, loop = EventParser(), asyncio.get_running_loop()
+            while True:
+                data = await response.content.readany()
+                events = parser.feed(data or b"\n\n")  # the last event may lack its blank line
+                for event in events:
+                    if event == b"[DONE]":
+                        return
+                    if take(self._decoded(event)):
+                        response.close()
+                        return
+                if not data:
+                    return
+                if parser.pending > MAX_REPLY_BYTES:
+                    raise self._too_large()
+                if events:  # comments keep a connection open, but are no sign of progress
+                    deadline.reschedule(loop.time() + self._timeout)
+
+        await self._request("POST", path, body, read)
+
+    def quote(self, text: object) -> str:
+        """A server's words, fit for an error message: one short line with no secret and no control character."""
+        words = _USERINFO.sub("", str(text))
+        for secret in self._secrets:
+            words = words.replace(secret, "***")
+        line = "".join(each if each.isprintable() else " " for each in words[:2000])
+        return " ".join(line.split())[:400]
+
+    async def _request(
+        self,
+        method: str,
+        path: str,
+        body: Mapping[str, Any] | None,
+        read: Callable[[aiohttp.ClientResponse, asyncio.Timeout], Awaitable[T]],
+    ) -> T:
+        if self._session is None:
+            raise ConfigError(f"The worker for {self.name} is not started: use it in a Scaffold, or in async with.")
+        try:
+            data = None if body is None else to_json(body)
+        except ValueError:
+            raise PromptError("The prompt is not valid Unicode: it holds half of a surrogate pair.") from None
+        headers = None if self.keep_alive else {"Connection": "close"}
+        try:
+            async with (
+                asyncio.timeout(self._timeout) as deadline,
+                self._session.request(
+                    method, self._resolve(path), data=data, headers=headers, allow_redirects=False
+                ) as response,
+            ):
+                if response.status >= 300:
+                    raise await self._refusal(response)
+                return await read(response, deadline)
+        # aiohttp's errors hold the request's headers and URL, so they are not kept as causes.
+        except aiohttp.ClientSSLError as error:
+            raise ConfigError(f"{self.name} has no secure connection to offer: {self.quote(error)}") from None
+        except aiohttp.ClientError as error:
+            raise WorkerUnavailable(f"The connection to {self.name} failed: {self.quote(error)}") from None
+        except TimeoutError:
+            advice = "check the server, or raise timeout"
+            raise WorkerUnavailable(f"{self.name} did not answer in {self._timeout:g} s: {advice}.") from None
+
+    def _resolve(self, path: str) -> URL:
+        if path not in self._urls:
+            base = self.name.removesuffix("/v1") if path.startswith("../") else self.name
+            self._urls[path] = (URL(base, encoded=True) / path.removeprefix("../")).with_query(self._query)
+        return self._urls[path]
+
+    async def _json(self, response: aiohttp.ClientResponse, _: asyncio.Timeout) -> Any:
+        if (response.content_length or 0) > MAX_REPLY_BYTES:
+            raise self._too_large()
+        data = await _read(response, MAX_REPLY_BYTES)
+        if len(data) > MAX_REPLY_BYTES:
+            raise self._too_large()
+        return self._decoded(data) if data else None
+
+    def _decoded(self, data: bytes) -> Any:
+        try:
+            reply = from_json(data)
+        except ValueError:
+            shown = self.quote(data[:_MAX_ERROR_BYTES].decode(errors="replace"))
+            raise WorkerError(f"{self.name} sent something other than JSON: {shown}") from None
+        if isinstance(reply, dict) and (reply.get("error") or reply.get("object") == "error"):
+            raise error_class(None, reply)(f"{self.name} reported an error: {self.quote(message_of(reply))}")
+        return reply
+
+    async def _refusal(self, response: aiohttp.ClientResponse) -> ScaffoldingError:
+        status, heading = response.status, f"{self.name} answered {response.status}"
+        if status < 400:
+            target = self.quote(response.headers.get("Location", "").partition("?")[0])
+            return ConfigError(f"{heading}, a redirect to {target}, which is not followed: give the final URL.")
+        data = await _read(response, _MAX_ERROR_BYTES)
+        try:
+            reply = from_json(data)
+        except ValueError:
+            reply = data.decode(errors="replace")
+        message = f"{heading}: {self.quote(message_of(reply) or response.reason)}"
+        if status in (401, 403):
+            message += " (pass api_key, or set SCAFFOLDING_API_KEY)"
+        kind = error_class(status, reply)
+        if kind is WorkerUnavailable:
+            return WorkerUnavailable(message, retry_after=retry_after(response.headers))
+        return kind(message)
+
+    def _too_large(self) -> WorkerError:
+        return WorkerError(f"{self.name} sent a reply of more than {MAX_REPLY_BYTES // 2**20} MiB.")
+
+
+def parse_url(url: str) -> URL:
+    """An http(s) URL. The error does not repeat a bad one, which may hold a password."""
+    try:
+        parsed = URL(url)
+        # An "@" after the host is the end of a password with a "/", "?" or "#" in it.
+        if parsed.scheme in ("http", "https") and parsed.host and "@" not in parsed.raw_path + parsed.raw_fragment:
+            return parsed
+    except (TypeError, ValueError):
+        pass
+    raise ConfigError("A server's URL looks like http://host:8000/v1, with any password in it percent-encoded.")
+
+
+def _headers(url: URL, api_key: str | None, extra: Mapping[str, str]) -> dict[str, str]:
+    if api_key is not None and not isinstance(api_key, str):
+        raise ConfigError(f"api_key must be a string, got a {type(api_key).__name__}")
+    if api_key and (url.user or url.password):
+        raise ConfigError("Give either api_key or a user and password in the URL: they share one header.")
+    headers = {}
+    if url.user or url.password:
+        headers["Authorization"] = "Basic " + b64encode(f"{url.user or ''}:{url.password or ''}".encode()).decode()
+    elif api_key:
+        headers["Authorization"] = f"Bearer {api_key.strip()}"
+    headers.update(extra)
+    for name, value in headers.items():
+        if not all(isinstance(text, str) and text.isascii() and text.isprintable() for text in (name, value)):
+            what = "The API key" if name == "Authorization" else f"The header {name!r:.40}"
+            raise ConfigError(f"{what} must be one line of ASCII text.")
+    return headers
+
+
+def _proxy(url: URL) -> str | None:
+    """The environment's proxy, looked up once: aiohttp's `trust_env` does so on a thread for every request."""
+    host = url.host or ""
+    try:
+        local = ip_address(host).is_loopback
+    except ValueError:
+        local = host == "localhost"
+    return None if local or proxy_bypass(host) else getproxies().get(url.scheme)
+
+
+async def _read(response: aiohttp.ClientResponse, limit: int) -> bytes:
+    """The body, or a little more than `limit` bytes of it."""
+    pieces, size = [], 0
+    while size <= limit and (piece := await response.content.readany()):
+        pieces.append(piece)
+        size += len(piece)
+    return b"".join(pieces)
