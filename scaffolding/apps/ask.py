@@ -5,6 +5,7 @@ import sys
 from typing import Any, TextIO
 
 from scaffolding.apps import options, process, tally
+from scaffolding.apps.models import Models
 from scaffolding.apps.progress import watched
 from scaffolding.apps.terminal import say, write_json
 from scaffolding.context import Controller
@@ -12,7 +13,6 @@ from scaffolding.controllers import MajorityVote
 from scaffolding.errors import PromptError
 from scaffolding.prompt import Prompt, as_prompt
 from scaffolding.result import Result
-from scaffolding.scaffold import Scaffold
 
 SUMMARY = "Answer one question, and show how the samples fell."
 
@@ -39,7 +39,7 @@ def run(args: argparse.Namespace, out: TextIO) -> None:
     prompt = _prompt(args.question)
     if sys.stderr.isatty():
         say(f"Loading {', '.join(dict.fromkeys(options.worker_specs(args)))}")
-    result = process.run_interruptibly(_answer(options.scaffold_from(args), controller, prompt, run_options))
+    result = process.run_interruptibly(_answer(options.models_from(args), controller, prompt, run_options))
 
     if args.json:
         write_json(out, result.model_dump(include=_JSON_FIELDS))
@@ -54,8 +54,9 @@ def run(args: argparse.Namespace, out: TextIO) -> None:
         say("The controller scored nothing, so --reward had no effect: best_of_n and beam use it.")
 
 
-async def _answer(scaffold: Scaffold, controller: Controller, prompt: Prompt, run_options: dict[str, Any]) -> Result:
-    async with scaffold:
+async def _answer(models: Models, controller: Controller, prompt: Prompt, run_options: dict[str, Any]) -> Result:
+    async with models.scaffold() as scaffold:
+        models.check()
         with watched(controller) as watcher:  # only now, since a download draws its own bar
             return await scaffold.run(watcher, prompt, **run_options)
 

@@ -9,11 +9,12 @@ from importlib.metadata import version
 from typing import NoReturn, TextIO
 
 from scaffolding.apps import ask, process
+from scaffolding.apps.server import command as serve
 from scaffolding.apps.terminal import OutputClosed, say
 from scaffolding.errors import ConfigError, PromptError, ScaffoldingError
 
 # A command is a module with SUMMARY, add_arguments(parser) and run(args, out). Importing it must not import torch.
-COMMANDS = {"ask": ask}
+COMMANDS = {"ask": ask, "serve": serve}
 
 FAILED = 1
 MISTAKE = 2

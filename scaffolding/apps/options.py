@@ -3,17 +3,16 @@
 import argparse
 from typing import Any, TypeVar
 
-from scaffolding import workers
 from scaffolding.answers.kinds import resolve
 from scaffolding.apps import user_code
+from scaffolding.apps.models import Models, connect_models
 from scaffolding.apps.specs import CONTROLLERS, parse_controller
 from scaffolding.budget import Budget
 from scaffolding.context import Controller
 from scaffolding.errors import ConfigError
 from scaffolding.sampling import Sampling
-from scaffolding.scaffold import Binding, Scaffold
+from scaffolding.scaffold import Scaffold
 from scaffolding.values import Value, check_controller
-from scaffolding.worker import Worker
 
 V = TypeVar("V", bound=Value)
 
@@ -27,9 +26,13 @@ def add_worker_flags(parser: argparse.ArgumentParser) -> None:
         "--worker",
         action="append",
         metavar="SPEC",
-        help=f"a Hugging Face model id or a folder; repeat for a pool (default: {DEFAULT_WORKER})",
+        help="a Hugging Face model id, a folder, http(s)://HOST/v1, trtllm:MODEL, triton://HOST:PORT/NAME or "
+        f"file.py:name; repeat for a pool (default: {DEFAULT_WORKER})",
     )
-    add("--reward", metavar="SPEC", help="a sequence classifier, or file.py:name (default: mean log-probability)")
+    add("--reward", metavar="SPEC", help="a classifier, a URL or file.py:name (default: mean log-probability)")
+    add("--model", metavar="NAME", help="which model of a --worker URL (default: the one that it serves)")
+    add("--reward-model", metavar="NAME", help="the same for a --reward URL")
+    add("--profile", metavar="NAME", help="the kind of server at a --worker URL (default: detected)")
     add("--device", help="cpu, cuda or cuda:N (default: the GPU, if there is one)")
     add("--dtype", help="float32, bfloat16 or float16 (default: chosen for the device)")
 
@@ -85,31 +88,13 @@ def worker_specs(args: argparse.Namespace) -> list[str]:
     return args.worker or [DEFAULT_WORKER]
 
 
+def models_from(args: argparse.Namespace) -> Models:
+    """Workers that have loaded nothing yet. This may import torch and ask the hub, so check all else first."""
+    return connect_models(worker_specs(args), args.reward, vars(args))
+
+
 def scaffold_from(args: argparse.Namespace) -> Scaffold:
-    """A scaffold that has loaded nothing yet. This imports torch and asks the hub, so check all else first."""
-    reward = None if args.reward is None else _reward(args.reward, args)
-    generators = [_connect(spec, args) for spec in worker_specs(args)]
-    for worker in generators:
-        if not worker.capabilities.generate:
-            raise ConfigError(f"{worker.name} cannot generate: give --worker a language model.")
-    return Scaffold(generators, reward)
-
-
-def _reward(spec: str, args: argparse.Namespace) -> Binding:
-    if user_code.names_a_file(spec):
-        reward: Binding = user_code.load(spec)
-        if isinstance(reward, type) or not (callable(reward) or isinstance(reward, Worker)):
-            raise ConfigError(f"The reward {spec} must be a function of a candidate, or a worker; got {reward!r:.60}")
-        return reward
-    worker = _connect(spec, args)
-    if not worker.capabilities.score:
-        raise ConfigError(f"{worker.name} cannot score: give --reward a sequence classifier, or file.py:name.")
-    return worker
-
-
-def _connect(spec: str, args: argparse.Namespace) -> Worker:
-    placement = {name: value for name in ("device", "dtype") if (value := getattr(args, name)) is not None}
-    return workers.connect(spec, **placement)
+    return models_from(args).scaffold()
 
 
 def _value(model: type[V], args: argparse.Namespace, **flags: str) -> V:

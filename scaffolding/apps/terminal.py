@@ -12,6 +12,8 @@ from rich.console import Console
 
 # Control characters but tab and newline, line separators, overrides of the writing direction, and lone surrogates.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_USER_INFO = re.compile(r"://\S*@")
+_QUERY = re.compile(r"(://[^\s?]*)\?[^\s'\"]*")
 
 
 class OutputClosed(Exception):
@@ -21,6 +23,11 @@ class OutputClosed(Exception):
 def printable(text: str) -> str:
     """`text` with everything that a terminal would act on spelt out as a backslash escape."""
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def without_credentials(text: str) -> str:
+    """`text` with the user, the password and the query taken out of each URL in it."""
+    return _QUERY.sub(r"\1", _USER_INFO.sub("://", text))
 
 
 def console_for(stream: TextIO) -> Console:
@@ -43,7 +50,7 @@ def write(stream: TextIO, text: str) -> None:
 def say(message: str) -> None:
     """A line on stderr. That nobody reads it is no reason to stop."""
     with suppress(OutputClosed):
-        write(sys.stderr, printable(message) + "\n")
+        write(sys.stderr, printable(without_credentials(message)) + "\n")
 
 
 def write_json(stream: TextIO, document: object) -> None:

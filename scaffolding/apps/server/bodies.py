@@ -1,0 +1,230 @@
+"""The JSON that clients send. A field that is not here is refused, and a null stands for a field left out."""
+
+from typing import Annotated, Any, Literal, Self, TypeAlias, TypeVar
+
+from pydantic import BaseModel, ConfigDict, FailFast, Field, ValidationError, field_validator, model_validator
+from pydantic_core import from_json
+
+from scaffolding.apps.server.errors import ApiError, invalid
+from scaffolding.candidate import Candidate
+from scaffolding.prompt import Message, Prompt, ToolCall, as_prompt
+from scaffolding.sampling import Sampling
+
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 256  # characters
+
+T = TypeVar("T")
+Many: TypeAlias = Annotated[list[T], FailFast()]  # or a long list of wrong items would cost an error each
+TokenIds: TypeAlias = Many[Annotated[int, Field(ge=0, lt=2**31)]]
+
+# Features of OpenAI's that we lack, each with the values that ask for nothing. Many clients always send those.
+_IDLE: dict[str, tuple[object, ...]] = {
+    "annotations": ([],),
+    "best_of": (1,),
+    "echo": (False,),
+    "logit_bias": ({},),
+    "modalities": (["text"],),
+    "parallel_tool_calls": (True, False),
+    "response_format": ({"type": "text"},),
+    "store": (False,),
+    "suffix": ("",),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
+}
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(strict=True, frozen=True)
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        try:
+            document = from_json(data, allow_inf_nan=False)
+        except ValueError as error:
+            raise invalid(f"The body is not valid JSON: {error}.") from None
+        if not isinstance(document, dict):
+            raise invalid("The body must be a JSON object.")
+        try:
+            return cls.model_validate(document)
+        except ValidationError as error:
+            fault = error.errors(include_input=False)[0]
+            # Pydantic also lists the members of unions that it tried, by the names of their types.
+            param = ".".join(str(part) for part in fault["loc"] if part != "str" and "[" not in str(part))
+            raise invalid(f"{param}: {fault['msg'].removeprefix('Value error, ')}.", param) from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_what_we_honour(cls, fields: object) -> object:
+        if not isinstance(fields, dict):
+            raise ValueError("Input should be an object")
+        given = {name: value for name, value in fields.items() if value is not None}
+        known = cls.model_fields
+        for name, value in given.items():
+            if name not in known and value not in _IDLE.get(name, ()):
+                message = f"This server does not support the field {name!r:.60}: leave it out."
+                raise ApiError(400, "unsupported_parameter", message, param=name[:60])
+        return given
+
+
+class _Function(Body):
+    name: str
+    arguments: str
+
+
+class _Call(Body):
+    id: str
+    type: Literal["function"] = "function"
+    function: _Function
+
+
+class _Turn(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str = ""
+    tool_calls: Many[_Call] = []
+    tool_call_id: str | None = None
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _parts_as_text(cls, content: object) -> object:
+        if not isinstance(content, list):
+            return content
+        texts = []
+        for part in content:
+            match part:
+                case {"type": "text", "text": str(text)} if len(part) == 2:
+                    texts.append(text)
+                case _:
+                    raise ValueError('Only parts of the form {"type": "text", "text": "..."} are supported')
+        return "\n".join(texts)
+
+    def message(self) -> Message:
+        calls = [ToolCall(id=c.id, name=c.function.name, arguments=c.function.arguments) for c in self.tool_calls]
+        role = "system" if self.role == "developer" else self.role
+        return Message(role=role, content=self.content, tool_calls=calls, tool_call_id=self.tool_call_id)
+
+
+class _StreamOptions(Body):
+    include_usage: bool = False
+
+
+class GenerationBody(Body):
+    """What both generation routes take."""
+
+    model: str
+    n: int = Field(default=1, ge=1)
+    seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
+    stream: bool = False
+    stream_options: _StreamOptions = _StreamOptions()
+    user: str | None = None  # names the end user, and asks for nothing
+
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = Field(default=None, lt=2**31)
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    ignore_eos: bool | None = None
+    stop: Many[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]] = Field(default=[], max_length=MAX_STOPS)
+
+    include_stop_str_in_output: bool = False
+    return_token_ids: bool = False
+    prefix_token_ids: TokenIds | None = None
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_or_many(cls, stop: object) -> object:
+        return [stop] if isinstance(stop, str) else stop
+
+    def sampling(self) -> dict[str, Any]:
+        """The fields of `Sampling` that the request sets."""
+        return {name: getattr(self, name) for name in self.model_fields_set & Sampling.model_fields.keys()}
+
+    @property
+    def choices(self) -> int:
+        return self.n
+
+    def starts(self) -> list[Prompt | Candidate]:
+        """The prompts to answer, or the turns to continue."""
+        raise NotImplementedError
+
+    def _start(self, prompt: Prompt, prefix: str | None) -> Prompt | Candidate:
+        prompt, ids = as_prompt(prompt), self.prefix_token_ids
+        if prefix is None and ids:
+            raise invalid("prefix_token_ids needs the text of the turn that it continues.", "prefix_token_ids")
+        if not (prefix or ids):
+            return prompt
+        return Candidate(prompt=prompt, text=prefix, token_ids=ids, tokens=len(ids or ()))
+
+
+class ChatBody(GenerationBody):
+    messages: Many[_Turn] = Field(min_length=1)
+    max_completion_tokens: int | None = Field(default=None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = 0
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+
+    def sampling(self) -> dict[str, Any]:
+        if self.max_completion_tokens is None:
+            return super().sampling()
+        if self.max_tokens not in (None, self.max_completion_tokens):
+            raise invalid("max_tokens and max_completion_tokens disagree: send one of them.", "max_tokens")
+        return super().sampling() | {"max_tokens": self.max_completion_tokens}
+
+    def starts(self) -> list[Prompt | Candidate]:
+        if self.add_generation_prompt == self.continue_final_message:
+            message = "add_generation_prompt must be false with continue_final_message, and true without."
+            raise invalid(message, "add_generation_prompt")
+        messages = [turn.message() for turn in self.messages]
+        if not self.continue_final_message:
+            return [self._start(Prompt(messages), None)]
+        last = messages.pop()
+        if last.role != "assistant" or last.tool_calls:
+            raise invalid("continue_final_message needs a last message of the assistant, in text alone.", "messages")
+        return [self._start(Prompt(messages), last.content)]
+
+
+class CompletionBody(GenerationBody):
+    prompt: str | TokenIds | Many[str] | Many[TokenIds]
+    prefix: str | None = None
+    logprobs: int | None = Field(default=None, ge=0, le=20)
+
+    def sampling(self) -> dict[str, Any]:
+        asked = {} if self.logprobs is None else {"logprobs": True, "top_logprobs": self.logprobs}
+        return super().sampling() | asked
+
+    @property
+    def choices(self) -> int:
+        return self.n * len(self._prompts())
+
+    def starts(self) -> list[Prompt | Candidate]:
+        prompts = self._prompts()
+        if len(prompts) > 1 and (self.prefix or self.prefix_token_ids):
+            raise invalid("A prefix continues one prompt, and this request has several.", "prefix")
+        return [self._start(_raw(prompt), self.prefix) for prompt in prompts]
+
+    def _prompts(self) -> list[Any]:
+        prompt = self.prompt
+        return prompt if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else [prompt]
+
+
+class ScoreBody(Body):
+    messages: Many[_Turn] | None = None
+    prompt: str | TokenIds | None = None
+    text: str
+    model: str | None = None
+
+    def candidate(self) -> Candidate:
+        if self.messages is not None and self.prompt is None:
+            prompt = Prompt([turn.message() for turn in self.messages])
+        elif self.prompt is not None and self.messages is None:
+            prompt = _raw(self.prompt)
+        else:
+            raise invalid("Send exactly one of messages and prompt.", "messages")
+        return Candidate(prompt=as_prompt(prompt), text=self.text)
+
+
+def _raw(prompt: str | list[int]) -> Prompt:
+    return Prompt(text=prompt) if isinstance(prompt, str) else Prompt(token_ids=prompt)

@@ -1,0 +1,79 @@
+"""Every failure as an HTTP status and a body in OpenAI's shape."""
+
+import math
+import re
+import traceback
+from typing import Any
+
+from aiohttp import web
+
+from scaffolding.apps.terminal import say
+from scaffolding.errors import (
+    BudgetExceeded,
+    ConfigError,
+    Overloaded,
+    PromptError,
+    ScaffoldClosed,
+    ScaffoldingError,
+    WorkerUnavailable,
+)
+
+# Workers raise `PromptError` for every input that they refuse, so only its words tell an overflow from the rest.
+_OVERFLOW = re.compile(r"context|too long|has \d+ tokens|maximum length|max_(seq|input)_len", re.IGNORECASE)
+
+
+class ApiError(Exception):
+    def __init__(
+        self, status: int, code: str, message: str, *, param: str | None = None, retry_after: float | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.param = param
+        self.retry_after = retry_after
+
+    def body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+    def response(self) -> web.Response:
+        headers = {"WWW-Authenticate": "Bearer"} if self.status == 401 else {}
+        if self.retry_after is not None:
+            headers["Retry-After"] = str(math.ceil(self.retry_after))
+        elif self.status >= 500:
+            headers["X-Should-Retry"] = "false"  # OpenAI's clients would otherwise repeat the whole run twice
+        return web.json_response(self.body(), status=self.status, headers=headers)
+
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+def invalid(message: str, param: str | None = None) -> ApiError:
+    return ApiError(400, "invalid_request", message, param=param)
+
+
+def shutting_down() -> ApiError:
+    return ApiError(503, "shutting_down", "The server is shutting down: try again.", retry_after=1)
+
+
+def translated(error: Exception) -> ApiError:
+    """What the client is told. A bug goes to stderr instead, since its text may hold anything."""
+    match error:
+        case ApiError():
+            return error
+        case PromptError() if _OVERFLOW.search(str(error)):
+            return ApiError(400, "context_length_exceeded", str(error))
+        case PromptError() | ConfigError():
+            return invalid(str(error))
+        case Overloaded():
+            return ApiError(429, "queue_full", str(error), retry_after=1)
+        case ScaffoldClosed():
+            return shutting_down()
+        case WorkerUnavailable():
+            return ApiError(503, "worker_unavailable", str(error), retry_after=min(error.retry_after or 1, 60))
+        case BudgetExceeded():
+            return ApiError(504, "budget_exceeded", "The server's budget for one request ran out before an answer.")
+        case ScaffoldingError():
+            return ApiError(500, "worker_error", str(error))
+    say("".join(traceback.format_exception(error)).rstrip())
+    return ApiError(500, "internal_error", "The server failed. Its log has the cause.")

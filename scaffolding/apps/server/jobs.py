@@ -1,0 +1,87 @@
+"""From a request to the work that it asks for, within the operator's limits."""
+
+import math
+import secrets
+from dataclasses import dataclass
+
+from scaffolding.apps.server.bodies import GenerationBody
+from scaffolding.apps.server.errors import ApiError, invalid
+from scaffolding.apps.server.settings import Settings
+from scaffolding.apps.specs import parse_controller
+from scaffolding.candidate import Candidate
+from scaffolding.context import Controller
+from scaffolding.errors import ConfigError
+from scaffolding.prompt import Prompt, with_instruction
+from scaffolding.sampling import Sampling, merged
+
+
+@dataclass(frozen=True)
+class Job:
+    body: GenerationBody
+    controller: Controller | None  # None for plain generation
+    starts: list[Prompt | Candidate]  # one for each choice
+    sampling: Sampling
+    seed: int
+    samples: int
+
+
+def plan(body: GenerationBody, settings: Settings, plain: str) -> Job:
+    controller = controller_named(body.model, settings, plain)
+    sampling = merged(settings.sampling, body.sampling())
+    if controller and sampling.logprobs:
+        raise invalid(f"logprobs come with plain generation only: ask the model {plain!r}.", "logprobs")
+    samples = body.choices * math.prod(widths(controller))
+    if samples > settings.max_samples:
+        message = f"The request takes more than the limit of {settings.max_samples:,} samples; nested counts multiply."
+        raise ApiError(400, "too_many_samples", message, param="model" if controller else "n")
+    if samples * sampling.max_tokens > settings.budget_tokens:
+        message = (
+            f"Samples times max_tokens is limited to {settings.budget_tokens:,}: "
+            f"lower max_tokens to {settings.budget_tokens // samples:,}, or take fewer samples."
+        )
+        raise ApiError(400, "too_many_tokens", message, param="max_tokens")
+    starts = body.starts()
+    if controller and settings.instruction:
+        starts = [_instructed(start, settings.instruction) for start in starts]
+    seed = secrets.randbits(53) if body.seed is None else body.seed  # 53 bits survive any JSON reader
+    return Job(body, controller, [start for start in starts for _ in range(body.n)], sampling, seed, samples)
+
+
+def controller_named(model: str, settings: Settings, plain: str) -> Controller | None:
+    """A client's text reaches only the spec parser, which cannot load code or read a file."""
+    if model in settings.controllers:
+        return settings.controllers[model]
+    if model == plain:
+        return None
+    try:
+        controller = parse_controller(model)
+    except ConfigError as error:
+        if "(" in model:
+            raise invalid(str(error), "model") from None
+        message = f"There is no model {model!r:.80}. Use a name from /v1/models, or a spec such as vote(n=8)."
+        raise ApiError(404, "model_not_found", message, param="model") from None
+    if len(widths(controller)) > settings.max_depth:
+        message = f"This server nests at most {settings.max_depth} controllers."
+        raise ApiError(400, "spec_too_deep", message, param="model")
+    return controller
+
+
+def check_servable(settings: Settings) -> None:
+    """Refuse at the start what every request would be refused for."""
+    if settings.sampling.max_tokens > settings.budget_tokens:
+        raise ConfigError(f"--budget-tokens is below --max-tokens, which is {settings.sampling.max_tokens:,}.")
+    for name, controller in settings.controllers.items():
+        if (samples := math.prod(widths(controller))) > settings.max_samples:
+            raise ConfigError(f"The controller {name!r:.60} takes {samples:,} samples: raise --max-samples.")
+
+
+def widths(controller: object) -> list[int]:
+    """The `n` of each controller in a nest, outermost first. That of a beam search is its width."""
+    n = getattr(controller, "n", None)
+    return [n, *widths(getattr(controller, "controller", None))] if isinstance(n, int) else []
+
+
+def _instructed(start: Prompt | Candidate, instruction: str) -> Prompt | Candidate:
+    if isinstance(start, Candidate):
+        return start.model_copy(update={"prompt": _instructed(start.prompt, instruction)})
+    return with_instruction(start, instruction) if start.messages else start

@@ -1,0 +1,137 @@
+"""Runs the work of requests on the scaffold."""
+
+import asyncio
+import math
+from collections.abc import Callable, Coroutine, Iterable
+from functools import partial
+from typing import Any, TypeAlias, TypeVar
+
+from scaffolding.answers.kinds import KindLike
+from scaffolding.apps import tally
+from scaffolding.apps.server.jobs import Job
+from scaffolding.apps.server.pieces import Piece, added, piece_of
+from scaffolding.apps.server.settings import Settings
+from scaffolding.apps.server.stops import StopTrimmer
+from scaffolding.budget import Budget
+from scaffolding.candidate import Candidate, ranked
+from scaffolding.concurrency import cancel_and_wait
+from scaffolding.context import Context, Controller
+from scaffolding.prompt import Prompt
+from scaffolding.result import Result
+from scaffolding.run import derive_seed
+from scaffolding.scaffold import Scaffold
+from scaffolding.tasks import Delta
+from scaffolding.trace import Usage
+
+T = TypeVar("T")
+Send: TypeAlias = Callable[[Piece], None]
+
+
+class Runner:
+    """`count` is told what each run used, however it ended."""
+
+    def __init__(self, scaffold: Scaffold, settings: Settings, count: Callable[[Usage], None]) -> None:
+        self._scaffold = scaffold
+        self._settings = settings
+        self._count = count
+
+    async def generate(self, job: Job, send: Send) -> list[Usage]:
+        """Send every choice, or raise: a reply never has fewer choices than were asked for."""
+        if job.controller:
+            return await _all(self._search(job, job.controller, index, send) for index in range(len(job.starts)))
+
+        async def plain(ctx: Context, _: Prompt | Candidate) -> Candidate:  # one run, so that siblings share a replica
+            return (await _all(_sample(ctx, job, index, send) for index in range(len(job.starts))))[0]
+
+        budget = Budget(seconds=self._settings.budget_seconds)
+        result = await self._run(plain, job.starts[0], "text", sampling=job.sampling, seed=job.seed, budget=budget)
+        return [result.usage]
+
+    async def score(self, candidate: Candidate) -> Result:
+        async def score(ctx: Context, _: Prompt | Candidate) -> Candidate:
+            return await ctx.score(candidate)
+
+        budget = Budget(seconds=self._settings.budget_seconds)
+        return await self._run(score, candidate, self._settings.kind, budget=budget)
+
+    async def _search(self, job: Job, controller: Controller, index: int, send: Send) -> Usage:
+        settings, start = self._settings, job.starts[index]
+        winners: list[Candidate] = []
+
+        async def search(ctx: Context, x: Prompt | Candidate) -> Candidate:
+            winners.append(await controller(ctx, x))  # not `ctx.run`: a seed must mean what it does in process
+            return winners[0]
+
+        budget = Budget(tokens=settings.budget_tokens // len(job.starts), seconds=settings.budget_seconds)
+        seed = derive_seed(job.seed, index) >> 10 if index else job.seed
+        result = await self._run(search, start, settings.kind, sampling=job.sampling, seed=seed, budget=budget)
+        piece = _pieces(job, index)(added(start, winners[0]))
+        piece.tally = _tally(await tally.count(result, settings.kind, voted=False))
+        send(piece)
+        return result.usage
+
+    async def _run(self, controller: Controller, x: Prompt | Candidate, kind: KindLike, **options: Any) -> Result:
+        contexts: list[Context] = []
+
+        async def request(ctx: Context, x: Prompt | Candidate) -> Candidate:
+            contexts.append(ctx)
+            return await controller(ctx, x)
+
+        try:
+            return await self._scaffold.run(request, x, kind=kind, **options)
+        finally:
+            if contexts:
+                self._count(contexts.pop().usage)
+
+
+async def _sample(ctx: Context, job: Job, index: int, send: Send) -> Candidate:
+    start, cut = job.starts[index], _pieces(job, index)
+    if not (job.body.stream or job.body.return_token_ids or job.sampling.logprobs):
+        candidate = await ctx.generate(start)  # unlike a stream, it can be tried again after its first token
+        send(cut(added(start, candidate)))
+        return candidate
+    last = Delta(finish_reason="end")
+    async with ctx.stream(start) as stream:
+        async for delta in stream:
+            if delta.finish_reason:
+                last = delta  # sent only once the generation is known not to have failed
+            elif not (piece := cut(delta)).empty:
+                send(piece)
+    send(cut(last))
+    return stream.candidate
+
+
+def _pieces(job: Job, index: int) -> Callable[[Delta], Piece]:
+    trimmer = StopTrimmer(job.sampling.stop, keep=job.body.include_stop_str_in_output)
+    return partial(piece_of, index, trimmer=trimmer, ids=job.body.return_token_ids)
+
+
+async def _all(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """`asyncio.gather`, where the first failure cancels the rest."""
+    tasks = [asyncio.create_task(each) for each in work]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        await cancel_and_wait(tasks)
+
+
+def _tally(counted: tally.Tally) -> dict[str, Any]:
+    result = counted.result
+    return {
+        "answer": result.answer,
+        "votes": [
+            {"answer": members[0].answer, "count": len(members), "score": _best_score(members)}
+            for members in counted.groups
+        ],
+        "abstained": sum(candidate.answer is None for candidate in result.candidates),
+        "errors": result.model_dump(include={"errors"})["errors"],
+        "samples": result.usage.samples,
+        "scored_by": result.scored_by,
+        "stop_reason": result.stop_reason,
+        "seed": result.seed,
+    }
+
+
+def _best_score(candidates: list[Candidate]) -> float | None:
+    score = next((candidate.score for candidate in ranked(candidates)), None)
+    return score if score is not None and math.isfinite(score) else None
