@@ -16,6 +16,10 @@ _TOO_LONG = re.compile(
 )
 
 
+class NotFound(ConfigError):
+    """The server has no such route or model."""
+
+
 def error_class(status: int | None, reply: Any) -> type[ScaffoldingError]:
     """`status` is None for an error that arrives after a 200, as in the middle of a stream."""
     if status is None:
@@ -26,8 +30,10 @@ def error_class(status: int | None, reply: Any) -> type[ScaffoldingError]:
     if status is None:
         refused = isinstance(detail, dict) and detail.get("type") == "invalid_request_error"
         return WorkerError if refused else WorkerUnavailable
-    if status in (401, 403, 404, 405, 501):
+    if status in (401, 403):
         return ConfigError
+    if status in (404, 405, 501):
+        return NotFound
     return WorkerUnavailable if status in (408, 429) or status >= 500 else WorkerError
 
 

@@ -5,6 +5,7 @@ import math
 import re
 from base64 import b64encode
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from ipaddress import ip_address
 from typing import Any, TypeVar
 from urllib.request import getproxies, proxy_bypass
@@ -26,6 +27,7 @@ TIMEOUT = 600.0  # seconds, by default, for a whole reply or for the next event 
 MAX_REPLY_BYTES = 128 * 2**20  # a reply, or one event; 32,000 tokens with 20 alternatives each take about 60 MB
 _MAX_ERROR_BYTES = 2**16
 _CONNECT_SECONDS = 10.0
+_TRAILING_SECONDS = 0.25
 _USERINFO = re.compile(r"(?<=://)[^/\s]*@")
 
 
@@ -53,12 +55,7 @@ class Endpoint:
         self._query = given.query
         self._timeout = timeout
         self._headers = _headers(given, api_key, headers or {})
-        values = [*self._headers.values(), *(value.partition(" ")[2] for value in self._headers.values())]
-        # A short value, such as version=1, is no secret, and blanking it would garble every message.
-        incidental = [value for value in (*values, *given.query.values(), given.user or "") if len(value) >= 8]
-        raw = [pair.partition("=")[2] for pair in given.raw_query_string.split("&") if len(pair.partition("=")[2]) >= 8]
-        secrets = {secret.strip() for secret in (api_key, given.password, *incidental, *raw) if secret}
-        self._secrets = sorted(secrets - {""}, key=len, reverse=True)
+        self._secrets = _secrets(given, api_key, self._headers)
         self._urls: dict[str, URL] = {}
         self._session: aiohttp.ClientSession | None = None
 
@@ -96,6 +93,7 @@ class Endpoint:
                 events = parser.feed(data or b"\n\n")  # the last event may lack its blank line
                 for event in events:
                     if event == b"[DONE]":
+                        await _await_end(response)
                         return
                     if take(self._decoded(event)):
                         response.close()
@@ -226,6 +224,19 @@ def _headers(url: URL, api_key: str | None, extra: Mapping[str, str]) -> dict[st
     return headers
 
 
+def _secrets(url: URL, api_key: str | None, headers: Mapping[str, str]) -> list[str]:
+    """What a server might echo and no message may hold, longest first."""
+    possible = [
+        *(value.rpartition(" ")[2] for value in headers.values()),  # without a scheme, such as "Bearer"
+        *(pair.partition("=")[2] for pair in url.raw_query_string.split("&")),
+        *url.query.values(),
+        url.user or "",
+    ]
+    # A short value, such as version=1, is no secret, and blanking it would garble every message.
+    secrets = {(api_key or "").strip(), url.password or "", *(value for value in possible if len(value) >= 8)}
+    return sorted(secrets - {""}, key=len, reverse=True)
+
+
 def _proxy(url: URL) -> str | None:
     """The environment's proxy, looked up once: aiohttp's `trust_env` does so on a thread for every request."""
     host = url.host or ""
@@ -234,6 +245,13 @@ def _proxy(url: URL) -> str | None:
     except ValueError:
         local = host == "localhost"
     return None if local or proxy_bypass(host) else getproxies().get(url.scheme)
+
+
+async def _await_end(response: aiohttp.ClientResponse) -> None:
+    """A connection is used again only if its body was read to the end, which may trail the last event."""
+    with suppress(TimeoutError, aiohttp.ClientError):
+        async with asyncio.timeout(_TRAILING_SECONDS):
+            await response.content.readany()
 
 
 async def _read(response: aiohttp.ClientResponse, limit: int) -> bytes:

@@ -1,0 +1,146 @@
+"""A model behind an OpenAI-compatible server."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from scaffolding.errors import ConfigError
+from scaffolding.prompt import Message
+from scaffolding.sampling import Sampling
+from scaffolding.tasks import Delta, GenerateTask
+from scaffolding.values import check_count, check_type
+from scaffolding.worker import Capabilities, Emit, Worker
+from scaffolding.workers.remote.discovery import discover, endpoint_for
+from scaffolding.workers.remote.faults import NotFound
+from scaffolding.workers.remote.http import TIMEOUT
+from scaffolding.workers.remote.profiles import PROFILES, check_profile
+from scaffolding.workers.remote.reply import Reply
+from scaffolding.workers.remote.request import checked_extra_body, option_fields, raw_prompt, wire_messages, with_extra
+from scaffolding.workers.remote.sameness import SamenessWatch
+from scaffolding.workers.remote.template import LocalTemplate
+from scaffolding.workers.remote.wire import Rendered, Slots, parse
+
+
+class OpenAIWorker(Worker):
+    """Generates on trtllm-serve, vLLM, SGLang, llama.cpp, Ollama, transformers serve, OpenAI or `scaffolding serve`.
+
+    The server's list of models gives `model`, if there is only one, and the `profile` of its dialect. The key is
+    `api_key`, or SCAFFOLDING_API_KEY; OPENAI_API_KEY goes to OpenAI alone. `timeout` is the seconds to wait for a whole
+    reply, or for the next piece of a stream. `stream` streams every request, so that cancelled samples are counted.
+    `tokenizer`, a Hugging Face id or a folder, has the chat template with which to continue a turn as raw text.
+    `extra_body` adds fields to each request, and a value of None takes one out.
+    """
+
+    capabilities = Capabilities(generate=True)  # the rest is known once it has started
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        model: str | None = None,
+        api_key: str | None = None,
+        profile: str | None = None,
+        capacity: int | None = None,
+        timeout: float = TIMEOUT,
+        stream: bool = False,
+        tokenizer: str | os.PathLike[str] | None = None,
+        headers: Mapping[str, str] | None = None,
+        extra_body: Mapping[str, Any] | None = None,
+    ) -> None:
+        check_type("model", model, str, optional=True)
+        check_profile(profile, PROFILES)
+        if capacity is not None:
+            check_count("capacity", capacity)
+        self._endpoint = endpoint_for(url, api_key, timeout, headers)
+        self._extra = checked_extra_body(extra_body)
+        self._asked = profile, model
+        self._capacity, self._stream, self._tokenizer = capacity, stream, tokenizer
+        # Until `start` finds out.
+        self._name, self._model, self._profile = self._endpoint.name, model, PROFILES["generic"]
+        self._watch = SamenessWatch(self._name)
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    async def start(self) -> None:
+        endpoint = self._endpoint
+        await endpoint.open()
+        served = await discover(endpoint, *self._asked)
+        profile = PROFILES[served.profile]
+        if self._tokenizer and profile.raw_prompts and not profile.native:
+            profile = replace(profile, continues="local template")
+        sampling, continuation = profile.sampling, profile.continues is not None
+        if offer := served.offer:
+            sampling, continuation = offer.sampling & frozenset(Sampling.model_fields), offer.continuation
+            profile = replace(profile, options={k: name for k, name in profile.options.items() if k in sampling})
+
+        shown = endpoint.quote(served.model)
+        self._name = f"{shown} at {endpoint.name} ({served.profile})"
+        self._model, self._profile, endpoint.keep_alive = served.model, profile, profile.keep_alive
+        self._template = LocalTemplate(self._tokenizer or shown, f"{self._name} continues only raw text")
+        self._watch = SamenessWatch(self._name)
+        self.capabilities = Capabilities(generate=True, continuation=continuation, sampling=sampling)
+        self.capacity = self._capacity or served.capacity or await self._slots() or profile.capacity
+
+    async def close(self) -> None:
+        await self._endpoint.close()
+
+    async def generate(self, task: GenerateTask, emit: Emit) -> Delta:
+        siblings, text = self._watch.launched(task), None
+        try:
+            last = await self._generate(task, emit)
+            text = last.text
+            return last
+        finally:
+            if siblings:
+                self._watch.ended(siblings, task.seed, text)
+
+    async def _generate(self, task: GenerateTask, emit: Emit) -> Delta:
+        profile, messages = self._profile, task.prompt.messages
+        if messages is None:
+            body = raw_prompt(profile, task, self._name)
+        elif task.prefix or (task.prefix_ids and profile.native):
+            body = await self._continuation(messages, task.prefix)
+        else:
+            body = {"messages": wire_messages(messages)}
+        chat = "messages" in body
+        route = "chat/completions" if chat else "completions"
+        body |= {"model": self._model, **option_fields(profile, task, chat=chat)}
+
+        streamed = task.stream or self._stream or bool(task.sampling.stop and profile.keep_stop is None)
+        reply = Reply(task, profile, emit, self._name, streamed=streamed)
+        try:
+            if streamed:
+                body |= {"stream": True, **profile.when_streaming}
+                await self._endpoint.stream(route, with_extra(body, self._extra), reply.take)
+            else:
+                reply.take(await self._endpoint.post(route, with_extra(body, self._extra)))
+            return reply.finish()
+        except BaseException:
+            reply.flush()  # what was used still counts
+            raise
+
+    async def _continuation(self, messages: Sequence[Message], prefix: str) -> dict[str, Any]:
+        """The input fields that leave the model's turn open after `prefix`."""
+        way = self._profile.continues
+        if way is None:
+            raise ConfigError(f"{self._name} starts a new turn after every message, so it cannot continue an answer.")
+        if way == "local template":
+            return {"prompt": await self._template.render(messages, add_generation_prompt=True) + prefix}
+        turns = wire_messages(messages)
+        if way == "server template":
+            body = with_extra({"model": self._model, "messages": turns}, self._extra)
+            return {
+                "prompt": parse(Rendered, await self._endpoint.post("../apply-template", body), self._name).prompt
+                + prefix
+            }
+        return {"messages": [*turns, {"role": "assistant", "content": prefix}], **way}
+
+    async def _slots(self) -> int | None:
+        if route := self._profile.slots_route:
+            with suppress(NotFound):  # a proxy may pass on /v1 alone
+                return parse(Slots, await self._endpoint.get(route), self._name).total_slots
+        return None
