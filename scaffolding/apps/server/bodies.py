@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self, TypeAlias, TypeVar
 
-from pydantic import BaseModel, ConfigDict, FailFast, Field, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import from_json
 
 from scaffolding.apps.server.errors import ApiError, invalid
@@ -14,7 +14,7 @@ MAX_STOPS = 64
 MAX_STOP_LENGTH = 256  # characters
 
 T = TypeVar("T")
-Many: TypeAlias = Annotated[list[T], FailFast()]  # or a long list of wrong items would cost an error each
+Many: TypeAlias = Annotated[list[T], Field(fail_fast=True)]  # or a long list of wrong items would cost an error each
 TokenIds: TypeAlias = Many[Annotated[int, Field(ge=0, lt=2**31)]]
 
 # Features of OpenAI's that we lack, each with the values that ask for nothing. Many clients always send those.
@@ -100,7 +100,7 @@ class _Turn(Body):
     def message(self) -> Message:
         calls = [ToolCall(id=c.id, name=c.function.name, arguments=c.function.arguments) for c in self.tool_calls]
         role = "system" if self.role == "developer" else self.role
-        return Message(role=role, content=self.content, tool_calls=calls, tool_call_id=self.tool_call_id)
+        return Message(role=role, content=self.content, tool_calls=tuple(calls), tool_call_id=self.tool_call_id)
 
 
 class _StreamOptions(Body):
@@ -155,7 +155,7 @@ class GenerationBody(Body):
             raise invalid("prefix_token_ids needs the text of the turn that it continues.", "prefix_token_ids")
         if not (prefix or ids):
             return prompt
-        return Candidate(prompt=prompt, text=prefix, token_ids=ids, tokens=len(ids or ()))
+        return Candidate(prompt=prompt, text=prefix or "", token_ids=tuple(ids) if ids else None, tokens=len(ids or ()))
 
 
 class ChatBody(GenerationBody):
