@@ -4,5 +4,6 @@ from scaffolding.controllers.beam_search import BeamSearch
 from scaffolding.controllers.best_of_n import BestOfN
 from scaffolding.controllers.majority_vote import MajorityVote
 from scaffolding.controllers.sample import Sample
+from scaffolding.controllers.trtllm_adapter import TensorRTLLMController
 
-__all__ = ["BeamSearch", "BestOfN", "MajorityVote", "Sample"]
+__all__ = ["BeamSearch", "BestOfN", "MajorityVote", "Sample", "TensorRTLLMController"]
