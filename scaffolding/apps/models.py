@@ -12,7 +12,7 @@ from scaffolding.worker import Worker
 
 _APPLIES_TO = {
     "device": "a Hugging Face model id or a folder",
-    "dtype": "a Hugging Face model id or a folder",
+    "dtype": "a Hugging Face model id, a folder or trtllm:MODEL",
     "model": "a --worker that is an http(s) URL",
     "profile": "a --worker that is an http(s) URL",
     "reward_model": "a --reward that is an http(s) URL",
@@ -45,6 +45,10 @@ def connect_models(specs: Sequence[str], reward: str | None, flags: Mapping[str,
     return Models([_generator(spec, flags) for spec in specs], scorer)
 
 
+def is_embedded(spec: str) -> bool:
+    return _form(spec) == "embedded"
+
+
 def _generator(spec: str, flags: Mapping[str, Any]) -> Worker:
     if _form(spec) != "file":
         return _connect(spec, flags, reward=False)
@@ -66,7 +70,7 @@ def _connect(spec: str, flags: Mapping[str, Any], *, reward: bool) -> Worker:
     names = _options(spec, reward=reward)
     options = {option: flags[flag] for flag, option in names.items() if flags.get(flag) is not None}
     worker = workers.connect(spec, reward=True, **options) if reward else workers.connect(spec, **options)
-    if _form(spec) == "embedded":  # it knows already, so spare the user the wait for its weights
+    if is_embedded(spec):  # it knows already, so spare the user the wait for its weights
         _check_role(worker, reward=reward)
     return worker
 
@@ -76,6 +80,8 @@ def _options(spec: str, *, reward: bool) -> dict[str, str]:
     match _form(spec):
         case "embedded":
             return {"device": "device", "dtype": "dtype"}
+        case "trtllm":
+            return {"dtype": "dtype"}
         case "http" | "https":
             return {"reward_model": "model"} if reward else {"model": "model", "profile": "profile"}
     return {}

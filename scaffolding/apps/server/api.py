@@ -86,7 +86,7 @@ class Api:
     def _authorize(self, request: web.Request) -> None:
         if key := self._settings.api_key:
             scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not hmac.compare_digest(given.encode(errors="replace"), key.encode()):
+            if not (scheme.lower() == "bearer" and given.isascii() and hmac.compare_digest(given, key)):
                 raise ApiError(401, "invalid_api_key", "Send the server's key as 'Authorization: Bearer KEY'.")
         elif "Origin" in request.headers:  # any web page can make its visitor's browser post to loopback
             raise ApiError(403, "browser_request", "A server without an API key does not answer web pages.")

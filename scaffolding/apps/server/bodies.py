@@ -10,6 +10,7 @@ from scaffolding.candidate import Candidate
 from scaffolding.prompt import Message, Prompt, ToolCall, as_prompt
 from scaffolding.sampling import Sampling
 
+MAX_MESSAGES = 4096
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 256  # characters
 
@@ -117,14 +118,15 @@ class GenerationBody(Body):
     stream_options: _StreamOptions = _StreamOptions()
     user: str | None = None  # names the end user, and asks for nothing
 
+    # `Sampling` checks the rest. These bounds lie past any use, and keep a model's arithmetic from overflowing.
     max_tokens: int | None = None
-    temperature: float | None = None
+    temperature: float | None = Field(default=None, le=100)
     top_p: float | None = None
     top_k: int | None = Field(default=None, lt=2**31)
     min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
+    presence_penalty: float | None = Field(default=None, ge=-100, le=100)
+    frequency_penalty: float | None = Field(default=None, ge=-100, le=100)
+    repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
     ignore_eos: bool | None = None
     stop: Many[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]] = Field(default=[], max_length=MAX_STOPS)
 
@@ -159,7 +161,7 @@ class GenerationBody(Body):
 
 
 class ChatBody(GenerationBody):
-    messages: Many[_Turn] = Field(min_length=1)
+    messages: Many[_Turn] = Field(min_length=1, max_length=MAX_MESSAGES)
     max_completion_tokens: int | None = Field(default=None, ge=1)
     logprobs: bool = False
     top_logprobs: int = 0
@@ -211,7 +213,7 @@ class CompletionBody(GenerationBody):
 
 
 class ScoreBody(Body):
-    messages: Many[_Turn] | None = None
+    messages: Many[_Turn] | None = Field(default=None, max_length=MAX_MESSAGES)
     prompt: str | TokenIds | None = None
     text: str
     model: str | None = None

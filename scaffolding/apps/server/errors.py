@@ -19,7 +19,7 @@ from scaffolding.errors import (
 )
 
 # Workers raise `PromptError` for every input that they refuse, so only its words tell an overflow from the rest.
-_OVERFLOW = re.compile(r"context|too long|has \d+ tokens|maximum length|max_(seq|input)_len", re.IGNORECASE)
+_OVERFLOW = re.compile(r"context|too long|has \d+ tokens|prompt length|max-model-len", re.IGNORECASE)
 
 
 class ApiError(Exception):

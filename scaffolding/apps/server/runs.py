@@ -97,8 +97,11 @@ async def _sample(ctx: Context, job: Job, index: int, send: Send) -> Candidate:
                 last = delta  # sent only once the generation is known not to have failed
             elif not (piece := cut(delta)).empty:
                 send(piece)
+    candidate = stream.candidate
+    if last.token_ids is None and candidate.token_ids is not None:  # null would say that the worker gives none
+        last = last.model_copy(update={"token_ids": ()})
     send(cut(last))
-    return stream.candidate
+    return candidate
 
 
 def _pieces(job: Job, index: int) -> Callable[[Delta], Piece]:
