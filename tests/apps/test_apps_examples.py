@@ -3,9 +3,11 @@
 import ast
 import re
 import runpy
+import subprocess
 import sys
 from importlib import import_module
 
+import openai
 import pytest
 
 from support import ROOT, SMOL
@@ -29,7 +31,7 @@ def run(monkeypatch, capsys):
 def test_an_example_has_help_a_test_and_only_public_names(name, run, capsys):
     with pytest.raises(SystemExit, match="0"):
         run(name, "--help")
-    assert "--seed" in capsys.readouterr().out
+    assert ("--port" if name == "deploy" else "--seed") in capsys.readouterr().out
     assert f"test_{name}" in globals()
     for node in ast.walk(ast.parse((ROOT / "examples" / f"{name}.py").read_text())):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("scaffolding"):
@@ -70,3 +72,52 @@ def test_own_controller(run):
 def test_own_worker(run):
     single, vote = map(int, re.findall(r"(\d+) of 100 right", run("own_worker")))
     assert 35 < single < 65 < vote
+
+
+@pytest.fixture(scope="module")
+def deployment():
+    command = [sys.executable, ROOT / "examples/deploy.py", "--worker", SMOL, "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            yield server.stdout.readline().split()[-1]
+        finally:
+            server.terminate()
+    assert server.returncode == 0
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of the completions route
+def test_deploy(deployment):
+    """The official client against a real model, streamed and not."""
+    client = openai.OpenAI(base_url=deployment, api_key="none", max_retries=0)
+    assert [model.id for model in client.models.list()] == ["plain", "careful", "thrifty"]
+    ask = {"messages": [{"role": "user", "content": "Write a story about the sea."}], "max_tokens": 10}
+    greedy = ask | {"model": "plain", "temperature": 0}
+
+    whole = client.chat.completions.create(**greedy, logprobs=True, top_logprobs=2)
+    text, tokens = whole.choices[0].message.content, whole.choices[0].logprobs.content
+    assert (whole.usage.completion_tokens, whole.choices[0].finish_reason) == (10, "length")
+    assert b"".join(bytes(token.bytes) for token in tokens).decode() == text
+    assert all(token.logprob == pytest.approx(token.top_logprobs[0].logprob, abs=1e-4) for token in tokens)
+
+    *chunks, last = client.chat.completions.create(**greedy, stream=True, stream_options={"include_usage": True})
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == text
+    assert len(chunks) > 5
+    assert last.usage.prompt_tokens_details.cached_tokens > last.usage.prompt_tokens / 2
+
+    stop = text[len(text) // 2 :][:9]
+    chunks = list(client.chat.completions.create(**greedy, stream=True, stop=stop))
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == text[: text.index(stop)]
+    assert chunks[-1].choices[0].stop_reason == stop
+
+    assert client.chat.completions.create(model="thrifty", **ask).choices[0].tally["samples"] in (2, 8)
+    with pytest.raises(openai.BadRequestError) as refusal:
+        client.completions.create(model="plain", prompt="word " * 10_000, stream=True)
+    assert refusal.value.code == "context_length_exceeded"
+
+
+def test_query(run, deployment):
+    _, there, here, reuse = run("query", EASY, "--url", deployment, "-n", "4", "--max-tokens", "24").splitlines()
+    assert 1 <= sum(ast.literal_eval(there.removeprefix("Votes on the server: ")).values()) <= 8
+    assert len(ast.literal_eval(here.removeprefix("Votes here: "))) == 4
+    reused, total = map(int, re.findall(r"\d+", reuse))
+    assert reused > total / 2
