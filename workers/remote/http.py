@@ -3,17 +3,15 @@
 import asyncio
 import math
 import re
-from base64 import b64encode
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from ipaddress import ip_address
 from typing import Any, TypeVar
-from urllib.request import getproxies, proxy_bypass
 
 from pydantic_core import from_json, to_json
 
 from scaffolding.errors import ConfigError, PromptError, ScaffoldingError, WorkerError, WorkerUnavailable
 from scaffolding.extras import needs_extra
+from scaffolding.workers.remote.connections import Connections, Response, basic_credentials
 from scaffolding.workers.remote.faults import error_class, message_of, retry_after
 from scaffolding.workers.remote.sse import EventParser
 
@@ -26,8 +24,9 @@ T = TypeVar("T")
 TIMEOUT = 600.0  # seconds, by default, for a whole reply or for the next event of a stream
 MAX_REPLY_BYTES = 128 * 2**20  # a reply, or one event; 32,000 tokens with 20 alternatives each take about 60 MB
 _MAX_ERROR_BYTES = 2**16
-_CONNECT_SECONDS = 10.0
 _TRAILING_SECONDS = 0.25
+_HEADER_NAME = re.compile(r"[A-Za-z0-9_-]+")
+_FRAMING = {"connection", "content-length", "transfer-encoding"}
 _USERINFO = re.compile(r"(?<=://)[^/\s]*@")
 
 
@@ -56,22 +55,17 @@ class Endpoint:
         self._timeout = timeout
         self._headers = _headers(given, api_key, headers or {})
         self._secrets = _secrets(given, api_key, self._headers)
-        self._urls: dict[str, URL] = {}
-        self._session: aiohttp.ClientSession | None = None
+        self._heads: dict[tuple[str, str], bytes] = {}
+        self._connections: Connections | None = None
 
     async def open(self) -> None:
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),  # the scheduler holds the limit
-            headers={"Content-Type": "application/json", **self._headers},
-            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            proxy=_proxy(self.url),
-        )
+        self._connections = Connections(self.url, self._headers)
+        self._heads.clear()
 
     async def close(self) -> None:
-        session, self._session = self._session, None
-        if session:
-            await session.close()
+        connections, self._connections = self._connections, None
+        if connections:
+            await connections.close()
 
     async def get(self, path: str) -> Any:
         """The JSON of the reply, or None if it is empty."""
@@ -83,20 +77,19 @@ class Endpoint:
     async def stream(self, path: str, body: Mapping[str, Any], take: Callable[[Any], bool]) -> None:
         """Pass the JSON of each server-sent event to `take`. When that returns True, hang up."""
 
-        async def read(response: aiohttp.ClientResponse, deadline: asyncio.Timeout) -> None:
-            if response.content_type == "application/json":  # the server does not stream
+        async def read(response: Response, deadline: asyncio.Timeout) -> None:
+            if response.headers.get("Content-Type", "").startswith("application/json"):  # the server does not stream
                 take(await self._json(response, deadline))
                 return
             parser, loop = EventParser(), asyncio.get_running_loop()
             while True:
-                data = await response.content.readany()
+                data = await response.body.readany()
                 events = parser.feed(data or b"\n\n")  # the last event may lack its blank line
                 for event in events:
                     if event == b"[DONE]":
                         await _await_end(response)
                         return
                     if take(self._decoded(event)):
-                        response.close()
                         return
                 if not data:
                     return
@@ -120,43 +113,40 @@ class Endpoint:
         method: str,
         path: str,
         body: Mapping[str, Any] | None,
-        read: Callable[[aiohttp.ClientResponse, asyncio.Timeout], Awaitable[T]],
+        read: Callable[[Response, asyncio.Timeout], Awaitable[T]],
     ) -> T:
-        if self._session is None:
+        if (connections := self._connections) is None:
             raise ConfigError(f"The worker for {self.name} is not started: use it in a Scaffold, or in async with.")
         try:
-            data = None if body is None else to_json(body)
+            data = b"" if body is None else to_json(body)
         except ValueError:
             raise PromptError("The prompt is not valid Unicode: it holds half of a surrogate pair.") from None
-        headers = None if self.keep_alive else {"Connection": "close"}
+        if (head := self._heads.get((method, path))) is None:
+            head = self._heads[method, path] = connections.head(method, self._resolve(path))
         try:
-            async with (
-                asyncio.timeout(self._timeout) as deadline,
-                self._session.request(
-                    method, self._resolve(path), data=data, headers=headers, allow_redirects=False
-                ) as response,
-            ):
-                if response.status >= 300:
-                    raise await self._refusal(response)
-                return await read(response, deadline)
-        # aiohttp's errors hold the request's headers and URL, so they are not kept as causes.
+            async with asyncio.timeout(self._timeout) as deadline:
+                response = await connections.send(head, data, keep_alive=self.keep_alive)
+                try:
+                    if response.status >= 300:
+                        raise await self._refusal(response)
+                    return await read(response, deadline)
+                finally:
+                    response.release()
+        # aiohttp's errors may hold a proxy's password or the server's echo of a key, so they are not kept as causes.
         except aiohttp.ClientSSLError as error:
             raise ConfigError(f"{self.name} has no secure connection to offer: {self.quote(error)}") from None
-        except aiohttp.ClientError as error:
-            raise WorkerUnavailable(f"The connection to {self.name} failed: {self.quote(error)}") from None
-        except TimeoutError:
-            advice = "check the server, or raise timeout"
-            raise WorkerUnavailable(f"{self.name} did not answer in {self._timeout:g} s: {advice}.") from None
+        except (aiohttp.ClientError, OSError) as error:
+            if deadline.expired():
+                problem = f"{self.name} did not answer in {self._timeout:g} s: check the server, or raise timeout."
+            else:
+                problem = f"The connection to {self.name} failed: {self.quote(error) or type(error).__name__}"
+            raise WorkerUnavailable(problem) from None
 
     def _resolve(self, path: str) -> URL:
-        if path not in self._urls:
-            base = self.name.removesuffix("/v1") if path.startswith("../") else self.name
-            self._urls[path] = (URL(base, encoded=True) / path.removeprefix("../")).with_query(self._query)
-        return self._urls[path]
+        base = self.name.removesuffix("/v1") if path.startswith("../") else self.name
+        return (URL(base, encoded=True) / path.removeprefix("../")).with_query(self._query)
 
-    async def _json(self, response: aiohttp.ClientResponse, _: asyncio.Timeout) -> Any:
-        if (response.content_length or 0) > MAX_REPLY_BYTES:
-            raise self._too_large()
+    async def _json(self, response: Response, _: asyncio.Timeout) -> Any:
         data = await _read(response, MAX_REPLY_BYTES)
         if len(data) > MAX_REPLY_BYTES:
             raise self._too_large()
@@ -172,7 +162,7 @@ class Endpoint:
             raise error_class(None, reply)(f"{self.name} reported an error: {self.quote(message_of(reply))}")
         return reply
 
-    async def _refusal(self, response: aiohttp.ClientResponse) -> ScaffoldingError:
+    async def _refusal(self, response: Response) -> ScaffoldingError:
         status, heading = response.status, f"{self.name} answered {response.status}"
         if status < 400:
             target = self.quote(response.headers.get("Location", "").partition("?")[0])
@@ -182,7 +172,7 @@ class Endpoint:
             reply = from_json(data)
         except ValueError:
             reply = data.decode(errors="replace")
-        message = f"{heading}: {self.quote(message_of(reply) or response.reason)}"
+        message = f"{heading}: {self.quote(message_of(reply) or 'no reason given')}"
         if status in (401, 403):
             message += " (pass api_key, or set SCAFFOLDING_API_KEY)"
         kind = error_class(status, reply)
@@ -213,13 +203,15 @@ def _headers(url: URL, api_key: str | None, extra: Mapping[str, str]) -> dict[st
         raise ConfigError("Give either api_key or a user and password in the URL: they share one header.")
     headers = {}
     if url.user or url.password:
-        headers["Authorization"] = "Basic " + b64encode(f"{url.user or ''}:{url.password or ''}".encode()).decode()
+        headers["Authorization"] = basic_credentials(url)
     elif api_key:
         headers["Authorization"] = f"Bearer {api_key.strip()}"
     headers.update(extra)
     for name, value in headers.items():
-        if not all(isinstance(text, str) and text.isascii() and text.isprintable() for text in (name, value)):
-            what = "The API key" if name == "Authorization" else f"The header {name!r:.40}"
+        if not (isinstance(name, str) and _HEADER_NAME.fullmatch(name)) or name.lower() in _FRAMING:
+            raise ConfigError("A header's name is letters, digits and hyphens, and not one that frames the request.")
+        if not (isinstance(value, str) and value.isascii() and value.isprintable()):
+            what = "The API key" if name == "Authorization" else f"The header {name}"
             raise ConfigError(f"{what} must be one line of ASCII text.")
     return headers
 
@@ -232,32 +224,23 @@ def _secrets(url: URL, api_key: str | None, headers: Mapping[str, str]) -> list[
         *url.query.values(),
         url.user or "",
     ]
-    # A short value, such as version=1, is no secret, and blanking it would garble every message.
-    secrets = {(api_key or "").strip(), url.password or "", *(value for value in possible if len(value) >= 8)}
-    return sorted(secrets - {""}, key=len, reverse=True)
+    # A short value, such as version=1 or the placeholder key "x", is no secret, and blanking it would garble messages.
+    secrets = {value for value in possible if len(value) >= 8}
+    secrets |= {value for value in ((api_key or "").strip(), url.password or "") if len(value) >= 4}
+    return sorted(secrets, key=len, reverse=True)
 
 
-def _proxy(url: URL) -> str | None:
-    """The environment's proxy, looked up once: aiohttp's `trust_env` does so on a thread for every request."""
-    host = url.host or ""
-    try:
-        local = ip_address(host).is_loopback
-    except ValueError:
-        local = host == "localhost"
-    return None if local or proxy_bypass(host) else getproxies().get(url.scheme)
-
-
-async def _await_end(response: aiohttp.ClientResponse) -> None:
+async def _await_end(response: Response) -> None:
     """A connection is used again only if its body was read to the end, which may trail the last event."""
     with suppress(TimeoutError, aiohttp.ClientError):
         async with asyncio.timeout(_TRAILING_SECONDS):
-            await response.content.readany()
+            await response.body.readany()
 
 
-async def _read(response: aiohttp.ClientResponse, limit: int) -> bytes:
+async def _read(response: Response, limit: int) -> bytes:
     """The body, or a little more than `limit` bytes of it."""
     pieces, size = [], 0
-    while size <= limit and (piece := await response.content.readany()):
-        pieces.append(piece)
-        size += len(piece)
+    while size <= limit and not response.body.at_eof():
+        pieces.append(await response.body.readany())
+        size += len(pieces[-1])
     return b"".join(pieces)

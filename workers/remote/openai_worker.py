@@ -80,7 +80,7 @@ class OpenAIWorker(Worker):
         shown = endpoint.quote(served.model)
         self._name = f"{shown} at {endpoint.name} ({served.profile})"
         self._model, self._profile, endpoint.keep_alive = served.model, profile, profile.keep_alive
-        self._template = LocalTemplate(self._tokenizer or shown, f"{self._name} continues only raw text")
+        self._template = LocalTemplate(self._tokenizer or served.model, f"{self._name} continues only raw text")
         self._watch = SamenessWatch(self._name)
         self.capabilities = Capabilities(generate=True, continuation=continuation, sampling=sampling)
         self.capacity = self._capacity or served.capacity or await self._slots() or profile.capacity

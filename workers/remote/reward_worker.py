@@ -134,7 +134,7 @@ class RemoteRewardWorker(Worker):
         shown = endpoint.quote(served.model)
         self._name = f"{'the reward' if served.offer else shown} at {endpoint.name} ({served.profile})"
         self._model, self._profile = served.model, served.profile
-        self._template = LocalTemplate(self._tokenizer or shown, f"{self._name} scores only raw text")
+        self._template = LocalTemplate(self._tokenizer or served.model, f"{self._name} scores only raw text")
         self.capacity = self._capacity or served.capacity or PROFILES[served.profile].capacity
 
     async def close(self) -> None:

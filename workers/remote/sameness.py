@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass, field
 
 from scaffolding.prompt import Prompt
+from scaffolding.sampling import Sampling
 from scaffolding.tasks import GenerateTask
 
 log = logging.getLogger("scaffolding")
@@ -24,7 +25,7 @@ class SamenessWatch:
 
     def __init__(self, worker: str) -> None:
         self._worker = worker
-        self._prompts: dict[Prompt, Siblings] = {}
+        self._prompts: dict[tuple[Prompt, Sampling], Siblings] = {}
         self._retired = False
 
     def launched(self, task: GenerateTask) -> Siblings | None:
@@ -34,10 +35,10 @@ class SamenessWatch:
             return None
         if sampling.temperature == 0 or sampling.top_k == 1:
             return None
-        if (siblings := self._prompts.get(task.prompt)) is None:
+        if (siblings := self._prompts.get((task.prompt, sampling))) is None:
             if len(self._prompts) >= _REMEMBERED:
                 del self._prompts[next(iter(self._prompts))]
-            siblings = self._prompts[task.prompt] = Siblings()
+            siblings = self._prompts[task.prompt, sampling] = Siblings()
         siblings.pending += 1
         return siblings
 
