@@ -100,7 +100,7 @@ def main() -> None:
         report[clock] = {
             "aiohttp_samples_per_second": round(statistics.median(theirs[index] for theirs, _ in rounds)),
             "scaffolding_samples_per_second": round(statistics.median(ours[index] for _, ours in rounds)),
-            "ratio": round(statistics.median(ratios), 2),
+            "ratio": round(statistics.median(ratios), 3),
             "ratio_range": [round(min(ratios), 2), round(max(ratios), 2)],
         }
     print(json.dumps(report, indent=2))
