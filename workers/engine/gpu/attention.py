@@ -5,7 +5,7 @@ for all of them. The second runs once for each decoding sequence and key head. I
 and merges in the tiles' partial results by their log-sum-exp. Both take their work from device memory, so one CUDA
 graph serves any tree.
 
-A block's rows are (token, query head) pairs of one key head. Scores are in base 2.
+A program serves one key head, and its rows are (token, query head) pairs. Scores are in base 2.
 """
 
 import math
@@ -48,35 +48,32 @@ class Attention:
             (max_batch, layout.MAX_PARTS, shape.heads, shape.head_dim), dtype=dtype, device=device
         )
         self._sums = torch.empty(self._partials.shape[:3], dtype=torch.float32, device=device)
-        self._tile_rows = max(64, triton.next_power_of_2(shape.group))
-        self.tile_tokens = self._tile_rows // shape.group
 
         gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
-        self.wanted_tiles = max(1, 2 * (gpu.multi_processor_count if gpu else 4) // shape.kv_heads)
-        # Keys and values are staged through shared memory, of which only data-centre GPUs have plenty.
-        self._keys_per_block = max(16, min(64, 16384 // (shape.head_dim * dtype.itemsize)))
-        self._stages = 3 if gpu and gpu.shared_memory_per_multiprocessor > 160_000 else 2
+        # The fastest of a sweep on an H200. Keys and values are staged through shared memory, of which other GPUs have
+        # less. A tile needs five stages for three buffers, since the slots are loaded a stage or two ahead of the keys.
+        keys = max(16, min(64, 16384 // (shape.head_dim * dtype.itemsize)))
+        shared_memory = gpu.shared_memory_per_multiprocessor if gpu else 0
+        stages = 5 if shared_memory > 200_000 else 3 if shared_memory > 160_000 else 2
+        own_rows = max(16, triton.next_power_of_2(shape.group))
+        self._tile_launch = {"M": 64, "N": keys, "num_warps": 4, "num_stages": stages}
+        self._own_launch = {"M": own_rows, "N": keys, "num_warps": 2, "num_stages": min(3, stages)}
+        wave = 2 * (gpu.multi_processor_count if gpu else 4) // shape.kv_heads
+        self.tiling = layout.Tiling(shape.group, self._tile_launch["M"], max(1, wave))
 
     def __call__(self, qkv: Tensor, layer: int, work: Work) -> Tensor:
         shape, memory, tokens = self._shape, self._memory, len(qkv)
         out = qkv.new_empty(tokens, shape.heads * shape.head_dim)
         tensors = (qkv, memory.keys[layer], memory.values[layer], memory.table, work.rows, work.positions)
         results = (out, self._partials, self._sums)
-        constants = {
-            "SCALE": math.log2(math.e) / math.sqrt(shape.head_dim),
-            "CONTEXT": memory.table.shape[1],
-            "H": shape.heads,
-            "KV": shape.kv_heads,
-            "D": shape.head_dim,
-            "N": self._keys_per_block,
-            "num_stages": self._stages,
-        }
-        programs = max(self.wanted_tiles, triton.cdiv(tokens, self.tile_tokens))
-        _attend_tiles[(programs, shape.kv_heads)](
-            *tensors, work.tiles, work.tile_count, *results, M=self._tile_rows, **constants
+        scale = math.log2(math.e) / math.sqrt(shape.head_dim)
+        constants = (scale, memory.table.shape[1], shape.heads, shape.kv_heads, shape.head_dim)
+        programs = max(self.tiling.wave, 2 * triton.cdiv(tokens * shape.group, self.tiling.queries))
+        _attend_tiles[(programs * shape.kv_heads,)](
+            *tensors, work.tiles, work.tile_count, *results, *constants, **self._tile_launch
         )
-        _attend_own[(min(tokens, self._max_batch), shape.kv_heads)](
-            *tensors, work.own_start, work.parts, *results, M=max(16, triton.next_power_of_2(shape.group)), **constants
+        _attend_own[(min(tokens, self._max_batch) * shape.kv_heads,)](
+            *tensors, work.own_start, work.parts, *results, *constants, **self._own_launch
         )
         return out
 
@@ -93,17 +90,16 @@ def _scan(
     top = tl.full([M], _HIDDEN, tl.float32)
     total = tl.zeros([M], tl.float32)
     acc = tl.zeros([M, D], tl.float32)
-    d = tl.program_id(1) * D + tl.arange(0, D)
+    d = tl.program_id(0) % KV * D + tl.arange(0, D)
     for at in range(start, stop, N):
         position = at + tl.arange(0, N)
-        real = position < stop
-        where = tl.load(slots + position, real, other=0).to(tl.int64)[:, None] * (KV * D) + d[None, :]
-        k = tl.load(keys + where, real[:, None], other=0.0)
-        v = tl.load(values + where, real[:, None], other=0.0)
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * SCALE
-        scores = tl.where(position[None, :] <= last[:, None], scores, _HIDDEN)
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        slot = tl.load(slots + tl.minimum(position, stop - 1))  # past the end, read the last again and hide it below
+        where = slot.to(tl.int64)[:, None] * (KV * D) + d[None, :]
+        k, v = tl.load(keys + where), tl.load(values + where)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        scores = tl.where(tl.arange(0, N)[None, :] <= (last - at)[:, None], scores, _HIDDEN)
+        new_top = tl.maximum(top, tl.max(scores, 1) * SCALE)
+        weights, fade = tl.exp2(scores * SCALE - new_top[:, None]), tl.exp2(top - new_top)
         acc = tl.dot(weights.to(v.dtype), v, acc * fade[:, None], input_precision="ieee")
         top, total = new_top, total * fade + tl.sum(weights, 1)
     return top, total, acc
@@ -118,15 +114,14 @@ def _attend_tiles(
 ) -> None:  # fmt: skip
     G: tl.constexpr = H // KV
     m, d = tl.arange(0, M), tl.arange(0, D)[None, :]
-    head = tl.program_id(1) * G + m % G
-    for index in range(tl.program_id(0), tl.load(tile_count), tl.num_programs(0)):
+    for index in range(tl.program_id(0) // KV, tl.load(tile_count), tl.num_programs(0) // KV):
         tile = tiles + index * _FIELDS
         first, size, start, stop = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
         part = tl.load(tile + 4)
-        token, live = first + m // G, m < size * G
+        token, head, live = (first + m) // G, tl.program_id(0) % KV * G + (first + m) % G, m < size
         q = tl.load(qkv + (token * (H + 2 * KV) + head)[:, None] * D + d, live[:, None], other=0.0)
-        last = tl.minimum(tl.load(positions + token, live, other=0), stop - 1)
-        slots = table + tl.load(rows + first).to(tl.int64) * CONTEXT
+        last = tl.minimum(tl.load(positions + token, live, other=start), stop - 1)
+        slots = table + tl.load(rows + first // G).to(tl.int64) * CONTEXT
         top, total, acc = _scan(q, keys, values, slots, start, stop, last, SCALE, KV, D, M, N)
         result = (acc / total[:, None]).to(q.dtype)
         if part == _WHOLE:
@@ -145,12 +140,12 @@ def _attend_own(
     M: tl.constexpr, N: tl.constexpr,
 ) -> None:  # fmt: skip
     G: tl.constexpr = H // KV
-    token = tl.program_id(0)
+    token = tl.program_id(0) // KV
     start, position, part_count = tl.load(own_start + token), tl.load(positions + token), tl.load(parts + token)
     slots = table + tl.load(rows + token).to(tl.int64) * CONTEXT
     if start >= 0:
         m, d = tl.arange(0, M), tl.arange(0, D)[None, :]
-        head, live = tl.program_id(1) * G + m, m < G
+        head, live = tl.program_id(0) % KV * G + m, m < G
         q = tl.load(qkv + (token * (H + 2 * KV) + head)[:, None] * D + d, live[:, None], other=0.0)
         last = tl.zeros([M], tl.int32) + position
         top, total, acc = _scan(q, keys, values, slots, start, position + 1, last, SCALE, KV, D, M, N)

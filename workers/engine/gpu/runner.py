@@ -28,7 +28,7 @@ class TritonRunner(Runner):
         super().__init__(decoder, sizes)
         self._attention = Attention(self.shape, self.memory, sizes.max_batch)
         self._padded_sizes = _padded_sizes(sizes.max_batch + sizes.prefill_tokens)
-        most_tiles = sizes.max_batch * MAX_PARTS + sizes.prefill_tokens
+        most_tiles = (sizes.max_batch * MAX_PARTS + sizes.prefill_tokens) * len(self._attention.tiling.cut(0, 1))
         # Every graph reads its inputs from the start of this one buffer.
         length = _tiles_offset(self._padded_sizes[-1]) + most_tiles * FIELDS
         self._inputs = torch.zeros(length, dtype=torch.int32, device=self.device)
@@ -44,9 +44,7 @@ class TritonRunner(Runner):
     def forward(self, step: Step) -> tuple[Tensor, Tensor]:
         size = self._padded_sizes[bisect.bisect_left(self._padded_sizes, len(step.tokens))]
         plan = self._decode_plan(step)
-        tiles = (
-            np.concatenate([plan_prefill(step, self._attention.tile_tokens), plan.tiles]) if step.chunks else plan.tiles
-        )
+        tiles = np.concatenate([plan_prefill(step, self._attention.tiling), plan.tiles]) if step.chunks else plan.tiles
         self._write(size, tiles, step.tokens, step.rows, step.positions, step.slots, plan.own_start, plan.parts)
         if not self.graphs:
             return self._run(size), self._work[size].positions
@@ -63,8 +61,7 @@ class TritonRunner(Runner):
     def _decode_plan(self, step: Step) -> DecodePlan:
         self._plan_age += 1
         if self._plan is None or self._plan.batch is not step.batch or self._plan_age > _REPLAN_STEPS:
-            positions, attention = step.positions[: len(step.batch.sequences)], self._attention
-            self._plan = plan_decode(step.batch, positions, attention.tile_tokens, attention.wanted_tiles)
+            self._plan = plan_decode(step.batch, step.positions[: len(step.batch.sequences)], self._attention.tiling)
             self._plan_age = 0
         return self._plan
 

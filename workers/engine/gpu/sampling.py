@@ -35,7 +35,7 @@ def _blocks(logits: Tensor) -> dict[str, int]:
         "V": vocab,
         "BLOCK": block,
         "BLOCKS": max(2, triton.next_power_of_2(triton.cdiv(vocab, block))),
-        "num_warps": 16,
+        "num_warps": 8,
     }
 
 

@@ -1,10 +1,11 @@
 """Cuts a step's attention into tiles of about equal work. NumPy only.
 
-A tile is a few neighbouring tokens of the step against one range of positions, and has five fields: first token, number
-of tokens, start, stop, and which of its tokens' partial results it writes.
+The queries of one key head are numbered token by token, `group` of them to a token. A tile is a run of those against
+one range of positions. Its fields are: first query, number of queries, start, stop, and the partial result it writes.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,10 +14,21 @@ from scaffolding.workers.engine.sharing import MAX_LEVELS
 from scaffolding.workers.engine.step import Batch, Shared, Step
 
 FIELDS = 5
-WHOLE = -1  # as a part: the tile sees all that its tokens attend to, and writes their output itself
+WHOLE = -1  # as a part: the tile sees all that its queries attend to, and writes their output itself
 MAX_PARTS = 24  # partial results for one sequence
 _GRAIN = 64  # positions; a piece of a range is a multiple of this
 _MIN_PIECE = 128
+
+
+class Tiling(NamedTuple):
+    group: int  # queries for each token
+    queries: int  # in a tile, at most
+    wave: int  # tiles that the GPU runs at once
+
+    def cut(self, first: int, size: int) -> list[tuple[int, int]]:
+        """`size` tokens from `first`, as runs of queries."""
+        start, stop = first * self.group, (first + size) * self.group
+        return [(at, min(self.queries, stop - at)) for at in range(start, stop, self.queries)]
 
 
 @dataclass(frozen=True)
@@ -29,43 +41,45 @@ class DecodePlan:
     parts: Ints  # [B]: how many tiles cover the sequence
 
 
-def plan_decode(batch: Batch, positions: Ints, tile_tokens: int, wanted_tiles: int) -> DecodePlan:
-    """Long ranges are cut into pieces until there are about `wanted_tiles`, so that a small batch fills the GPU too."""
-    own_start, parts = batch.own_start.copy(), np.zeros(len(positions), np.int32)
-    levels = np.zeros(len(positions), np.int32)
+def plan_decode(batch: Batch, positions: Ints, tiling: Tiling) -> DecodePlan:
+    """Long ranges are cut into pieces, so that the tiles fill one wave and do not spill into a second."""
+    own_start = batch.own_start.copy()
     own = positions - own_start
     # One program reads a sequence's own tokens, so a sequence far above its fair share would hold up the rest.
-    outliers = np.flatnonzero(own > 2 * max(2 * _MIN_PIECE, own.sum() // wanted_tiles)).tolist()
+    outliers = np.flatnonzero(own > 2 * max(2 * _MIN_PIECE, own.sum() // tiling.wave)).tolist()
     spans = [*batch.shared, *(Shared(index, 1, int(own_start[index]), int(positions[index])) for index in outliers)]
     own_start[outliers] = positions[outliers]
 
-    work = sum(_ceil(span.size, tile_tokens) * (span.stop - span.start) for span in spans)
-    tiles = []
-    for first, size, start, stop in spans:
-        part = int(parts[first])  # the same for the whole span, since spans nest
-        allowed = MAX_PARTS - part - (MAX_LEVELS - int(levels[first]))  # each level below may need one
-        pieces = min(_ceil(stop - start, max(_MIN_PIECE, work // wanted_tiles)), allowed)
+    runs = [tiling.cut(span.first, span.size) for span in spans]
+    work = sum(len(queries) * (span.stop - span.start) for span, queries in zip(spans, runs, strict=True))
+    shortest = max(_MIN_PIECE, work // tiling.wave)
+    parts, levels, tiles = [0] * len(positions), [0] * len(positions), []
+    for (first, size, start, stop), queries in zip(spans, runs, strict=True):
+        part, level = parts[first], levels[first]  # the same for the whole span, since spans nest
+        allowed = MAX_PARTS - part - (MAX_LEVELS - level)  # each level below may need one
+        pieces = max(1, min((stop - start + _GRAIN // 2) // shortest, allowed))
         length = _ceil(_ceil(stop - start, pieces), _GRAIN) * _GRAIN
-        starts = range(start, stop, length)
-        tiles += [
-            (token, min(tile_tokens, first + size - token), at, min(at + length, stop), part + piece)
-            for piece, at in enumerate(starts)
-            for token in range(first, first + size, tile_tokens)
-        ]
-        parts[first : first + size] += len(starts)
-        levels[first : first + size] += 1
-    return DecodePlan(batch, np.array(tiles, np.int32).reshape(-1, FIELDS), own_start, parts)
+        for at in range(start, stop, length):
+            tiles += [(*run, at, min(at + length, stop), part) for run in queries]
+            part += 1
+        parts[first : first + size], levels[first : first + size] = [part] * size, [level + 1] * size
+    return DecodePlan(batch, _longest_first(tiles), own_start, np.array(parts, np.int32))
 
 
-def plan_prefill(step: Step, tile_tokens: int) -> Ints:
-    """The longest tiles come first, so that the last to start are quick."""
+def plan_prefill(step: Step, tiling: Tiling) -> Ints:
     tiles = []
     for first, size in step.chunks:
         offset = int(step.positions[first]) - first
-        for token in range(first, first + size, tile_tokens):
-            end = min(token + tile_tokens, first + size)
-            tiles.append((token, end - token, 0, offset + end, WHOLE))
-    return np.array(sorted(tiles, key=lambda tile: -tile[3]), np.int32).reshape(-1, FIELDS)
+        tiles += [
+            (at, count, 0, offset + _ceil(at + count, tiling.group), WHOLE) for at, count in tiling.cut(first, size)
+        ]
+    return _longest_first(tiles)
+
+
+def _longest_first(tiles: list[tuple[int, int, int, int, int]]) -> Ints:
+    """So that the last to start are quick."""
+    array = np.array(tiles, np.int32).reshape(-1, FIELDS)
+    return array[np.argsort(array[:, 2] - array[:, 3], kind="stable")]
 
 
 def _ceil(a: int, b: int) -> int:
