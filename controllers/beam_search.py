@@ -69,16 +69,22 @@ class BeamSearch:
         path = await ctx.run(
             self.controller, parent, max_tokens=tokens, stop=stops if last or not self.step else (*stops, self.step)
         )
-        if path.text == parent.text and path.tokens == parent.tokens and path.finish_reason != "length":
-            return await ctx.score(ctx.finish(path, "end"))
-        at_boundary = (path.finish_reason == "stop" and not path.text.endswith(stops)) or (
-            path.finish_reason == "length" and path.tokens - parent.tokens >= tokens  # with fewer, the context is full
-        )
-        if not at_boundary:
-            return await ctx.score(path if path.finish_reason else ctx.finish(path, "end"))
-        if last or path.tokens >= limit:
-            return await ctx.score(ctx.finish(path, "length"))
-        return (await ctx.score(path)).model_copy(update={"finish_reason": None})
+        grown = path.tokens - parent.tokens
+        if (end := _end_of_stop(path.text, stops, len(parent.text))) is not None:
+            path = ctx.finish(path.model_copy(update={"text": path.text[:end]}), "stop")
+        elif path.finish_reason not in ("stop", "length") or (not grown and path.text == parent.text):
+            path = ctx.finish(path, path.finish_reason or "end")
+        elif last or path.tokens >= limit or (path.finish_reason == "length" and grown < tokens):  # or a full context
+            path = ctx.finish(path, "length")
+        else:
+            path = path.model_copy(update={"finish_reason": None})
+        return await ctx.score(path)
+
+
+def _end_of_stop(text: str, stops: tuple[str, ...], new_from: int) -> int | None:
+    """A worker sees only the new step, and would miss a stop string that began in the one before."""
+    starts = [(text.find(stop, max(0, new_from - len(stop) + 1)), stop) for stop in stops]
+    return min((start + len(stop) for start, stop in starts if start >= 0), default=None)
 
 
 def _distinct(paths: list[Candidate]) -> list[Candidate]:

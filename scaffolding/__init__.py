@@ -8,16 +8,18 @@ from scaffolding.errors import (
     ConfigError,
     Overloaded,
     PromptError,
+    PromptTooLong,
     ScaffoldClosed,
     ScaffoldingError,
     WorkerError,
     WorkerLost,
     WorkerUnavailable,
 )
-from scaffolding.prompt import Message, Prompt
+from scaffolding.prompt import Message, Prompt, ToolCall
 from scaffolding.result import Result
 from scaffolding.sampling import Sampling
 from scaffolding.scaffold import Scaffold
+from scaffolding.stream import Stream
 from scaffolding.tasks import Delta, GenerateTask, Score, ScoreTask
 from scaffolding.trace import Trace, Usage
 from scaffolding.worker import Capabilities, Emit, Worker
@@ -37,6 +39,7 @@ __all__ = [
     "Overloaded",
     "Prompt",
     "PromptError",
+    "PromptTooLong",
     "Result",
     "Sampling",
     "Scaffold",
@@ -44,6 +47,8 @@ __all__ = [
     "ScaffoldingError",
     "Score",
     "ScoreTask",
+    "Stream",
+    "ToolCall",
     "Trace",
     "Usage",
     "Worker",

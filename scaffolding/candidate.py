@@ -20,12 +20,13 @@ class Candidate(Value):
     text: str = ""
     answer: str | None = None  # None abstains from a vote
     score: float | None = None
-    finish_reason: FinishReason | None = None  # None while streaming, and after `append`
+    finish_reason: FinishReason | None = None  # None while it is open, as after `append`
     tokens: int = 0  # sampled for this turn, continuations included
     # Where the worker gives them. `token_ids` is what lets a continuation hit the cache, and ends with the
     # end-of-sequence token if one was sampled. `logprobs` has one entry per sampled token, so none for appended text.
     token_ids: tuple[int, ...] | None = Field(default=None, repr=False)
     logprobs: tuple[float, ...] | None = Field(default=None, repr=False)
+    confidences: tuple[float, ...] | None = Field(default=None, repr=False)  # like `logprobs`
     tool_calls: tuple[ToolCall, ...] = ()
     candidates: tuple["Candidate", ...] = Field(default=(), repr=False)  # those that it was chosen from
 
@@ -42,6 +43,7 @@ class Candidate(Value):
             tokens=self.tokens,
             token_ids=self.token_ids,
             logprobs=self.logprobs,
+            confidences=self.confidences,
         )
 
     def reply(self, content: str, *, role: str = "user", tool_call_id: str | None = None) -> Prompt:

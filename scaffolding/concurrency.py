@@ -6,18 +6,21 @@ import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 T = TypeVar("T")
 
 _PATIENCE = 5.0  # seconds that a task gets to clean up before it is cancelled again
+# A second cancel would cut their clean-up short. `Task.cancelling` cannot tell: a failed TaskGroup leaves it set.
+_cancelled: WeakSet[asyncio.Future[Any]] = WeakSet()
 
 
 async def cancel_and_wait(tasks: Iterable[asyncio.Future[Any]]) -> None:
     """Return once all `tasks` have ended, dropping their outcomes. Being cancelled meanwhile is put off until then."""
     tasks = list(tasks)
     for task in tasks:
-        if not (isinstance(task, asyncio.Task) and task.cancelling()):  # a second cancel would cut its clean-up short
-            task.cancel()
+        if task not in _cancelled and task.cancel():
+            _cancelled.add(task)
     interrupted: asyncio.CancelledError | None = None
     while pending := [task for task in tasks if not task.done()]:
         try:

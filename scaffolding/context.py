@@ -1,8 +1,7 @@
 """A controller's whole view of the world."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, TypeAlias
 
 from scaffolding.answers.grouping import group
@@ -10,10 +9,11 @@ from scaffolding.budget import Budget, Limits
 from scaffolding.candidate import Candidate, FinishReason
 from scaffolding.concurrency import cancel_and_wait
 from scaffolding.errors import BudgetExceeded, ConfigError, ScaffoldingError
-from scaffolding.prompt import Prompt, PromptLike, as_prompt
+from scaffolding.prompt import Prompt, PromptLike
 from scaffolding.rewards import LogprobReward
 from scaffolding.run import Draft, Run, answer_of, derive_seed
 from scaffolding.sampling import Sampling, merged
+from scaffolding.scopes import Callers, Traced
 from scaffolding.stream import Stream
 from scaffolding.tasks import GenerateTask
 from scaffolding.trace import Usage
@@ -21,6 +21,8 @@ from scaffolding.values import check_controller, check_type
 
 Controller: TypeAlias = Callable[["Context", Prompt | Candidate], Awaitable[Candidate]]
 Start: TypeAlias = PromptLike | Candidate
+
+_LAUNCHES_AT_ONCE = 256  # a very wide gather then lets other runs have the event loop
 
 
 class Context:
@@ -39,8 +41,7 @@ class Context:
         self._path = path
         self._span: int | None = None
         self._launched = 0
-        self._callers: set[asyncio.Task[Any]] = set()  # tasks now inside a call on this context
-        self._ended = False
+        self._callers = Callers()
 
     @property
     def sampling(self) -> Sampling:
@@ -69,7 +70,7 @@ class Context:
     async def score(self, candidate: Candidate, *, role: str = "reward") -> Candidate:
         """The candidate with its `score` set."""
         check_type("What ctx.score scores", candidate, Candidate)
-        with self._call(), self._run.span(self._span, "score", role, self._path) as span:
+        with self._callers, Traced(self._run, self._span, "score", role, self._path) as span:
             return await self._run.score(self._answered(candidate), span, self._limits)
 
     def run(
@@ -114,13 +115,13 @@ class Context:
         return candidate.model_copy(update={"finish_reason": reason, "answer": answer})
 
     def _next_path(self) -> tuple[int, ...]:
-        if self._ended:
+        if self._callers.closed:
             raise ConfigError("This context's controller has returned: use the ctx that the running controller got.")
         self._launched += 1
         return (*self._path, self._launched - 1)
 
     def _draft(self, x: Start, overrides: dict[str, Any], *, stream: bool) -> Draft:
-        start = x if isinstance(x, Candidate) else Candidate(prompt=as_prompt(x))
+        start = x if isinstance(x, Candidate) else self._run.opening(x)
         path = self._next_path()
         task = GenerateTask(
             prompt=start.prompt,
@@ -139,7 +140,7 @@ class Context:
         check_type("budget", budget, Budget, optional=True)
         sampling, limits = merged(self._sampling, overrides), self._limits.within(budget)
         child = Context(self._run, sampling, limits, self._resolve(role), self._next_path())
-        return child, x if isinstance(x, Candidate) else as_prompt(x)
+        return child, x if isinstance(x, Candidate) else self._run.opening(x).prompt
 
     def _resolve(self, role: str | None) -> str:
         return self._role if role is None or role == "generator" else role
@@ -150,26 +151,12 @@ class Context:
             return candidate
         return candidate.model_copy(update={"answer": answer_of(self._run.kind, candidate.text, "end")})
 
-    @contextmanager
-    def _call(self) -> Iterator[None]:
-        """Note who is waiting on this context, so that no work outlives its controller."""
-        task = asyncio.current_task()
-        if self._ended or task is None:  # it was handed to a task that the controller never waited for
-            raise asyncio.CancelledError
-        outermost = task not in self._callers
-        self._callers.add(task)
-        try:
-            yield
-        finally:
-            if outermost:
-                self._callers.remove(task)
-
     async def _generate(self, draft: Draft, role: str) -> Candidate:
-        with self._call(), self._run.span(self._span, "generate", self._resolve(role), draft.task.path) as span:
+        with self._callers, Traced(self._run, self._span, "generate", self._resolve(role), draft.task.path) as span:
             return await self._run.generate(draft, span, self._limits)
 
     async def _branch(self, controller: Controller, child: "Context", x: Prompt | Candidate) -> Candidate:
-        with self._call():
+        with self._callers:
             return await child._drive(controller, x, self._span)
 
     async def _drive(self, controller: Controller, x: Prompt | Candidate, parent: int | None) -> Candidate:
@@ -177,20 +164,20 @@ class Context:
         check_controller(controller)
         function = getattr(controller, "func", controller)  # a partial goes by its function's name
         name = getattr(function, "__name__", type(function).__name__).lstrip("_")
-        with self._run.span(parent, "controller", name, self._path) as span:
+        with Traced(self._run, parent, "controller", name, self._path) as span:
             self._span = span.id
             try:
                 pending = controller(self, x)
-                if not isinstance(pending, Awaitable):
+                if not hasattr(pending, "__await__"):
                     raise ConfigError(f"The controller {name} must be an async function.")
                 winner = await pending
             except ExceptionGroup as errors:
                 cause = _unwrapped(errors)
                 raise cause from cause.__cause__
             finally:
-                self._ended = True
-                if self._callers:
-                    await cancel_and_wait(self._callers)
+                self._callers.closed = True
+                if self._callers.tasks:
+                    await cancel_and_wait(self._callers.tasks)
             check_type(f"What the controller {name} returns", winner, Candidate)
             winner = self._answered(winner)
             span.answer, span.score, span.finish_reason = winner.answer, winner.score, winner.finish_reason
@@ -201,18 +188,24 @@ class Context:
     ) -> list[Candidate]:
         async def survive(child: Context, x: Prompt | Candidate) -> Candidate | ScaffoldingError:
             try:
-                return await self._branch(controller, child, x)
+                return await child._drive(controller, x, self._span)
             except ConfigError:
                 raise
             except ScaffoldingError as error:
                 return error
 
-        tasks = [asyncio.create_task(survive(*branch)) for branch in branches]
-        try:
-            outcomes = await asyncio.gather(*tasks)
-        except BaseException:
-            await cancel_and_wait(tasks)
-            raise
+        tasks: list[asyncio.Task[Candidate | ScaffoldingError]] = []
+        with self._callers:
+            try:
+                for branch in branches:
+                    tasks.append(asyncio.create_task(survive(*branch)))
+                    if not len(tasks) % _LAUNCHES_AT_ONCE:
+                        await asyncio.sleep(0)
+                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION) if tasks else ((), ())
+                outcomes = [task.result() for task in tasks if task in done]
+            except BaseException:
+                await cancel_and_wait(tasks)
+                raise
         survivors = [outcome for outcome in outcomes if isinstance(outcome, Candidate)]
         if outcomes and not survivors:
             raise _cause([outcome for outcome in outcomes if isinstance(outcome, Exception)])

@@ -2,7 +2,8 @@
 
 ScaffoldingError
 ├── ConfigError             a wrong argument, spec, model or option: ends the run
-├── PromptError             this prompt is empty or too long
+├── PromptError             the model cannot take this input
+│   └── PromptTooLong       ... since it does not fit the context
 ├── WorkerError             this task failed
 │   └── WorkerUnavailable   ... and may succeed later or on another replica
 │       └── WorkerLost      ... but never again on this one
@@ -22,6 +23,10 @@ class ConfigError(ScaffoldingError, ValueError):
 
 class PromptError(ScaffoldingError, ValueError):
     """The model cannot take this input: it is empty, too long, or refused by the chat template."""
+
+
+class PromptTooLong(PromptError):
+    """The input does not fit the model's context."""
 
 
 class WorkerError(ScaffoldingError):

@@ -1,9 +1,9 @@
 """What a model is asked."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Self, TypeAlias
+from typing import Any, TypeAlias
 
-from pydantic import NonNegativeInt, model_validator
+from pydantic import NonNegativeInt
 
 from scaffolding.errors import ConfigError, PromptError
 from scaffolding.values import Value
@@ -40,12 +40,8 @@ class Prompt(Value):
         if isinstance(messages, str):
             messages = [{"role": "user", "content": messages}]
         super().__init__(messages=messages, **fields)
-
-    @model_validator(mode="after")
-    def _one_form(self) -> Self:
-        if [self.messages, self.text, self.token_ids].count(None) != 2:
-            raise ValueError("A Prompt takes exactly one of messages, text and token_ids")
-        return self
+        if [self.messages, self.text, self.token_ids].count(None) != 2:  # pydantic parses through `__init__` too
+            raise ConfigError("A Prompt takes exactly one of messages, text and token_ids")
 
     @property
     def question(self) -> str:

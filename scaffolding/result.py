@@ -16,6 +16,7 @@ class Result(BaseModel):
     text: str
     score: float | None
     scored_by: str | None  # the name of the reward, "logprobs" without one, None if nothing was scored
+    candidate: Candidate | None = Field(repr=False, exclude=True)  # the winner, to continue or reply to
     candidates: tuple[Candidate, ...] = Field(repr=False)  # those that the outermost controller chose from
     errors: tuple[Exception, ...]  # failures that the method went on without
     usage: Usage
@@ -36,6 +37,7 @@ def result_of(run: Run, outcome: Candidate | Exception) -> Result:
         text=winner.text if winner else "",
         score=winner.score if winner else None,
         scored_by=next((span.worker for span in run.spans if span.kind == "score" and span.status == "ok"), None),
+        candidate=winner,
         candidates=winner.candidates or (winner,) if winner else (),
         errors=(*errors, outcome) if isinstance(outcome, Exception) else tuple(errors),
         usage=run.usage,

@@ -1,6 +1,7 @@
 """The rewards that need no model of their own."""
 
 import inspect
+import math
 from collections.abc import Awaitable, Callable
 from typing import SupportsFloat, TypeAlias
 
@@ -47,4 +48,4 @@ class LogprobReward(Worker):
         logprobs = task.candidate.logprobs
         if logprobs is None:
             raise ConfigError("Nothing to score with: pass reward= to Scaffold, or generate with logprobs=True.")
-        return Score(value=sum(logprobs) / len(logprobs) if logprobs else float("nan"))
+        return Score(value=sum(logprobs) / len(logprobs) if logprobs else -math.inf)

@@ -4,8 +4,7 @@ import asyncio
 import hashlib
 import math
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Coroutine
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -13,6 +12,7 @@ from scaffolding.answers.kinds import Kind, read
 from scaffolding.budget import Ledger, Limits, out_of_tokens
 from scaffolding.candidate import Candidate, FinishReason
 from scaffolding.errors import BudgetExceeded, ConfigError, ScaffoldingError, WorkerError
+from scaffolding.prompt import PromptLike, as_prompt
 from scaffolding.sampling import merged
 from scaffolding.scheduler import Pool, Scheduler
 from scaffolding.tasks import Delta, GenerateTask, Score, ScoreTask
@@ -36,29 +36,35 @@ class Draft:
         self.deltas: list[Delta] = []
         self.on_delta = on_delta
 
-    def candidate(self, kind: Kind, finish_reason: FinishReason | None) -> Candidate:
-        start, deltas = self.start, self.deltas
-        text = start.text + "".join([delta.text for delta in deltas])
-        fresh = not start.text and not start.tokens
-        prefix_ids = next((delta.prefix_ids for delta in deltas if delta.prefix_ids is not None), start.token_ids)
+    def candidate(self, kind: Kind, finish_reason: FinishReason) -> Candidate:
+        start = self.start
+        text, tokens, prefix_ids = start.text, start.tokens, start.token_ids if start.text or start.tokens else ()
+        token_ids, logprobs, confidences = [], [], []
+        for delta in self.deltas:
+            text += delta.text
+            tokens += delta.completion_tokens
+            if delta.prefix_ids is not None:
+                prefix_ids = delta.prefix_ids
+            if delta.token_ids is not None:
+                token_ids.append(delta.token_ids)
+            if delta.logprobs is not None:
+                logprobs.append(delta.logprobs)
+            if delta.confidences is not None:
+                confidences.append(delta.confidences)
         return Candidate(
             prompt=start.prompt,
             text=text,
             answer=answer_of(kind, text, finish_reason),
             finish_reason=finish_reason,
-            tokens=start.tokens + sum([delta.completion_tokens for delta in deltas]),
-            token_ids=_joined(() if fresh else prefix_ids, [delta.token_ids for delta in deltas]),
-            logprobs=_joined(start.logprobs or (), [delta.logprobs for delta in deltas]),
+            tokens=tokens,
+            token_ids=tuple(chain(prefix_ids, *token_ids)) if token_ids and prefix_ids is not None else None,
+            logprobs=tuple(chain(start.logprobs or (), *logprobs)) if logprobs else None,
+            confidences=tuple(chain(start.confidences or (), *confidences)) if confidences else None,
         )
 
 
-def _joined(head: tuple[T, ...] | None, pieces: list[tuple[T, ...] | None]) -> tuple[T, ...] | None:
-    known = [piece for piece in pieces if piece is not None]
-    return tuple(chain(head, *known)) if known and head is not None else None
-
-
-def answer_of(kind: Kind, text: str, finish_reason: FinishReason | None) -> str | None:
-    return read(kind, text, cut_off=finish_reason in (None, "length", "pruned"))
+def answer_of(kind: Kind, text: str, finish_reason: FinishReason) -> str | None:
+    return read(kind, text, cut_off=finish_reason in ("length", "pruned"))
 
 
 class Run:
@@ -69,6 +75,7 @@ class Run:
         self.spans: list[Span] = []
         self.errors: dict[int, Exception] = {}  # by identity: one failure passes several contexts on its way up
         self.over_budget = False
+        self._opening: Candidate | None = None
         self._ledger = Ledger()
         self.begin()
 
@@ -78,33 +85,32 @@ class Run:
 
     @property
     def usage(self) -> Usage:
-        return usage_of(self.spans, self._now())
+        return usage_of(self.spans, time.perf_counter() - self._began)
 
-    def record(self, error: Exception) -> None:
-        if isinstance(error, BudgetExceeded):
-            self.over_budget = True
-        else:
-            self.errors[id(error)] = error
+    def opening(self, prompt: PromptLike) -> Candidate:
+        """A prompt as a turn with no text yet. Siblings pass the same one, which is checked once."""
+        if self._opening is None or self._opening.prompt is not prompt:
+            self._opening = Candidate(prompt=as_prompt(prompt))
+        return self._opening
 
-    @contextmanager
-    def span(self, parent: int | None, kind: SpanKind, name: str, path: tuple[int, ...]) -> Iterator[Span]:
-        span = Span(len(self.spans), parent, kind, name, path, self._now())
+    def open_span(self, parent: int | None, kind: SpanKind, name: str, path: tuple[int, ...]) -> Span:
+        span = Span(len(self.spans), parent, kind, name, path, time.perf_counter() - self._began)
         self.spans.append(span)
-        try:
-            yield span
-        except asyncio.CancelledError:
+        return span
+
+    def close_span(self, span: Span, error: BaseException | None) -> None:
+        span.end = time.perf_counter() - self._began
+        if error is None:
+            span.status = "ok"
+        elif not isinstance(error, Exception):
             span.status = "cancelled"
-            raise
-        except Exception as error:
+        else:
             span.status = "budget" if isinstance(error, BudgetExceeded) else "failed"
             span.error = f"{type(error).__name__}: {error}"
-            if isinstance(error, ScaffoldingError):
-                self.record(error)
-            raise
-        else:
-            span.status = "ok"
-        finally:
-            span.end = self._now()
+            if isinstance(error, BudgetExceeded):
+                self.over_budget = True
+            elif isinstance(error, ScaffoldingError):
+                self.errors[id(error)] = error
 
     async def generate(self, draft: Draft, span: Span, limits: Limits) -> Candidate:
         pool, task = self.scheduler.pool(span.name), draft.task
@@ -173,9 +179,6 @@ class Run:
 
         await pool.call(self, task.path, work)
 
-    def _now(self) -> float:
-        return time.perf_counter() - self._began
-
 
 def _expect(kind: type[T], outcome: object, worker: Worker) -> T:
     if not isinstance(outcome, kind):
@@ -183,9 +186,11 @@ def _expect(kind: type[T], outcome: object, worker: Worker) -> T:
     return outcome
 
 
-async def _before(deadline: float, work: Coroutine[Any, Any, T]) -> T:
-    if deadline == math.inf:
-        return await work
+def _before(deadline: float, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
+    return work if deadline == math.inf else _timed(deadline, work)
+
+
+async def _timed(deadline: float, work: Coroutine[Any, Any, T]) -> T:
     if asyncio.get_running_loop().time() < deadline:
         try:
             async with asyncio.timeout_at(deadline) as timeout:

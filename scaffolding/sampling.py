@@ -7,6 +7,8 @@ from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from scaffolding.values import Value
 
+CONFIDENCE_TOKENS = 20
+
 
 class Sampling(Value):
     """The options of one generation.
@@ -26,9 +28,10 @@ class Sampling(Value):
     ignore_eos: bool = False
     logprobs: bool = False  # of the model itself, before penalties and temperature
     top_logprobs: int = Field(default=0, ge=0, le=20)  # likeliest tokens at each position, in a stream's deltas
-    repetition_penalty: float = Field(default=1.0, gt=0)  # scales the logits of tokens in the prompt or the turn
-    presence_penalty: float = 0.0  # subtracted once from tokens in the turn
-    frequency_penalty: float = 0.0  # subtracted once for each use in the turn
+    confidence: bool = False  # at each position, minus the mean of the 20 highest log-probabilities
+    repetition_penalty: float = Field(default=1.0, ge=0.01, le=100)  # scales logits of tokens in the prompt or turn
+    presence_penalty: float = Field(default=0.0, ge=-100, le=100)  # subtracted once from tokens in the turn
+    frequency_penalty: float = Field(default=0.0, ge=-100, le=100)  # subtracted once for each use in the turn
 
     @field_validator("stop", mode="before")
     @classmethod

@@ -29,10 +29,8 @@ class Stream:
 
     @property
     def candidate(self) -> Candidate:
-        """All that has arrived, which may be more than was read. It is `pruned` if the generation did not finish."""
-        if self._task is None or not self._task.done():
-            return self._draft.candidate(self._kind, None)
-        if self._task.cancelled() or self._task.exception():
+        """All that has arrived, which may be more than was read. It is `pruned` unless the generation has finished."""
+        if self._task is None or not self._task.done() or self._task.cancelled() or self._task.exception():
             return self._draft.candidate(self._kind, "pruned")
         return self._task.result()
 

@@ -30,6 +30,7 @@ class Delta(_Wire):
     text: str = ""
     token_ids: tuple[int, ...] | None = None
     logprobs: tuple[float, ...] | None = None
+    confidences: tuple[float, ...] | None = None
     # With `logprobs`, where known: how each token is spelled, with \xNN for a byte that is only part of a character.
     token_texts: tuple[str, ...] | None = None
     top_logprobs: tuple[tuple[tuple[str, float], ...], ...] | None = None  # for each token, likeliest first

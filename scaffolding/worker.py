@@ -21,6 +21,7 @@ class Capabilities(Value):
     continuation: bool = False  # of a turn, from `GenerateTask.prefix`
     # The `Sampling` options that it honours. Every generator honours `max_tokens`, which budgets rest on.
     sampling: frozenset[str] = frozenset()
+    note: str = ""  # added to a refusal to continue: why not, and what would help
 
 
 class Worker:
@@ -85,7 +86,8 @@ def check_supported(worker: Worker, sampling: Sampling, *, continues: bool) -> N
     if not able.generate:
         raise ConfigError(f"{worker.name} cannot generate: give this role a language model.")
     if continues and not able.continuation:
-        raise ConfigError(f"{worker.name} cannot continue a partial answer: use a worker that can, or whole samples.")
+        advice = able.note or "use a worker that can, or whole samples."
+        raise ConfigError(f"{worker.name} cannot continue a partial answer: {advice}")
     if missing := options_in_use(sampling) - able.sampling - {"max_tokens"}:
         names = ", ".join(sorted(missing))
         raise ConfigError(f"{worker.name} cannot honour the sampling option {names}: drop it, or use another worker.")

@@ -7,6 +7,7 @@ from scaffolding.workers.specs import connect
 
 if TYPE_CHECKING:
     from scaffolding.workers.classifier_worker import ClassifierWorker
+    from scaffolding.workers.process_reward_worker import ProcessRewardWorker
     from scaffolding.workers.remote.openai_worker import OpenAIWorker
     from scaffolding.workers.remote.reward_worker import RemoteRewardWorker
     from scaffolding.workers.remote.triton import TritonWorker
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 __all__ = [
     "ClassifierWorker",
     "OpenAIWorker",
+    "ProcessRewardWorker",
     "RemoteRewardWorker",
     "TensorRTLLMWorker",
     "TorchWorker",
@@ -26,6 +28,7 @@ __all__ = [
 _MODULES = {
     "ClassifierWorker": "classifier_worker",
     "OpenAIWorker": "remote.openai_worker",
+    "ProcessRewardWorker": "process_reward_worker",
     "RemoteRewardWorker": "remote.reward_worker",
     "TensorRTLLMWorker": "trtllm_worker",
     "TorchWorker": "torch_worker",

@@ -1,18 +1,19 @@
 """A Hugging Face sequence classifier, loaded and ready to score batches of texts. Everything here blocks."""
 
-from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 import torch
 
 from scaffolding.candidate import Candidate
-from scaffolding.errors import ConfigError, PromptError
+from scaffolding.errors import ConfigError, PromptError, PromptTooLong
 from scaffolding.prompt import Message
 from scaffolding.workers import hub
 from scaffolding.workers.devices import Claim
 
 Reads: TypeAlias = Literal["chat", "pair", "text"]
 Encoding: TypeAlias = dict[str, list[int]]  # input_ids and whatever else the model takes, all of one length
+
+_MOST_CHARACTERS = 100  # in one token
 
 
 class Classifier:
@@ -51,29 +52,41 @@ class Classifier:
         prompt = candidate.prompt
         if self._reads != "text" and prompt.token_ids is not None:
             raise ConfigError(f"{self._name} reads the question, and this prompt is token ids: use reads='text'.")
+        question, text = "" if self._reads == "text" else prompt.question, candidate.text
+        most = self._limit * _MOST_CHARACTERS  # tokenizing megabytes would hold up everyone's scores
+        if self._truncate:
+            question, text = question[-most:], text[-most:]
+        elif len(question) + len(text) > most:
+            raise self._too_long(f"{len(question) + len(text)} characters")
         if self._reads == "chat":
-            chat = prompt.messages or [Message(role="user", content=prompt.question)]
-            turn = Message(role="assistant", content=candidate.text)
-            texts = [hub.render_chat(self._tokenizer, [*chat, turn], add_generation_prompt=False)]
+            chat = [
+                *(prompt.messages or [Message(role="user", content=question)]),
+                Message(role="assistant", content=text),
+            ]
+            ids = hub.encode_chat(self._tokenizer, chat, add_generation_prompt=False)
+            ids = ids[-self._limit :] if self._truncate else ids
+            encoding = {"input_ids": ids, "attention_mask": [1] * len(ids)}
         else:
-            texts = [prompt.question, candidate.text] if self._reads == "pair" else [candidate.text]
-        hub.check_unicode("".join(texts))
-        encoding = self._tokenizer(
-            *texts,
-            add_special_tokens=self._reads != "chat",  # a template writes its own
-            truncation=self._truncate,
-            max_length=self._limit if self._truncate else None,
-            return_attention_mask=True,
-            verbose=False,
-        )
+            hub.check_unicode(question + text)
+            encoding = self._tokenizer(
+                *([question, text] if self._reads == "pair" else [text]),
+                split_special_tokens=True,
+                truncation=self._truncate,
+                max_length=self._limit if self._truncate else None,
+                return_attention_mask=True,
+                verbose=False,
+            )
         if not (length := len(encoding["input_ids"])):
             raise PromptError(f"{self._name} cannot score an empty text.")
         if length > self._limit:
-            raise PromptError(
-                f"The candidate has {length} tokens, and {self._name} reads {self._limit}: "
-                "lower max_tokens, or pass truncate=True to score its end."
-            )
+            raise self._too_long(f"{length} tokens")
         return dict(encoding)
+
+    def _too_long(self, size: str) -> PromptTooLong:
+        return PromptTooLong(
+            f"The candidate has {size}, and {self._name} reads {self._limit} tokens: "
+            "lower max_tokens, or pass truncate=True to score its end."
+        )
 
     @torch.inference_mode()
     def score(self, encodings: list[Encoding]) -> list[float]:
@@ -125,14 +138,11 @@ def _load_model(name: str, revision: str | None, config: Any, dtype: torch.dtype
     from transformers.utils import logging as transformers_logging
 
     folder = hub.fetch(name, revision, weights=True)
-    # Many reward models predate safetensors. Given their name, transformers fetches their weights itself.
-    source = folder if hub.has_safetensors(folder) or Path(name).expanduser().is_dir() else name
     bars = transformers_logging.is_progress_bar_enabled()
     transformers_logging.disable_progress_bar()
     try:
         model, report = AutoModelForSequenceClassification.from_pretrained(
-            source,
-            revision=revision,
+            folder,
             config=config,
             dtype=dtype,
             trust_remote_code=False,

@@ -1,9 +1,10 @@
 """Checkpoints from a folder or the Hugging Face hub, with short errors. No code from a checkpoint is ever run."""
 
 import json
+import re
 import threading
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Iterable, Sequence
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,8 @@ from scaffolding.prompt import Message
 loading = threading.RLock()  # transformers' lazy imports and its loaders are not thread-safe
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
-_WEIGHTS = "model*.safetensors"
+_WEIGHTS = ["model*.safetensors", "pytorch_model*.bin"]  # many reward models predate safetensors
+GUARD = "\U0010fffe"  # Unicode sets this code point aside for a program's own use
 _TOKENIZER_FILES = ["tokenizer.json", "vocab.json", "vocab.txt", "*.model"]
 
 
@@ -34,8 +36,10 @@ def fetch(model: str, revision: str | None = None, *, weights: bool = False) -> 
         try:
             download = partial(snapshot_download, model, revision=revision, ignore_patterns="*/*")
             folder = Path(download(allow_patterns=_SMALL_FILES, tqdm_class=_Silent))
-            if weights:  # a progress bar, unless they are there already
-                download(allow_patterns=_WEIGHTS, tqdm_class=_Silent if has_safetensors(folder) else None)
+            for pattern in _WEIGHTS if weights else ():  # a progress bar, unless they are there already
+                download(allow_patterns=pattern, tqdm_class=_Silent if any(folder.glob(pattern)) else None)
+                if any(folder.glob(pattern)):
+                    break
         except Exception as error:  # the hub's client raises the errors of whichever HTTP library it uses
             raise ConfigError(
                 f"Cannot fetch the model {model!r} ({type(error).__name__}): check its spelling and the connection, "
@@ -44,10 +48,6 @@ def fetch(model: str, revision: str | None = None, *, weights: bool = False) -> 
     if not (folder / "config.json").is_file():
         raise ConfigError(f"{model!r} has no config.json: give a checkpoint in the transformers format.")
     return folder
-
-
-def has_safetensors(folder: Path) -> bool:
-    return any(folder.glob(_WEIGHTS))
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -67,6 +67,18 @@ def generation_config(folder: Path) -> dict[str, Any]:
 
 def is_classifier(architectures: list[str] | None) -> bool:
     return any(name.endswith("ForSequenceClassification") for name in architectures or ())
+
+
+def process_convention(model: str, architectures: list[str] | None) -> str | None:
+    """Of a process reward model. Two of them are plain language models by their config, and known only by name."""
+    declared, name = (architectures or [""])[0], "/".join(Path(model).parts[-2:]).casefold()
+    signs = {
+        "qwen": declared == "Qwen2ForProcessRewardModel",
+        "skywork": declared == "Qwen2ForPrmModel" or "skywork-o1-open-prm" in name,
+        "math-shepherd": "math-shepherd" in name and "prm" in name,
+        "rlhflow": "llama3.1-8b-prm" in name,
+    }
+    return next((convention for convention, seen in signs.items() if seen), None)
 
 
 def load_config(folder: Path, model: str) -> Any:
@@ -103,6 +115,40 @@ def render_chat(tokenizer: Any, messages: Iterable[Message], *, add_generation_p
         return str(tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=add_generation_prompt))
     except TemplateError as error:
         raise PromptError(f"The model's chat template refuses these messages: {error}") from error
+
+
+def encode_chat(tokenizer: Any, messages: Sequence[Message], *, add_generation_prompt: bool) -> list[int]:
+    """Only the template writes special tokens. A message that spells one out is text, and cannot forge a turn."""
+    special = special_tokens(tokenizer)
+    guarded = [
+        m.model_copy(update={"content": guard(tokenizer, m.content)}) if special.search(m.content) else m
+        for m in messages
+    ]
+    return encode_guarded(tokenizer, render_chat(tokenizer, guarded, add_generation_prompt=add_generation_prompt))
+
+
+def guard(tokenizer: Any, text: str) -> str:
+    """Break up the special tokens that `text` spells, in a way that `encode_guarded` undoes."""
+    return special_tokens(tokenizer).sub(lambda match: match[0][0] + GUARD + match[0][1:], text)
+
+
+def encode_guarded(tokenizer: Any, text: str) -> list[int]:
+    check_unicode(text)
+    encode = partial(tokenizer.encode, add_special_tokens=False, verbose=False)
+    if GUARD not in text:
+        return list(encode(text))
+    parts = special_tokens(tokenizer).split(text)  # text, special token, text, ...
+    return [
+        token
+        for index, part in enumerate(parts)
+        for token in encode(part.replace(GUARD, ""), split_special_tokens=index % 2 == 0)
+    ]
+
+
+@lru_cache(maxsize=16)
+def special_tokens(tokenizer: Any) -> re.Pattern[str]:
+    spellings = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    return re.compile(f"({'|'.join(map(re.escape, sorted(spellings, key=len, reverse=True))) or '(?!)'})")
 
 
 def check_unicode(text: str) -> None:

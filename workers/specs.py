@@ -12,7 +12,8 @@ def connect(spec: str, *, reward: bool = False, **options: Any) -> Worker:
     """The worker that `spec` names, not yet started. `options` go to its constructor.
 
     A URL gets an `OpenAIWorker`, or with `reward` a `RemoteRewardWorker`. For a Hugging Face id or a folder, the
-    model's config decides: a sequence classifier gets a `ClassifierWorker`, and any other a `TorchWorker`.
+    model's config decides: a sequence classifier gets a `ClassifierWorker`, a process reward model a
+    `ProcessRewardWorker`, and any other a `TorchWorker`.
     """
     if not isinstance(spec, str) or not spec.strip():
         raise ConfigError(f"A worker spec is {_FORMS}; got {spec!r}")
@@ -42,7 +43,12 @@ def connect(spec: str, *, reward: bool = False, **options: Any) -> Worker:
 def _embedded(model: str, options: dict[str, Any]) -> Worker:
     from scaffolding.workers import hub
 
-    if hub.is_classifier(hub.read_json(hub.fetch(model, options.get("revision")) / "config.json").get("architectures")):
+    architectures = hub.read_json(hub.fetch(model, options.get("revision")) / "config.json").get("architectures")
+    if "convention" in options or hub.process_convention(model, architectures):
+        from scaffolding.workers.process_reward_worker import ProcessRewardWorker
+
+        return ProcessRewardWorker(model, **options)
+    if hub.is_classifier(architectures):
         from scaffolding.workers.classifier_worker import ClassifierWorker
 
         return ClassifierWorker(model, **options)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from scaffolding.concurrency import in_thread
-from scaffolding.errors import ConfigError, PromptError, ScaffoldingError, WorkerError, WorkerLost
+from scaffolding.errors import ConfigError, PromptTooLong, ScaffoldingError, WorkerError, WorkerLost
 from scaffolding.tasks import Delta, GenerateTask
 from scaffolding.worker import Capabilities, Emit, Worker
 from scaffolding.workers.hub import first_line
@@ -97,5 +97,5 @@ class TensorRTLLMWorker(Worker):
             return WorkerLost(f"{self.name} has died: {reason}")
         if "prompt length" in reason:
             advice = "shorten it, or pass enable_chunked_prefill=True"
-            return PromptError(f"{self.name} refuses the prompt ({reason}): {advice}.")
+            return PromptTooLong(f"{self.name} refuses the prompt ({reason}): {advice}.")
         return WorkerError(f"{self.name} failed: {reason}")

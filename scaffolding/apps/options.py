@@ -20,14 +20,14 @@ DEFAULT_WORKER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_CONTROLLER = "vote(n=8)"
 
 
-def add_worker_flags(parser: argparse.ArgumentParser) -> None:
+def add_worker_flags(parser: argparse.ArgumentParser, default: str = DEFAULT_WORKER) -> None:
     add = parser.add_argument_group("models").add_argument
     add(
         "--worker",
         action="append",
         metavar="SPEC",
         help="a Hugging Face model id, a folder, http(s)://HOST/v1, trtllm:MODEL, triton://HOST:PORT/NAME or "
-        f"file.py:name; repeat for a pool (default: {DEFAULT_WORKER})",
+        f"file.py:name; repeat for a pool (default: {default})",
     )
     add("--reward", metavar="SPEC", help="a classifier, a URL or file.py:name (default: mean log-probability)")
     add("--model", metavar="NAME", help="which model of a --worker URL (default: the one that it serves)")

@@ -23,8 +23,8 @@ class ScriptedWorker(Worker):
     """Replies from a script: one text, a list that it cycles through as tasks arrive, or a function of the task.
 
     A reply that is an exception is raised. A token is a word with the space after it, takes `delay` seconds, and has
-    the log-probability -1. `max_tokens` and `stop` cut the reply as they would a model's; the other sampling options
-    are there for the script to read.
+    the log-probability -1 and the confidence 1. `max_tokens` and `stop` cut the reply as they would a model's; the
+    other sampling options are there for the script to read.
     """
 
     capabilities = Capabilities(generate=True, continuation=True, sampling=frozenset(Sampling.model_fields))
@@ -72,6 +72,7 @@ class ScriptedWorker(Worker):
             return Delta(
                 text="".join(words),
                 logprobs=(-1.0,) * len(words) if sampling.logprobs else None,
+                confidences=(1.0,) * len(words) if sampling.confidence else None,
                 token_texts=tuple(words) if sampling.logprobs else None,
                 top_logprobs=tuple(((word, -1.0),) for word in words) if sampling.top_logprobs else None,
                 prompt_tokens=prompt_tokens,

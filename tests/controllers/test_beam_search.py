@@ -52,6 +52,13 @@ async def test_the_runs_own_stop_string_finishes_a_path():
     assert (result.text, result.answer, result.usage.samples) == ("5 END", "5", 4)
 
 
+async def test_a_stop_string_is_found_across_two_steps():
+    text = "It is 4.|Question: next?|It is 9."
+    worker = ScriptedWorker(lambda task: text.removeprefix(task.prefix))
+    result = await run(search(), worker, sampling=Sampling(stop="|Question:"))
+    assert (result.text, result.answer, result.candidate.finish_reason) == ("It is 4.|Question:", "4", "stop")
+
+
 async def test_an_empty_step_finishes_a_path():
     async def lazy(ctx, path):
         return path if path.text else await ctx.generate(path)

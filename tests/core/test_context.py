@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from contextlib import suppress
 
 import pytest
 
@@ -13,9 +14,11 @@ from scaffolding import (
     Delta,
     Sampling,
     Scaffold,
+    ScaffoldClosed,
     Worker,
     WorkerError,
     WorkerUnavailable,
+    concurrency,
 )
 from scaffolding.controllers import BestOfN, MajorityVote, Sample
 from scaffolding.testing import ScriptedWorker
@@ -102,6 +105,32 @@ async def test_no_task_outlives_its_controller():
         contexts[0].generate("Again?")
 
 
+async def test_cancellation_reaches_a_controller_whose_task_group_once_failed(monkeypatch):
+    monkeypatch.setattr(concurrency, "_PATIENCE", None)  # so that only the first cancel can end it
+
+    async def recovering(ctx, prompt):
+        with suppress(ExceptionGroup):
+            async with asyncio.TaskGroup() as group:
+                group.create_task(ctx.generate(prompt))
+        return await ctx.generate(prompt)
+
+    worker = by_branch(WorkerError("broken"), forever)
+    async with asyncio.timeout(60), Scaffold(worker) as scaffold:
+        running = asyncio.create_task(scaffold.run(recovering, "Q?"))
+        await until(lambda: len(worker.tasks) == 2)
+    with pytest.raises(ScaffoldClosed):
+        await running
+
+
+async def test_a_very_wide_gather_lets_other_runs_go_on():
+    worker = ScriptedWorker("1", capacity=10_000)
+    async with Scaffold(worker) as scaffold:
+        wide = asyncio.create_task(scaffold.run(MajorityVote(n=10_000), "wide"))
+        await scaffold.run(Sample(), "small")
+        assert len(worker.tasks) < 10_000
+        wide.cancel()
+
+
 async def test_probing_a_stream_with_one_slot_and_one_reservation_does_not_deadlock():
     async def probing(ctx, prompt):
         texts = []
@@ -120,7 +149,7 @@ async def test_leaving_a_stream_cancels_it_and_its_tokens_still_count():
     async def impatient(ctx, prompt):
         async with ctx.stream(prompt) as stream:
             await anext(stream)
-            assert stream.candidate.finish_reason is None
+            assert (stream.candidate.finish_reason, stream.candidate.answer) == ("pruned", None)
         assert worker.in_flight == 0
         return stream.candidate
 

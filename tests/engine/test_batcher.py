@@ -8,9 +8,11 @@ import pytest
 from scaffolding import Sampling
 from scaffolding.workers.engine.batcher import Batcher, Sizes
 from scaffolding.workers.engine.cache import PrefixCache
-from scaffolding.workers.engine.gpu.tiles import MAX_PARTS, plan_decode, plan_prefill
+from scaffolding.workers.engine.gpu.tiles import MAX_PARTS, WHOLE, Tiling, plan_decode, plan_prefill
 from scaffolding.workers.engine.sequence import Sequence
 from scaffolding.workers.engine.step import ON_DEVICE
+
+from support.models import admit_greedily
 
 
 def following(prefix):
@@ -47,29 +49,30 @@ class Device:
         return sampled
 
     def check_tiles(self, step):
-        """Each token must read each of its positions once, and from its own slots."""
-        size = len(step.batch.sequences)
-        plan = plan_decode(step.batch, step.positions[:size], tile_tokens=3, wanted_tiles=16)
-        read = [list(range(plan.own_start[index], step.positions[index] + 1)) for index in range(size)]
-        parts = [[] for _ in range(size)]
-        for first, tokens, start, stop, part in plan.tiles.tolist():
-            for index in range(first, first + tokens):
-                ours, leaders = self.table[step.rows[index]], self.table[step.rows[first]]
-                assert all(ours[at] == leaders[at] for at in range(start, stop))
-                read[index] += range(start, stop)
-                parts[index].append(part)
-        for index in range(size):
-            assert sorted(read[index]) == list(range(step.positions[index] + 1))
-            assert sorted(parts[index]) == list(range(plan.parts[index])) and plan.parts[index] <= MAX_PARTS
-        covered = [
-            token for first, tokens, *_ in plan_prefill(step, 3).tolist() for token in range(first, first + tokens)
-        ]
-        assert sorted(covered) == list(range(size, len(step.tokens)))
+        """Each query must read each of its positions once, and from its own slots."""
+        size, tiling = len(step.batch.sequences), Tiling(group=2, queries=5, wave=16)
+        plan = plan_decode(step.batch, step.positions[:size], tiling)
+        rows, positions = step.rows.repeat(2).tolist(), step.positions.repeat(2).tolist()
+        read, parts = [[] for _ in rows], [[] for _ in rows]
+        for first, count, start, stop, part in [*plan.tiles.tolist(), *plan_prefill(step, tiling).tolist()]:
+            for query in range(first, first + count):
+                ours, leaders = self.table[rows[query]], self.table[rows[first]]
+                seen = range(start, min(stop, positions[query] + 1))
+                assert all(ours[at] == leaders[at] for at in seen)
+                read[query] += seen
+                parts[query].append(part)
+        for query, position in enumerate(positions):
+            decodes = query // 2 < size
+            own = range(plan.own_start[query // 2], position + 1) if decodes else []
+            assert sorted([*read[query], *own]) == list(range(position + 1))
+            assert sorted(parts[query]) == (list(range(plan.parts[query // 2])) if decodes else [WHOLE])
 
 
 @pytest.mark.parametrize("overlapped", [False, True])
 @pytest.mark.parametrize("seed", range(12))
-def test_random_submit_fork_cancel_and_evict(seed, overlapped):
+def test_random_submit_fork_cancel_and_evict(seed, overlapped, monkeypatch):
+    if seed % 2:
+        admit_greedily(monkeypatch)
     rng = random.Random(seed)
     sizes = Sizes(
         cache_tokens=rng.choice([130, 200, 500]), context=128, max_batch=6, prefill_tokens=rng.choice([7, 64])
@@ -145,5 +148,51 @@ def test_a_deep_tree_never_needs_more_parts_than_there_is_room_for():
             tokens = [*trunk[: 4000 + 300 * depth], -2 - twin, 0]
             batcher.add(Sequence(tokens, len(tokens) + 1, Sampling(), 0, 0))
     step = batcher.schedule()
-    plan = plan_decode(step.batch, step.positions[:28], tile_tokens=32, wanted_tiles=1000)
+    plan = plan_decode(step.batch, step.positions[:28], Tiling(group=1, queries=32, wave=1000))
     assert np.max(plan.parts) in (MAX_PARTS - 1, MAX_PARTS)
+
+
+def drain(batcher, sequences, lengths=None):
+    lengths = lengths or {sequence: sequence.limit for sequence in sequences}
+    for sequence in sequences:
+        batcher.add(sequence)
+    while step := batcher.schedule():
+        for sequence in step.batch.sequences:
+            sequence.tokens.append(sequence.seed)
+            if len(sequence.tokens) == lengths[sequence]:
+                batcher.remove(sequence)
+    assert all(len(sequence.tokens) == lengths[sequence] for sequence in sequences)
+    return batcher.counters
+
+
+@pytest.mark.parametrize(
+    ("questions", "prompt", "samples", "new", "known"),
+    [
+        (16, 256, 32, [512], True),
+        (2, 256, 16, [4096], True),
+        (128, 1024, 1, [256], True),
+        (8, 256, 16, range(64, 2049), True),
+        (8, 256, 16, range(64, 2049), False),
+        (32, 256, 16, range(100, 400), False),
+    ],
+    ids=["vote", "long answers", "unrelated", "spread", "spread, ended by the model", "far below max_tokens"],
+)
+def test_a_job_of_three_times_the_memory_fills_it_and_recomputes_at_most_a_tenth(
+    questions, prompt, samples, new, known
+):
+    rng, lengths = random.Random(0), {}
+    for index in range(questions * samples):
+        length = prompt + rng.choice(new)
+        sampling, limit = Sampling(ignore_eos=known), length if known else 8192
+        lengths[Sequence([index // samples] * prompt, limit, sampling, seed=index + 1000, turn_start=0)] = length
+    needed = questions * prompt + sum(length - prompt for length in lengths.values())
+    counters = drain(Batcher(Sizes(needed // 3, 8192, 1024, 4096)), list(lengths), lengths)
+    assert counters.prefilled_tokens + counters.decoded_tokens <= 1.1 * needed
+    assert counters.peak_cache_tokens > (0.95 if known else 0.5) * (needed // 3)
+
+
+def test_with_reuse_off_each_sequence_prefills_for_itself():
+    batcher = Batcher(Sizes(200, 100, 8, 16))
+    batcher.reuse_prefixes = False
+    assert drain(batcher, [Sequence([1] * 41, 43, Sampling(), 0, 0) for _ in range(6)]).prefilled_tokens == 6 * 40
+    batcher.audit()

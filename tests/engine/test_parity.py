@@ -11,6 +11,7 @@ from scaffolding import Prompt
 from scaffolding.workers.engine.runner import Runner
 
 from support.models import (
+    admit_greedily,
     assert_matches,
     complete,
     random_ids,
@@ -30,6 +31,7 @@ FAMILIES = {
     "llama3-rope": ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **LLAMA3}}),
     "linear-rope": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}}),
     "dynamic-rope": ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}}),
+    "mistral": ("mistral", {"sliding_window": 43}),
     "qwen2": ("qwen2", {"num_key_value_heads": 1}),
     "qwen3-wide-heads": ("qwen3", {"head_dim": 32, "num_attention_heads": 16, "num_key_value_heads": 2}),
     "qwen3-yarn": (
@@ -93,7 +95,8 @@ async def test_a_long_sequence_alone_is_split_and_merged(runner, make_worker, sm
 
 
 @pytest.mark.parametrize("overlapped", [False, True])
-async def test_preemption_changes_nothing(overlapped, runner, make_worker, small):
+async def test_preemption_changes_nothing(overlapped, runner, make_worker, small, monkeypatch):
+    admit_greedily(monkeypatch)
     prompts = [random_ids(6 + index, index) for index in range(3)]
     async with make_worker(cache_tokens=40) as worker:
         if overlapped:  # as on a GPU: each step is scheduled before the host has seen the last one's tokens
@@ -146,11 +149,11 @@ async def test_a_sample_depends_on_its_seed_and_not_on_its_batch(runner, make_wo
     assert alone.token_ids == crowded.token_ids != other.token_ids
 
 
-async def test_top_logprobs_for_each_who_asks(runner, make_worker, small):
+async def test_top_logprobs_and_confidence_for_each_who_asks(runner, make_worker, small):
     prompt, tops = random_ids(5, 1), {}
 
     async def read(ctx, count):
-        async with ctx.stream(Prompt(token_ids=prompt), top_logprobs=count) as stream:
+        async with ctx.stream(Prompt(token_ids=prompt), top_logprobs=count, confidence=not count) as stream:
             tops[count] = [top async for delta in stream for top in delta.top_logprobs or ()]
         return stream.candidate
 
@@ -160,6 +163,7 @@ async def test_top_logprobs_for_each_who_asks(runner, make_worker, small):
     (candidate,) = (await run_on(make_worker(), several, max_tokens=2)).candidates
     expected = reference_logits(small[1], prompt, candidate.token_ids).log_softmax(1)
     assert tops[0] == []
+    assert candidate.confidences == pytest.approx((-expected.topk(20).values.mean(1)).tolist(), abs=1e-3)
     for count in 2, 5:
         values = torch.tensor([[value for _, value in top] for top in tops[count]])
         torch.testing.assert_close(values, expected.topk(count).values, atol=1e-3, rtol=0)

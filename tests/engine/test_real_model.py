@@ -14,7 +14,7 @@ from scaffolding.testing import check_worker
 from scaffolding.workers import TorchWorker
 
 from support import SMOL
-from support.models import assert_matches, complete, reference_logits, run_on
+from support.models import admit_greedily, assert_matches, complete, reference_logits, run_on
 
 QUESTIONS = [
     "Tom has 10 apples. He eats 3 and then buys 6 more. How many apples does he have now?",
@@ -79,7 +79,8 @@ async def test_continuation(worker, model, prompts):
     assert_matches(model, prompts[2], candidate)
 
 
-async def test_chunked_prefill_and_forced_preemption(model, prompts):
+async def test_chunked_prefill_and_forced_preemption(model, prompts, monkeypatch):
+    admit_greedily(monkeypatch)
     async with TorchWorker(SMOL, dtype="float32", prefill_tokens=13, cache_tokens=110) as worker:
         result = await complete(worker, prompts, max_tokens=30)
         counters = worker._engine.batcher.counters

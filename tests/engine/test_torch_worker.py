@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from scaffolding import (
     Budget,
+    Candidate,
     ConfigError,
     Prompt,
     PromptError,
@@ -27,7 +28,7 @@ from scaffolding.workers import TorchWorker, connect, devices
 from scaffolding.workers.engine import linear
 
 from support import SST2, until
-from support.models import assert_matches, complete, random_ids, run_on
+from support.models import admit_greedily, assert_matches, complete, random_ids, run_on
 
 ENDLESS = Sampling(max_tokens=1000, ignore_eos=True)
 
@@ -84,8 +85,8 @@ async def test_a_config_that_would_compute_the_wrong_thing_is_refused(copy, make
         ("config.json", None, "no config.json"),
         ("config.json", "{", "Cannot read"),
         ("tokenizer.json", None, "no tokenizer"),
-        ("model.safetensors", None, "no whole safetensors"),
-        ("model.safetensors", "version https://git-lfs.github.com/spec/v1", "no whole safetensors"),
+        ("model.safetensors", None, "no whole weights"),
+        ("model.safetensors", "version https://git-lfs.github.com/spec/v1", "no whole weights"),
     ],
 )
 async def test_a_damaged_folder(copy, make_worker, file, content, message):
@@ -131,6 +132,8 @@ async def test_the_context_ends_a_path_but_refuses_a_prompt(make_worker):
         search = BeamSearch(n=4, step=None, step_tokens=5)
         result = await scaffold.run(search, Prompt(token_ids=random_ids(10, 1)), sampling=ENDLESS, seed=1)
         assert {(path.tokens, path.finish_reason) for path in result.candidates} == {(10, "length")}
+        full = await scaffold.run(search, Candidate(prompt=Prompt(token_ids=[5]), text="zq" * 100))
+        assert (full.candidate.finish_reason, full.usage.completion_tokens) == ("length", 0)
         with pytest.raises(PromptError, match="20 tokens"):
             await scaffold.run(search, Prompt(token_ids=random_ids(20, 1)))
 
@@ -148,8 +151,22 @@ async def test_a_cancelled_generation_frees_its_memory_and_is_counted(make_worke
     assert 0 < result.usage.completion_tokens == len(result.candidates[0].token_ids) < 1000
 
 
+async def test_cancelling_twice_loses_no_usage(make_worker):
+    async def insistent(ctx, prompt):
+        task = asyncio.create_task(ctx.generate(prompt))
+        await until(lambda: worker._engine.batcher.counters.steps > 2)
+        while task.cancel():  # noqa: ASYNC110
+            await asyncio.sleep(0)
+        return Candidate(prompt=prompt)
+
+    async with make_worker(device="cpu") as worker, Scaffold(worker) as scaffold:
+        result = await scaffold.run(insistent, "The sea", sampling=ENDLESS)
+        assert result.usage.completion_tokens == worker._engine.batcher.counters.decoded_tokens
+
+
 @pytest.mark.parametrize("seed", range(3))
-async def test_random_runs_leak_no_page_slot_or_reservation(seed, make_worker, small):
+async def test_random_runs_leak_no_page_slot_or_reservation(seed, make_worker, small, monkeypatch):
+    admit_greedily(monkeypatch)
     rng, accounts, finished = random.Random(seed), [], []
 
     async def erratic(ctx, x):

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from remote_stub import counts_of, encoded, exchange, piece, pieces_of, stub, task, text_of, used, whole
 
-from scaffolding import ConfigError, Prompt, PromptError, WorkerError, WorkerUnavailable
+from scaffolding import ConfigError, Prompt, PromptTooLong, WorkerError, WorkerUnavailable
 from scaffolding.workers import OpenAIWorker
 from scaffolding.workers.remote.profiles import PROFILES
 from scaffolding.workers.remote.reply import Reply
@@ -106,7 +106,7 @@ async def test_streamed_reasoning_is_opened_and_closed_once(prefix, text):
         ({"error": {"message": "GPU fell off", "code": 500}}, WorkerUnavailable, "GPU fell off"),
         ({"error": "GPU fell off"}, WorkerUnavailable, "GPU fell off"),
         ({"object": "error", "message": "bad grammar", "code": 400}, WorkerError, "bad grammar"),
-        ({"error": {"message": "maximum context length is 8", "code": 400}}, PromptError, "is 8"),
+        ({"error": {"message": "maximum context length is 8", "code": 400}}, PromptTooLong, "is 8"),
         (DONE, WorkerUnavailable, "broke off"),
         (b"", WorkerUnavailable, "broke off"),
         (piece(None, "abort"), WorkerUnavailable, "abort"),

@@ -10,7 +10,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from scaffolding import Capabilities, Delta, PromptError, Worker, WorkerError, WorkerLost, WorkerUnavailable
+from scaffolding import (
+    Capabilities,
+    Delta,
+    PromptError,
+    PromptTooLong,
+    Worker,
+    WorkerError,
+    WorkerLost,
+    WorkerUnavailable,
+)
 from scaffolding.apps.server.bodies import ChatBody, CompletionBody
 from scaffolding.apps.server.errors import ApiError
 from scaffolding.apps.server.jobs import plan
@@ -202,7 +211,7 @@ async def test_a_full_queue_is_a_429_until_there_is_room(serve):
     [
         (WorkerError("no memory"), 500, "worker_error"),
         (WorkerUnavailable("busy"), 503, "worker_unavailable"),
-        (PromptError("The prompt has 9 tokens, and the context holds 8"), 400, "context_length_exceeded"),
+        (PromptTooLong("The prompt has 9 tokens, and the context holds 8"), 400, "context_length_exceeded"),
         (PromptError("The prompt has token id 9"), 400, "invalid_request"),
         (KeyError("hunter2\x1b"), 500, "internal_error"),
     ],

@@ -7,6 +7,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from scaffolding import Prompt, Sampling, Scaffold
+from scaffolding.workers.engine.forecast import Forecast
 
 CORPUS = ["The sea was calm, and the boat came home.\n\nThen the storm came, and the sea was not calm. Yes."] * 4
 TEMPLATE = (
@@ -56,6 +57,11 @@ def save_random(folder, config, kind=AutoModelForCausalLM, **save_options):
     model.save_pretrained(folder, **save_options)
     small_tokenizer().save_pretrained(folder)
     return model
+
+
+def admit_greedily(monkeypatch):
+    """Make the engine underestimate every answer, which forces preemption."""
+    monkeypatch.setattr(Forecast, "fits", lambda self, available: len(self._steps) <= available)
 
 
 def random_ids(length, seed):

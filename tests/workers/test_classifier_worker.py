@@ -75,10 +75,11 @@ async def test_a_score_depends_on_neither_padding_nor_batch(name, tmp_path):
 
 
 async def test_a_candidate_that_is_too_long_fails_alone_unless_it_may_be_truncated():
-    texts = ["Awful. " * 300 + "Wonderful! " * 300, "Wonderful!"]
+    texts = ["Awful. " * 300 + "Wonderful! " * 300, "Wonderful!", "Long. " * 10**6]
     async with ClassifierWorker(SST2) as worker:
-        refused, scored = await scores(worker, texts)
+        refused, scored, huge = await scores(worker, texts)
     assert isinstance(refused, PromptError) and "reads 512" in str(refused) and scored > 0.9
+    assert "6000000 characters" in str(huge)
     async with ClassifierWorker(SST2, truncate=True) as worker:
         assert (await scores(worker, texts))[0] > 0.9
 

@@ -9,7 +9,12 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from scaffolding.errors import ConfigError
 from scaffolding.workers.hub import is_classifier
 
-FAMILIES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+FAMILIES = {
+    "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+}
 # "dynamic" changes nothing up to the trained length, which is as far as we go.
 _ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3")
 
@@ -41,8 +46,8 @@ class Architecture:
         return 2 * self.layers * self.kv_heads * self.head_dim * dtype.itemsize
 
 
-def architecture_of(config: Any, name: str) -> Architecture:
-    _check_family(config, name)
+def architecture_of(config: Any, name: str, *, generates: bool) -> Architecture:
+    _check_family(config, name, generates)
     rope = config.rope_parameters
     rope_type = rope.get("rope_type", "default")
     unsupported = {
@@ -63,6 +68,8 @@ def architecture_of(config: Any, name: str) -> Architecture:
     context = config.max_position_embeddings
     if rope_type == "yarn":  # Qwen's instructions add the scaling to a config and leave its length as it was
         context = max(context, int(rope["original_max_position_embeddings"] * (rope.get("factor") or 1)))
+    if config.model_type == "mistral" and config.sliding_window:  # within its window, it attends to everything
+        context = min(context, config.sliding_window)
     return Architecture(
         layers=config.num_hidden_layers,
         hidden=config.hidden_size,
@@ -81,17 +88,17 @@ def architecture_of(config: Any, name: str) -> Architecture:
     )
 
 
-def _check_family(config: Any, name: str) -> None:
+def _check_family(config: Any, name: str, generates: bool) -> None:
     declared = (config.architectures or [FAMILIES.get(config.model_type, config.model_type)])[0]
     if is_classifier(config.architectures):
         raise ConfigError(f"{name} is a classifier and cannot generate: use it as a reward, with ClassifierWorker.")
-    if FAMILIES.get(config.model_type) != declared:
-        raise ConfigError(f"{name} is a {declared}: use a Llama, SmolLM2, Qwen2 or Qwen3 model, which the engine runs.")
+    if config.model_type not in FAMILIES or (generates and FAMILIES[config.model_type] != declared):
+        raise ConfigError(f"{name} is a {declared}: use a Llama, SmolLM2, Mistral, Qwen2 or Qwen3 language model.")
 
 
 def _biased(config: Any) -> frozenset[str]:
     if config.model_type == "qwen2":
         return frozenset({"q_proj", "k_proj", "v_proj"})
-    attention = ["q_proj", "k_proj", "v_proj", "o_proj"] if config.attention_bias else []
+    attention = ["q_proj", "k_proj", "v_proj", "o_proj"] if getattr(config, "attention_bias", False) else []
     mlp = ["gate_proj", "up_proj", "down_proj"] if config.model_type == "llama" and config.mlp_bias else []
     return frozenset(attention + mlp)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from scaffolding.workers.engine.cache import Ints, Node, PrefixCache
+from scaffolding.workers.engine.forecast import Forecast, Lengths
 from scaffolding.workers.engine.sequence import Sequence
 from scaffolding.workers.engine.sharing import arrange
 from scaffolding.workers.engine.step import ON_DEVICE, Batch, Chunk, Step
@@ -27,6 +28,7 @@ class Counters:
     decoded_tokens: int = 0
     preemptions: int = 0
     recomputed_tokens: int = 0  # the part of `prefilled_tokens` that preemption caused
+    peak_cache_tokens: int = 0  # held by running sequences
 
 
 class _Prefill(NamedTuple):
@@ -43,34 +45,32 @@ class Batcher:
     find it there, and the rest of a long prompt is just a cache miss in the next step.
     """
 
-    def __init__(self, sizes: Sizes, *, share_attention: bool = True) -> None:
+    def __init__(self, sizes: Sizes) -> None:
         self.sizes = sizes
         self.cache = PrefixCache(sizes.cache_tokens)
         self.counters = Counters()
         self.waiting: deque[Sequence] = deque()
         self.running: dict[Sequence, None] = {}  # oldest first
-        self._share_attention = share_attention
+        # Benchmarks switch these off between jobs, to measure what they are worth.
+        self.share_attention = self.reuse_prefixes = True
         self._free_rows = list(reversed(range(sizes.max_batch)))
         self._batch = Batch([], [])
         self._members: list[Sequence] = []  # of `_batch`, oldest first
-        # Admission leaves room for this much growth in each sequence. Room for all of `max_tokens` would keep most
-        # of the memory empty, and none would preempt whatever it had just admitted.
-        self._lookahead = min(256, sizes.cache_tokens // 32)
+        self._lengths = Lengths()
 
     def add(self, sequence: Sequence) -> None:
         assert 0 < len(sequence.tokens) < sequence.limit <= self.sizes.context
+        if not self.reuse_prefixes:
+            sequence.namespace = object()
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Its memory is available at once, and what it computed stays cached until that memory is needed."""
+        self._lengths.note(sequence)
         if sequence.node is None:
             self.waiting.remove(sequence)
-            return
-        self.cache.store(sequence.node, sequence.tokens, np.array(sequence.slots, np.int32))
-        self._free_rows.append(sequence.row)
-        del self.running[sequence]
-        sequence.node, sequence.slots = None, []
-        self._members = []  # it may come back with another row, which the batch must not miss
+        else:
+            self._stop(sequence)
 
     def schedule(self) -> Step | None:
         """The next step. The one before it may still be running, but no earlier one."""
@@ -82,7 +82,7 @@ class Batcher:
             # No admission in this step: a preempted sequence's last token is still on the device.
             while len(decoding) > self.cache.available:
                 self._preempt(decoding.pop())
-        elif self.waiting:
+        elif self.waiting and self._free_rows:
             unfinished = self._admit(decoding, prefills, new_rows)
         step = self._step(decoding, prefills, new_rows) if decoding or prefills else None
         if unfinished:  # only now, or this step's own allocations could have evicted it
@@ -95,8 +95,16 @@ class Batcher:
         rows = [*self._free_rows, *(sequence.row for sequence in self.running)]
         assert sorted(rows) == list(range(self.sizes.max_batch)), "a row is lost or doubled"
 
+    def _stop(self, sequence: Sequence) -> None:
+        assert sequence.node is not None
+        self.cache.store(sequence.node, sequence.tokens, np.array(sequence.slots, np.int32), sequence.namespace)
+        self._free_rows.append(sequence.row)
+        del self.running[sequence]
+        sequence.node, sequence.slots = None, []
+        self._members = []  # it may come back with another row, which the batch must not miss
+
     def _preempt(self, sequence: Sequence) -> None:
-        self.remove(sequence)
+        self._stop(sequence)
         self.waiting.appendleft(sequence)
         self.counters.preemptions += 1
 
@@ -105,19 +113,19 @@ class Batcher:
     ) -> Node | None:
         """Start waiting sequences in order. Returns the held node of a prompt that needs more chunks, if any."""
         tokens_left = self.sizes.prefill_tokens
-        promised = sum([self._growth(sequence.position, sequence) for sequence in decoding])
+        forecast = Forecast(self._lengths.typical(), decoding)
         while self.waiting and self._free_rows:
             sequence, row = self.waiting[0], self._free_rows[-1]
             last = len(sequence.tokens) - 1
-            node = self.cache.match(sequence.tokens, last)
+            node = self.cache.match(sequence.tokens, last, sequence.namespace)
             missing = last - node.end
-            promised += self._growth(last, sequence)
-            if (missing and not tokens_left) or missing + promised > self.cache.available:
+            forecast.add(sequence, last, alone=missing)
+            if (missing and not tokens_left) or not forecast.fits(self.cache.available - missing):
                 self.cache.release(node)
                 return None
             if count := min(missing, tokens_left):
                 tokens, slots = sequence.tokens[node.end : node.end + count], self.cache.allocate(count)
-                node = self.cache.extend(node, tokens.copy(), slots)
+                node = self.cache.extend(node, tokens.copy(), slots, sequence.namespace)
                 prefills.append(_Prefill(row, node, tokens, slots))
                 tokens_left -= count
                 self._count_prefill(sequence, count)
@@ -129,9 +137,6 @@ class Batcher:
             decoding.append(sequence)
         return None
 
-    def _growth(self, position: int, sequence: Sequence) -> int:
-        return min(sequence.limit - 1 - position, 1 + self._lookahead)
-
     def _count_prefill(self, sequence: Sequence, count: int) -> None:
         self.counters.prefilled_tokens += count
         if sequence.started:
@@ -142,7 +147,7 @@ class Batcher:
     def _step(self, decoding: list[Sequence], prefills: list[_Prefill], new_rows: list[tuple[int, Ints]]) -> Step:
         if decoding != self._members or not decoding:
             self._members = decoding
-            self._batch = arrange(decoding, self.cache.root) if self._share_attention else Batch(decoding, [])
+            self._batch = arrange(decoding, self.cache.root) if self.share_attention else Batch(decoding, [])
         batch = self._batch
         own_slots = self.cache.allocate(len(decoding))
         tokens, positions = [], []
@@ -161,6 +166,8 @@ class Batcher:
             positions += range(prefill.node.end - size, prefill.node.end)
             rows.append(np.full(size, prefill.row, np.int32))
         self.counters.steps += 1
+        held = self.cache.capacity - self.cache.available
+        self.counters.peak_cache_tokens = max(self.counters.peak_cache_tokens, held)
         self.counters.decoded_tokens += len(decoding)
         return Step(
             batch=batch,

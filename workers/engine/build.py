@@ -2,9 +2,10 @@
 
 import importlib.util
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -14,12 +15,18 @@ from scaffolding.workers.devices import Claim, pick_dtype
 from scaffolding.workers.engine.architecture import Architecture, architecture_of
 from scaffolding.workers.engine.batcher import Sizes
 from scaffolding.workers.engine.decoder import Decoder
+from scaffolding.workers.engine.linear import Linear
 from scaffolding.workers.engine.portable.runner import PortableRunner
 from scaffolding.workers.engine.runner import Runner
 from scaffolding.workers.engine.text import Vocabulary
-from scaffolding.workers.engine.weights import CheckpointWeights
+from scaffolding.workers.engine.weights import Weights
 
 log = logging.getLogger("scaffolding")
+
+HeadLoader: TypeAlias = Callable[[Architecture, Weights], Linear]
+RewardHead: TypeAlias = Callable[
+    [Any, Any], HeadLoader
+]  # from a config and a tokenizer, before any weights are fetched
 
 
 @dataclass(frozen=True)
@@ -38,21 +45,24 @@ class Settings:
 @dataclass(frozen=True)
 class Model:
     runner: Runner
+    tokenizer: Any
     vocabulary: Vocabulary
     eos_ids: frozenset[int]
 
 
-def load(settings: Settings, claim: Claim) -> Model:
+def load(settings: Settings, claim: Claim, reward_head: RewardHead | None) -> Model:
     """Blocks for as long as downloading and loading take. Whatever can be refused is, before the weights download."""
     name, device = settings.model, claim.device
     try:
         with claim, hub.loading:
             folder = hub.fetch(name, settings.revision)
             config = hub.load_config(folder, name)
-            shape, tokenizer = architecture_of(config, name), hub.load_tokenizer(folder, name)
+            shape = architecture_of(config, name, generates=reward_head is None)
+            tokenizer = hub.load_tokenizer(folder, name)
+            load_head = reward_head(config, tokenizer) if reward_head else None
             dtype = settings.dtype or pick_dtype(device)
-            weights = CheckpointWeights(hub.fetch(name, settings.revision, weights=True), name, device, dtype)
-            decoder = Decoder(shape, weights)
+            weights = Weights(hub.fetch(name, settings.revision, weights=True), name, device, dtype)
+            decoder = Decoder(shape, weights, load_head(shape, weights) if load_head else None)
             weights.check_all_taken()
         sizes = _sizes(settings, shape, device, dtype, claim.share())
         with hub.loading:
@@ -61,7 +71,9 @@ def load(settings: Settings, claim: Claim) -> Model:
         raise ConfigError(
             f"{name} does not fit on {device}: use a smaller model, max_batch or cache_tokens."
         ) from error
-    return Model(runner, Vocabulary(tokenizer, shape.vocab, sizes.context), _eos_ids(folder, config, tokenizer))
+    return Model(
+        runner, tokenizer, Vocabulary(tokenizer, shape.vocab, sizes.context), _eos_ids(folder, config, tokenizer)
+    )
 
 
 def _sizes(settings: Settings, shape: Architecture, device: torch.device, dtype: torch.dtype, memory: int) -> Sizes:

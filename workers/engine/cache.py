@@ -5,7 +5,7 @@ forking never copies a partly filled page.
 """
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -24,8 +24,13 @@ class Node:
     tokens: list[int]
     slots: Ints
     end: int  # tokens from the root to the end of this node
+    key: Hashable  # in its parent's `children`
     holders: int = 0  # holds on this node or below it
-    children: dict[int, "Node"] = field(default_factory=dict, repr=False)  # by their first token
+    children: dict[Hashable, "Node"] = field(default_factory=dict, repr=False)
+
+    def key_below(self, token: int, namespace: Hashable) -> Hashable:
+        """Sequences in different namespaces part at the root, and so share nothing."""
+        return token if self.parent else (namespace, token)
 
     def lineage(self) -> Iterator["Node"]:
         """This node and its ancestors, without the root."""
@@ -47,7 +52,7 @@ class PrefixCache:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self.root = Node(None, [], np.empty(0, np.int32), 0)
+        self.root = Node(None, [], np.empty(0, np.int32), 0, None)
         self._free = np.arange(capacity, SCRATCH_SLOT, -1, dtype=np.int32)  # a stack, with low slots on top
         self._free_count = capacity
         # Least recently used first. A release goes from leaf to root, so the first of these is always a leaf.
@@ -65,10 +70,10 @@ class PrefixCache:
         self._free_count -= count
         return self._free[self._free_count : self._free_count + count][::-1].copy()
 
-    def match(self, tokens: list[int], stop: int) -> Node:
+    def match(self, tokens: list[int], stop: int, namespace: Hashable = None) -> Node:
         """Hold the longest cached prefix of `tokens[:stop]`."""
         node = self.root
-        while node.end < stop and (child := node.children.get(tokens[node.end])):
+        while node.end < stop and (child := node.children.get(node.key_below(tokens[node.end], namespace))):
             common = _common_length(child.tokens, tokens[node.end : min(child.end, stop)])
             node = child if common == len(child.tokens) else self._split(child, common)
             if node in self._idle:
@@ -79,10 +84,11 @@ class PrefixCache:
                 break
         return node
 
-    def extend(self, node: Node, tokens: list[int], slots: Ints) -> Node:
+    def extend(self, node: Node, tokens: list[int], slots: Ints, namespace: Hashable = None) -> Node:
         """Hang new tokens below a node from `match`. The hold moves to the new node, and the slots to the tree."""
-        assert tokens[0] not in node.children
-        child = node.children[tokens[0]] = Node(node, tokens, slots, node.end + len(tokens), holders=1)
+        key = node.key_below(tokens[0], namespace)
+        assert key not in node.children
+        child = node.children[key] = Node(node, tokens, slots, node.end + len(tokens), key, holders=1)
         return child
 
     def release(self, node: Node) -> None:
@@ -92,14 +98,14 @@ class PrefixCache:
                 self._idle[held] = None
                 self._idle_count += len(held.tokens)
 
-    def store(self, node: Node, tokens: list[int], slots: Ints) -> None:
+    def store(self, node: Node, tokens: list[int], slots: Ints, namespace: Hashable = None) -> None:
         """Release `node`, and keep for later the tokens that were computed after it into `slots`."""
         stop = node.end + len(slots)
-        known = self.match(tokens, stop)
+        known = self.match(tokens, stop, namespace)
         repeated = known.end - node.end  # a sibling that drew the same tokens got here first
         self._give_back(slots[:repeated])
         if known.end < stop:
-            known = self.extend(known, tokens[known.end : stop], slots[repeated:])
+            known = self.extend(known, tokens[known.end : stop], slots[repeated:], namespace)
         self.release(node)
         self.release(known)
 
@@ -121,10 +127,11 @@ class PrefixCache:
         """Cut the first `length` tokens of `node` off into a new parent, which the caller is about to hold."""
         assert node.parent is not None
         end = node.end - len(node.tokens) + length
-        upper = Node(node.parent, node.tokens[:length], node.slots[:length], end, node.holders)
-        node.parent.children[upper.tokens[0]] = upper
+        upper = Node(node.parent, node.tokens[:length], node.slots[:length], end, node.key, node.holders)
+        node.parent.children[upper.key] = upper
         node.parent, node.tokens, node.slots = upper, node.tokens[length:], node.slots[length:]
-        upper.children[node.tokens[0]] = node
+        node.key = node.tokens[0]
+        upper.children[node.key] = node
         if not node.holders:
             self._idle_count -= length
         return upper
@@ -137,7 +144,7 @@ class PrefixCache:
         self._give_back(leaf.slots[-count:])
         self._idle_count -= count
         if count == len(leaf.tokens):
-            del self._idle[leaf], leaf.parent.children[leaf.tokens[0]]
+            del self._idle[leaf], leaf.parent.children[leaf.key]
         else:
             del leaf.tokens[-count:]
             leaf.slots, leaf.end = leaf.slots[:-count], leaf.end - count

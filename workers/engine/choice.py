@@ -28,7 +28,8 @@ class Options:
         self.shaping = upload(shaping)  # [B, 3]: temperature, top_p, min_p
         self.seeds = upload(batch.seeds)
         self.rows = upload(batch.rows)
-        self.logprobs = any(s.logprobs for s in samplings)
+        self.confidence = any(s.confidence for s in samplings)
+        self.logprobs = self.confidence or any(s.logprobs for s in samplings)
         self.top_logprobs = min(vocab, max(s.top_logprobs for s in samplings))
 
         top_k = np.array([s.top_k if s.top_k < vocab else 0 for s in samplings])

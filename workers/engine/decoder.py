@@ -38,13 +38,18 @@ class Ops(Protocol):
 
 
 class Decoder:
-    def __init__(self, shape: Architecture, weights: Weights) -> None:
+    """A reward model brings its own head, which gives [B] log-probabilities that a step is good in place of logits."""
+
+    def __init__(self, shape: Architecture, weights: Weights, reward_head: Linear | None = None) -> None:
+        self.judges = reward_head is not None
         self.shape = shape
         self.embedding = weights.take("model.embed_tokens.weight", shape.vocab, shape.hidden)
         self.layers = [_layer(shape, weights, index) for index in range(shape.layers)]
         self.final_norm = weights.take("model.norm.weight", shape.hidden)
         tied = shape.tied_head and "lm_head.weight" not in weights
-        self.head = linear(self.embedding if tied else weights.take("lm_head.weight", shape.vocab, shape.hidden))
+        self.head = reward_head or linear(
+            self.embedding if tied else weights.take("lm_head.weight", shape.vocab, shape.hidden)
+        )
 
     def hidden_states(self, tokens: Tensor, ops: Ops) -> Tensor:
         """[T] to [T, E]. `head` turns the rows that matter into logits."""

@@ -6,12 +6,14 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import TypeAlias
 
 from scaffolding.errors import WorkerError, WorkerLost
 from scaffolding.tasks import Delta
 from scaffolding.workers.engine.batcher import Batcher
 from scaffolding.workers.engine.choice import NOT_FINITE
+from scaffolding.workers.engine.host import responsive_host
 from scaffolding.workers.engine.request import Request
 from scaffolding.workers.engine.runner import Launched, Runner
 from scaffolding.workers.engine.sequence import Sequence
@@ -58,7 +60,8 @@ class Engine:
         self.wake()
 
     def wake(self) -> None:
-        self._awake.set()
+        if not self._awake.is_set():
+            self._awake.set()
 
     def stop(self) -> None:
         """Blocks until the current step has ended."""
@@ -69,7 +72,8 @@ class Engine:
 
     def _serve(self) -> None:
         try:
-            self._loop()
+            with responsive_host() if self.runner.asynchronous else nullcontext():
+                self._loop()
         except BaseException as error:
             log.debug("The engine crashed", exc_info=True)
             self._fail_all(f"The engine crashed, and needs a new worker: {type(error).__name__}: {error}", error)
@@ -105,14 +109,14 @@ class Engine:
             self._flush()  # whoever cancelled is waiting, and need not sit through another step
 
     def _record(self, launched: Launched) -> None:
-        for sequence, token, logprob, top_tokens, top_logprobs in launched.results():
+        for sequence, token, details in launched.results():
             request = self._requests.get(sequence)
             if request is None:  # it ended while this step ran
                 continue
             if token == NOT_FINITE:
                 self._news.append((request, request.report()))
                 self._retire(request, WorkerError("The model's logits are not finite: try dtype='float32'."))
-            elif request.accept(token, logprob, top_tokens, top_logprobs):
+            elif request.accept(token, details):
                 self._retire(request, request.report())
 
     def _retire(self, request: Request, last: Delta | WorkerError) -> None:

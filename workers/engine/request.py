@@ -1,20 +1,22 @@
 """A task inside the engine: from a `GenerateTask` to a sequence, and from sampled tokens back to `Delta`s."""
 
+from collections.abc import Collection
 from typing import Any
 
 from scaffolding.candidate import FinishReason
 from scaffolding.tasks import Delta, GenerateTask
-from scaffolding.workers.engine.sequence import Sequence
+from scaffolding.workers.engine.sequence import Details, Sequence
 from scaffolding.workers.engine.text import Transcript, Vocabulary
 
 
 class Request:
     """Built on the caller's thread, and the engine's alone once it is submitted."""
 
-    def __init__(self, task: GenerateTask, vocabulary: Vocabulary, eos_ids: frozenset[int], context: int) -> None:
+    def __init__(
+        self, prompt: Collection[int], task: GenerateTask, vocabulary: Vocabulary, eos_ids: frozenset[int], context: int
+    ) -> None:
         sampling = task.sampling
         self._eos_ids = frozenset() if sampling.ignore_eos else eos_ids
-        prompt = vocabulary.encode_prompt(task.prompt)
         hint = task.prefix_ids or ()
         # To continue a turn that has ended is to take its end back.
         prefix, unfinished = vocabulary.resume(task.prefix, hint[:-1] if hint and hint[-1] in self._eos_ids else hint)
@@ -30,21 +32,21 @@ class Request:
         self.finish_reason: FinishReason | None = "length" if len(tokens) >= context else None
         self._transcript = Transcript(vocabulary.pieces, sampling.stop, unfinished)
         self._pieces = vocabulary.pieces
-        self._logprobs: list[tuple[float, list[int], list[float]]] | None = [] if sampling.logprobs else None
+        self._details: list[Details] | None = [] if sampling.logprobs or sampling.confidence else None
         self._prefix_ids = None if tuple(prefix) == hint else tuple(prefix)
-        self._input_length = self._reported = len(tokens)
+        self._reported = len(tokens)
         self._first_report = True
 
     @property
     def has_news(self) -> bool:
         return len(self.sequence.tokens) > self._reported
 
-    def accept(self, token: int, logprob: float, top_tokens: list[int], top_logprobs: list[float]) -> bool:
+    def accept(self, token: int, details: Details) -> bool:
         """Take a sampled token, and say whether it was the last."""
         tokens = self.sequence.tokens
         tokens.append(token)
-        if self._logprobs is not None:
-            self._logprobs.append((logprob, top_tokens, top_logprobs))
+        if self._details is not None:
+            self._details.append(details)
         if token in self._eos_ids:
             self.finish_reason = "end"
         elif self._transcript.push(token):
@@ -60,7 +62,7 @@ class Request:
         prompt_tokens = cached_tokens = 0
         if self._first_report:
             # A decode feeds the last token of the input. One that never got that far counts only what it computed.
-            prompt_tokens = self._input_length if sequence.started else sequence.prefilled
+            prompt_tokens = sequence.input_length if sequence.started else sequence.prefilled
             cached_tokens = max(0, prompt_tokens - sequence.prefilled - 1)
         prefix_ids, self._prefix_ids, self._first_report = self._prefix_ids, None, False
         return Delta(
@@ -71,16 +73,23 @@ class Request:
             completion_tokens=len(new),
             prefix_ids=prefix_ids,
             finish_reason=self.finish_reason,
-            **self._take_logprobs(new),
+            **self._take_details(new),
         )
 
-    def _take_logprobs(self, tokens: list[int]) -> dict[str, Any]:
-        if self._logprobs is None:
+    def _take_details(self, tokens: list[int]) -> dict[str, Any]:
+        """The batch may have computed more than this request asked for."""
+        if self._details is None:
             return {}
-        taken, self._logprobs = self._logprobs, []
-        fields: dict[str, Any] = {"logprobs": [each[0] for each in taken], "token_texts": self._spelled(tokens)}
-        if count := self.sequence.sampling.top_logprobs:  # the batch may have asked for more
-            fields["top_logprobs"] = [zip(self._spelled(ids[:count]), values, strict=False) for _, ids, values in taken]
+        sampling, taken, self._details = self.sequence.sampling, self._details, []
+        fields: dict[str, Any] = {}
+        if sampling.logprobs:
+            fields |= {"logprobs": [each[0] for each in taken], "token_texts": self._spelled(tokens)}
+        if sampling.confidence:
+            fields["confidences"] = [each[1] for each in taken]
+        if count := sampling.top_logprobs:
+            fields["top_logprobs"] = [
+                zip(self._spelled(ids[:count]), values, strict=False) for *_, ids, values in taken
+            ]
         return fields
 
     def _spelled(self, tokens: list[int]) -> list[str]:

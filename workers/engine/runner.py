@@ -12,11 +12,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from scaffolding.sampling import CONFIDENCE_TOKENS
 from scaffolding.workers.engine.batcher import Sizes
 from scaffolding.workers.engine.choice import Options
 from scaffolding.workers.engine.decoder import Decoder
 from scaffolding.workers.engine.memory import Memory
-from scaffolding.workers.engine.sequence import Sequence
+from scaffolding.workers.engine.sequence import Details, Sequence
 from scaffolding.workers.engine.step import Step
 
 
@@ -25,6 +26,7 @@ class Chosen(NamedTuple):
 
     tokens: Tensor
     logprobs: Tensor | None = None
+    confidences: Tensor | None = None
     top_tokens: Tensor | None = None  # [B, K], likeliest first
     top_logprobs: Tensor | None = None
 
@@ -37,11 +39,11 @@ class Launched:
     chosen: Chosen  # on the host, and valid once `done`
     done: torch.cuda.Event | None
 
-    def results(self) -> Iterator[tuple[Sequence, int, float, list[int], list[float]]]:
+    def results(self) -> Iterator[tuple[Sequence, int, Details]]:
         if self.done:
             self.done.synchronize()  # the step's one wait for the device
-        columns = (repeat(None) if tensor is None else tensor.tolist() for tensor in self.chosen)
-        return zip(self.sequences, *columns, strict=False)
+        tokens, *details = (repeat(None) if tensor is None else tensor.tolist() for tensor in self.chosen)
+        return zip(self.sequences, tokens, zip(*details, strict=False), strict=False)  # type: ignore[arg-type]
 
 
 class Runner(ABC):
@@ -101,6 +103,8 @@ class Runner(ABC):
         size = len(step.batch.sequences)
         if not size:
             return Chosen(torch.empty(0, dtype=torch.int32))
+        if self.decoder.judges:
+            return Chosen(torch.zeros(size, dtype=torch.int32), self.decoder.head(hidden[:size]))
         if self._options is None or self._options.batch is not step.batch:
             self._options = Options(step.batch, self.shape.vocab, self.upload)
         options, positions = self._options, positions[:size]
@@ -112,8 +116,12 @@ class Runner(ABC):
         if not options.logprobs:
             return Chosen(tokens)
         logprobs = self.logprobs(logits, valid)
-        if not options.top_logprobs:
+        if not (options.top_logprobs or options.confidence):
             return Chosen(tokens, logprobs)
-        top = logits.topk(options.top_logprobs)
-        log_total = logits.gather(1, valid[:, None].long()) - logprobs[:, None]
-        return Chosen(tokens, logprobs, top.indices, top.values - log_total)
+        top = logits.topk(min(self.shape.vocab, CONFIDENCE_TOKENS) if options.confidence else options.top_logprobs)
+        top_logprobs = top.values - (logits.gather(1, valid[:, None].long()) - logprobs[:, None])
+        wanted = options.top_logprobs  # only these cross to the host; a confidence is one number
+        alternatives = (
+            (top.indices[:, :wanted].contiguous(), top_logprobs[:, :wanted].contiguous()) if wanted else (None, None)
+        )
+        return Chosen(tokens, logprobs, -top_logprobs.mean(1) if options.confidence else None, *alternatives)

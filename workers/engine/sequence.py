@@ -1,9 +1,14 @@
 """One generation as the engine sees it."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from scaffolding.sampling import Sampling
 from scaffolding.workers.engine.cache import Node
+
+# Of one sampled token, where asked for: log-probability, confidence, the likeliest tokens, and their log-probabilities.
+Details: TypeAlias = tuple[float, float, list[int], list[float]]
 
 
 @dataclass(eq=False, slots=True)
@@ -15,6 +20,7 @@ class Sequence:
     sampling: Sampling
     seed: int
     turn_start: int  # where the prompt ends, for the penalties that leave it out
+    namespace: Hashable = None  # it shares cached tokens only with sequences that have the same
 
     # While it runs, tokens[: node.end] are in the prefix tree, and those from there to `position` in `slots`.
     node: Node | None = None
@@ -24,3 +30,7 @@ class Sequence:
 
     prefilled: int = 0  # tokens that prefill computed for it before it first ran
     started: bool = False
+    input_length: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.input_length = len(self.tokens)

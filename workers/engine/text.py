@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from scaffolding.errors import ConfigError, PromptError
+from scaffolding.errors import ConfigError, PromptError, PromptTooLong
 from scaffolding.prompt import Prompt
-from scaffolding.workers.hub import check_unicode, render_chat
+from scaffolding.workers.hub import check_unicode, encode_chat
 
 _Utf8 = codecs.getincrementaldecoder("utf-8")
 
@@ -24,7 +24,12 @@ class Vocabulary:
         self._tokenizer = tokenizer
         self._context = context
         self._most_characters = context * max(map(len, tokenizer.get_vocab()))
-        self.encode_prompt = lru_cache(maxsize=256)(self._encode_prompt)  # all samples of a run ask for the same one
+        self._encoded = lru_cache(maxsize=256)(self._encoded_or_refused)  # all samples of a run ask for the same one
+
+    def encode_prompt(self, prompt: Prompt) -> tuple[int, ...]:
+        if isinstance(outcome := self._encoded(prompt), PromptError):
+            raise type(outcome)(*outcome.args)
+        return outcome
 
     def resume(self, text: str, ids: Sequence[int]) -> tuple[list[int], bytes]:
         """Tokens for a turn so far, and the bytes of a character that they leave unfinished.
@@ -46,17 +51,25 @@ class Vocabulary:
             at += len(piece)
             if piece and not decoder.getstate()[0]:
                 kept, covered = count, at
-        return [*ids[:kept], *self._encode_within(text[covered:])], b""
+        rest = text[covered : covered + self._most_characters]  # with more than that, the context is full either way
+        return [*ids[:kept], *self._encode_within(rest)], b""
+
+    def _encoded_or_refused(self, prompt: Prompt) -> tuple[int, ...] | PromptError:
+        try:
+            return self._encode_prompt(prompt)
+        except PromptError as error:
+            return error.with_traceback(None)
 
     def _encode_prompt(self, prompt: Prompt) -> tuple[int, ...]:
         if prompt.token_ids is not None:
             ids = list(prompt.token_ids)
         elif prompt.messages is None:
-            ids = self._encode(prompt.question, add_special_tokens=True)
+            ids = self._encode(prompt.question, whole=True, raw=True)
         elif self._tokenizer.chat_template:
-            ids = self._encode(render_chat(self._tokenizer, prompt.messages, add_generation_prompt=True))
+            self.check_size(sum(len(message.content) for message in prompt.messages))
+            ids = encode_chat(self._tokenizer, prompt.messages, add_generation_prompt=True)
         elif [message.role for message in prompt.messages] == ["user"]:  # a base model reads a question as it is
-            ids = self._encode(prompt.question, add_special_tokens=True)
+            ids = self._encode(prompt.question, whole=True)
         else:
             raise ConfigError("This model has no chat template: use an instruction-tuned one, or Prompt(text=...).")
         if not ids:
@@ -67,26 +80,29 @@ class Vocabulary:
             raise PromptError(f"The prompt has token id {max(ids)}, and the model's ids end at {len(self.pieces) - 1}.")
         return tuple(ids)
 
-    def _encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
-        if len(text) > self._most_characters:  # no tokenization could make it fit, so do not spend seconds on one
-            raise self._too_long(f"{len(text)} characters")
+    def _encode(self, text: str, *, whole: bool = False, raw: bool = False) -> list[int]:
+        """A `whole` text gets the tokens that begin one, and only `raw` text can spell special tokens."""
+        self.check_size(len(text))
         check_unicode(text)
-        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
-        return ids
+        return list(self._tokenizer.encode(text, add_special_tokens=whole, split_special_tokens=not raw, verbose=False))
+
+    def check_size(self, characters: int) -> None:
+        if characters > self._most_characters:  # no tokenization could make it fit, so do not spend seconds on one
+            raise self._too_long(f"{characters} characters")
 
     def _encode_within(self, text: str) -> list[int]:
         """Encode the middle of a text, where SentencePiece must not put the space that it starts a text with."""
         ids = self._encode(text)
         if self._spells(ids, text):
             return ids
-        anchored = self._encode("\n" + text)[len(self._encode("\n")) :]
+        anchored = self._encode("\n" + text[: self._most_characters - 1])[len(self._encode("\n")) :]
         return anchored if self._spells(anchored, text) else ids
 
     def _spells(self, ids: list[int], text: str) -> bool:
         return b"".join([self.pieces[token] for token in ids if token < len(self.pieces)]) == text.encode()
 
-    def _too_long(self, size: str) -> PromptError:
-        return PromptError(
+    def _too_long(self, size: str) -> PromptTooLong:
+        return PromptTooLong(
             f"The prompt has {size}, and the context holds {self._context} tokens with the answer: "
             "shorten it, or use a model with a longer context."
         )

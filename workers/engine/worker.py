@@ -1,4 +1,4 @@
-"""The embedded engine as a worker: the bridge between the event loop and the engine's thread."""
+"""The bridge between the event loop and the engine's thread."""
 
 import asyncio
 import os
@@ -11,13 +11,12 @@ import torch
 
 from scaffolding.concurrency import in_thread
 from scaffolding.errors import WorkerError, WorkerLost
-from scaffolding.sampling import Sampling
-from scaffolding.tasks import Delta, GenerateTask
+from scaffolding.tasks import Delta
 from scaffolding.values import check_count
-from scaffolding.worker import Capabilities, Emit, Worker
+from scaffolding.worker import Emit, Worker
 from scaffolding.workers.devices import Claim, parse_device, parse_dtype
 from scaffolding.workers.engine.batcher import Batcher
-from scaffolding.workers.engine.build import Model, Settings, load
+from scaffolding.workers.engine.build import Model, RewardHead, Settings, load
 from scaffolding.workers.engine.loop import Engine, News
 from scaffolding.workers.engine.request import Request
 
@@ -28,15 +27,8 @@ class _Caller:
     last: asyncio.Future[Delta | WorkerError]
 
 
-class TorchWorker(Worker):
-    """Generates in this process with a Llama, SmolLM2, Qwen2 or Qwen3 checkpoint: a Hugging Face id or a folder.
-
-    By default it takes the GPU if there is one, computes in bfloat16 where the hardware does, and sizes the rest from
-    the free memory: `max_batch` sequences at once, `max_context` tokens in each, `cache_tokens` in the KV cache, and
-    `prefill_tokens` of prompts in one step.
-    """
-
-    capabilities = Capabilities(generate=True, continuation=True, sampling=frozenset(Sampling.model_fields))
+class EngineWorker(Worker):
+    """What the generator and the process reward model have in common."""
 
     def __init__(
         self,
@@ -61,6 +53,7 @@ class TorchWorker(Worker):
                 check_count(name, size, least=2 if name in ("max_context", "cache_tokens") else 1)
         self._settings = Settings(model=os.fspath(model), revision=revision, dtype=parse_dtype(dtype), **sizes)
         self._device = parse_device(device)
+        self._reward_head: RewardHead | None = None
         self._model: Model | None = None
         self._engine: Engine | None = None
         self._callers: dict[Request, _Caller] = {}
@@ -72,7 +65,8 @@ class TorchWorker(Worker):
     async def start(self) -> None:
         if self._engine:
             return
-        self._model = await in_thread(partial(load, self._settings, Claim(self._device, wants_cache=True)))
+        claim = Claim(self._device, wants_cache=True)
+        self._model = await in_thread(partial(load, self._settings, claim, self._reward_head))
         runner = self._model.runner
         self._engine = Engine(Batcher(runner.sizes), runner, self._deliver)
         self.capacity = runner.sizes.max_batch
@@ -83,24 +77,30 @@ class TorchWorker(Worker):
             # Not `in_thread`: this may free the weights, and a daemon thread caught doing so at exit aborts Python.
             await asyncio.to_thread(engine.stop)
 
-    async def generate(self, task: GenerateTask, emit: Emit) -> Delta:
-        model, engine = self._model, self._engine
-        if model is None or engine is None:
+    @property
+    def _running(self) -> tuple[Model, Engine]:
+        if self._model is None or self._engine is None:
             raise WorkerLost(f"{self.name} is not running: use it inside a Scaffold, or in `async with`.")
-        request = Request(task, model.vocabulary, model.eos_ids, model.runner.sizes.context)
-        if request.finish_reason:  # the turn so far fills the context
-            return request.report()
+        return self._model, self._engine
 
+    async def _serve(self, request: Request, emit: Emit) -> Delta:
+        _, engine = self._running
         loop = asyncio.get_running_loop()
         caller = self._callers[request] = _Caller(emit, loop.create_future())
         try:
             engine.submit(request)
-            loop.call_soon(engine.wake)
+            if engine.runner.asynchronous:  # a GPU can prefill the first prompt while we are still sending the rest
+                engine.wake()
+            else:
+                loop.call_soon(engine.wake)
             last = await asyncio.shield(caller.last)
         except asyncio.CancelledError:
             engine.abort(request)
             # Within one step the engine has freed the memory, and says what the request used.
-            if isinstance(last := await caller.last, Delta):
+            while not caller.last.done():
+                with suppress(asyncio.CancelledError):
+                    await asyncio.shield(caller.last)
+            if isinstance(last := caller.last.result(), Delta):
                 emit(last.model_copy(update={"finish_reason": None}))
             raise
         finally:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-from scaffolding.errors import ConfigError, PromptError, ScaffoldingError, WorkerError, WorkerUnavailable
+from scaffolding.errors import ConfigError, PromptTooLong, ScaffoldingError, WorkerError, WorkerUnavailable
 
 # OpenAI, trtllm-serve and ours; llama.cpp; vLLM and SGLang; SGLang; transformers serve.
 _TOO_LONG = re.compile(
@@ -26,7 +26,7 @@ def error_class(status: int | None, reply: Any) -> type[ScaffoldingError]:
         code = detail.get("code") if isinstance(detail := _detail(reply), dict) else None
         status = code if isinstance(code, int) and code >= 400 else None
     if status == 413 or (status in (None, 400, 422) and _TOO_LONG.search(str(reply))):
-        return PromptError
+        return PromptTooLong
     if status is None:
         refused = isinstance(detail, dict) and detail.get("type") == "invalid_request_error"
         return WorkerError if refused else WorkerUnavailable

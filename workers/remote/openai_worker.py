@@ -22,6 +22,11 @@ from scaffolding.workers.remote.sameness import SamenessWatch
 from scaffolding.workers.remote.template import LocalTemplate
 from scaffolding.workers.remote.wire import Rendered, Slots, parse
 
+_NO_CONTINUATION = (
+    "its API starts a new turn after every message. Use whole samples; or, if it has a completions route, pass the "
+    "model's tokenizer= so that we can send the turn as raw text."
+)
+
 
 class OpenAIWorker(Worker):
     """Generates on trtllm-serve, vLLM, SGLang, llama.cpp, Ollama, transformers serve, OpenAI or `scaffolding serve`.
@@ -82,7 +87,8 @@ class OpenAIWorker(Worker):
         self._model, self._profile, endpoint.keep_alive = served.model, profile, profile.keep_alive
         self._template = LocalTemplate(self._tokenizer or served.model, f"{self._name} continues only raw text")
         self._watch = SamenessWatch(self._name)
-        self.capabilities = Capabilities(generate=True, continuation=continuation, sampling=sampling)
+        note = "" if continuation else _NO_CONTINUATION
+        self.capabilities = Capabilities(generate=True, continuation=continuation, sampling=sampling, note=note)
         self.capacity = self._capacity or served.capacity or await self._slots() or profile.capacity
 
     async def close(self) -> None:

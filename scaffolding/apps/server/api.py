@@ -154,7 +154,9 @@ class Api:
         """What every replica can do, since a request may reach any."""
         plain = name == self.name
         able = [worker.capabilities for worker in self._workers]
-        sampling = set(Sampling.model_fields).intersection(*(each.sampling | {"max_tokens"} for each in able))
+        sampling = (Sampling.model_fields.keys() - {"confidence"}).intersection(
+            *(each.sampling | {"max_tokens"} for each in able)
+        )
         samples = math.prod(widths(controller_named(name, self._settings, self.name)))
         return {
             "id": name,

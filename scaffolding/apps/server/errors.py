@@ -1,7 +1,6 @@
 """Every failure as an HTTP status and a body in OpenAI's shape."""
 
 import math
-import re
 import traceback
 from typing import Any
 
@@ -13,13 +12,11 @@ from scaffolding.errors import (
     ConfigError,
     Overloaded,
     PromptError,
+    PromptTooLong,
     ScaffoldClosed,
     ScaffoldingError,
     WorkerUnavailable,
 )
-
-# Workers raise `PromptError` for every input that they refuse, so only its words tell an overflow from the rest.
-_OVERFLOW = re.compile(r"context|too long|has \d+ tokens|prompt length|max-model-len", re.IGNORECASE)
 
 
 class ApiError(Exception):
@@ -61,7 +58,7 @@ def translated(error: Exception) -> ApiError:
     match error:
         case ApiError():
             return error
-        case PromptError() if _OVERFLOW.search(str(error)):
+        case PromptTooLong():
             return ApiError(400, "context_length_exceeded", str(error))
         case PromptError() | ConfigError():
             return invalid(str(error))

@@ -1,0 +1,62 @@
+"""The same job on transformers' `generate`."""
+
+import gc
+import random
+import time
+from functools import cached_property
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, GenerationConfig
+
+from scaffolding.apps.bench.job import SAMPLING
+from scaffolding.apps.bench.workloads import Workload
+
+
+class Generate:
+    def __init__(self, model: str, device: torch.device, dtype: torch.dtype) -> None:
+        self._name, self._device, self._dtype = model, device, dtype
+
+    @cached_property
+    def _model(self) -> Any:
+        """Loaded on first use, by when the engine has closed."""
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN plans anew for every length, which would flatter us
+        model: Any = AutoModelForCausalLM.from_pretrained(self._name, dtype=self._dtype)
+        model.generation_config = GenerationConfig()  # no end token, and none of the checkpoint's sampling
+        return model.to(self._device)
+
+    def seconds(self, workload: Workload) -> float | None:
+        """All in one batch, or else a question at a time. None if lengths differ, or if one question does not fit."""
+        questions = workload.questions(random.Random())
+        prompts = [question.prompt.token_ids or () for question in questions]
+        if (
+            not prompts[0]
+            or len({(len(ids), each.new_tokens) for ids, each in zip(prompts, questions, strict=True)}) > 1
+        ):
+            return None
+        ids = torch.tensor(prompts, device=self._model.device)
+        for batches in [ids], ids.split(1):
+            try:
+                self._generate(workload, batches[0], 2)
+                began = time.perf_counter()
+                for batch in batches:
+                    self._generate(workload, batch, questions[0].new_tokens)
+                return time.perf_counter() - began
+            except torch.OutOfMemoryError:
+                continue
+        return None
+
+    def _generate(self, workload: Workload, ids: torch.Tensor, new_tokens: int) -> None:
+        config = GenerationConfig(
+            do_sample=True,
+            temperature=SAMPLING["temperature"],
+            top_p=SAMPLING["top_p"],
+            top_k=workload.sampling.get("top_k", 0),
+            max_new_tokens=new_tokens,
+            num_return_sequences=workload.samples,
+            pad_token_id=0,
+        )
+        made = self._model.generate(ids, attention_mask=torch.ones_like(ids), generation_config=config).cpu()
+        assert made.shape == (len(ids) * workload.samples, ids.shape[1] + new_tokens)

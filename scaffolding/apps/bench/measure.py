@@ -1,0 +1,91 @@
+"""Runs the workloads on one scaffold, warm, and the comparisons beside them."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from scaffolding import Scaffold
+from scaffolding.apps.bench.job import Timing, time_job
+from scaffolding.apps.bench.report import Measurement, Percentiles
+from scaffolding.apps.bench.workloads import Question, Workload, probe
+
+if TYPE_CHECKING:
+    from scaffolding.workers.engine.loop import Engine
+
+_SWITCHES = {"unshared": "share_attention", "uncached": "reuse_prefixes"}  # of the engine's batcher
+
+
+class Bench:
+    """`engines` are the embedded ones, with the generator's first, or none if the generator is elsewhere."""
+
+    def __init__(self, scaffold: Scaffold, engines: list["Engine"], repeats: int) -> None:
+        self._scaffold, self._engines, self._repeats = scaffold, engines, repeats
+        self._rng = random.Random()  # unseeded, since a server's cache outlives this process
+
+    async def measure(self, workload: Workload, comparisons: list[str]) -> Measurement:
+        await self._warm_up(workload)
+        runs = sorted([await self._counted(workload) for _ in self._runs(workload)], key=lambda run: run[0].seconds)
+        timing, counts = runs[len(runs) // 2]
+        found = Measurement(
+            workload=workload.name,
+            questions=len(timing.latencies),
+            seconds=timing.seconds,
+            all_seconds=[timing.seconds for timing, _ in runs],
+            tokens_per_second=timing.usage["completion_tokens"] / timing.seconds,
+            latency=Percentiles.of(timing.latencies),
+            first_token=Percentiles.of(timing.first_tokens),
+            usage=timing.usage,
+        ).model_copy(update=counts)
+        if workload.step_tokens:
+            found.compared["best_of_n"] = await self._median(workload, flat=True)
+        for way in (way for way in comparisons if way in _SWITCHES):
+            with self._without(_SWITCHES[way]):
+                found.compared[way] = await self._median(workload)
+        if "floor" in comparisons:
+            from scaffolding.apps.bench.floor import floor_seconds
+
+            found.compared["floor"] = floor_seconds(
+                self._engines[0].runner, workload.questions(self._rng), workload.samples
+            )
+        if "idle" in comparisons:
+            from scaffolding.apps.bench.busy import busy_share
+
+            found.gpu_busy = await busy_share(
+                time_job(self._scaffold, workload, workload.questions(self._rng)), found.seconds
+            )
+        return found
+
+    async def _warm_up(self, workload: Workload) -> None:
+        """A little of the job, with its options. A dataset's prompts are left for the one run that is timed."""
+        prompt = workload.questions(self._rng)[0].prompt if workload.fresh else probe()
+        await time_job(self._scaffold, workload, [Question(prompt, 4)])
+
+    def _runs(self, workload: Workload) -> range:
+        return range(self._repeats if workload.fresh else 1)  # a second run of the same prompts would find them cached
+
+    async def _counted(self, workload: Workload) -> tuple[Timing, dict[str, int]]:
+        if not self._engines:
+            return await time_job(self._scaffold, workload, workload.questions(self._rng)), {}
+        batcher, runner = self._engines[0].batcher, self._engines[0].runner
+        counters = batcher.counters = type(batcher.counters)()
+        timing = await time_job(self._scaffold, workload, workload.questions(self._rng))
+        peak = counters.peak_cache_tokens * runner.shape.kv_bytes(runner.dtype)
+        return timing, {"recomputed_tokens": counters.recomputed_tokens, "peak_cache_bytes": peak}
+
+    async def _median(self, workload: Workload, *, flat: bool = False) -> float:
+        jobs = [
+            await time_job(self._scaffold, workload, workload.questions(self._rng), flat=flat)
+            for _ in self._runs(workload)
+        ]
+        return sorted(job.seconds for job in jobs)[len(jobs) // 2]
+
+    @contextmanager
+    def _without(self, feature: str) -> Iterator[None]:
+        for engine in self._engines:
+            setattr(engine.batcher, feature, False)
+        try:
+            yield
+        finally:
+            for engine in self._engines:
+                setattr(engine.batcher, feature, True)

@@ -1,0 +1,78 @@
+"""What a benchmark found, as JSON and as tables. Times are in seconds."""
+
+import math
+from typing import TextIO
+
+from pydantic import BaseModel
+from rich.table import Table
+
+from scaffolding.apps.terminal import console_for, printable, write
+
+
+class Percentiles(BaseModel):
+    p50: float
+    p90: float
+    p99: float
+
+    @classmethod
+    def of(cls, values: list[float]) -> "Percentiles":
+        """By nearest rank, so each is a time that was seen."""
+        ordered = sorted(values)
+        return cls(**{f"p{rank}": ordered[math.ceil(len(ordered) * rank / 100) - 1] for rank in (50, 90, 99)})
+
+
+class Measurement(BaseModel):
+    """The run with the median time. The fields that may be None need the embedded engine."""
+
+    workload: str
+    questions: int
+    seconds: float
+    all_seconds: list[float]
+    tokens_per_second: float
+    latency: Percentiles
+    first_token: Percentiles
+    usage: dict[str, int]
+    recomputed_tokens: int | None = None  # after preemption
+    peak_cache_bytes: int | None = None  # held by running sequences
+    gpu_busy: float | None = None
+    compared: dict[str, float | None] = {}  # None where that way cannot run this workload
+
+
+class Report(BaseModel):
+    version: int = 1
+    model: str
+    hardware: str | None  # of the embedded engine
+    startup_seconds: float  # from loading to the first token
+    peak_memory_bytes: int | None  # on the GPU with the whole cache, or else of this process
+    measurements: list[Measurement]
+
+
+def show(report: Report, out: TextIO) -> None:
+    jobs = Table(
+        "workload", "seconds", "tokens/s", "latency\np50/p90/p99", "first token\np50/p90/p99", "recomputed", box=None
+    )
+    compared = Table("workload", "compared with", "seconds", "ours/theirs", "theirs/ours", box=None)
+    notes = []
+    for each in report.measurements:
+        name = printable(each.workload)
+        spreads = ("/".join(f"{value:.2f}" for _, value in spread) for spread in (each.latency, each.first_token))
+        recomputed = "-" if each.recomputed_tokens is None else f"{each.recomputed_tokens:,}"
+        jobs.add_row(name, f"{each.seconds:.2f}", f"{each.tokens_per_second:,.0f}", *spreads, recomputed)
+        for way, seconds in each.compared.items():
+            figures = (
+                [f"{x:.2f}" for x in (seconds, each.seconds / seconds, seconds / each.seconds)] if seconds else ["n/a"]
+            )
+            compared.add_row(name, way, *figures)
+        if each.gpu_busy is not None:
+            notes.append(f"During {name} the GPU was busy {each.gpu_busy:.1%} of the time.")
+
+    console = console_for(out)
+    with console.capture() as capture:
+        console.print(printable(report.model) + (f" on {report.hardware}" if report.hardware else ""))
+        memory = f", peak memory {report.peak_memory_bytes / 2**30:.1f} GiB" if report.peak_memory_bytes else ""
+        console.print(f"Start-up {report.startup_seconds:.1f} s{memory}\n")
+        console.print(jobs)
+        for more in ([compared] if compared.rows else []) + notes:
+            console.print()
+            console.print(more)
+    write(out, capture.get())

@@ -1,0 +1,131 @@
+"""`scaffolding bench` on a tiny shape. These check what is counted and reported, and never a speed."""
+
+import json
+import random
+
+import pytest
+
+from scaffolding import ConfigError
+from scaffolding.apps.bench import workloads
+from scaffolding.apps.bench.busy import covered
+from scaffolding.apps.bench.report import Percentiles
+from scaffolding.apps.bench.shapes import SHAPES
+from scaffolding.apps.bench.workloads import WORKLOADS, Workload, from_file
+from scaffolding.apps.cli import main
+
+TINY = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+}
+
+
+@pytest.fixture(autouse=True)
+def tiny(monkeypatch):
+    monkeypatch.setitem(SHAPES, "135M", SHAPES["135M"] | TINY)
+    monkeypatch.setitem(WORKLOADS, "vote", Workload("vote", workloads._random(2, 70, 6), samples=4))
+    monkeypatch.setitem(
+        WORKLOADS, "tree", Workload("tree", workloads._random(2, 20, 12, text=True), samples=8, step_tokens=4)
+    )
+
+
+@pytest.fixture
+def bench(capsys):
+    def bench(*flags, status=0):
+        local = [] if "--worker" in flags else ["--device", "cpu"]
+        code, captured = main(["bench", "--repeats", "1", *local, *map(str, flags)]), capsys.readouterr()
+        assert code == status, captured.err
+        return captured.err if status else json.loads(captured.out) if "--json" in flags else captured.out
+
+    return bench
+
+
+def test_a_job_and_its_comparisons(bench):
+    report = bench("--workload", "vote", "--compare", "floor", "generate", "unshared", "uncached", "--json")
+    (vote,) = report["measurements"]
+    # Fresh prompts, each computed once; and a sample's first decode feeds the prompt's last token.
+    computed = 2 * 69 + 8
+    assert vote["usage"] == {
+        "samples": 8,
+        "prompt_tokens": 560,
+        "cached_tokens": 560 - computed,
+        "completion_tokens": 48,
+        "reward_tokens": 0,
+    }
+    assert vote["tokens_per_second"] == pytest.approx(48 / vote["seconds"])
+    assert 0 < vote["first_token"]["p50"] <= vote["latency"]["p99"] <= vote["seconds"]
+    assert vote["compared"].keys() == {"floor", "generate", "unshared", "uncached"} and all(vote["compared"].values())
+    assert report["peak_memory_bytes"] > vote["peak_cache_bytes"] > 0
+
+
+def test_a_tree_scores_each_token_once_and_its_weights_can_be_kept(bench, tmp_path):
+    (tree,) = bench("--workload", "tree", "--weights-dir", tmp_path, "--json")["measurements"]
+    usage = tree["usage"]
+    assert (usage["samples"], usage["completion_tokens"], list(tree["compared"])) == (48, 192, ["best_of_n"])
+    assert usage["prompt_tokens"] - usage["cached_tokens"] == 2 * 19 + 48
+    assert 192 * 0.9 < usage["reward_tokens"] < 192 + 48 * 2 + 2 * 60  # the steps, their tags and the questions
+    table = bench("--workload", "vote", "--worker", tmp_path / "random-135M", "--cache-tokens", 90)
+    assert "random-135M" in table.replace("\n", "") and "tokens/s" in table
+
+
+def test_any_worker_can_be_timed_but_not_compared(bench, tmp_path):
+    script = tmp_path / "mine.py"
+    script.write_text(
+        "from scaffolding.testing import ScriptedWorker\nfull, short = ScriptedWorker('a ' * 9), ScriptedWorker('a')"
+    )
+    report = bench("--workload", "vote", "--worker", f"{script}:full", "--json")
+    assert (report["model"], report["hardware"]) == ("ScriptedWorker", None)
+    assert "asks for" in bench("--workload", "vote", "--worker", f"{script}:short", status=1)
+    assert "embedded engine" in bench("--worker", f"{script}:full", "--compare", "floor", status=2)
+
+
+@pytest.mark.parametrize(
+    "flags", [["--repeats", 0], ["--compare", "idle"], ["--worker", "x", "--shape", "8B"], ["--dataset", "absent"]]
+)
+def test_mistakes(bench, flags):
+    assert "Traceback" not in bench(*flags, status=2)
+
+
+ROWS = [
+    {"task_id": 0, "prompt": "ignored", "input_ids": [5, 6], "output_tokens": 3},
+    {"task_id": 1, "logits": [7], "output_tokens": 1},
+    {"task_id": 2, "prompt": "caf\u00e9\u2028", "output_tokens": 2},
+]
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n\r\n")])
+def test_a_dataset_as_people_save_it(encoding, newline, tmp_path):
+    path = tmp_path / "data.jsonl"
+    path.write_bytes("".join(json.dumps(row, ensure_ascii=False) + newline for row in ROWS).encode(encoding))
+    read = [(prompt.token_ids or prompt.text, tokens) for prompt, tokens in from_file(path).questions(random.Random())]
+    assert read == [((5, 6), 3), ((7,), 1), ("caf\u00e9\u2028", 2)]
+
+
+def test_a_dataset_is_timed_once(bench, tmp_path):
+    (path := tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
+    (job,) = bench("--dataset", path, "--repeats", 3, "--json")["measurements"]
+    assert (job["usage"]["completion_tokens"], len(job["all_seconds"])) == (6, 1)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ("{", "Expecting"),
+        ("[1]", "JSON object"),
+        ('{"prompt": "a"}', "output_tokens"),
+        ('{"output_tokens": 1}', "input_ids or a prompt"),
+        ('{"input_ids": ["a"], "output_tokens": 1}', "token_ids"),
+        ('{"prompt": "a", "output_tokens": 1, "media_paths": ["a.png"]}', "media_paths"),
+    ],
+)
+def test_a_bad_row_is_named_by_its_line(row, message, tmp_path):
+    (path := tmp_path / "data.jsonl").write_text(f"{json.dumps(ROWS[0])}\n\n{row}\n")
+    with pytest.raises(ConfigError, match=f"line 3: .*{message}"):
+        from_file(path)
+
+
+def test_the_arithmetic():
+    assert Percentiles.of(list(range(200, 0, -1))) == Percentiles(p50=100, p90=180, p99=198)
+    assert covered([(8, 10), (0, 3), (1, 2), (2, 4)]) == 0.6

@@ -1,0 +1,121 @@
+"""How each family of process reward models marks a step, and where its verdict is read.
+
+Every encoding ends at the position that judges the last step, and begins with the encoding of the steps before it. So
+the prefix cache holds a path's earlier steps, and scoring computes only the new one.
+"""
+
+from abc import ABC, abstractmethod
+from functools import lru_cache
+from typing import Any
+
+import torch.nn.functional as F
+
+from scaffolding.errors import ConfigError
+from scaffolding.prompt import Message
+from scaffolding.workers import hub
+from scaffolding.workers.engine.architecture import Architecture
+from scaffolding.workers.engine.linear import Linear
+from scaffolding.workers.engine.weights import Weights
+
+_MARK = "\U0010ffff"  # stands in for a message while a template is rendered; never part of real text
+
+
+class Convention(ABC):
+    separator = "\n\n"
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        # A search scores the same questions and steps again and again, and tokenizing would cost more than the model.
+        self._encode = lru_cache(maxsize=16384)(lambda text: hub.encode_guarded(tokenizer, text))
+
+    def steps(self, text: str) -> list[str]:
+        """A separator at the end closes the last step, and does not open another."""
+        return hub.guard(self._tokenizer, text.rstrip("\n")).split(self.separator)
+
+    @abstractmethod
+    def encode(self, question: str, steps: list[str]) -> list[int]:
+        """The question and steps have been through `hub.guard`."""
+
+    def head(self, shape: Architecture, weights: Weights) -> Linear:
+        """From hidden states to the log-probability of a good step. Unless overridden, that of "+" against "-"."""
+        good, bad = (self._tokenizer.encode(sign, add_special_tokens=False)[-1] for sign in "+-")
+        rows = weights.take("lm_head.weight", shape.vocab, shape.hidden)[[good, bad]].float()
+        return lambda hidden: F.linear(hidden.float(), rows).log_softmax(1)[:, 0]
+
+    def _render(self, *turns: tuple[str, str]) -> str:
+        messages = [Message(role=role, content=content) for role, content in turns]
+        return hub.render_chat(self._tokenizer, messages, add_generation_prompt=False)
+
+    def _join(self, pieces: list[str]) -> list[int]:
+        ids: list[int] = []
+        for piece in pieces:
+            ids += self._encode(piece)
+        return ids
+
+
+class Qwen(Convention):
+    """Qwen2.5-Math-PRM: a chat whose answer has a tag after each step, and a two-layer head."""
+
+    _SYSTEM = "Please reason step by step, and put your final answer within \\boxed{}."
+    _TAG = "<extra_0>"
+
+    def __init__(self, tokenizer: Any) -> None:
+        super().__init__(tokenizer)
+        if self._TAG not in tokenizer.get_added_vocab() or not tokenizer.chat_template:
+            raise ConfigError(f"The convention 'qwen' needs a tokenizer with a chat template and {self._TAG}.")
+        chat = self._render(("system", self._SYSTEM), ("user", _MARK), ("assistant", _MARK))
+        self._before, self._between, _ = chat.split(_MARK)
+
+    def encode(self, question: str, steps: list[str]) -> list[int]:
+        first = self._before + question + self._between + steps[0]
+        return self._join([step + self._TAG for step in (first, *steps[1:])])  # no token spans a tag
+
+    def head(self, shape: Architecture, weights: Weights) -> Linear:
+        width = shape.hidden
+        inner = weights.take("score.0.weight", width, width).float(), weights.take("score.0.bias", width).float()
+        outer = weights.take("score.2.weight", 2, width).float(), weights.take("score.2.bias", 2).float()
+        return lambda hidden: F.linear(F.linear(hidden.float(), *inner).relu(), *outer).log_softmax(1)[:, 1]
+
+
+class MathShepherd(Convention):
+    """Plain text with a tag after each step, at which the language model writes + or -."""
+
+    def encode(self, question: str, steps: list[str]) -> list[int]:
+        text = f"{question} {self.separator.join(f'{step} ки' for step in steps)}"
+        plain = text.replace(hub.GUARD, "")  # in one piece, since SentencePiece tokens can span the steps
+        hub.check_unicode(plain)
+        return list(self._tokenizer.encode(plain, split_special_tokens=True, verbose=False))
+
+
+class RLHFlow(Convention):
+    """A user turn for each step, which the assistant answers with +. It is read just before the last answer."""
+
+    def encode(self, question: str, steps: list[str]) -> list[int]:
+        turns = [
+            turn for step in (f"{question} {steps[0]}", *steps[1:]) for turn in (("user", step), ("assistant", "+"))
+        ]
+        text = self._render(*turns[:-1], ("assistant", _MARK)).rpartition(_MARK)[0]
+        return self._join(hub.special_tokens(self._tokenizer).split(text))  # no token spans a special one
+
+
+class Skywork(Convention):
+    """Skywork-o1-Open-PRM: a line is a step, encoded by itself, and a value head reads the newline after it."""
+
+    separator = "\n"
+
+    def encode(self, question: str, steps: list[str]) -> list[int]:
+        pieces = [piece for step in steps for piece in (step, "\n")]
+        return self._join([f"{self._tokenizer.bos_token or ''}{question}\n", *pieces])
+
+    def head(self, shape: Architecture, weights: Weights) -> Linear:
+        weight, bias = weights.take("v_head.summary.weight", 1, shape.hidden), weights.take("v_head.summary.bias", 1)
+        weight, bias = weight.float(), bias.float()
+        return lambda hidden: F.logsigmoid(F.linear(hidden.float(), weight, bias))[:, 0]
+
+
+CONVENTIONS: dict[str, type[Convention]] = {
+    "qwen": Qwen,
+    "math-shepherd": MathShepherd,
+    "rlhflow": RLHFlow,
+    "skywork": Skywork,
+}
