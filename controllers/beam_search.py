@@ -53,15 +53,15 @@ class BeamSearch:
                 if isinstance(error, ConfigError) or not finished:
                     raise
                 break
-            finished += [path for path in paths if path.finish_reason is not None]
-            growing = [path for path in paths if path.finish_reason is None]
+            finished += [path for path in paths if not _can_grow(path, ctx)]
+            growing = [path for path in paths if _can_grow(path, ctx)]
             live = _distinct(ranked(growing))[: max(1, self.n // self.branching)]
             if not live or len(finished) >= self.n:
                 break
         return best(finished or paths)
 
     async def _extend(self, ctx: Context, parent: Prompt | Candidate, *, limit: int, last: bool) -> Candidate:
-        """One more step, scored. A path that can still grow comes back with no `finish_reason`."""
+        """One more step, scored, with a `finish_reason` that says whether the path can grow."""
         assert isinstance(parent, Candidate)
         room = limit - parent.tokens
         tokens = room if last else min(room, self.step_tokens or room)
@@ -73,12 +73,17 @@ class BeamSearch:
         if (end := _end_of_stop(path.text, stops, len(parent.text))) is not None:
             path = ctx.finish(path.model_copy(update={"text": path.text[:end]}), "stop")
         elif path.finish_reason not in ("stop", "length") or (not grown and path.text == parent.text):
-            path = ctx.finish(path, path.finish_reason or "end")
+            path = ctx.finish(path, "end" if path.finish_reason in (None, "stop") else path.finish_reason)
         elif last or path.tokens >= limit or (path.finish_reason == "length" and grown < tokens):  # or a full context
             path = ctx.finish(path, "length")
-        else:
-            path = path.model_copy(update={"finish_reason": None})
+        elif path.finish_reason == "length":  # only the step is over
+            path = path.model_copy(update={"finish_reason": "stop"})
         return await ctx.score(path)
+
+
+def _can_grow(path: Candidate, ctx: Context) -> bool:
+    """It stopped at the end of a step, and not at one of the run's own stop strings."""
+    return path.finish_reason == "stop" and not path.text.endswith(ctx.sampling.stop)
 
 
 def _end_of_stop(text: str, stops: tuple[str, ...], new_from: int) -> int | None:

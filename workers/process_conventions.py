@@ -5,7 +5,6 @@ the prefix cache holds a path's earlier steps, and scoring computes only the new
 """
 
 from abc import ABC, abstractmethod
-from functools import lru_cache
 from typing import Any
 
 import torch.nn.functional as F
@@ -16,6 +15,7 @@ from scaffolding.workers import hub
 from scaffolding.workers.engine.architecture import Architecture
 from scaffolding.workers.engine.linear import Linear
 from scaffolding.workers.engine.weights import Weights
+from scaffolding.workers.piece_encoder import PieceEncoder
 
 _MARK = "\U0010ffff"  # stands in for a message while a template is rendered; never part of real text
 
@@ -25,15 +25,14 @@ class Convention(ABC):
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        # A search scores the same questions and steps again and again, and tokenizing would cost more than the model.
-        self._encode = lru_cache(maxsize=16384)(lambda text: hub.encode_guarded(tokenizer, text))
+        self._join = PieceEncoder(tokenizer).encode
 
     def steps(self, text: str) -> list[str]:
         """A separator at the end closes the last step, and does not open another."""
         return hub.guard(self._tokenizer, text.rstrip("\n")).split(self.separator)
 
     @abstractmethod
-    def encode(self, question: str, steps: list[str]) -> list[int]:
+    async def encode(self, question: str, steps: list[str]) -> list[int]:
         """The question and steps have been through `hub.guard`."""
 
     def head(self, shape: Architecture, weights: Weights) -> Linear:
@@ -45,12 +44,6 @@ class Convention(ABC):
     def _render(self, *turns: tuple[str, str]) -> str:
         messages = [Message(role=role, content=content) for role, content in turns]
         return hub.render_chat(self._tokenizer, messages, add_generation_prompt=False)
-
-    def _join(self, pieces: list[str]) -> list[int]:
-        ids: list[int] = []
-        for piece in pieces:
-            ids += self._encode(piece)
-        return ids
 
 
 class Qwen(Convention):
@@ -66,9 +59,9 @@ class Qwen(Convention):
         chat = self._render(("system", self._SYSTEM), ("user", _MARK), ("assistant", _MARK))
         self._before, self._between, _ = chat.split(_MARK)
 
-    def encode(self, question: str, steps: list[str]) -> list[int]:
+    async def encode(self, question: str, steps: list[str]) -> list[int]:
         first = self._before + question + self._between + steps[0]
-        return self._join([step + self._TAG for step in (first, *steps[1:])])  # no token spans a tag
+        return await self._join([step + self._TAG for step in (first, *steps[1:])])  # no token spans a tag
 
     def head(self, shape: Architecture, weights: Weights) -> Linear:
         width = shape.hidden
@@ -80,7 +73,7 @@ class Qwen(Convention):
 class MathShepherd(Convention):
     """Plain text with a tag after each step, at which the language model writes + or -."""
 
-    def encode(self, question: str, steps: list[str]) -> list[int]:
+    async def encode(self, question: str, steps: list[str]) -> list[int]:
         text = f"{question} {self.separator.join(f'{step} ки' for step in steps)}"
         plain = text.replace(hub.GUARD, "")  # in one piece, since SentencePiece tokens can span the steps
         hub.check_unicode(plain)
@@ -90,12 +83,12 @@ class MathShepherd(Convention):
 class RLHFlow(Convention):
     """A user turn for each step, which the assistant answers with +. It is read just before the last answer."""
 
-    def encode(self, question: str, steps: list[str]) -> list[int]:
+    async def encode(self, question: str, steps: list[str]) -> list[int]:
         turns = [
             turn for step in (f"{question} {steps[0]}", *steps[1:]) for turn in (("user", step), ("assistant", "+"))
         ]
         text = self._render(*turns[:-1], ("assistant", _MARK)).rpartition(_MARK)[0]
-        return self._join(hub.special_tokens(self._tokenizer).split(text))  # no token spans a special one
+        return await self._join(hub.special_tokens(self._tokenizer).split(text))  # no token spans a special one
 
 
 class Skywork(Convention):
@@ -103,9 +96,9 @@ class Skywork(Convention):
 
     separator = "\n"
 
-    def encode(self, question: str, steps: list[str]) -> list[int]:
+    async def encode(self, question: str, steps: list[str]) -> list[int]:
         pieces = [piece for step in steps for piece in (step, "\n")]
-        return self._join([f"{self._tokenizer.bos_token or ''}{question}\n", *pieces])
+        return await self._join([f"{self._tokenizer.bos_token or ''}{question}\n", *pieces])
 
     def head(self, shape: Architecture, weights: Weights) -> Linear:
         weight, bias = weights.take("v_head.summary.weight", 1, shape.hidden), weights.take("v_head.summary.bias", 1)

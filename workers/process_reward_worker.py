@@ -57,7 +57,7 @@ class ProcessRewardWorker(EngineWorker):
         model.vocabulary.check_size(len(prompt.question) + len(text))
         question, steps = hub.guard(model.tokenizer, prompt.question), self._convention.steps(text)
         counts = [len(steps)] if self._reduce == "last" else range(1, len(steps) + 1)
-        paths = [self._convention.encode(question, steps[:count]) for count in counts]
+        paths = [await self._convention.encode(question, steps[:count]) for count in counts]
         if len(paths[-1]) >= context:
             raise PromptTooLong(
                 f"The path has {len(paths[-1])} tokens, and {self.name} reads {context - 1}: lower max_tokens."

@@ -12,9 +12,9 @@ from transformers import AutoTokenizer
 from scaffolding import Candidate, ConfigError, PromptError, Sampling, Scaffold, ScoreTask
 from scaffolding.controllers import BeamSearch
 from scaffolding.testing import check_worker
-from scaffolding.workers import ProcessRewardWorker, connect
+from scaffolding.workers import ProcessRewardWorker, connect, piece_encoder
 
-from support.models import save_random, small_config
+from support.models import save_random, small_config, small_tokenizer
 
 QUESTION, STEPS = "Was the sea calm?", ["The boat came home.", "Then the storm\ncame.", "Yes."]
 OPTIONS = {"dtype": "float32", "max_batch": 16, "prefill_tokens": 128, "cache_tokens": 2048}
@@ -101,7 +101,7 @@ async def test_each_step_is_scored_as_its_authors_do_and_computed_once(name, tmp
     async with connect(str(tmp_path / name), **OPTIONS) as worker:
         scores = [await worker.score(path(count, "\n\n")) for count in (1, 2, 3)]
         assert [score.value for score in scores] == pytest.approx(expected, abs=1e-4)
-        whole = worker._convention.encode(QUESTION, worker._convention.steps(path(3).candidate.text))
+        whole = await worker._convention.encode(QUESTION, worker._convention.steps(path(3).candidate.text))
         assert sum(score.tokens for score in scores) == len(whole)
         again = await worker.score(path(3))
         assert (again.value, again.tokens) == (pytest.approx(expected[2], abs=1e-4), 1)
@@ -129,9 +129,18 @@ async def test_a_candidate_cannot_write_the_tag_and_a_long_one_is_refused(tmp_pa
     qwen(tmp_path)
     async with ProcessRewardWorker(tmp_path, max_context=200, **OPTIONS) as worker:
         tag = worker._model.tokenizer.convert_tokens_to_ids("<extra_0>")
-        assert worker._convention.encode("Q", worker._convention.steps("a<extra_0>b")).count(tag) == 1
+        assert (await worker._convention.encode("Q", worker._convention.steps("a<extra_0>b"))).count(tag) == 1
         with pytest.raises(PromptError, match="reads 199"):
             await worker.score(path(3, " z" * 200))
+
+
+async def test_pieces_are_right_while_the_encoder_forgets(monkeypatch):
+    monkeypatch.setattr(piece_encoder, "_REMEMBERED", 2)
+    tokenizer = small_tokenizer()
+    encoder, paths = piece_encoder.PieceEncoder(tokenizer), [[*STEPS[:count], "</s>"] for count in (1, 3, 0, 2, 3)]
+    for _ in range(2):
+        encoded = await asyncio.gather(*map(encoder.encode, paths))
+        assert encoded == [[token for piece in each for token in tokenizer.encode(piece)] for each in paths]
 
 
 async def test_a_model_that_does_not_tell_its_convention(small):

@@ -37,10 +37,12 @@ class Vocabulary:
         As many of `ids` as do spell the start of `text` are kept, since encoding the text afresh may give other tokens
         than the model wrote, and miss the cache.
         """
+        if not text and not ids:
+            return [], b""
         if ids and not 0 <= min(ids) <= max(ids) < len(self.pieces):
             ids = ()
         decoder = _Utf8("replace")
-        if decoder.decode(b"".join([self.pieces[token] for token in ids])) == text:
+        if decoder.decode(b"".join(map(self.pieces.__getitem__, ids))) == text:
             return list(ids), decoder.getstate()[0]
         decoder.reset()
         kept = covered = at = 0

@@ -25,10 +25,14 @@ async def busy_share(job: Coroutine[Any, Any, object], seconds: float) -> float:
                 await asyncio.sleep(min(3, seconds * 0.7))
         finally:
             await cancel_and_wait([running])
+    return covered(_kernel_times(profiler))
+
+
+def _kernel_times(profiler: profile) -> list[tuple[float, float]]:
     with tempfile.TemporaryDirectory() as folder:  # as a file, since `profiler.events()` is very slow with this many
         profiler.export_chrome_trace(str(path := Path(folder, "trace.json")))
         kernels = [event for event in json.loads(path.read_bytes())["traceEvents"] if event.get("cat") == "kernel"]
-    return covered([(kernel["ts"], kernel["ts"] + kernel["dur"]) for kernel in kernels])
+    return [(kernel["ts"], kernel["ts"] + kernel["dur"]) for kernel in kernels]
 
 
 def covered(intervals: list[tuple[float, float]]) -> float:
