@@ -85,6 +85,12 @@ def test_options_that_leave_one_token_in_a_mixed_batch(draw):
     assert draw(logits, samplings, range(len(options)), [7] * len(options)).tolist() == logits.argmax(1).tolist()
 
 
+def test_a_top_k_draw_is_the_same_beside_a_row_without_one(draw):
+    samplings, logits = [Sampling(temperature=3, top_k=k) for k in range(2, 14)], LOGITS.expand(13, -1)
+    alone = draw(logits[:12], samplings, range(12), range(12)).tolist()
+    assert draw(logits, [*samplings, Sampling()], range(13), range(13)).tolist()[:12] == alone
+
+
 def test_greedy_takes_the_first_of_equals(draw):
     logits = torch.zeros(1, 41)
     logits[0, [19, 21, 40]] = 3

@@ -26,9 +26,10 @@ from scaffolding import (
 from scaffolding.controllers import BeamSearch, MajorityVote, Sample
 from scaffolding.workers import TorchWorker, connect, devices
 from scaffolding.workers.engine import linear
+from scaffolding.workers.engine.portable import attention
 
 from support import SST2, until
-from support.models import admit_greedily, assert_matches, complete, random_ids, run_on
+from support.models import admit_greedily, assert_matches, complete, random_ids, run_on, save_random, small_config
 
 ENDLESS = Sampling(max_tokens=1000, ignore_eos=True)
 
@@ -274,11 +275,19 @@ async def test_models_that_start_together_share_the_memory(make_worker, monkeypa
     assert tokens == [1024, 1024, 2048]  # 512 bytes a token
 
 
-async def test_without_torchs_private_operators(make_worker, small, monkeypatch):
+@pytest.mark.parametrize("private_operators", [True, False])
+async def test_a_16_bit_checkpoint_in_float32(private_operators, make_worker, tmp_path, monkeypatch):
     def gone(*_):
         raise AttributeError
 
-    monkeypatch.setattr(linear, "_packed", gone)
-    monkeypatch.setattr(linear, "_can_pack", linear._can_pack.__wrapped__)
-    prompt = random_ids(9, 1)
-    assert_matches(small[1], prompt, (await complete(make_worker(device="cpu"), [prompt])).candidates[0])
+    if not private_operators:
+        for module, name in (linear, "_packed"), (linear, "_half_width"), (attention, "_attend_fused"):
+            monkeypatch.setattr(module, name, gone)
+        monkeypatch.setattr(attention, "_fused_works", attention._fused_works.__wrapped__)
+    model = save_random(tmp_path, small_config(attention_bias=True))
+    for weight in model.parameters():
+        weight.data = weight.data.bfloat16().float()
+    model.save_pretrained(tmp_path)
+    prompt = random_ids(70, 1)
+    for candidate in (await complete(make_worker(tmp_path, device="cpu"), [prompt] * 3, temperature=1)).candidates:
+        assert_matches(model, prompt, candidate, greedy=False, tolerance=1e-4)

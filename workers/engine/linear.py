@@ -1,5 +1,6 @@
 """Matrix products with a fixed weight."""
 
+import warnings
 from collections.abc import Callable
 from functools import cache
 from typing import TypeAlias
@@ -9,13 +10,30 @@ import torch.nn.functional as F
 from torch import Tensor
 
 Linear: TypeAlias = Callable[[Tensor], Tensor]
+_Packer: TypeAlias = Callable[[Tensor, Tensor | None], Linear]
 
 
 def linear(weight: Tensor, bias: Tensor | None = None) -> Linear:
-    """On a CPU, oneDNN is faster with a weight that is laid out for it once than with one it reorders at each call."""
-    if weight.device.type == "cpu" and _can_pack(weight.dtype):
-        return _packed(weight, bias)
+    """On a CPU, a weight that is laid out once for the matrix library is faster than one it reorders at each call."""
+    if weight.device.type == "cpu":
+        if weight.dtype == torch.float32 and _works(_half_width, weight.dtype) and _fits_half(weight):
+            return _half_width(weight, bias)
+        if _works(_packed, weight.dtype):
+            return _packed(weight, bias)
     return lambda x: F.linear(x, weight, bias)
+
+
+def _half_width(weight: Tensor, bias: Tensor | None) -> Linear:
+    """FBGEMM computes in float32 from float16 weights. A small batch is bound by reading them, so this halves it."""
+    with warnings.catch_warnings(action="ignore"):  # torch means to retire these operators; `_works` will notice
+        packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
+    product = torch.ops.quantized.linear_dynamic_fp16.default
+    return lambda x: product(x, packed)
+
+
+def _fits_half(weight: Tensor) -> bool:
+    """True of 16-bit checkpoints, but for the last bits of weights that are nearly zero."""
+    return bool((weight.half() - weight).abs().max() <= 2**-25)
 
 
 def _packed(weight: Tensor, bias: Tensor | None) -> Linear:
@@ -25,11 +43,11 @@ def _packed(weight: Tensor, bias: Tensor | None) -> Linear:
 
 
 @cache
-def _can_pack(dtype: torch.dtype) -> bool:
+def _works(pack: _Packer, dtype: torch.dtype) -> bool:
     """The operators are private to torch, so use them only where they exist and give the right product."""
     weight = (torch.arange(32 * 48).reshape(32, 48) % 5).to(dtype)
     x = torch.eye(3, 48, dtype=dtype)
     try:
-        return torch.equal(_packed(weight, weight[:, 0].clone())(x), F.linear(x, weight, weight[:, 0]))
+        return torch.equal(pack(weight, weight[:, 0].clone())(x), F.linear(x, weight, weight[:, 0]))
     except (AttributeError, RuntimeError, TypeError):
         return False

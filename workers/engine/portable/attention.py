@@ -6,10 +6,12 @@ one more span, and its partial results are merged by their log-sum-exp.
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from scaffolding.workers.engine.architecture import Architecture
@@ -23,16 +25,17 @@ class _Stack:
     """S spans of like size, padded to R sequences and L tokens, as S x KV matrix products."""
 
     queries: Tensor  # [S KV R G] into the queries as [B H, D]
-    targets: Tensor  # the same, except that padding points one past the end
-    keys: Tensor  # [S KV L] into a layer's keys or values as [slots KV, D]
-    mask: Tensor  # [S KV, 1, L]: 0, or minus infinity on padding
+    targets: NDArray[np.int64]  # the same on the host, except that padding points one past the end
+    slots: Tensor  # [S L]
+    gathered: tuple[Tensor, Tensor]  # room for their keys and values, [S L, KV, D], which every layer reuses
+    mask: Tensor  # [S, 1, 1, L]: 0, or minus infinity on padding
 
 
 class Attention:
     """Planned once for a step, and applied in every layer."""
 
-    def __init__(self, step: Step, shape: Architecture, table: Tensor, upload: Upload) -> None:
-        self._shape = shape
+    def __init__(self, step: Step, shape: Architecture, table: Tensor, dtype: torch.dtype, upload: Upload) -> None:
+        self._shape, self._dtype = shape, dtype
         self._size = size = len(step.batch.sequences)
         starts, stops = step.batch.own_start.tolist(), (step.positions[:size] + 1).tolist()
         alike: defaultdict[tuple[int, int], list[Shared]] = defaultdict(list)
@@ -40,7 +43,9 @@ class Attention:
             # Within a factor of two, so that padding at most doubles the work. Short spans are cheap either way.
             alike[span.size.bit_length(), max(span.stop - span.start, 32).bit_length()].append(span)
         self._stacks = [self._stack(spans, step, table, upload) for spans in alike.values()]
-        self._targets = torch.cat([stack.targets for stack in self._stacks]) if size else None
+        if size:
+            self._parts = self._find_parts(upload)
+        self._attend = _attend_fused if table.device.type == "cpu" and _fused_works(dtype) else _attend
 
         self._chunks: list[tuple[slice, Tensor, Tensor | None]] = []  # queries, slots, and a mask unless it is causal
         for first, length in step.chunks:
@@ -62,26 +67,30 @@ class Attention:
         return torch.cat(outputs)
 
     def _decode(self, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        size = self._shape.head_dim
-        flat: Tensor = q.reshape(-1, size).float() * size**-0.5
-        keys, values = keys.view(-1, size), values.view(-1, size)
-        partials, sums = [], []
+        size, kv_heads = self._shape.head_dim, self._shape.kv_heads
+        flat, partials, sums = q.reshape(-1, size), [], []
         for stack in self._stacks:
-            products = len(stack.mask)
-            k = keys.index_select(0, stack.keys).view(products, -1, size).float()
-            v = values.index_select(0, stack.keys).view(products, -1, size).float()
-            scores = torch.baddbmm(stack.mask, flat.index_select(0, stack.queries).view(products, -1, size), k.mT)
-            weights = scores.softmax(-1)
-            partials.append(torch.bmm(weights, v).view(-1, size))
-            sums.append((scores.amax(-1) - weights.amax(-1).log()).view(-1))  # log-sum-exp, without a second exp
+            spans, (k, v) = len(stack.mask), stack.gathered
+            torch.index_select(keys, 0, stack.slots, out=k)
+            torch.index_select(values, 0, stack.slots, out=v)
+            k, v = (each.view(spans, -1, kv_heads, size).transpose(1, 2) for each in (k, v))
+            queries = flat.index_select(0, stack.queries).view(spans, kv_heads, -1, size)
+            partial, log_sum = self._attend(queries, k, v, stack.mask)
+            partials.append(partial.reshape(-1, size))
+            sums.append(log_sum.reshape(-1))
+        parts, absent = self._parts
+        shares = torch.cat(sums).take(parts).add_(absent).softmax(1)  # [B H, P]
+        outputs = torch.cat(partials).index_select(0, parts.view(-1)).view(len(flat), -1, size)
+        return (outputs * shares[:, :, None]).sum(1).view(q.shape).to(q.dtype)
 
-        targets, logs = self._targets, torch.cat(sums)
-        assert targets is not None
-        top = logs.new_full((len(flat) + 1,), -torch.inf).scatter_reduce_(0, targets, logs, "amax")
-        shares = (logs - top[targets]).exp_()
-        total = torch.zeros_like(top).index_add_(0, targets, shares)
-        out = flat.new_zeros(len(top), size).index_add_(0, targets, torch.cat(partials) * shares[:, None])
-        return (out[:-1] / total[:-1, None]).view(q.shape).to(q.dtype)
+    def _find_parts(self, upload: Upload) -> tuple[Tensor, Tensor]:
+        """For each query, where its P partial results are, and minus infinity for those that it lacks."""
+        targets, queries = np.concatenate([stack.targets for stack in self._stacks]), self._size * self._shape.heads
+        order = np.argsort(targets, kind="stable")
+        counts = np.bincount(targets, minlength=queries)[:queries, None]
+        part = np.arange(counts.max())
+        parts = order[counts.cumsum(0) - counts + np.minimum(part, counts - 1)]
+        return upload(parts), upload(np.where(part < counts, 0, -np.inf).astype(np.float32))
 
     def _stack(self, spans: list[Shared], step: Step, table: Tensor, upload: Upload) -> _Stack:
         heads, kv_heads = self._shape.heads, self._shape.kv_heads
@@ -96,6 +105,29 @@ class Attention:
         slots = table[upload(step.rows[first]), upload(np.minimum(position, stop - 1))].masked_fill_(
             padding, SCRATCH_SLOT
         )
-        keys = slots[:, None].long() * kv_heads + torch.arange(kv_heads, device=table.device)[:, None]
-        mask = torch.where(padding, -torch.inf, 0.0).repeat_interleave(kv_heads, 0)[:, None]
-        return _Stack(upload(queries.reshape(-1)), upload(targets.reshape(-1)), keys.view(-1), mask)
+        k, v = torch.empty((2, slots.numel(), kv_heads, self._shape.head_dim), dtype=self._dtype, device=table.device)
+        mask = torch.where(padding, -torch.inf, 0.0)[:, None, None]
+        return _Stack(upload(queries.reshape(-1)), targets.reshape(-1), slots.view(-1), (k, v), mask)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """The output and the log-sum-exp of the scores."""
+    scores = (q.float() @ k.float().mT) * q.shape[-1] ** -0.5 + mask
+    return scores.softmax(-1) @ v.float(), scores.logsumexp(-1)
+
+
+def _attend_fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """The same in one call, by the private operator behind `scaled_dot_product_attention` on a CPU."""
+    out, log_sum = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(q, k, v, attn_mask=mask)
+    return out, log_sum
+
+
+@cache
+def _fused_works(dtype: torch.dtype) -> bool:
+    x = torch.arange(128.0).sin().view(2, 1, 4, 16).to(dtype)
+    mask = torch.tensor([0, 0, 0, -torch.inf]).expand(2, 1, 1, 4)
+    try:
+        pairs = zip(_attend_fused(x, x, x, mask), _attend(x, x, x, mask), strict=True)
+        return all(torch.allclose(ours.float(), exact, atol=0.02) for ours, exact in pairs)
+    except (AttributeError, RuntimeError, TypeError, ValueError):
+        return False

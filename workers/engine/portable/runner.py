@@ -33,7 +33,7 @@ class _Ops:
         self._slots = slots.long()
         cos, sin = self._memory.cos[positions, None], self._memory.sin[positions, None]
         self._cos, self._sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)  # [T, 1, D]
-        self._attention = Attention(step, runner.shape, runner.memory.table, runner.upload)
+        self._attention = Attention(step, runner.shape, runner.memory.table, runner.dtype, runner.upload)
 
     def add_norm(self, residual: Tensor, update: Tensor | None, gain: Tensor) -> Tensor:
         if update is not None:

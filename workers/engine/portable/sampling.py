@@ -17,6 +17,22 @@ from scaffolding.workers.engine.choice import NOT_FINITE
 
 def sample(logits: Tensor, floors: Tensor | None, shaping: Tensor, seeds: NDArray[np.int64], positions: Ints) -> Tensor:
     """`logits` is [B, V], and `shaping` [B, 3] holds temperature, top_p and min_p."""
+    if floors is None or not floors.isfinite().all():
+        return _draw(logits, floors, shaping, seeds, positions)
+    # Every row has a top_k, so gather the few tokens that are left. Their order stays, and with it each draw.
+    rows, kept = torch.nonzero(~(logits < floors[:, None])).unbind(1)
+    places = torch.arange(len(rows), device=rows.device) - torch.searchsorted(rows.contiguous(), rows.contiguous())
+    few = logits.new_full((len(logits), int(places.max()) + 1), -torch.inf).index_put_(
+        (rows, places), logits[rows, kept]
+    )
+    tokens = torch.zeros_like(few, dtype=torch.long).index_put_((rows, places), kept)
+    drawn = _draw(few, None, shaping, seeds, positions)
+    return torch.where(
+        drawn == NOT_FINITE, NOT_FINITE, tokens.gather(1, drawn.clamp(min=0)[:, None].long())[:, 0]
+    ).int()
+
+
+def _draw(logits: Tensor, floors: Tensor | None, shaping: Tensor, seeds: NDArray[np.int64], positions: Ints) -> Tensor:
     temperature, top_p, min_p = shaping.unbind(1)
     top, tokens = logits.max(1)
     finite = top.isfinite()

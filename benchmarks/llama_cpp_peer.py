@@ -1,0 +1,36 @@
+"""Time a running llama-server on a CPU workload, at its best: one request a prompt, with all its samples."""
+
+import argparse
+import asyncio
+import random
+import time
+
+import aiohttp
+
+from scaffolding.apps.bench.job import SAMPLING
+from scaffolding.apps.bench.workloads import WORKLOADS, Question, Workload
+
+
+async def seconds(url: str, workload: Workload, questions: list[Question]) -> float:
+    async def ask(question: Question) -> None:
+        body = {"prompt": question.prompt.token_ids, "n": workload.samples, "max_tokens": question.new_tokens}
+        async with session.post(f"{url}/completions", json=body | SAMPLING | workload.sampling) as response:
+            response.raise_for_status()
+            reasons = [choice["finish_reason"] for choice in (await response.json())["choices"]]
+        if reasons != ["length"] * workload.samples:
+            raise SystemExit(f"The server did less than the job: {reasons}")
+
+    async with aiohttp.ClientSession() as session:
+        began = time.perf_counter()
+        await asyncio.gather(*map(ask, questions))
+        return time.perf_counter() - began
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("url", help="such as http://127.0.0.1:8080/v1")
+    parser.add_argument("workload", choices=["cpu-a", "cpu-b"])
+    arguments = parser.parse_args()
+    job, rng = WORKLOADS[arguments.workload], random.Random()
+    asyncio.run(seconds(arguments.url, job, [Question(job.questions(rng)[0].prompt, 2)]))  # warm
+    print(f"{job.name}: {asyncio.run(seconds(arguments.url, job, job.questions(rng))):.2f} s")
