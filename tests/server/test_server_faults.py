@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import json
 import math
+from urllib.parse import urlsplit
 
 import openai
 import pytest
@@ -20,6 +21,7 @@ from scaffolding import (
     WorkerLost,
     WorkerUnavailable,
 )
+from scaffolding.apps.server import protocol_log
 from scaffolding.apps.server.bodies import ChatBody, CompletionBody
 from scaffolding.apps.server.errors import ApiError
 from scaffolding.apps.server.jobs import plan
@@ -67,6 +69,7 @@ async def test_what_cannot_be_honoured_is_a_400_that_names_it(serve):
         ({"tools": [{"type": "function"}]}, "'tools'"),
         ({"response_format": {"type": "json_object"}}, "'response_format'"),
         ({"logit_bias": {"1": 5}}, "'logit_bias'"),
+        ({"confidence": True}, "'confidence'"),
         ({"temprature": 1}, "'temprature'"),
         ({"stream_options": {"other": True}}, "'other'"),
         ({"messages": [USER | {"name": "x"}]}, "'name'"),
@@ -101,6 +104,39 @@ async def test_what_cannot_be_honoured_is_a_400_that_names_it(serve):
         status, _, message = await refusal(server.http.post("/v1/completions", data=data))
         assert (status, "JSON" in message) == (400, True), data
     assert server.worker.tasks == []
+
+
+async def test_an_option_out_of_range_is_the_errors_param(serve):
+    server = await serve()
+    wrong = {"presence_penalty": 101, "frequency_penalty": -101, "repetition_penalty": 0.001, "temperature": -1}
+    for name, value in (wrong | {"top_p": 2, "top_k": -1, "min_p": 2, "max_tokens": 0, "stop": ""}).items():
+        with pytest.raises(openai.BadRequestError) as caught:
+            await server.chat(extra_body={name: value})
+        assert (caught.value.param, caught.value.body["message"].startswith(name)) == (name, True)
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        b"Authorization: Bearer the-key\r\r\n\r\n",  # as read from a file with Windows line ends
+        b"Authorization: Bearer the-key" + b"x" * 9000 + b"\r\n\r\n",
+        b"Authorization: Bearer the-key\r\nContent-Encoding: gzip\r\nContent-Length: 8\r\n\r\nnot gzip",
+    ],
+    ids=["stray character", "long line", "wrong encoding"],
+)
+async def test_malformed_http_leaves_no_key_and_no_traceback_in_the_log(serve, caplog, rest):
+    server = await serve(api_key="the-key")
+    reader, writer = await asyncio.open_connection("127.0.0.1", urlsplit(server.url).port)
+    writer.write(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n" + rest)
+    reply = await reader.read()
+    writer.close()
+    await writer.wait_closed()
+    assert (reply.split()[1], caplog.text) == (b"400", "")
+
+
+def test_other_faults_of_a_connection_are_logged(caplog):
+    protocol_log.logger.error("Unhandled exception", exc_info=RuntimeError("a bug"))
+    assert "RuntimeError: a bug" in caplog.text
 
 
 LEAVES = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.sampled_from(["", "a", 10**400])

@@ -2,11 +2,12 @@
 
 from typing import Annotated, Any, Literal, Self, TypeAlias, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator, model_validator
 from pydantic_core import from_json
 
 from scaffolding.apps.server.errors import ApiError, invalid
 from scaffolding.candidate import Candidate
+from scaffolding.errors import ConfigError
 from scaffolding.prompt import Message, Prompt, ToolCall, as_prompt
 from scaffolding.sampling import Sampling
 
@@ -124,9 +125,9 @@ class GenerationBody(Body):
     top_p: float | None = None
     top_k: int | None = Field(default=None, lt=2**31)
     min_p: float | None = None
-    presence_penalty: float | None = Field(default=None, ge=-100, le=100)
-    frequency_penalty: float | None = Field(default=None, ge=-100, le=100)
-    repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
     ignore_eos: bool | None = None
     stop: Many[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]] = Field(default=[], max_length=MAX_STOPS)
 
@@ -138,6 +139,17 @@ class GenerationBody(Body):
     @classmethod
     def _one_or_many(cls, stop: object) -> object:
         return [stop] if isinstance(stop, str) else stop
+
+    # The fields for log-probabilities differ by route, and depend on each other.
+    @field_validator(*Sampling.model_fields.keys() - {"logprobs", "top_logprobs"}, check_fields=False)
+    @classmethod
+    def _as_sampling_allows(cls, value: Any, info: ValidationInfo) -> Any:
+        """One option at a time, so that the error's `param` names it."""
+        try:
+            Sampling(**{str(info.field_name): value})
+        except ConfigError as error:
+            raise invalid(f"{str(error).removeprefix('Sampling.')}.", info.field_name) from None
+        return value
 
     def sampling(self) -> dict[str, Any]:
         """The fields of `Sampling` that the request sets."""

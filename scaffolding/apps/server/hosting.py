@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager, suppress
 from aiohttp import web
 
 from scaffolding.apps.server.api import Api
+from scaffolding.apps.server.protocol_log import logger
 from scaffolding.apps.server.settings import Settings
 from scaffolding.scaffold import Scaffold
 
@@ -21,7 +22,7 @@ async def serving(scaffold: Scaffold, settings: Settings, bound: socket.socket) 
     async with scaffold:
         api = Api(scaffold, settings)
         runner = web.AppRunner(
-            api.application(), handler_cancellation=True, access_log=None, shutdown_timeout=_LAST_WORDS
+            api.application(), handler_cancellation=True, access_log=None, logger=logger, shutdown_timeout=_LAST_WORDS
         )
         await runner.setup()
         try:
