@@ -6,10 +6,11 @@ import sys
 import pytest
 from remote_stub import exchange, pieces_of, stub, task, whole
 
-from scaffolding import ConfigError, Message, Prompt, Sampling, Scaffold
+from scaffolding import Candidate, ConfigError, Message, Prompt, Sampling, Scaffold
 from scaffolding.controllers import BeamSearch, Sample
 from scaffolding.prompt import ToolCall
 from scaffolding.workers import OpenAIWorker, connect
+from scaffolding.workers.remote.profiles import PROFILES
 
 from support import SMOL
 
@@ -121,6 +122,22 @@ async def test_our_server_is_asked_only_for_what_it_offers_and_exchanges_token_i
     assert (delta.token_ids, delta.prefix_ids) == ((7, 8, 9), (3,))
     sent = {"model": "m", "prompt": [1], "prefix": "So", "prefix_token_ids": [2], "return_token_ids": True}
     assert server.bodies == [sent | {"max_tokens": 1024, "seed": 2**62 + 5}]
+
+
+@pytest.mark.parametrize("profile", PROFILES)
+async def test_confidence_is_refused_even_if_the_server_lists_it(profile):
+    card = OURS | {"capabilities": {"continuation": True, "sampling": ["confidence"]}}
+    async with stub(None, cards=[card]) as server, Scaffold(OpenAIWorker(server.url, profile=profile)) as scaffold:
+        with pytest.raises(ConfigError, match="cannot honour the sampling option confidence"):
+            await scaffold.run(Sample(), "Q?", sampling=Sampling(confidence=True))
+    assert server.bodies == []
+
+
+async def test_a_tokenizer_is_not_advised_where_it_cannot_help():
+    card = OURS | {"capabilities": {"continuation": False, "sampling": ["stop"]}}
+    async with stub(None, cards=[card]) as server, Scaffold(OpenAIWorker(server.url), lambda _: 1.0) as scaffold:
+        with pytest.raises(ConfigError, match="cannot continue a partial answer: use a worker that can"):
+            await scaffold.run(lambda ctx, prompt: ctx.generate(Candidate(prompt=prompt, text="So")), "Q?")
 
 
 async def test_extra_fields_are_added_and_removed():

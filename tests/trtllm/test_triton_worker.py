@@ -169,6 +169,7 @@ async def test_a_silent_server_times_out(triton):
         ("absent", {}, "Cannot use the model 'absent'"),
         ("other", {}, "lacks the tensors max_length, temperature, top_k, top_p"),
         ("llm", {"sampling": Sampling(min_p=0.1)}, "cannot honour the sampling option min_p"),
+        ("llm", {"sampling": Sampling(confidence=True)}, "cannot honour the sampling option confidence"),
         ("llm", {"prompt": Prompt(token_ids=[1])}, "not token ids"),
         ("llm", {"prompt": [{"role": "system", "content": "A"}, {"role": "user", "content": "B"}]}, "a tokenizer"),
     ],

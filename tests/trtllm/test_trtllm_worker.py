@@ -176,6 +176,12 @@ async def test_logprobs_are_refused_where_the_sampled_token_may_lack_one(library
         await sample(TensorRTLLMWorker(folder), logprobs=True)
 
 
+@pytest.mark.parametrize("library", [OLD, NEW], indirect=True)
+async def test_confidence_is_refused(library, folder):
+    with pytest.raises(ConfigError, match="cannot honour the sampling option confidence"):
+        await sample(TensorRTLLMWorker(folder), confidence=True)
+
+
 async def test_options_reach_the_library(library, folder):
     options = {
         "tensor_parallel_size": 4,

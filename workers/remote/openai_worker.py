@@ -8,17 +8,16 @@ from typing import Any
 
 from scaffolding.errors import ConfigError
 from scaffolding.prompt import Message
-from scaffolding.sampling import Sampling
 from scaffolding.tasks import Delta, GenerateTask
-from scaffolding.values import check_count, check_type
-from scaffolding.worker import Capabilities, Emit, Worker
+from scaffolding.worker import Capabilities, Emit
 from scaffolding.workers.remote.discovery import discover, endpoint_for
 from scaffolding.workers.remote.faults import NotFound
 from scaffolding.workers.remote.http import TIMEOUT
 from scaffolding.workers.remote.profiles import PROFILES, check_profile
 from scaffolding.workers.remote.reply import Reply
-from scaffolding.workers.remote.request import checked_extra_body, option_fields, raw_prompt, wire_messages, with_extra
+from scaffolding.workers.remote.request import option_fields, raw_prompt, wire_messages, with_extra
 from scaffolding.workers.remote.sameness import SamenessWatch
+from scaffolding.workers.remote.served_worker import ServedWorker
 from scaffolding.workers.remote.template import LocalTemplate
 from scaffolding.workers.remote.wire import Rendered, Slots, parse
 
@@ -28,7 +27,7 @@ _NO_CONTINUATION = (
 )
 
 
-class OpenAIWorker(Worker):
+class OpenAIWorker(ServedWorker):
     """Generates on trtllm-serve, vLLM, SGLang, llama.cpp, Ollama, transformers serve, OpenAI or `scaffolding serve`.
 
     The server's list of models gives `model`, if there is only one, and the `profile` of its dialect. The key is
@@ -54,21 +53,11 @@ class OpenAIWorker(Worker):
         headers: Mapping[str, str] | None = None,
         extra_body: Mapping[str, Any] | None = None,
     ) -> None:
-        check_type("model", model, str, optional=True)
         check_profile(profile, PROFILES)
-        if capacity is not None:
-            check_count("capacity", capacity)
-        self._endpoint = endpoint_for(url, api_key, timeout, headers)
-        self._extra = checked_extra_body(extra_body)
-        self._asked = profile, model
-        self._capacity, self._stream, self._tokenizer = capacity, stream, tokenizer
-        # Until `start` finds out.
-        self._name, self._model, self._profile = self._endpoint.name, model, PROFILES["generic"]
+        super().__init__(endpoint_for(url, api_key, timeout, headers), profile, model, capacity, extra_body)
+        self._stream, self._tokenizer = stream, tokenizer
+        self._profile = PROFILES["generic"]  # until `start` finds out
         self._watch = SamenessWatch(self._name)
-
-    @property
-    def name(self) -> str:
-        return self._name
 
     async def start(self) -> None:
         endpoint = self._endpoint
@@ -79,7 +68,7 @@ class OpenAIWorker(Worker):
             profile = replace(profile, continues="local template")
         sampling, continuation = profile.sampling, profile.continues is not None
         if offer := served.offer:
-            sampling, continuation = offer.sampling & frozenset(Sampling.model_fields), offer.continuation
+            sampling, continuation = offer.sampling & sampling, offer.continuation
             profile = replace(profile, options={k: name for k, name in profile.options.items() if k in sampling})
 
         shown = endpoint.quote(served.model)
@@ -87,12 +76,9 @@ class OpenAIWorker(Worker):
         self._model, self._profile, endpoint.keep_alive = served.model, profile, profile.keep_alive
         self._template = LocalTemplate(self._tokenizer or served.model, f"{self._name} continues only raw text")
         self._watch = SamenessWatch(self._name)
-        note = "" if continuation else _NO_CONTINUATION
+        note = _NO_CONTINUATION if profile.continues is None else ""
         self.capabilities = Capabilities(generate=True, continuation=continuation, sampling=sampling, note=note)
         self.capacity = self._capacity or served.capacity or await self._slots() or profile.capacity
-
-    async def close(self) -> None:
-        await self._endpoint.close()
 
     async def generate(self, task: GenerateTask, emit: Emit) -> Delta:
         siblings, text = self._watch.launched(task), None
@@ -133,7 +119,7 @@ class OpenAIWorker(Worker):
         """The input fields that leave the model's turn open after `prefix`."""
         way = self._profile.continues
         if way is None:
-            raise ConfigError(f"{self._name} starts a new turn after every message, so it cannot continue an answer.")
+            raise ConfigError(f"{self._name} cannot continue a partial answer: {_NO_CONTINUATION}")
         if way == "local template":
             return {"prompt": await self._template.render(messages, add_generation_prompt=True) + prefix}
         turns = wire_messages(messages)

@@ -12,11 +12,12 @@ from scaffolding.errors import ConfigError
 from scaffolding.prompt import Message
 from scaffolding.tasks import Score, ScoreTask
 from scaffolding.values import check_count, check_type
-from scaffolding.worker import Capabilities, Worker
+from scaffolding.worker import Capabilities
 from scaffolding.workers.remote.discovery import discover, endpoint_for
 from scaffolding.workers.remote.http import TIMEOUT
 from scaffolding.workers.remote.profiles import PROFILES, check_profile
-from scaffolding.workers.remote.request import checked_extra_body, wire_messages, with_extra
+from scaffolding.workers.remote.request import wire_messages, with_extra
+from scaffolding.workers.remote.served_worker import ServedWorker
 from scaffolding.workers.remote.template import LocalTemplate
 from scaffolding.workers.remote.wire import M, Usage, parse
 
@@ -59,7 +60,7 @@ class _Pooled(_Counted):
     data: tuple[_Steps]
 
 
-class RemoteRewardWorker(Worker):
+class RemoteRewardWorker(ServedWorker):
     """Scores on the server's route for it. Our own server decides how; the other options are for vLLM and SGLang.
 
     With one output, the score is its logit. With more, it is the probability of the output at index `label`, by default
@@ -92,28 +93,18 @@ class RemoteRewardWorker(Worker):
             "vllm": self._on_vllm,
             "sglang": self._on_sglang,
         }
-        check_type("model", model, str, optional=True)
         check_type("step_tag", step_tag, str, optional=True)
         check_profile(profile, self._routes)
-        if capacity is not None:
-            check_count("capacity", capacity)
         if label is not None:
             check_count("label", label, least=0)
         if reads not in get_args(Reads):
             raise ConfigError(f"reads must be one of {', '.join(get_args(Reads))}, got {reads!r:.60}")
         if step_tag and reads != "chat":
             raise ConfigError("A process reward model reads the chat: drop reads, or step_tag.")
-        self._endpoint = endpoint_for(url, api_key, timeout, headers)
-        self._extra = checked_extra_body(extra_body)
-        self._asked = profile, model
-        self._capacity, self._tokenizer = capacity, tokenizer
+        super().__init__(endpoint_for(url, api_key, timeout, headers), profile, model, capacity, extra_body)
+        self._tokenizer = tokenizer
         self._label, self._reads, self._step_tag = label, reads, step_tag
-        # Until `start` finds out.
-        self._name, self._model, self._profile = self._endpoint.name, model, "scaffolding"
-
-    @property
-    def name(self) -> str:
-        return self._name
+        self._profile = "scaffolding"  # until `start` finds out
 
     async def start(self) -> None:
         endpoint = self._endpoint
@@ -136,9 +127,6 @@ class RemoteRewardWorker(Worker):
         self._model, self._profile = served.model, served.profile
         self._template = LocalTemplate(self._tokenizer or served.model, f"{self._name} scores only raw text")
         self.capacity = self._capacity or served.capacity or PROFILES[served.profile].capacity
-
-    async def close(self) -> None:
-        await self._endpoint.close()
 
     async def score(self, task: ScoreTask) -> Score:
         return await self._routes[self._profile](task.candidate)
