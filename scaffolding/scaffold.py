@@ -3,9 +3,8 @@
 import asyncio
 import secrets
 import threading
-from collections import deque
 from collections.abc import AsyncGenerator, Coroutine, Iterable, Iterator, Mapping, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, aclosing
 from typing import Any, Self, TypeAlias, TypeVar
 
 from scaffolding.answers.kinds import KindLike, resolve
@@ -22,6 +21,7 @@ from scaffolding.run import Run, derive_seed
 from scaffolding.sampling import Sampling
 from scaffolding.scheduler import Scheduler
 from scaffolding.values import check_controller, check_count, check_type
+from scaffolding.window import in_order
 from scaffolding.worker import Worker
 
 T = TypeVar("T")
@@ -113,37 +113,10 @@ class Scaffold:
 
         await self._start()
         pool = self._scheduler.pool("generator")
-        window: deque[asyncio.Task[Result]] = deque()
-        source_error: Exception | None = None
-
-        def source() -> Iterator[Start]:
-            nonlocal source_error
-            try:
-                yield from prompts
-            except Exception as error:  # raised once the results before it are out
-                source_error = error
-
-        try:
-            for index, prompt in enumerate(source()):
-                window.append(asyncio.create_task(item(index, prompt)))
-                await asyncio.sleep(0)  # let runs queue their tasks, or the pool would always look idle
-                while window:
-                    if window[0].done() or len(window) >= (concurrency or 2 * pool.capacity):
-                        yield await window.popleft()
-                    elif pool.queued:
-                        drained = asyncio.create_task(pool.drained())
-                        try:
-                            await asyncio.wait([window[0], drained], return_when=asyncio.FIRST_COMPLETED)
-                        finally:
-                            drained.cancel()
-                    else:
-                        break
-            while window:
-                yield await window.popleft()
-            if source_error:
-                raise source_error
-        finally:
-            await cancel_and_wait(window)
+        runs = (item(index, prompt) for index, prompt in enumerate(prompts))
+        async with aclosing(in_order(runs, pool, concurrency or 2 * pool.capacity)) as results:
+            async for result in results:
+                yield result
 
     def run_sync(self, controller: Controller, prompt: Start, **options: Any) -> Result:
         """`run`, blocking. It also works where an event loop is already running, as in Jupyter."""
