@@ -40,10 +40,10 @@ async def test_vllm_reads_a_pair_or_the_text():
     assert (path, body["input"]) == ("/classify", "A")
 
 
-async def test_vllm_multiplies_the_steps_of_a_process_reward():
+async def test_vllm_scores_the_last_step_as_the_embedded_process_reward_does():
     reply = {"data": [{"data": [[0.2, 0.8], [0.5, 0.5]]}]}
     outcome, path, body = await score("vllm", reply, "one<extra_0>1\n\ntwo\n\n", step_tag="<extra_0>")
-    assert (outcome.value, path) == (pytest.approx(0.4), "/pooling")
+    assert (outcome.value, path) == (pytest.approx(0.5), "/pooling")
     assert body["messages"] == chat("one 1<extra_0>two<extra_0>")
 
 

@@ -65,8 +65,8 @@ class RemoteRewardWorker(ServedWorker):
 
     With one output, the score is its logit. With more, it is the probability of the output at index `label`, by default
     the second of two. The model `reads` the "chat", question and answer as a "pair" (vLLM), or the answer's "text".
-    With `step_tag` it is a process reward model (vLLM): each paragraph ends in that tag, and the score is the product
-    of their probabilities. SGLang needs the chat template here, from `tokenizer` or else the served model's name.
+    With `step_tag` it is a process reward model (vLLM): each paragraph ends in that tag, and the score is the last
+    step's probability. SGLang needs the chat template here, from `tokenizer` or else the served model's name.
     The remaining arguments are those of `OpenAIWorker`.
     """
 
@@ -150,7 +150,7 @@ class RemoteRewardWorker(ServedWorker):
             rows = pooled.data[0].data[-len(steps) :]  # the prompt may hold tags too
             if len(rows) != len(steps):
                 raise ConfigError(f"{self._name} judged {len(rows)} of {len(steps)} steps: check step_tag.")
-            return pooled.worth(math.prod(row[self._index(row)] for row in rows))
+            return pooled.worth(rows[-1][self._index(rows[-1])])
         if self._reads == "pair":
             texts = {"text_1": self._question(candidate), "text_2": candidate.text}
             paired = await self._post("../score", _Paired, model=self._model, use_activation=False, **texts)
