@@ -24,7 +24,8 @@ def test_a_spec_gives_its_controller(spec, controller):
 
 
 def test_every_built_in_controller_has_a_name():
-    assert {controller.__name__ for controller in CONTROLLERS.values()} == set(controllers.__all__)
+    adapters = {"TensorRTLLMController"}  # it wraps an object, which no spec can spell
+    assert {controller.__name__ for controller in CONTROLLERS.values()} == set(controllers.__all__) - adapters
 
 
 @pytest.mark.parametrize(
