@@ -96,6 +96,8 @@ def _form(spec: str) -> str:
 
 def _check_role(worker: Worker, *, reward: bool) -> None:
     if reward and not worker.capabilities.score:
-        raise ConfigError(f"{worker.name} cannot score: give --reward a sequence classifier, or file.py:name.")
+        raise ConfigError(
+            f"{worker.name} cannot score: give --reward a classifier, a process reward model, or file.py:name."
+        )
     if not reward and not worker.capabilities.generate:
         raise ConfigError(f"{worker.name} cannot generate: give --worker a language model.")

@@ -29,7 +29,11 @@ def add_worker_flags(parser: argparse.ArgumentParser, default: str = DEFAULT_WOR
         help="a Hugging Face model id, a folder, http(s)://HOST/v1, trtllm:MODEL, triton://HOST:PORT/NAME or "
         f"file.py:name; repeat for a pool (default: {default})",
     )
-    add("--reward", metavar="SPEC", help="a classifier, a URL or file.py:name (default: mean log-probability)")
+    add(
+        "--reward",
+        metavar="SPEC",
+        help="a classifier, a process reward model, a URL or file.py:name (default: mean log-probability)",
+    )
     add("--model", metavar="NAME", help="which model of a --worker URL (default: the one that it serves)")
     add("--reward-model", metavar="NAME", help="the same for a --reward URL")
     add("--profile", metavar="NAME", help="the kind of server at a --worker URL (default: detected)")

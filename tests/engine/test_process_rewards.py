@@ -16,6 +16,8 @@ from scaffolding.workers import ProcessRewardWorker, connect, piece_encoder
 
 from support.models import save_random, small_config, small_tokenizer
 
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")  # about a step's padding rows
+
 QUESTION, STEPS = "Was the sea calm?", ["The boat came home.", "Then the storm\ncame.", "Yes."]
 OPTIONS = {"dtype": "float32", "max_batch": 16, "prefill_tokens": 128, "cache_tokens": 2048}
 
