@@ -25,7 +25,8 @@ def chart(reports: list[dict]) -> str:
             shapes.append(f'<rect x="{LEFT}" y="{y}" width="{ratio * UNIT:.0f}" height="18" fill="{COLOURS[name]}"/>')
         figures = f"{ratios['ours']:.2f}" + (f" ({ratios['unshared']:.2f})" if "unshared" in ratios else "")
         shapes.append(f'<text x="{LEFT + max(ratios.values()) * UNIT + 6:.0f}" y="{y + 14}">{figures}</text>')
-    for place, (name, text) in enumerate(LEGEND.items()):
+    drawn = {"ours"}.union(*(job["compared"] for _, job in jobs))
+    for place, (name, text) in enumerate(item for item in LEGEND.items() if item[0] in drawn):
         x = LEFT + 110 * place
         shapes.append(f'<rect x="{x}" y="10" width="12" height="12" fill="{COLOURS[name]}"/>')
         shapes.append(f'<text x="{x + 17}" y="21">{text}</text>')
