@@ -17,8 +17,7 @@ def connect(spec: str, *, reward: bool = False, **options: Any) -> Worker:
     """
     if not isinstance(spec, str) or not spec.strip():
         raise ConfigError(f"A worker spec is {_FORMS}; got {spec!r}")
-    scheme, colon, rest = spec.partition(":")
-    if not (colon and scheme.isalpha() and len(scheme) > 1):  # one letter is a Windows drive
+    if (scheme := scheme_of(spec)) is None:
         return _embedded(spec, options)
     match scheme.lower():
         case "http" | "https" if reward:
@@ -36,8 +35,14 @@ def connect(spec: str, *, reward: bool = False, **options: Any) -> Worker:
         case "trtllm":
             from scaffolding.workers.trtllm_worker import TensorRTLLMWorker
 
-            return TensorRTLLMWorker(rest, **options)
+            return TensorRTLLMWorker(spec.removeprefix(f"{scheme}:"), **options)
     raise ConfigError(f"No worker is known for '{scheme}:' specs: give {_FORMS}.")
+
+
+def scheme_of(spec: str) -> str | None:
+    """None for a model id or a folder."""
+    scheme, colon, _ = spec.partition(":")
+    return scheme if colon and scheme.isalpha() and len(scheme) > 1 else None  # one letter is a Windows drive
 
 
 def _embedded(model: str, options: dict[str, Any]) -> Worker:

@@ -9,6 +9,7 @@ from scaffolding.apps import user_code
 from scaffolding.errors import ConfigError
 from scaffolding.scaffold import Binding, Scaffold
 from scaffolding.worker import Worker
+from scaffolding.workers.specs import scheme_of
 
 _APPLIES_TO = {
     "device": "a Hugging Face model id or a folder",
@@ -90,8 +91,7 @@ def _options(spec: str, *, reward: bool) -> dict[str, str]:
 def _form(spec: str) -> str:
     if "://" not in spec and user_code.names_a_file(spec):
         return "file"
-    scheme, colon, _ = spec.partition(":")
-    return scheme.lower() if colon and scheme.isalpha() and len(scheme) > 1 else "embedded"
+    return (scheme_of(spec) or "embedded").lower()
 
 
 def _check_role(worker: Worker, *, reward: bool) -> None:
