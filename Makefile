@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+JOBS ?= 2
 BIN := $(VENV)/bin
 QUESTION := Tom has 10 apples. He eats 3 and then buys 6 more. How many apples does he have now?
 
@@ -8,8 +9,10 @@ QUESTION := Tom has 10 apples. He eats 3 and then buys 6 more. How many apples d
 demo: $(VENV)/.base
 	$(BIN)/scaffolding ask "$(QUESTION)" --controller "vote(n=8)" --max-tokens 160 --seed 1
 
+# A file stays in one process, which loads its models once. Threads that outnumber the cores would spin on each other.
 test: lint
-	$(BIN)/pytest
+	PYTHONPATH=tests $(BIN)/python -m support.fetch
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --durations 20
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,9 +1,5 @@
 """Dynasor, budget forcing, refine, cascade and the judge on SmolLM2's own weights."""
 
-import asyncio
-
-import pytest
-
 from scaffolding import Candidate, Sampling, Scaffold, ScoreTask
 from scaffolding.controllers import BestOfN, MajorityVote, Sample
 from scaffolding.controllers.budget_forcing import BudgetForcing
@@ -11,22 +7,13 @@ from scaffolding.controllers.cascade import Cascade
 from scaffolding.controllers.dynasor import Dynasor
 from scaffolding.controllers.refine import Refine
 from scaffolding.testing import check_worker
-from scaffolding.workers import TorchWorker
 from scaffolding.workers.judge_worker import JudgeWorker
 
-from support import SMOL
 from support.scripts import spans
+from support.smol import worker_fixture  # noqa: F401
 
 STORY = "Tom has 10 apples. He eats 3 and then buys 6 more. How many apples does he have now? Explain."
 SHORT = "What is the capital of France?"
-
-
-@pytest.fixture(scope="module")
-def worker():
-    worker = TorchWorker(SMOL, dtype="float32", cache_tokens=4096)
-    asyncio.run(worker.__aenter__())
-    yield worker
-    asyncio.run(worker.__aexit__())
 
 
 async def run(controller, worker, prompt=STORY, reward=None, kind="math", **sampling):

@@ -11,10 +11,9 @@ from scaffolding.controllers.dvts import DVTS
 from scaffolding.controllers.mcts import MCTS
 from scaffolding.controllers.particle_filter import ParticleFilter
 from scaffolding.controllers.rebase import Rebase
-from scaffolding.workers import TorchWorker
 
-from support import SMOL
 from support.scripts import spans
+from support.smol import worker_fixture  # noqa: F401
 
 QUESTION = "Name three rivers."
 STEPS = {"step": None, "step_tokens": 3}
@@ -25,14 +24,6 @@ STEPWISE = {
     "mcts": MCTS(n=4, **STEPS),
     "mcts without rollouts": MCTS(n=4, rollout=False, **STEPS),
 }
-
-
-@pytest.fixture(scope="module")
-def worker():
-    worker = TorchWorker(SMOL, dtype="float32")
-    asyncio.run(worker.__aenter__())
-    yield worker
-    asyncio.run(worker.__aexit__())
 
 
 async def ask(worker, controller, **sampling):

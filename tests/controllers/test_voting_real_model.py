@@ -1,6 +1,5 @@
 """The voting methods on SmolLM2-135M, each against its definition applied to the samples that it read."""
 
-import asyncio
 import math
 from collections import Counter
 
@@ -14,10 +13,9 @@ from scaffolding.controllers.deep_conf import DeepConf
 from scaffolding.controllers.early_stopping_vote import EarlyStoppingVote
 from scaffolding.controllers.online_deep_conf import OnlineDeepConf
 from scaffolding.controllers.weighted_vote import WeightedVote
-from scaffolding.workers import TorchWorker
 
-from support import SMOL
 from support.scripts import run
+from support.smol import worker_fixture  # noqa: F401
 
 
 class FirstWord:
@@ -26,14 +24,6 @@ class FirstWord:
 
     def equivalent(self, a, b):
         return a == b
-
-
-@pytest.fixture(scope="module")
-def worker():
-    worker = TorchWorker(SMOL, dtype="float32", cache_tokens=4096)
-    asyncio.run(worker.__aenter__())
-    yield worker
-    asyncio.run(worker.__aexit__())
 
 
 async def story(method, worker):

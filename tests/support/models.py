@@ -50,13 +50,28 @@ def small_config(family="llama", **overrides):
 def save_random(folder, config, kind=AutoModelForCausalLM, **save_options):
     """Weights are large enough that attention is sharp, and no bias or gain has its neutral value."""
     torch.manual_seed(0)
-    model = kind.from_config(config, dtype=torch.float32).eval()
+    reference = {"attn_implementation": "eager"} if config.model_type == "gemma2" else {}  # the others ignore its cap
+    model = kind.from_config(config, dtype=torch.float32, **reference).eval()
     with torch.no_grad():
         for name, weight in model.named_parameters():
             weight.normal_(1 if "norm" in name.lower() and "weight" in name else 0, 0.15)
     model.save_pretrained(folder, **save_options)
     small_tokenizer().save_pretrained(folder)
     return model
+
+
+def save_adapter(folder, base, **options):
+    """A random LoRA adapter of the checkpoint in `base`. Returns it as PEFT itself loads it."""
+    from peft import LoraConfig, PeftModel, get_peft_model
+
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(base), LoraConfig(**options))
+    generator = torch.Generator().manual_seed(len(str(options)))
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if "lora_" in name:
+                weight.normal_(0, 0.15, generator=generator)
+    model.save_pretrained(folder)
+    return PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), folder, torch_device="cpu").eval()
 
 
 def admit_greedily(monkeypatch):
@@ -98,3 +113,20 @@ async def complete(worker, prompts, seed=0, **sampling):
         return candidates[0].among(candidates)
 
     return await run_on(worker, everything, seed, **sampling)
+
+
+async def assert_follows(worker, model, tokens=16):
+    """A running worker gives transformers' greedy tokens for siblings, from its cache, and in a continuation."""
+    trunk = random_ids(60, 1)
+    prompts = [trunk + random_ids(length, length) for length in (1, 2, 12, 30)] + [random_ids(3, 3)]
+    result = await complete(worker, prompts, max_tokens=tokens)
+    for prompt, candidate in zip(prompts, result.candidates, strict=True):
+        assert_matches(model, prompt, candidate)
+
+    async def in_two_parts(ctx, _):
+        return await ctx.generate(await ctx.generate(Prompt(token_ids=[*trunk, 7])))
+
+    result = await run_on(worker, in_two_parts, max_tokens=tokens)
+    assert len(result.candidate.token_ids) == 2 * tokens
+    assert_matches(model, [*trunk, 7], result.candidate)
+    assert result.usage.prompt_tokens - result.usage.cached_tokens == 2, "each part should compute one token of input"
