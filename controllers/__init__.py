@@ -20,6 +20,7 @@ from scaffolding.controllers.refine import Refine
 from scaffolding.controllers.sample import Sample
 from scaffolding.controllers.trtllm_adapter import TensorRTLLMController
 from scaffolding.controllers.weighted_vote import WeightedVote
+from scaffolding.controllers.with_adapters import WithAdapters
 
 __all__ = [
     "ABMCTS",
@@ -42,4 +43,5 @@ __all__ = [
     "Sample",
     "TensorRTLLMController",
     "WeightedVote",
+    "WithAdapters",
 ]

@@ -1,10 +1,11 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
 from scaffolding.candidate import Candidate
 from scaffolding.context import Context, Controller
+from scaffolding.controllers.fallback import UNFORMATTED
+from scaffolding.controllers.needs import need_generator
 from scaffolding.controllers.sample import Sample
 from scaffolding.errors import BudgetExceeded, ConfigError, PromptTooLong
 from scaffolding.prompt import Message, Prompt, ToolCall, ToolSpec
@@ -48,10 +49,10 @@ class Agent:
         if not turn.tool_calls:
             choice = self.first_tool_choice or ctx.sampling.tool_choice
             start = turn if isinstance(prompt, Candidate) else turn.prompt
-            # A format is meant for the answer, and a forced call is none.
-            unformatted: dict[str, Any] = {} if choice in ("auto", "none") else {"json_schema": None, "regex": None}
-            turn = await ctx.run(self.controller, start, tool_choice=choice, **unformatted)
-
+            forced = choice not in ("auto", "none")
+            if forced:  # or a format that the worker lacks would be refused only once a tool had run
+                need_generator(ctx, self.controller)
+            turn = await ctx.run(self.controller, start, tool_choice=choice, **(UNFORMATTED if forced else {}))
         for number in range(2, self.max_turns + 1):
             if not turn.tool_calls or any(call.name in theirs for call in turn.tool_calls):
                 return turn  # only the caller can run the tools that came with the prompt

@@ -1,4 +1,4 @@
-"""What the methods share that have something to fall back on when a call fails."""
+"""Calls on the way to an answer: the options that they leave out, and going on when one fails."""
 
 from collections.abc import Awaitable
 from typing import Any
@@ -8,6 +8,8 @@ from scaffolding.errors import ConfigError, ScaffoldingError
 
 # For text that is read and then dropped: the run's stop strings are not meant for it, and nobody will score it.
 ASIDE: dict[str, Any] = {"stop": (), "ignore_eos": False, "logprobs": False, "top_logprobs": 0, "confidence": False}
+# A format is meant for the answer, and not for a forced call or a critique on the way to it.
+UNFORMATTED: dict[str, Any] = {"json_schema": None, "regex": None}
 
 
 async def attempt(call: Awaitable[Candidate]) -> Candidate | None:

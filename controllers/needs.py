@@ -15,13 +15,9 @@ def need_generator(ctx: Context, controller: Controller, *, role: str = "generat
 
 
 def unit_score(ctx: Context, candidate: Candidate, method: object) -> float | None:
-    """The score as a number from 0 to 1, or None for NaN. A mean log-probability becomes a probability."""
-    score = candidate.score
-    if score is None or math.isnan(score):
-        return None
-    if ctx.for_scoring:
-        return math.exp(min(score, 0.0))
-    if not 0 <= score <= 1:
+    """The score as a number from 0 to 1, or None for NaN."""
+    score = _value(ctx, candidate)
+    if score is not None and not 0 <= score <= 1:
         raise ConfigError(
             f"{type(method).__name__} needs scores from 0 to 1, and the reward gave {score}. "
             "Pass the reward through a sigmoid, or use BeamSearch or BestOfN, which only compare scores."
@@ -30,15 +26,19 @@ def unit_score(ctx: Context, candidate: Candidate, method: object) -> float | No
 
 
 def vote_weight(ctx: Context, candidate: Candidate) -> float | None:
-    """The score as a weight of at least 0, or None for NaN. A mean log-probability becomes a probability."""
-    score = candidate.score
-    if score is None or math.isnan(score):
-        return None
-    if ctx.for_scoring:
-        return math.exp(min(score, 0.0))
-    if score < 0:
+    """The score as a weight of at least 0, or None for NaN."""
+    score = _value(ctx, candidate)
+    if score is not None and score < 0:
         raise ConfigError(
             f"A weighted vote needs scores of at least 0, and the reward gave {score:g}: agreeing would count against "
             "an answer. Pass the reward through a sigmoid, or choose by the highest score with BestOfN or BeamSearch."
         )
     return score
+
+
+def _value(ctx: Context, candidate: Candidate) -> float | None:
+    """Without a reward, the score is a mean log-probability, and becomes a probability."""
+    score = candidate.score
+    if score is None or math.isnan(score):
+        return None
+    return math.exp(min(score, 0.0)) if ctx.for_scoring else score

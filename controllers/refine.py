@@ -5,7 +5,7 @@ from scaffolding.answers.statements import without_reasoning
 from scaffolding.candidate import Candidate
 from scaffolding.context import Context, Controller
 from scaffolding.controllers.arguments import check_role_name
-from scaffolding.controllers.fallback import ASIDE, attempt
+from scaffolding.controllers.fallback import ASIDE, UNFORMATTED, attempt
 from scaffolding.controllers.sample import Sample
 from scaffolding.errors import ConfigError
 from scaffolding.prompt import Prompt
@@ -16,6 +16,7 @@ _CRITICISE = (
     "If nothing is wrong, end with this line:\nNO ISSUES"
 )
 _REVISE = "A reviewer wrote this about your answer:\n\n{}\n\nAnswer the question again in full, mending what is wrong."
+_CRITIQUE = ASIDE | UNFORMATTED
 _APPROVAL = re.compile(r"(?:^|[.:!] )[*_ ]{0,4}no issues(?: found)?[*_.! ]{0,5}\Z", re.IGNORECASE | re.MULTILINE)
 
 
@@ -42,7 +43,7 @@ class Refine:
         start = prompt if isinstance(prompt, Candidate) else Candidate(prompt=prompt)
         if start.prompt.token_ids is not None:
             raise ConfigError("A critic cannot read a prompt of token ids: give Refine a chat or text.")
-        ctx.require(self.critic, **ASIDE)
+        ctx.require(self.critic, **_CRITIQUE)
         if start.finish_reason == "end":
             drafts, start = [start], Candidate(prompt=start.prompt)
         else:
@@ -51,7 +52,7 @@ class Refine:
         chat = start.prompt if start.prompt.messages else Prompt(start.prompt.question)
         for _ in range(self.rounds):
             shown = drafts[-1].model_copy(update={"prompt": chat, "text": _visible(drafts[-1]) or drafts[-1].text})
-            critique = await attempt(ctx.generate(shown.reply(_CRITICISE), role=self.critic, **ASIDE))
+            critique = await attempt(ctx.generate(shown.reply(_CRITICISE), role=self.critic, **_CRITIQUE))
             if not critique or not (feedback := _visible(critique)) or _APPROVAL.search(feedback):
                 break
             chat = shown.reply(_REVISE.format(feedback))

@@ -4,9 +4,8 @@ Such a controller is a generator. It yields lists of tasks, to be filled in, or 
 The library's classes are known here by name and shape, so it is never imported.
 """
 
-import asyncio
 import math
-from collections.abc import Coroutine, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from enum import Enum
@@ -15,7 +14,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from scaffolding.candidate import Candidate
-from scaffolding.concurrency import cancel_and_wait
+from scaffolding.concurrency import gather_or_cancel
 from scaffolding.context import Context
 from scaffolding.errors import ConfigError
 from scaffolding.prompt import Message, Prompt
@@ -57,7 +56,7 @@ class TensorRTLLMController:
     async def __call__(self, ctx: Context, prompt: Prompt | Candidate) -> Candidate:
         start = prompt if isinstance(prompt, Candidate) else Candidate(prompt=prompt)
         if not start.prompt.question:
-            raise ConfigError("A TensorRT-LLM controller takes text: give a user turn or raw text, not token ids.")
+            raise ConfigError("A TensorRT-LLM controller takes text: give a question, not token ids or images alone.")
         output: Any = None
 
         def steps() -> Iterator[Any]:
@@ -90,9 +89,9 @@ class _Driver:
         for turn, step in enumerate(steps):
             if hasattr(step, "sub_gens"):  # a context for each branch keeps its seeds apart from the others' timing
                 branches = [partial(self.drive, each, (*place, turn, at)) for at, each in enumerate(step.sub_gens)]
-                await _all([ctx.run(branch, self._start) for branch in branches])
+                await gather_or_cancel([ctx.run(branch, self._start) for branch in branches])
             elif isinstance(step, list | tuple):
-                await _all([self._perform(task, (*place, turn, at), ctx) for at, task in enumerate(step)])
+                await gather_or_cancel([self._perform(task, (*place, turn, at), ctx) for at, task in enumerate(step)])
             else:
                 raise ConfigError(f"A controller must yield a list of tasks or a ParallelProcess, got {step!r:.60}")
         return self._start
@@ -129,7 +128,8 @@ class _Driver:
         if text.startswith(prompt.question):
             return Candidate(prompt=prompt, text=text.removeprefix(prompt.question))
         turn = max(at for at, message in enumerate(prompt.messages) if message.role == "user")
-        return Candidate(prompt=Prompt([*prompt.messages[:turn], Message(role="user", content=text)]))
+        asked = Message(role="user", content=text, images=prompt.messages[turn].images)
+        return Candidate(prompt=Prompt([*prompt.messages[:turn], asked]))
 
 
 def _options(task: Any) -> dict[str, Any]:
@@ -186,13 +186,3 @@ def _fill(task: Any, x: Candidate, candidate: Candidate, stops: str | Iterable[s
     else:
         task.output_str, task.output_tokens, task.logprobs, task.finish_reason = text, ids, logprobs, reason
     return text
-
-
-async def _all(work: list[Coroutine[Any, Any, Any]]) -> None:
-    """The first failure cancels the rest and arrives as itself: these controllers cannot go on without a result."""
-    tasks = [asyncio.create_task(each) for each in work]
-    try:
-        await asyncio.gather(*tasks)
-    except BaseException:
-        await cancel_and_wait(tasks)
-        raise

@@ -15,6 +15,7 @@ from scaffolding.errors import (
     WorkerLost,
     WorkerUnavailable,
 )
+from scaffolding.images import Image
 from scaffolding.prompt import Message, Prompt, ToolCall, ToolSpec
 from scaffolding.result import Result
 from scaffolding.sampling import Sampling
@@ -36,6 +37,7 @@ __all__ = [
     "Delta",
     "Emit",
     "GenerateTask",
+    "Image",
     "Message",
     "Overloaded",
     "Prompt",

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 from pydantic import Field, field_validator
 
 from scaffolding.errors import ConfigError, WorkerError
+from scaffolding.images import Image
 from scaffolding.prompt import Message, Prompt, ToolCall
 from scaffolding.values import Value
 
@@ -52,7 +53,9 @@ class Candidate(Value):
         )
         return self._passing_origin(longer)
 
-    def reply(self, content: str, *, role: str = "user", tool_call_id: str | None = None) -> Prompt:
+    def reply(
+        self, content: str | Sequence[str | Image], *, role: str = "user", tool_call_id: str | None = None
+    ) -> Prompt:
         """The conversation with this turn closed and one more message after it."""
         if self.prompt.messages is None:
             raise ConfigError("Only a chat can be replied to. Use append() on a prompt of raw text or token ids.")

@@ -64,16 +64,18 @@ class Cluster(Worker):
         """Give tasks to `member`, which has started. One that left may join again; one that is present is ignored.
 
         It raises `ConfigError` for a member that can do less than the first did, since tasks were checked against that.
+        Lacking only images is no bar, as earlier releases take none: the cluster takes them while all members do.
         """
         if id(member) in self._roster.replicas:
             return
         check_count(f"The capacity of {member.name}", member.capacity)
         if not self._described:
             self.capabilities, self._described = member.capabilities, True
-        elif lacking := _abilities(self.capabilities) - _abilities(member.capabilities):
+        elif (lacking := _abilities(self.capabilities) - _abilities(member.capabilities)) - {"images"}:
             raise ConfigError(f"{member.name} cannot join {self.name}: it lacks {', '.join(sorted(lacking))}.")
         self._roster.replicas[id(member)] = Replica(member, self._roster)
         self._roster.absent = None
+        self._agree_on_images()
         self._stop_waiting()
         if self._joined:
             self._joined.set()
@@ -143,7 +145,13 @@ class Cluster(Worker):
         finally:
             self._pool.forget(run)
 
+    def _agree_on_images(self) -> None:
+        if members := self.members:
+            images = all(member.capabilities.images for member in members)
+            self.capabilities = self.capabilities.model_copy(update={"images": images})
+
     def _shrunk(self) -> None:
+        self._agree_on_images()
         if not (self.members or self._deadline or self._roster.absent):
             self._deadline = asyncio.get_running_loop().call_later(self.wait, self._give_up)
         self._roster.notify(changed=True)
@@ -160,4 +168,6 @@ class Cluster(Worker):
 
 
 def _abilities(able: Capabilities) -> set[str]:
-    return {name for name, value in able if value is True} | able.sampling
+    """The option `adapter` is nothing without the names, and earlier releases do not declare it."""
+    general = {name for name, value in able if value is True} | able.sampling
+    return (general - {"adapter"}) | {f"the adapter {name!r:.60}" for name in able.adapters}

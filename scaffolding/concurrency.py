@@ -1,9 +1,9 @@
-"""Two things that asyncio lacks: a cancellation that always completes, and threads that never delay exit."""
+"""What asyncio lacks: a cancellation that always completes, and threads that never delay exit."""
 
 import asyncio
 import contextvars
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
 from typing import Any, TypeVar
 from weakref import WeakSet
@@ -35,6 +35,15 @@ async def cancel_and_wait(tasks: Iterable[asyncio.Future[Any]]) -> None:
             task.exception()  # marks it as seen
     if interrupted:
         raise interrupted
+
+
+async def gather_or_cancel(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """`asyncio.gather`, where the first failure cancels the rest. Unlike in a `TaskGroup`, it arrives as itself."""
+    tasks = [asyncio.create_task(each) for each in work]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        await cancel_and_wait(tasks)
 
 
 def in_thread(call: Callable[[], T]) -> asyncio.Future[T]:

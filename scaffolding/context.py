@@ -54,6 +54,14 @@ class Context:
         return self._sampling
 
     @property
+    def ordinal(self) -> int:
+        """0 at the root, and a child's is its parent's plus the launches before it, generations included.
+
+        So siblings count off, also where a method wraps each in a context of its own. Cousins may share a number.
+        """
+        return sum(self._path)
+
+    @property
     def usage(self) -> Usage:
         """What the whole run has used so far."""
         return self._run.usage
@@ -71,11 +79,11 @@ class Context:
 
     def generate(self, x: Start, *, role: str = "generator", **sampling: Any) -> Coroutine[Any, Any, Candidate]:
         """Sample an answer to a prompt, or continue a candidate."""
-        return self._generate(self._draft(x, sampling, stream=False), role)
+        return self._generate(self._draft(x, role, sampling, stream=False), role)
 
     def stream(self, x: Start, *, role: str = "generator", **sampling: Any) -> Stream:
         """`generate`, readable as it goes: `async with ctx.stream(x) as stream: async for delta in stream: ...`."""
-        draft = self._draft(x, sampling, stream=True)
+        draft = self._draft(x, role, sampling, stream=True)
         return Stream(draft, self._run.kind, lambda: self._generate(draft, role))
 
     async def score(self, candidate: Candidate, *, role: str = "reward") -> Candidate:
@@ -147,7 +155,13 @@ class Context:
     def require(self, role: str = "generator", *, continues: bool = False, **sampling: Any) -> None:
         """Raise now the `ConfigError` that a later generation by `role` would, so that no work is spent first."""
         for worker in self._run.scheduler.pool(self._resolve(role)).workers:
-            check_supported(worker, merged(self._sampling, sampling), continues=continues)
+            check_supported(worker, self._sampling_for(role, sampling), continues=continues)
+
+    def _sampling_for(self, role: str | None, overrides: dict[str, Any]) -> Sampling:
+        """An adapter belongs to one model, so another role does not inherit it."""
+        if self._sampling.adapter is not None and self._resolve(role) != self._role:
+            overrides = {"adapter": None} | overrides
+        return merged(self._sampling, overrides)
 
     def _next_path(self) -> tuple[int, ...]:
         if self._callers.closed:
@@ -155,12 +169,12 @@ class Context:
         self._launched += 1
         return (*self._path, self._launched - 1)
 
-    def _draft(self, x: Start, overrides: dict[str, Any], *, stream: bool) -> Draft:
+    def _draft(self, x: Start, role: str, overrides: dict[str, Any], *, stream: bool) -> Draft:
         start = x if isinstance(x, Candidate) else self._run.opening(x)
         path = self._next_path()
         task = GenerateTask(
             prompt=start.prompt,
-            sampling=merged(self._sampling, overrides),
+            sampling=self._sampling_for(role, overrides),
             seed=derive_seed(self._run.seed, path),
             prefix=start.text,
             prefix_ids=start.token_ids,
@@ -173,7 +187,7 @@ class Context:
         self, x: Start, role: str | None, budget: Budget | None, overrides: dict[str, Any]
     ) -> tuple["Context", Prompt | Candidate]:
         check_type("budget", budget, Budget, optional=True)
-        sampling, limits = merged(self._sampling, overrides), self._limits.within(budget)
+        sampling, limits = self._sampling_for(role, overrides), self._limits.within(budget)
         child = Context(self._run, sampling, limits, self._resolve(role), self._next_path())
         return child, x if isinstance(x, Candidate) else self._run.opening(x).prompt
 

@@ -47,13 +47,13 @@ class Lineage:
             span.source, span.offset, kept = writer, len(self._spans[writer].text), len(start.text)
         elif prompt is not asked and prompt != asked:
             messages = prompt.messages or ()
-            span.prompt = _clipped(messages[-1].content if messages else prompt.question)
+            span.prompt = clipped(messages[-1].content if messages else prompt.question)
             if origin := _origin(prompt, self._spans):
                 span.source = origin[0].id
             else:
                 said = next((turn.content for turn in reversed(messages) if turn.role == "assistant"), "")
                 span.source = self._writer(said, span)
-        span.inserted = _clipped(start.text[kept:])
+        span.inserted = clipped(start.text[kept:])
 
     def _writer(self, text: str, user: Span) -> int | None:
         """Of the generations that ended with this text, the nearest to `user` in the call tree, and then the latest."""
@@ -82,5 +82,5 @@ def _shared(one: str | tuple[int, ...], other: str | tuple[int, ...]) -> int:
     return next((index for index, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), len(other))
 
 
-def _clipped(text: str) -> str:
+def clipped(text: str) -> str:
     return text if len(text) <= _HEAD + _TAIL else f"{text[:_HEAD]} […] {text[-_TAIL:]}"

@@ -17,7 +17,7 @@ RewardFunction: TypeAlias = Callable[[Candidate], SupportsFloat | Awaitable[Supp
 class FunctionReward(Worker):
     """A user's function as a worker. A blocking one runs off the event loop, one call at a time."""
 
-    capabilities = Capabilities(score=True)
+    capabilities = Capabilities(score=True, images=True)
 
     def __init__(self, function: RewardFunction) -> None:
         self._function = function
@@ -42,7 +42,7 @@ class LogprobReward(Worker):
     """The generator's mean log-probability per token: what scores when a scaffold has no reward."""
 
     name = "logprobs"
-    capabilities = Capabilities(score=True)
+    capabilities = Capabilities(score=True, images=True)
 
     async def score(self, task: ScoreTask) -> Score:
         logprobs = task.candidate.logprobs

@@ -19,7 +19,7 @@ from scaffolding.scheduler import Pool, Scheduler
 from scaffolding.span import Span, SpanKind
 from scaffolding.tasks import Delta, GenerateTask, Score, ScoreTask
 from scaffolding.trace import Trace, Usage, usage_of
-from scaffolding.worker import Worker, check_supported
+from scaffolding.worker import Worker, check_scorable, check_supported
 
 T = TypeVar("T")
 
@@ -104,7 +104,8 @@ class Run:
     @property
     def trace(self) -> Trace:
         """What has happened so far. Spans that are still open go on changing."""
-        return Trace(question=self.prompt.question if self.prompt else "", seed=self.seed, spans=tuple(self.spans))
+        question, images = (self.prompt.question, self.prompt.images) if self.prompt else ("", ())
+        return Trace(question=question, images=images, seed=self.seed, spans=tuple(self.spans))
 
     def opening(self, prompt: PromptLike) -> Candidate:
         """A prompt as a turn with no text yet. Siblings pass the same one, which is checked once."""
@@ -135,12 +136,13 @@ class Run:
         draft.span, start = span, draft.start
         if start is not self._opening or start.prompt is not self.prompt:  # a plain sample has nothing to record
             self.lineage.record_start(span, start, self.prompt)
+        span.adapter = draft.task.sampling.adapter
         pool = self.scheduler.pool(span.name)
         task = draft.task = pool.workers[0]._launching(draft.task, self._notes)
         continues = bool(task.prefix or task.prefix_ids)
         for worker in pool.workers:
-            if (request := (worker.capabilities, task.sampling, continues, task.prompt.tools)) != self._supported:
-                check_supported(worker, task.sampling, continues=continues, tools=task.prompt.tools)
+            if (request := (worker.capabilities, task.sampling, continues, task.prompt)) != self._supported:
+                check_supported(worker, task.sampling, continues=continues, prompt=task.prompt)
                 self._supported = request
 
         def attempt() -> Awaitable[None]:
@@ -150,7 +152,7 @@ class Run:
         # A reader may already have seen a stream's text, and another attempt could not take it back.
         attempts = pool.retrying(attempt, repeatable=lambda: not (task.stream and draft.deltas))
         try:
-            await _before(limits.deadline, attempts)
+            await within_deadline(limits.deadline, attempts)
         finally:
             span.text = "".join([delta.text for delta in draft.deltas])
         candidate = draft.candidate(self.kind, draft.deltas[-1].finish_reason or "end")
@@ -168,11 +170,12 @@ class Run:
         async def work(worker: Worker) -> Score:
             if not worker.capabilities.score:
                 raise ConfigError(f"{worker.name} cannot score: give this role a reward model or a function.")
+            check_scorable(worker, candidate.prompt)
             span.worker, span.attempts = worker.name, span.attempts + 1
             return _expect(Score, await worker.score(task), worker)
 
         attempts = pool.retrying(lambda: pool.call(self, span.path, work), repeatable=lambda: True)
-        score = await _before(limits.scoring_deadline, attempts)
+        score = await within_deadline(limits.scoring_deadline, attempts)
         span.score, span.reward_tokens, span.answer = score.value, score.tokens, candidate.answer
         return candidate.model_copy(update={"score": score.value})
 
@@ -217,7 +220,7 @@ def _expect(kind: type[T], outcome: object, worker: Worker) -> T:
     return outcome
 
 
-def _before(deadline: float, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
+def within_deadline(deadline: float, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
     return work if deadline == math.inf else _timed(deadline, work)
 
 

@@ -37,6 +37,7 @@ class Sampling(Value):
     json_schema: SchemaText | None = None  # takes a dict, JSON text or a pydantic model class; kept as JSON text
     regex: str | None = Field(default=None, min_length=1, max_length=MAX_CHARACTERS)  # that all of the text matches
     tool_choice: str = Field(default="auto", min_length=1)  # or "none", "required", or the name of a prompt's tool
+    adapter: str | None = Field(default=None, min_length=1)  # a LoRA adapter of the worker; None is the base model
 
     if TYPE_CHECKING:  # the fields take more types than they keep
 

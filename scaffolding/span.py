@@ -38,3 +38,4 @@ class Span:
     prompt: str | None = None  # the last message, where a turn begins with anything but the run's own prompt
     offset: int = 0  # characters of the source's `text` that it kept; negative if it cut back into earlier text
     inserted: str = ""  # what stands between those and its own `text`, as from `append`
+    adapter: str | None = None  # the LoRA adapter that a generation asked for

@@ -1,6 +1,7 @@
 """OpenTelemetry spans for runs and their tasks, by the GenAI semantic conventions.
 
 The choice is made once for each run, so a run without a tracer provider is a plain `Run` and pays nothing per task.
+All text is made `encodable`, since half of a surrogate pair would make an exporter drop its whole batch.
 """
 
 import json
@@ -11,11 +12,13 @@ from typing import Any
 from scaffolding.answers.kinds import Kind
 from scaffolding.budget import Limits
 from scaffolding.candidate import Candidate
+from scaffolding.images import Image
 from scaffolding.prompt import Message, Prompt, ToolCall, tool_json
 from scaffolding.run import Draft, Run
 from scaffolding.sampling import Sampling, options_in_use
 from scaffolding.scheduler import Scheduler
 from scaffolding.span import Span, SpanKind
+from scaffolding.values import encodable
 
 _CONTENT_VARIABLE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 _CONTENT_WANTED = {"true", "span_only", "span_and_event"}
@@ -68,7 +71,7 @@ class _ObservedRun(Run):
             cause = type(error).__name__
             twin.set_attribute("error.type", cause)
             # A message may quote the prompt or the output.
-            twin.set_status(self._trace.StatusCode.ERROR, _encodable(span.error or cause) if self._content else cause)
+            twin.set_status(self._trace.StatusCode.ERROR, encodable(span.error or cause) if self._content else cause)
         twin.end()
 
     async def generate(self, draft: Draft, span: Span, limits: Limits) -> Candidate:
@@ -103,7 +106,7 @@ def _opening(span: Span) -> tuple[str, dict[str, Any]]:
         return "chat", attributes | {"scaffolding.role": span.name}
     if span.kind == "score":
         return f"score {span.name}", {"scaffolding.role": span.name}
-    name = _encodable(span.name)
+    name = encodable(span.name)
     if span.kind == "tool":
         return f"execute_tool {name}", {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": name}
     if name == "Agent":
@@ -146,7 +149,7 @@ def _content(span: Span) -> dict[str, str]:
     texts = {"scaffolding.answer": span.answer}
     if span.kind == "tool":
         texts |= {"gen_ai.tool.call.arguments": span.prompt, "gen_ai.tool.call.result": span.text}
-    return {name: _encodable(text) for name, text in texts.items() if text}
+    return {name: encodable(text) for name, text in texts.items() if text}
 
 
 def _input(prompt: Prompt, prefix: str, sampling: Sampling) -> dict[str, Any]:
@@ -158,7 +161,7 @@ def _input(prompt: Prompt, prefix: str, sampling: Sampling) -> dict[str, Any]:
         tools = [{"type": "function", **tool_json(tool)["function"]} for tool in prompt.tools]
         attributes["gen_ai.tool.definitions"] = _json(tools)
     if sampling.stop:
-        attributes["gen_ai.request.stop_sequences"] = list(map(_encodable, sampling.stop))
+        attributes["gen_ai.request.stop_sequences"] = list(map(encodable, sampling.stop))
     return attributes
 
 
@@ -166,15 +169,17 @@ def _message(message: Message) -> dict[str, Any]:
     parts: list[dict[str, Any]] = []
     if message.role == "tool":
         parts.append({"type": "tool_call_response", "id": message.tool_call_id, "response": message.content})
-    elif message.content:
-        parts.append({"type": "text", "content": message.content})
+    else:
+        parts += map(_part, message.parts)
     return {"role": message.role, "parts": parts + [{"type": "tool_call", **dict(call)} for call in message.tool_calls]}
 
 
+def _part(part: str | Image) -> dict[str, Any]:
+    """An image is named and never sent: each sample's span would repeat it."""
+    if isinstance(part, str):
+        return {"type": "text", "content": part}
+    return {"type": "image", "mime_type": part.media_type, "sha256": part.digest}
+
+
 def _json(value: object) -> str:
-    return _encodable(json.dumps(value, ensure_ascii=False))
-
-
-def _encodable(text: str) -> str:
-    """Half of a surrogate pair would make an exporter drop its whole batch."""
-    return text.encode(errors="backslashreplace").decode()
+    return encodable(json.dumps(value, ensure_ascii=False))

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from scaffolding.budget import Limits
 from scaffolding.errors import WorkerError, WorkerUnavailable
-from scaffolding.lineage import _clipped
+from scaffolding.lineage import clipped
 from scaffolding.prompt import ToolCall
-from scaffolding.run import Run, _before
+from scaffolding.run import Run, within_deadline
 from scaffolding.span import Span
 from scaffolding.tool_sources import MAX_OUTPUT, ToolSource
 from scaffolding.tools import by_name
@@ -15,13 +15,13 @@ from scaffolding.worker import Worker
 
 
 async def open_tools(run: Run, sources: Sequence[ToolSource], limits: Limits) -> dict[str, ToolSource]:
-    await _before(limits.deadline, run.scheduler.sources.open(sources))
+    await within_deadline(limits.deadline, run.scheduler.sources.open(sources))
     return by_name(sources)
 
 
 async def call_tool(run: Run, call: ToolCall, owners: dict[str, ToolSource], span: Span, limits: Limits) -> None:
     """Leave in `span.text` what the model is to read, also when this raises `WorkerError`."""
-    span.prompt, span.source = _clipped(call.arguments), _caller(run.spans, span)
+    span.prompt, span.source = clipped(call.arguments), _caller(run.spans, span)
     source = owners.get(call.name)
     try:
         if source is None:
@@ -51,7 +51,7 @@ async def _scheduled(run: Run, call: ToolCall, source: ToolSource, span: Span, l
             raise WorkerError(str(error)) from error.__cause__  # or the pool would make the other calls wait
 
     attempts = pool.retrying(lambda: pool.call(run, span.path, work), repeatable=lambda: repeatable)
-    return await _before(limits.deadline, attempts)
+    return await within_deadline(limits.deadline, attempts)
 
 
 def _caller(spans: list[Span], call: Span) -> int | None:

@@ -5,9 +5,8 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeAlias
 
 from scaffolding.concurrency import cancel_and_wait
-from scaffolding.errors import ConfigError
 from scaffolding.prompt import ToolSpec
-from scaffolding.values import check_count
+from scaffolding.values import check_count, check_seconds
 from scaffolding.worker import Worker
 
 Attempt: TypeAlias = Callable[[], Awaitable[str]]
@@ -64,11 +63,6 @@ class OpenSources:
         if source not in self._starts or _failed(self._starts[source]):
             self._starts[source] = asyncio.create_task(source.__aenter__())
         return self._starts[source]
-
-
-def check_seconds(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e300:
-        raise ConfigError(f"{name} must be a finite number of seconds above 0, got {value!r:.60}")
 
 
 def _failed(start: asyncio.Task[ToolSource]) -> bool:

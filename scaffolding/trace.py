@@ -4,9 +4,11 @@ import os
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, SerializerFunctionWrapHandler, model_serializer
 
+from scaffolding.images import Image
 from scaffolding.span import Span
+from scaffolding.values import encodable
 from scaffolding.viewer.files import checked_path, write_whole
 from scaffolding.viewer.page import page_of
 
@@ -20,16 +22,22 @@ class Trace(BaseModel):
     question: str = ""
     seed: int | None = None
     spans: tuple[Span, ...] = ()
+    images: tuple[Image, ...] = ()  # of the run's prompt; no span holds any
+
+    @model_serializer(mode="wrap")
+    def _without_unused(self, dump: SerializerFunctionWrapHandler) -> Any:
+        return {name: value for name, value in dump(self).items() if value or name != "images"}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a self-contained page if `path` ends in `.html`, or this trace itself if it ends in `.json`."""
         target = checked_path(path)
         if os.fspath(path).lower().endswith(".json"):
-            encodable = {"question": _encodable(self.question), "spans": tuple(map(_with_encodable_text, self.spans))}
-            write_whole(target, self.model_copy(update=encodable).model_dump_json() + "\n")
+            texts = {"question": encodable(self.question), "spans": tuple(map(_with_encodable_text, self.spans))}
+            write_whole(target, self.model_copy(update=texts).model_dump_json() + "\n")
         else:
             seconds = max((span.end or span.start for span in self.spans), default=0.0)
-            write_whole(target, page_of(self.question, self.seed, self.spans, dict(usage_of(self.spans, seconds))))
+            usage = dict(usage_of(self.spans, seconds))
+            write_whole(target, page_of(self.question, self.images, self.seed, self.spans, usage))
 
 
 class Usage(BaseModel):
@@ -62,12 +70,7 @@ def usage_of(spans: Iterable[Span], seconds: float) -> Usage:
     )
 
 
-def _encodable(text: str) -> str:
-    """Half of a surrogate pair has no UTF-8, and JSON readers refuse its escape, so it is spelt out."""
-    return text.encode(errors="backslashreplace").decode()
-
-
 def _with_encodable_text(span: Span) -> Span:
     values = {name: getattr(span, name) for name in Span.__dataclass_fields__}
-    texts: dict[str, Any] = {name: _encodable(value) for name, value in values.items() if isinstance(value, str)}
+    texts: dict[str, Any] = {name: encodable(value) for name, value in values.items() if isinstance(value, str)}
     return Span(**values | texts)

@@ -1,4 +1,4 @@
-"""The base of the immutable values that users build, and checks for plain arguments."""
+"""The base of the immutable values that users build, checks for plain arguments, and text that can be stored."""
 
 from difflib import get_close_matches
 from typing import Any
@@ -39,6 +39,12 @@ def check_count(name: str, value: object, *, least: int = 1) -> None:
         raise ConfigError(f"{name} must be a whole number of at least {least}, got {value!r:.60}")
 
 
+def check_seconds(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e300:
+        raise ConfigError(f"{name} must be a finite number of seconds above 0, got {value!r:.60}")
+    return float(value)
+
+
 def check_type(name: str, value: object, kind: type, *, optional: bool = False) -> None:
     if not isinstance(value, kind) and not (optional and value is None):
         raise ConfigError(f"{name} must be of type {kind.__name__}, got {value!r:.60}")
@@ -50,3 +56,8 @@ def check_controller(value: object) -> None:
     if not callable(value):
         hint = f" For a number of samples, write n={value}." if isinstance(value, int) else ""
         raise ConfigError(f"A controller is an async function of (ctx, prompt), got {value!r:.60}.{hint}")
+
+
+def encodable(text: str) -> str:
+    """Half of a surrogate pair has no UTF-8, and JSON readers refuse its escape, so it is spelt out."""
+    return text.encode(errors="backslashreplace").decode()

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, Self, TypeAlias
 
 from scaffolding.errors import ConfigError
-from scaffolding.prompt import ToolSpec
+from scaffolding.prompt import Prompt, ToolSpec
 from scaffolding.sampling import Sampling, forces_call, options_in_use
 from scaffolding.tasks import Delta, GenerateTask, Score, ScoreTask
 from scaffolding.values import Value
@@ -21,6 +21,8 @@ class Capabilities(Value):
     score: bool = False
     continuation: bool = False  # of a turn, from `GenerateTask.prefix`
     tools: bool = False  # it shows the model `Prompt.tools`, and returns the calls
+    images: bool = False  # it shows the model a prompt's images, or is a reward that reads no prompt
+    adapters: tuple[str, ...] = ()  # the names that `Sampling.adapter` may take
     # The `Sampling` options that it honours. Every generator honours `max_tokens`, which budgets rest on.
     sampling: frozenset[str] = frozenset()
     note: str = ""  # added to a refusal to continue: why not, and what would help
@@ -96,11 +98,18 @@ class Worker:
         return asyncio.Lock()
 
 
-def check_supported(
-    worker: Worker, sampling: Sampling, *, continues: bool, tools: tuple[ToolSpec, ...] | None = None
-) -> None:
-    """Raise unless `worker` can generate exactly what is asked for. `tools` are the prompt's, if it is known."""
-    able = worker.capabilities
+def check_scorable(worker: Worker, prompt: Prompt) -> None:
+    """A reward that read the question without its images would score something else than it was asked to."""
+    if prompt.images and not worker.capabilities.images:
+        raise ConfigError(
+            f"The reward {worker.name} cannot see the prompt's images: use a judge with a vision-language model, "
+            "a function, or a reward that reads the answer alone."
+        )
+
+
+def check_supported(worker: Worker, sampling: Sampling, *, continues: bool, prompt: Prompt | None = None) -> None:
+    """Raise unless `worker` can generate exactly what is asked for, of `prompt` if that is known."""
+    able, tools = worker.capabilities, prompt.tools if prompt else None
     if not able.generate:
         raise ConfigError(f"{worker.name} cannot generate: give this role a language model.")
     if continues and not able.continuation:
@@ -108,12 +117,17 @@ def check_supported(
         raise ConfigError(f"{worker.name} cannot continue a partial answer: {advice}")
     if tools and not able.tools:
         raise ConfigError(f"{worker.name} cannot call tools: drop the prompt's tools, or use another worker.")
+    if prompt and not able.images and prompt.images:
+        raise ConfigError(f"{worker.name} cannot see images: drop them, or use a vision-language model.")
     if tools is not None and forces_call(sampling):
         offered = [tool.name for tool in tools]
         if not offered or sampling.tool_choice not in ("required", *offered):
             known = f"whose tools are {', '.join(offered):.200}" if offered else "which has no tools"
             raise ConfigError(f"tool_choice={sampling.tool_choice!r:.60} does not fit the prompt, {known}.")
-    if missing := options_in_use(sampling) - able.sampling - {"max_tokens"}:
+    if sampling.adapter is not None and sampling.adapter not in able.adapters:
+        known = f"it has {', '.join(able.adapters):.200}" if able.adapters else "it has none"
+        raise ConfigError(f"{worker.name} has no adapter {sampling.adapter!r:.60}: {known}.")
+    if missing := options_in_use(sampling) - able.sampling - {"max_tokens", "adapter"}:
         names = ", ".join(sorted(missing))
         raise ConfigError(f"{worker.name} cannot honour the sampling option {names}: drop it, or use another worker.")
     worker._refuse(sampling, continues, tools or ())

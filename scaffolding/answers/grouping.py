@@ -1,15 +1,14 @@
 """Grouping a vote's answers by equivalence without blocking the event loop."""
 
 import asyncio
-import contextvars
 import threading
 from collections.abc import Hashable, Sequence
-from concurrent.futures import Future
 
 from scaffolding.answers import calls, symbolic
 from scaffolding.answers.forms import Form
 from scaffolding.answers.json_values import Json
 from scaffolding.answers.kinds import BuiltinKind, Calls, Kind
+from scaffolding.concurrency import in_thread
 
 
 async def group(kind: Kind, answers: Sequence[str | None]) -> list[list[int]]:
@@ -78,22 +77,10 @@ class _Leaders:
 
 
 async def _place_in_thread(kind: Kind, answers: list[str]) -> list[int]:
-    """Run a user's comparisons in a daemon thread: the interpreter waits for an executor's threads at exit."""
-    outcome: Future[list[int]] = Future()
+    """A user's comparisons may be slow. Once nobody waits for them, they stop at the next pair."""
     abandoned = threading.Event()
-
-    def work() -> None:
-        if outcome.set_running_or_notify_cancel():
-            try:
-                outcome.set_result(_place_pairwise(kind, answers, abandoned))
-            except StopIteration as error:  # an asyncio future refuses this one, and would never complete
-                outcome.set_exception(RuntimeError(f"{type(kind).__name__}.equivalent raised {error!r}"))
-            except BaseException as error:
-                outcome.set_exception(error)
-
-    threading.Thread(target=contextvars.copy_context().run, args=[work], name="scaffolding-group", daemon=True).start()
     try:
-        return await asyncio.wrap_future(outcome)
+        return await in_thread(lambda: _place_pairwise(kind, answers, abandoned))
     finally:
         abandoned.set()
 

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from scaffolding.answers.statements import without_reasoning
 from scaffolding.errors import ConfigError
+from scaffolding.values import encodable
 
 MAX_LENGTH = 1_000_000  # characters
 MAX_DEPTH = 100
@@ -89,7 +90,7 @@ def parsed(text: str) -> Any:
 
 def spelt(value: Any) -> str:
     """With sorted keys and no spaces. Half of a surrogate pair stays an escape."""
-    return _spelt(value, MAX_DEPTH).encode(errors="backslashreplace").decode()
+    return encodable(_spelt(value, MAX_DEPTH))
 
 
 def _spelt(value: Any, room: int) -> str:

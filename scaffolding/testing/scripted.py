@@ -25,13 +25,15 @@ class ScriptedWorker(Worker):
 
     A reply that is an exception is raised. A token is a word with the space after it, takes `delay` seconds, and has
     the log-probability -1 and the confidence 1. `max_tokens` and `stop` cut the reply as they would a model's; the
-    other sampling options are there for the script to read.
+    other sampling options and the prompt's images are there for the script to read.
 
     A reply may also be a `ToolCall`, or a list of calls and texts. A call takes one token, and gets an id if it has
     none. So `[[call, other], "Done"]` is a turn with two calls, and then one with text.
     """
 
-    capabilities = Capabilities(generate=True, continuation=True, tools=True, sampling=frozenset(Sampling.model_fields))
+    capabilities = Capabilities(
+        generate=True, continuation=True, tools=True, images=True, sampling=frozenset(Sampling.model_fields)
+    )
 
     def __init__(self, script: Script, *, delay: float = 0.0, capacity: int = 64) -> None:
         if not callable(script):

@@ -108,6 +108,9 @@ function showHeader() {
   const { usage } = run;
   document.title = `Trace: ${spelt(run.question.slice(0, 80)).textContent}`;
   $("question").append(spelt(run.question || "A run"));
+  for (const [index, src] of run.images.entries()) {
+    $("images").append(Object.assign(new Image(), { src, alt: `Image ${index + 1} of the prompt` }));
+  }
   const endings = { cancelled: "The run was interrupted.", running: "The run had not finished." };
   let outcome = root ? endings[root.status] ?? `The run failed with ${root.error}` : "Nothing ran.";
   if (root?.status === "ok") outcome = root.answer === undefined ? "No answer." : `Answer: ${root.answer}`;
@@ -295,6 +298,7 @@ function showDetails(span) {
     ["Reward tokens", span.reward_tokens && count(span.reward_tokens)],
     ["Time", span.end === undefined ? `from ${time(span.start)}` : `${time(span.end - span.start)}, from ${time(span.start)}`],
     ["Worker", span.worker && `${span.worker}${span.name === "generator" || span.kind === "tool" ? "" : ` as ${span.name}`}`],
+    ["Adapter", span.adapter],
     ["Attempts", span.attempts > 1 && count(span.attempts)],
     ["Called by", callers.reverse().join(" › ")],
   ]);

@@ -9,17 +9,21 @@ from importlib.resources import files
 from string import Template
 from typing import Any
 
+from scaffolding.images import Image
 from scaffolding.span import Span
 from scaffolding.viewer.tree import SearchTree
 
 _DEFAULTS = {name: field.default for name, field in Span.__dataclass_fields__.items() if name != "path"}
 
 
-def page_of(question: str, seed: int | None, spans: Sequence[Span], usage: Mapping[str, float]) -> str:
+def page_of(
+    question: str, images: Sequence[Image], seed: int | None, spans: Sequence[Span], usage: Mapping[str, float]
+) -> str:
     """The run's text is in the page only as JSON, which the script puts into text nodes."""
     tree = SearchTree(spans)
     run = {
         "question": question,
+        "images": [image.url for image in images],
         "seed": None if seed is None else str(seed),  # it has more digits than JavaScript's numbers
         "usage": usage,
         "spans": [_entry(span, tree) for span in spans],

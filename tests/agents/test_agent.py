@@ -173,3 +173,12 @@ async def test_a_mistake_is_refused_before_any_generation(prompt, choice, advice
     with pytest.raises(ConfigError, match=advice):
         await run(Agent(tools=[add], first_tool_choice=choice), worker, prompt=prompt)
     assert not worker.tasks
+
+
+@pytest.mark.parametrize("option", [{"regex": "[0-9]+"}, {"json_schema": {"type": "integer"}}])
+async def test_a_format_that_the_worker_lacks_is_refused_before_a_forced_call(option):
+    worker = asking(call("add", a=1))
+    worker.capabilities = worker.capabilities.model_copy(update={"sampling": frozenset({"tool_choice"})})
+    with pytest.raises(ConfigError, match=min(option)):
+        await run(Agent(tools=[add], first_tool_choice="add"), worker, sampling=Sampling(**option))
+    assert not worker.tasks

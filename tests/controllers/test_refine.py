@@ -83,3 +83,11 @@ async def test_mistakes_are_named_before_any_work(critic, prompt, cause):
 def test_arguments_are_checked(options):
     with pytest.raises(ConfigError, match=next(iter(options))):
         Refine(**options)
+
+
+@pytest.mark.parametrize("option", [{"regex": "[0-9]+"}, {"json_schema": {"type": "integer"}}])
+async def test_a_format_holds_for_the_drafts_and_leaves_the_critic_its_words(option):
+    writer, critic = ScriptedWorker(["1", "2"]), ScriptedWorker(["Too low.", "NO ISSUES"])
+    await run(Refine(critic="critic"), writer, roles={"critic": critic}, sampling=Sampling(**option))
+    assert [task.sampling for task in writer.tasks] == [Sampling(**option)] * 2
+    assert [task.sampling for task in critic.tasks] == [Sampling()] * 2

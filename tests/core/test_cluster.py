@@ -137,7 +137,7 @@ async def test_a_member_that_can_do_less_is_refused():
     weaker = ScriptedWorker("1")
     weaker.capabilities = Capabilities(generate=True, sampling=weaker.capabilities.sampling - {"stop"})
     async with Local(ScriptedWorker("1")) as cluster:
-        with pytest.raises(ConfigError, match="lacks continuation, stop"):
+        with pytest.raises(ConfigError, match="lacks continuation, images, stop"):
             cluster.join(weaker)
         assert len(cluster.members) == 1
 

@@ -1,0 +1,140 @@
+"""Image files to pixels and back, so that a model sees what a photo viewer would show."""
+
+import io
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from scaffolding.errors import ConfigError, PromptError
+from scaffolding.extras import needs_extra
+
+if TYPE_CHECKING:
+    import PIL.Image
+
+MAX_PIXELS = 80_000_000  # below where Pillow starts to warn of a bomb
+
+# By Pillow's names. It reads many more formats, some by running other programs, and is never let to try them.
+_SIGNATURES = {
+    "PNG": rb"\x89PNG\r\n\x1a\n",
+    "JPEG": rb"\xff\xd8\xff",
+    "WEBP": rb"RIFF....WEBP",
+    "GIF": rb"GIF8[79]a",
+    "BMP": rb"BM....\0\0\0\0",
+    "TIFF": rb"II\*\0|MM\0\*",
+}
+
+
+def media_type_of(data: bytes) -> str:
+    return f"image/{_format_of(data).lower()}"
+
+
+def decode(data: bytes, max_pixels: int = MAX_PIXELS) -> "PIL.Image.Image":
+    """Upright RGB, of the first frame if there are several. The size is checked from the header, before decoding."""
+    with _opened(data, max_pixels) as image:
+        return _flattened(image)
+
+
+def check_size(data: bytes, max_pixels: int) -> None:
+    """Reads only the header."""
+    with _opened(data, max_pixels):
+        pass
+
+
+def plain(data: bytes) -> bytes:
+    """A file that any decoder reads as `decode` does: `data` itself if it is an upright, opaque 8-bit PNG or JPEG."""
+    with _opened(data, MAX_PIXELS) as image:
+        image.load()
+        name = _format_of(data)
+        simple = image.mode in ("RGB", "L") and not image.has_transparency_data and _turn_of(image) is None
+        if simple and name in ("PNG", "JPEG"):
+            return data
+        file = io.BytesIO()
+        if name == "JPEG":  # as a PNG, a photo would be several times the size
+            _flattened(image).save(file, "JPEG", quality=95)
+        else:
+            _flattened(image).save(file, "PNG", compress_level=3)
+        return file.getvalue()
+
+
+def encode(image: "PIL.Image.Image") -> bytes:
+    """As a PNG file, which loses nothing."""
+    file = io.BytesIO()
+    with _reading("PIL"):
+        _flattened(image).save(file, "PNG", compress_level=1)
+    return file.getvalue()
+
+
+def _format_of(data: bytes) -> str:
+    for name, signature in _SIGNATURES.items():
+        if re.match(signature, data, re.DOTALL):
+            return name
+    if not data:
+        raise PromptError("The image is empty.")
+    found = "a HEIC, AVIF or video file" if data[4:8] == b"ftyp" else "in no format that can be read"
+    raise PromptError(f"The image is {found}: save it as PNG, JPEG, WebP, GIF, BMP or TIFF.")
+
+
+@contextmanager
+def _opened(data: bytes, max_pixels: int) -> Iterator["PIL.Image.Image"]:
+    with needs_extra("images", "Reading an image"):
+        import PIL.Image
+
+    name = _format_of(data)
+    advice = f"over the limit of {max_pixels:,} pixels: scale it down."
+    with _reading(name):
+        try:
+            image = PIL.Image.open(io.BytesIO(data), formats=[name])
+        except (PIL.Image.DecompressionBombError, PIL.Image.DecompressionBombWarning):
+            raise PromptError(f"The image is {advice}") from None
+        if image.width * image.height > max_pixels:
+            raise PromptError(f"The image is {image.width} by {image.height}, {advice}")
+        yield image
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (PromptError, ConfigError):
+        raise
+    except Exception as error:  # Pillow's decoders raise many kinds, from SyntaxError to struct.error
+        reason = "its header cannot be read" if "cannot identify" in str(error) else f"{error!s:.100}"
+        raise PromptError(f"The {name} image is truncated or corrupt: {reason}") from error
+
+
+def _flattened(image: "PIL.Image.Image") -> "PIL.Image.Image":
+    import PIL.Image
+
+    image.load()  # which turns a TIFF upright by itself
+    if (turn := _turn_of(image)) is not None:
+        image = image.transpose(turn)
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.getextrema()[1] > 255):  # type: ignore[operator]
+        image = image.convert("I").point(lambda value: value / 257 + 0.5).convert("L")  # `convert` alone would clip
+    if image.mode == "F" and image.getextrema()[1] <= 1:  # type: ignore[operator]
+        image = image.point(lambda value: value * 255 + 0.5)  # or it would be all black
+    if image.has_transparency_data:
+        image = PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    image = image.convert("RGB")
+    image.info = {}  # or the next reader would apply the orientation again
+    return image
+
+
+def _turn_of(image: "PIL.Image.Image") -> "PIL.Image.Transpose | None":
+    """What EXIF asks for. `ImageOps.exif_transpose` also rewrites the other tags, and fails on damaged ones."""
+    from PIL.ExifTags import Base
+    from PIL.Image import Transpose
+
+    turns = {
+        2: Transpose.FLIP_LEFT_RIGHT,
+        3: Transpose.ROTATE_180,
+        4: Transpose.FLIP_TOP_BOTTOM,
+        5: Transpose.TRANSPOSE,
+        6: Transpose.ROTATE_270,
+        7: Transpose.TRANSVERSE,
+        8: Transpose.ROTATE_90,
+    }
+    try:
+        return turns.get(image.getexif().get(Base.Orientation, 1))
+    except Exception:  # viewers show a photo with unreadable EXIF as it is stored
+        return None
