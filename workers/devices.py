@@ -1,7 +1,10 @@
 """Choosing a device and a dtype, and sharing one device's memory between models."""
 
 import os
+import re
 import threading
+from contextlib import suppress
+from pathlib import Path
 from typing import Self
 
 import torch
@@ -80,7 +83,7 @@ class Claim:
             if not self._cohort.loading:
                 del _cohorts[self.device]
                 try:
-                    self._cohort.free_bytes = _free_bytes(self.device)
+                    self._cohort.free_bytes = cache_bytes(self.device, free_bytes(self.device))
                 finally:
                     self._cohort.loaded.set()
 
@@ -90,10 +93,27 @@ class Claim:
         return self._cohort.free_bytes // self._cohort.caches
 
 
-def _free_bytes(device: torch.device) -> int:
+def free_bytes(device: torch.device) -> int:
+    """Where the system does not tell, so many that nothing is refused."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
-        return int(torch.cuda.mem_get_info(device)[0] * _GPU_SHARE)
-    if not hasattr(os, "sysconf"):
-        return _MOST_CPU_BYTES // 2
-    return min(_MOST_CPU_BYTES, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4)
+        return torch.cuda.mem_get_info(device)[0]
+    try:
+        found = re.findall(r"(?:MemAvailable|SwapFree): +(\d+) kB", Path("/proc/meminfo").read_text())
+    except OSError:
+        found = []
+    free = 1024 * sum(map(int, found)) if len(found) == 2 else _physical_bytes() or 2**40
+    with suppress(OSError, ValueError):  # a container's limit, which reads "max" if it has none
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return free
+
+
+def cache_bytes(device: torch.device, free: int) -> int:
+    """How much of what is free the KV caches may take. A CPU's costs only the pages that it comes to use."""
+    if device.type == "cuda":
+        return int(free * _GPU_SHARE)
+    return min(_MOST_CPU_BYTES, _physical_bytes() // 4 or _MOST_CPU_BYTES // 2)
+
+
+def _physical_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 0

@@ -1,9 +1,11 @@
 """Checkpoints from a folder or the Hugging Face hub, with short errors. No code from a checkpoint is ever run."""
 
 import json
+import os
 import re
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -12,12 +14,15 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
 from scaffolding.errors import ConfigError, PromptError
+from scaffolding.images import Image
 from scaffolding.prompt import Message, ToolCall, ToolSpec, tool_json
 
 loading = threading.RLock()  # transformers' lazy imports and its loaders are not thread-safe
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 _WEIGHTS = ["model*.safetensors", "pytorch_model*.bin"]  # many reward models predate safetensors
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 GUARD = "\U0010fffe"  # Unicode sets this code point aside for a program's own use
 _TOKENIZER_FILES = ["tokenizer.json", "vocab.json", "vocab.txt", "*.model"]
 
@@ -27,26 +32,64 @@ class _Silent(tqdm):
         super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
 
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Without transformers' progress bars and warnings. Hold `loading`, since both are settings of the process."""
+    from transformers.utils import logging
+
+    bars, verbosity = logging.is_progress_bar_enabled(), logging.get_verbosity()
+    logging.disable_progress_bar()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
 def fetch(model: str, revision: str | None = None, *, weights: bool = False) -> Path:
     """The folder with the model's config and tokenizer, and its weights if asked for."""
-    folder = Path(model).expanduser()
-    if not folder.is_dir():
-        if folder.exists() or model.startswith((".", "/", "~")) or model.count("/") > 1:
-            raise ConfigError(f"{model!r} is not a folder: give a checkpoint's folder, or a Hugging Face model id.")
-        try:
-            download = partial(snapshot_download, model, revision=revision, ignore_patterns="*/*")
-            folder = Path(download(allow_patterns=_SMALL_FILES, tqdm_class=_Silent))
-            for pattern in _WEIGHTS if weights else ():  # a progress bar, unless they are there already
-                download(allow_patterns=pattern, tqdm_class=_Silent if any(folder.glob(pattern)) else None)
-                if any(folder.glob(pattern)):
-                    break
-        except Exception as error:  # the hub's client raises the errors of whichever HTTP library it uses
-            raise ConfigError(
-                f"Cannot fetch the model {model!r} ({type(error).__name__}): check its spelling and the connection, "
-                "and for a private or gated model run `hf auth login`."
-            ) from error
-    if not (folder / "config.json").is_file():
-        raise ConfigError(f"{model!r} has no config.json: give a checkpoint in the transformers format.")
+    folder = _download("model", model, revision, _SMALL_FILES, _WEIGHTS if weights else ())
+    if (folder / "config.json").is_file():
+        return folder
+    if (folder / ADAPTER_CONFIG).is_file():
+        base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
+        named = f", {base!r:.200}," if base else ""
+        raise ConfigError(
+            f"{model!r} is a LoRA adapter: give its base model{named} as the model, and this with "
+            "--adapter NAME=SOURCE, or adapters= in Python."
+        )
+    raise ConfigError(f"{model!r} has no config.json: give a checkpoint in the transformers format.")
+
+
+def fetch_adapter(source: str) -> Path:
+    """The folder with a PEFT adapter's config and weights."""
+    folder = _download("adapter", source, None, [ADAPTER_CONFIG], ADAPTER_WEIGHTS)
+    if not (folder / ADAPTER_CONFIG).is_file():
+        raise ConfigError(f"{source!r} has no {ADAPTER_CONFIG}: give an adapter as PEFT's save_pretrained writes it.")
+    return folder
+
+
+def _download(what: str, source: str, revision: str | None, small: list[str], weights: Sequence[str]) -> Path:
+    """A folder as it is. Of a hub id, the `small` files, and the first of the patterns in `weights` that it has."""
+    folder = Path(os.path.expanduser(source))  # unlike `Path.expanduser`, it does not raise for an unknown user
+    if folder.is_dir():
+        return folder
+    if folder.exists() or source.startswith((".", "/", "~")) or source.count("/") > 1:
+        raise ConfigError(f"{source!r} is not a folder: give the {what}'s folder, or its Hugging Face id.")
+    try:
+        download = partial(snapshot_download, source, revision=revision, ignore_patterns="*/*")
+        folder = Path(download(allow_patterns=small, tqdm_class=_Silent))
+        for pattern in weights:  # a progress bar, unless they are there already
+            download(allow_patterns=pattern, tqdm_class=_Silent if any(folder.glob(pattern)) else None)
+            if any(folder.glob(pattern)):
+                break
+    except Exception as error:  # the hub's client raises the errors of whichever HTTP library it uses
+        raise ConfigError(
+            f"Cannot fetch the {what} {source!r} ({type(error).__name__}): check its spelling and the connection, "
+            f"and for a private or gated {what} run `hf auth login`."
+        ) from error
     return folder
 
 
@@ -63,6 +106,16 @@ def read_json(path: Path) -> dict[str, Any]:
 def generation_config(folder: Path) -> dict[str, Any]:
     path = folder / "generation_config.json"
     return read_json(path) if path.exists() else {}
+
+
+def token_ids(field: str, folder: Path, *owners: Any) -> list[int]:
+    """All that the generation config names as `field`, and then `owners`: configs, their fields, or a tokenizer.
+
+    Chat models often end a turn with another token than the one in their config, so no one source is enough.
+    """
+    sources = generation_config(folder), *owners
+    named = [each.get(field) if isinstance(each, dict) else getattr(each, field, None) for each in sources]
+    return [token for ids in named for token in (ids if isinstance(ids, list) else [ids]) if token is not None]
 
 
 def is_classifier(architectures: list[str] | None) -> bool:
@@ -82,7 +135,7 @@ def process_convention(model: str, architectures: list[str] | None) -> str | Non
 
 
 def load_config(folder: Path, model: str) -> Any:
-    from transformers import CONFIG_MAPPING
+    from transformers import CONFIG_MAPPING, AutoConfig
 
     fields = read_json(folder / "config.json")
     if (family := str(fields.get("model_type"))) not in CONFIG_MAPPING:
@@ -90,21 +143,55 @@ def load_config(folder: Path, model: str) -> Any:
             f"{model} has the model type {family!r}, which transformers does not know: use another model."
         )
     try:
-        return CONFIG_MAPPING[family].from_dict(fields)
+        # Not the class that the model type names: Ministral calls itself a Mistral, and only this tells them apart.
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
         raise ConfigError(f"Cannot use the config of {model}: {first_line(error)}") from error
+    if advice := _lost_rope(fields.get("text_config") or fields, config.get_text_config()):
+        raise ConfigError(f"transformers would drop a rope setting of {model}: in its config.json, {advice}.")
+    return config
+
+
+def _lost_rope(fields: dict[str, Any], config: Any) -> str | None:
+    """What to change, where transformers misreads a mix of its old and new spellings."""
+    ropes, written = getattr(config, "rope_parameters", None) or {}, fields.get("rope_parameters") or {}
+    if fields.get("rope_scaling") and "rope_theta" in written and ropes.get("rope_theta") != written["rope_theta"]:
+        return "move rope_scaling's fields into rope_parameters"
+    full = ropes.get("full_attention") or {}
+    if full.get("rope_type") == "default" and full.get("type", "default") != "default" and "factor" in full:
+        return 'write "rope_type" for "type" in rope_scaling'
+    return None
+
+
+def check_stock_code(config: Any, model: str) -> None:
+    """A checkpoint with a class of its own may borrow a family's config and tensors, and compute something else."""
+    import transformers
+
+    if config.architectures and getattr(config, "auto_map", None):
+        declared = config.architectures[0]
+        if declared.casefold() not in map(str.casefold, dir(transformers)):  # it respells some classes that it takes in
+            raise ConfigError(
+                f"{model} is a {declared:.100}, which needs the checkpoint's own code, and that is never run: "
+                "serve it elsewhere, and give its URL."
+            )
 
 
 def load_tokenizer(folder: Path, model: str) -> Any:
     from transformers import AutoTokenizer
 
     # Without these files transformers makes an empty tokenizer, and says nothing.
-    if not any(path for pattern in _TOKENIZER_FILES for path in folder.glob(pattern)):
+    if not any(path for pattern in _TOKENIZER_FILES for path in folder.glob(pattern)) and not _reads_bytes(folder):
         raise ConfigError(f"{model} has no tokenizer: save the model's tokenizer into the same folder.")
     try:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
         raise ConfigError(f"Cannot load the tokenizer of {model}: {first_line(error)}") from error
+
+
+def _reads_bytes(folder: Path) -> bool:
+    """ByT5's tokenizer has no vocabulary to save."""
+    path = folder / "tokenizer_config.json"
+    return path.is_file() and read_json(path).get("tokenizer_class") == "ByT5Tokenizer"
 
 
 def render_chat(
@@ -114,15 +201,19 @@ def render_chat(
     add_generation_prompt: bool,
     tools: Sequence[ToolSpec] = (),
     guarded: bool = False,
+    processor: Any = None,
 ) -> str:
-    """If `guarded`, the text is for `encode_guarded`, and only the template's own words spell special tokens."""
+    """If `guarded`, the text is for `encode_guarded`, and only the template's own words spell special tokens.
+
+    A vision-language model's `processor` has the template that writes a placeholder for each image.
+    """
     from jinja2 import TemplateError
 
     try:
-        given = [list(map(_for_template, messages)), list(map(tool_json, tools)) or None]
+        given = [list(map(_in_parts if processor else _for_template, messages)), list(map(tool_json, tools)) or None]
         chat, offered = _all_guarded(tokenizer, given) if guarded else given
         options = {"tools": offered, "add_generation_prompt": add_generation_prompt}
-        return str(tokenizer.apply_chat_template(chat, tokenize=False, **options))
+        return str((processor or tokenizer).apply_chat_template(chat, tokenize=False, **options))
     except RecursionError:
         raise PromptError("A tool's parameters, or a call's arguments, are nested too deeply.") from None
     except TemplateError as error:
@@ -149,6 +240,15 @@ def _for_template(message: Message) -> dict[str, Any]:
     if message.tool_call_id is not None:
         fields["tool_call_id"] = message.tool_call_id
     return fields
+
+
+def _in_parts(message: Message) -> dict[str, Any]:
+    return _for_template(message) | {"content": list(map(template_part, message.parts or ("",)))}
+
+
+def template_part(part: str | Image) -> dict[str, str]:
+    """As a vision-language model's chat template takes it."""
+    return {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
 
 
 def _all_guarded(tokenizer: Any, value: Any) -> Any:

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from typing import Any
 
 from scaffolding.workers import hub
+from scaffolding.workers.engine.cache import Tokens, packed
 
 _REMEMBERED = 16384  # pieces
 
@@ -17,10 +18,10 @@ class PieceEncoder:
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self._known: OrderedDict[str, list[int]] = OrderedDict()  # least recently used first
+        self._known: OrderedDict[str, Tokens] = OrderedDict()  # least recently used first
         self._wanted: dict[str, None] = {}
 
-    async def encode(self, pieces: list[str]) -> list[int]:
+    async def encode(self, pieces: list[str]) -> Tokens:
         """No token may span two pieces. They have been through `hub.guard`."""
         known = self._known
         if new := [piece for piece in pieces if piece not in known]:
@@ -29,7 +30,7 @@ class PieceEncoder:
             await asyncio.sleep(0)  # the other callers of this turn add theirs, and the first to wake encodes them all
             self._wanted |= dict.fromkeys(piece for piece in pieces if piece not in known)  # some may be forgotten
             self._encode_wanted()
-        ids: list[int] = []
+        ids = packed()
         for piece in pieces:
             known.move_to_end(piece)
             ids += known[piece]
@@ -39,11 +40,13 @@ class PieceEncoder:
 
     def _encode_wanted(self) -> None:
         wanted, self._wanted = self._wanted, {}
-        self._known |= {piece: hub.encode_guarded(self._tokenizer, piece) for piece in wanted if hub.GUARD in piece}
+        self._known |= {
+            piece: packed(hub.encode_guarded(self._tokenizer, piece)) for piece in wanted if hub.GUARD in piece
+        }
         if plain := [piece for piece in wanted if hub.GUARD not in piece]:
             backend = self._tokenizer.backend_tokenizer  # transformers' wrapper costs twice what the encoding does
             backend.no_padding()
             backend.no_truncation()
             backend.encode_special_tokens = False
             encodings = backend.encode_batch_fast(plain, add_special_tokens=False)
-            self._known |= {piece: encoding.ids for piece, encoding in zip(plain, encodings, strict=True)}
+            self._known |= {piece: packed(encoding.ids) for piece, encoding in zip(plain, encodings, strict=True)}

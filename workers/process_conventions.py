@@ -13,6 +13,7 @@ from scaffolding.errors import ConfigError
 from scaffolding.prompt import Message
 from scaffolding.workers import hub
 from scaffolding.workers.engine.architecture import Architecture
+from scaffolding.workers.engine.cache import Tokens, packed
 from scaffolding.workers.engine.linear import Linear
 from scaffolding.workers.engine.weights import Weights
 from scaffolding.workers.piece_encoder import PieceEncoder
@@ -32,7 +33,7 @@ class Convention(ABC):
         return hub.guard(self._tokenizer, text.rstrip("\n")).split(self.separator)
 
     @abstractmethod
-    async def encode(self, question: str, steps: list[str]) -> list[int]:
+    async def encode(self, question: str, steps: list[str]) -> Tokens:
         """The question and steps have been through `hub.guard`."""
 
     def head(self, shape: Architecture, weights: Weights) -> Linear:
@@ -57,11 +58,16 @@ class Qwen(Convention):
         if self._TAG not in tokenizer.get_added_vocab() or not tokenizer.chat_template:
             raise ConfigError(f"The convention 'qwen' needs a tokenizer with a chat template and {self._TAG}.")
         chat = self._render(("system", self._SYSTEM), ("user", _MARK), ("assistant", _MARK))
-        self._before, self._between, _ = chat.split(_MARK)
+        self._before, between, _ = chat.split(_MARK)
+        # Up to the last special token, the text is the same for all paths of a question.
+        *closing, self._opening = hub.special_tokens(tokenizer).split(between)
+        self._closing = "".join(closing)
 
-    async def encode(self, question: str, steps: list[str]) -> list[int]:
-        first = self._before + question + self._between + steps[0]
-        return await self._join([step + self._TAG for step in (first, *steps[1:])])  # no token spans a tag
+    async def encode(self, question: str, steps: list[str]) -> Tokens:
+        asked, pieces = self._before + question + self._closing, [step + self._TAG for step in steps]
+        first = self._opening + pieces[0]
+        pieces[:1] = [asked, first] if self._closing else [asked + first]
+        return await self._join(pieces)  # no token spans a special one
 
     def head(self, shape: Architecture, weights: Weights) -> Linear:
         width = shape.hidden
@@ -73,17 +79,17 @@ class Qwen(Convention):
 class MathShepherd(Convention):
     """Plain text with a tag after each step, at which the language model writes + or -."""
 
-    async def encode(self, question: str, steps: list[str]) -> list[int]:
+    async def encode(self, question: str, steps: list[str]) -> Tokens:
         text = f"{question} {self.separator.join(f'{step} ки' for step in steps)}"
         plain = text.replace(hub.GUARD, "")  # in one piece, since SentencePiece tokens can span the steps
         hub.check_unicode(plain)
-        return list(self._tokenizer.encode(plain, split_special_tokens=True, verbose=False))
+        return packed(self._tokenizer.encode(plain, split_special_tokens=True, verbose=False))
 
 
 class RLHFlow(Convention):
     """A user turn for each step, which the assistant answers with +. It is read just before the last answer."""
 
-    async def encode(self, question: str, steps: list[str]) -> list[int]:
+    async def encode(self, question: str, steps: list[str]) -> Tokens:
         turns = [
             turn for step in (f"{question} {steps[0]}", *steps[1:]) for turn in (("user", step), ("assistant", "+"))
         ]
@@ -96,7 +102,7 @@ class Skywork(Convention):
 
     separator = "\n"
 
-    async def encode(self, question: str, steps: list[str]) -> list[int]:
+    async def encode(self, question: str, steps: list[str]) -> Tokens:
         pieces = [piece for step in steps for piece in (step, "\n")]
         return await self._join([f"{self._tokenizer.bos_token or ''}{question}\n", *pieces])
 

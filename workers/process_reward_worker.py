@@ -1,12 +1,11 @@
 """A process reward model on the embedded engine."""
 
-import asyncio
 import math
 import os
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
-from scaffolding.concurrency import cancel_and_wait
+from scaffolding.concurrency import gather_or_cancel
 from scaffolding.errors import ConfigError, PromptTooLong
 from scaffolding.prompt import Prompt
 from scaffolding.sampling import Sampling
@@ -74,11 +73,7 @@ class ProcessRewardWorker(EngineWorker):
     async def _judge(self, requests: list[Request]) -> list[Delta]:
         if len(requests) == 1:  # the usual case, which needs no task of its own
             return [await self._serve(requests[0], _ignore)]
-        tasks = [asyncio.create_task(self._serve(request, _ignore)) for request in requests]
-        try:
-            return await asyncio.gather(*tasks)
-        finally:
-            await cancel_and_wait(tasks)
+        return await gather_or_cancel(self._serve(request, _ignore) for request in requests)
 
     def _choose_convention(self, config: Any, tokenizer: Any) -> HeadLoader:
         name = self._convention_name or hub.process_convention(self.name, config.architectures)

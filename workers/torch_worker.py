@@ -1,11 +1,19 @@
 """The embedded engine as a generator."""
 
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+
 from scaffolding.concurrency import in_thread
-from scaffolding.errors import WorkerLost
+from scaffolding.errors import ConfigError, WorkerLost
 from scaffolding.sampling import Sampling
 from scaffolding.tasks import Delta, GenerateTask
 from scaffolding.worker import Capabilities, Emit
 from scaffolding.workers.engine.grammars import Grammars
+from scaffolding.workers.engine.lora.editions import Editions
+from scaffolding.workers.engine.lora.reading import read_adapter
 from scaffolding.workers.engine.request import Request
 from scaffolding.workers.engine.rules import rules_of
 from scaffolding.workers.engine.structured import StructuredRequest
@@ -13,17 +21,54 @@ from scaffolding.workers.engine.worker import EngineWorker
 
 
 class TorchWorker(EngineWorker):
-    """Generates in this process with a Llama, SmolLM2, Mistral, Qwen2 or Qwen3 checkpoint: a hub id or a folder.
+    """Generates in this process with an attention-only language model: a hub id or a folder.
 
     By default it takes the GPU if there is one, computes in bfloat16 where the hardware does, and sizes the rest from
     the free memory: `max_batch` sequences at once, `max_context` tokens in each, `cache_tokens` in the KV cache, and
     `prefill_tokens` of prompts in one step.
+
+    `adapters` maps names to PEFT LoRA adapters, each a hub id or a folder. A task picks one by `Sampling.adapter`.
     """
 
     capabilities = Capabilities(generate=True, continuation=True, tools=True, sampling=frozenset(Sampling.model_fields))
     _grammars: Grammars | None = None
 
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        device: str | torch.device | None = None,
+        dtype: str | torch.dtype | None = None,
+        revision: str | None = None,
+        max_batch: int | None = None,
+        max_context: int | None = None,
+        cache_tokens: int | None = None,
+        prefill_tokens: int | None = None,
+        adapters: Mapping[str, str | os.PathLike[str]] | None = None,
+    ) -> None:
+        super().__init__(
+            model,
+            device=device,
+            dtype=dtype,
+            revision=revision,
+            max_batch=max_batch,
+            max_context=max_context,
+            cache_tokens=cache_tokens,
+            prefill_tokens=prefill_tokens,
+        )
+        adapters = {} if adapters is None else adapters
+        if not isinstance(adapters, Mapping) or not all(
+            name and isinstance(name, str) and isinstance(source, str | os.PathLike) and os.fspath(source)
+            for name, source in adapters.items()
+        ):
+            raise ConfigError(f"adapters must map names to folders or hub ids, got {adapters!r:.60}")
+        self._settings = replace(self._settings, adapters={name: os.fspath(each) for name, each in adapters.items()})
+        self.capabilities = self.capabilities.model_copy(update={"adapters": tuple(adapters)})
+        self._editions: dict[str, Editions] = {}
+
     async def start(self) -> None:
+        if not self._engine:
+            self._editions = {name: Editions() for name in self._settings.adapters}
         await super().start()
         model, _ = self._running
         on_cpu = model.runner.device.type == "cpu"
@@ -47,5 +92,25 @@ class TorchWorker(EngineWorker):
         if rules:
             if self._grammars is None:
                 raise WorkerLost(f"{self.name} is starting or closing: use it inside a Scaffold, or in `async with`.")
-            request.sequence.follow(await self._grammars.guide(rules, request.sequence.tokens[len(prompt) :]))
-        return await self._serve(request, emit)
+            request.sequence.follow(await self._grammars.guide(rules, request.sequence.tokens[len(prompt) :].tolist()))
+        if task.sampling.adapter is None:
+            return await self._serve(request, emit)
+        async with self._adapter(task.sampling.adapter).current() as request.sequence.namespace:
+            return await self._serve(request, emit)
+
+    async def replace_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
+        """Give an adapter new weights, such as its next checkpoint, for the same modules and at no higher rank.
+
+        Its generations in flight end on the old weights first. Later ones find nothing of theirs in the cache.
+        """
+        bank, editions = self._running[0].runner.adapters, self._adapter(name)
+        adapter = await in_thread(lambda: read_adapter(os.fspath(source)))
+        bank.check(name, adapter)
+        async with editions.replacing():
+            bank.write(name, adapter)  # on this thread, so that no cancellation can leave it half done
+            self._settings = replace(self._settings, adapters={**self._settings.adapters, name: adapter.source})
+
+    def _adapter(self, name: str) -> Editions:
+        if name not in self._editions:
+            raise ConfigError(f"{self.name} has no adapter {name!r:.60}: name it in adapters= when making the worker.")
+        return self._editions[name]

@@ -7,7 +7,7 @@ import pytest
 
 from scaffolding import Sampling
 from scaffolding.workers.engine.batcher import Batcher, Sizes
-from scaffolding.workers.engine.cache import PrefixCache
+from scaffolding.workers.engine.cache import PrefixCache, packed
 from scaffolding.workers.engine.gpu.tiles import MAX_PARTS, WHOLE, Tiling, plan_decode, plan_prefill
 from scaffolding.workers.engine.sequence import Sequence
 from scaffolding.workers.engine.step import ON_DEVICE
@@ -81,10 +81,10 @@ def test_random_submit_fork_cancel_and_evict(seed, overlapped, monkeypatch):
     live, known, in_flight, submitted, finished = [], [[0]], [], 0, 0
     for _ in range(5000):
         if submitted < 60 and rng.random() < 0.15:
-            parent = rng.choice(known)[: rng.choice([0, 5, 50, 90])]  # a fork of anything, running or not
+            parent = list(rng.choice(known)[: rng.choice([0, 5, 50, 90])])  # a fork of anything, running or not
             tokens = parent + rng.choices(range(3), k=rng.choice([0, 1, 10]) or not parent)
             for _ in range(rng.choice([1, 2, 8])):
-                live.append(Sequence(tokens.copy(), len(tokens) + rng.randint(1, 28), Sampling(), 0, len(tokens)))
+                live.append(Sequence(packed(tokens), len(tokens) + rng.randint(1, 28), Sampling(), 0, len(tokens)))
                 batcher.add(live[-1])
                 known.append(live[-1].tokens)
                 submitted += 1
@@ -112,11 +112,11 @@ def test_random_submit_fork_cancel_and_evict(seed, overlapped, monkeypatch):
 
 
 def cache_text(cache, tokens):
-    cache.store(cache.root, tokens, cache.allocate(len(tokens)))
+    cache.store(cache.root, packed(tokens), cache.allocate(len(tokens)))
 
 
 def cached_length(cache, tokens):
-    node = cache.match(tokens, len(tokens))
+    node = cache.match(packed(tokens), len(tokens))
     cache.release(node)
     return node.end
 
@@ -136,7 +136,7 @@ def test_the_audit_sees_a_leak():
     leaked = cache.allocate(1)
     with pytest.raises(AssertionError, match="slot is lost"):
         cache.audit([], [])
-    cache.match([1, 2], 2)
+    cache.match(packed([1, 2]), 2)
     with pytest.raises(AssertionError, match="reference count"):
         cache.audit([], leaked.tolist())
 
@@ -145,7 +145,7 @@ def test_a_deep_tree_never_needs_more_parts_than_there_is_room_for():
     batcher, trunk = Batcher(Sizes(10**5, 10**5, 64, 10**5)), list(range(9000))
     for depth in range(14):
         for twin in range(2):
-            tokens = [*trunk[: 4000 + 300 * depth], -2 - twin, 0]
+            tokens = packed([*trunk[: 4000 + 300 * depth], -2 - twin, 0])
             batcher.add(Sequence(tokens, len(tokens) + 1, Sampling(), 0, 0))
     step = batcher.schedule()
     plan = plan_decode(step.batch, step.positions[:28], Tiling(group=1, queries=32, wave=1000))
@@ -184,7 +184,8 @@ def test_a_job_of_three_times_the_memory_fills_it_and_recomputes_at_most_a_tenth
     for index in range(questions * samples):
         length = prompt + rng.choice(new)
         sampling, limit = Sampling(ignore_eos=known), length if known else 8192
-        lengths[Sequence([index // samples] * prompt, limit, sampling, seed=index + 1000, turn_start=0)] = length
+        tokens = packed([index // samples] * prompt)
+        lengths[Sequence(tokens, limit, sampling, seed=index + 1000, turn_start=0)] = length
     needed = questions * prompt + sum(length - prompt for length in lengths.values())
     counters = drain(Batcher(Sizes(needed // 3, 8192, 1024, 4096)), list(lengths), lengths)
     assert counters.prefilled_tokens + counters.decoded_tokens <= 1.1 * needed
@@ -194,5 +195,19 @@ def test_a_job_of_three_times_the_memory_fills_it_and_recomputes_at_most_a_tenth
 def test_with_reuse_off_each_sequence_prefills_for_itself():
     batcher = Batcher(Sizes(200, 100, 8, 16))
     batcher.reuse_prefixes = False
-    assert drain(batcher, [Sequence([1] * 41, 43, Sampling(), 0, 0) for _ in range(6)]).prefilled_tokens == 6 * 40
+    sequences = [Sequence(packed([1] * 41), 43, Sampling(), 0, 0) for _ in range(6)]
+    assert drain(batcher, sequences).prefilled_tokens == 6 * 40
     batcher.audit()
+
+
+def test_a_sequence_that_reaches_its_limit_changes_the_batch_once():
+    batcher = Batcher(Sizes(200, 100, 8, 16))
+    short, long = (Sequence(packed([first, 0]), limit, Sampling(), 0, 0) for first, limit in [(1, 4), (2, 9)])
+    batcher.add(short)
+    batcher.add(long)
+    first, second, third = (batcher.schedule() for _ in range(3))
+    short.tokens.extend([0, 0])  # a step late, as on a GPU
+    batcher.remove(short)
+    assert second.batch is first.batch
+    assert (third.batch.sequences, third.positions.tolist()) == ([long], [3])
+    assert batcher.schedule().batch is third.batch

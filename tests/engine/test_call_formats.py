@@ -221,7 +221,7 @@ def test_a_later_turn_starts_with_the_very_tokens_of_the_one_before(template, ma
         before, turn = model.vocabulary.encode_prompt(prompt), model.write(prompt, ids)
         prompt = turn.reply("2", role="tool" if turn.tool_calls else "user")
         prompt = Prompt.model_validate_json(prompt.model_dump_json())
-        assert model.vocabulary.encode_prompt(prompt)[: len(before) + len(ids)] == (*before, *ids)
+        assert model.vocabulary.encode_prompt(prompt)[: len(before) + len(ids)].tolist() == [*before, *ids]
 
 
 def test_tokens_that_say_something_else_are_ignored():

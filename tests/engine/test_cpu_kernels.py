@@ -8,11 +8,12 @@ import torch
 import torch.nn.functional as F
 
 from scaffolding import Sampling
+from scaffolding.workers.engine.architecture import Pattern, Rope
 from scaffolding.workers.engine.batcher import Batcher, Sizes
+from scaffolding.workers.engine.cache import packed
 from scaffolding.workers.engine.cpu import check, compiler
 from scaffolding.workers.engine.cpu.kernels import Kernels
 from scaffolding.workers.engine.cpu.ops import CompiledOps
-from scaffolding.workers.engine.decoder import Layer
 from scaffolding.workers.engine.memory import Memory
 from scaffolding.workers.engine.portable.sampling import sample
 from scaffolding.workers.engine.sequence import Sequence
@@ -46,7 +47,7 @@ def steps_of(prompts, memory, sizes):
     """Until every sequence has decoded twice. Each step's slots are in the table."""
     batcher = Batcher(sizes)
     for prompt in prompts:
-        batcher.add(Sequence(prompt, len(prompt) + 50, Sampling(), seed=0, turn_start=0))
+        batcher.add(Sequence(packed(prompt), len(prompt) + 50, Sampling(), seed=0, turn_start=0))
     for _ in range(sum(map(len, prompts))):
         last = not batcher.waiting
         step = batcher.schedule()
@@ -58,34 +59,40 @@ def steps_of(prompts, memory, sizes):
             return
 
 
-@pytest.mark.parametrize(("group", "size"), [(1, 6), (3, 64), (7, 20)])
-def test_attention_over_a_tree(sized, group, size):
-    shape = dataclasses.replace(check._SHAPE, heads=2 * group, head_dim=size, rope_frequencies=torch.zeros(size // 2))
+@pytest.mark.parametrize(
+    ("group", "size", "window", "cap"), [(1, 6, None, None), (3, 64, None, None), (7, 20, None, 3.0), (2, 8, 100, None)]
+)
+def test_attention_over_a_tree(sized, group, size, window, cap):
+    attention = {"patterns": (Pattern(size**-0.5, window, cap),), "ropes": (Rope(torch.zeros(size // 2)),)}
+    shape = dataclasses.replace(check._SHAPE, heads=2 * group, head_dim=size, **attention)
     sizes = Sizes(cache_tokens=4000, context=700, max_batch=40, prefill_tokens=250)
-    memory, layer = Memory(shape, sizes, torch.device("cpu"), torch.float32), Layer(0, *[None] * 8)
+    memory = Memory(shape, sizes, torch.device("cpu"), torch.float32)
     memory.keys[:] = memory.values[:] = torch.nan  # reading a slot that is not ours shows
     trunk = [0] * 530
     prompts = [trunk + [1] * 70] * 33 + [trunk + [2] * 67] * 4 + [trunk[:65], [3] * 130, [4]]
     for step in steps_of(prompts, memory, sizes):
         qkv = torch.randn(len(step.tokens), shape.heads + 4, size) * 2
-        out = CompiledOps(sized, step, shape, memory).attend(layer, qkv.flatten(1).clone())
+        out = CompiledOps(sized, step, shape, memory, None).attend(0, qkv.flatten(1).clone())
         assert torch.equal(torch.cat([memory.keys[0, step.slots], memory.values[0, step.slots]], 1), qkv[:, -4:])
         for token in [*range(len(step.batch.sequences)), *range(len(qkv) - 1, 0, -13)]:
-            slots = memory.table[step.rows[token], : step.positions[token] + 1]
+            slots = memory.table[step.rows[token], : step.positions[token] + 1][-(window or 0) :]
             k, v = (cache[0, slots].double().transpose(0, 1) for cache in (memory.keys, memory.values))
-            expected = (qkv[token, :-4].double().view(2, group, size) @ k.mT / size**0.5).softmax(2) @ v
+            scores = qkv[token, :-4].double().view(2, group, size) @ k.mT / size**0.5
+            expected = (cap * (scores / cap).tanh() if cap else scores).softmax(2) @ v
             torch.testing.assert_close(out[token], expected.flatten().float(), atol=1e-4, rtol=0)
     assert max(span.size for span in step.batch.shared) == 38
 
 
+@pytest.mark.parametrize("gelu", [False, True])
 @pytest.mark.parametrize(("dtype", "rtol"), [(torch.float32, 2e-6), (torch.bfloat16, 2**-8)])
-def test_the_activation_at_every_scale(sized, dtype, rtol):
+def test_the_activation_at_every_scale(sized, dtype, rtol, gelu):
     gate = torch.cat([torch.linspace(-80, 80, 999), torch.tensor([-1e30, -100, 0, 100, 1e30, torch.nan])]).to(dtype)
-    shape = dataclasses.replace(check._SHAPE, intermediate=len(gate))
+    shape = dataclasses.replace(check._SHAPE, intermediate=len(gate), gelu=gelu)
     memory = Memory(shape, check._SIZES, torch.device("cpu"), dtype)
-    ops = CompiledOps(sized, next(steps_of([[0]], memory, check._SIZES)), shape, memory)
-    out = ops.swiglu(torch.cat([gate, torch.full_like(gate, 3)])[None])[0]
-    torch.testing.assert_close(out.double(), 3 * F.silu(gate.double()), rtol=rtol, atol=1e-36, equal_nan=True)
+    ops = CompiledOps(sized, next(steps_of([[0]], memory, check._SIZES)), shape, memory, None)
+    out = ops.gated(torch.cat([gate, torch.full_like(gate, 3)])[None])[0]
+    expected = F.gelu(gate.double(), approximate="tanh") if gelu else F.silu(gate.double())
+    torch.testing.assert_close(out.double(), 3 * expected, rtol=rtol, atol=1e-7 if gelu else 1e-36, equal_nan=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

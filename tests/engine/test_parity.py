@@ -8,7 +8,6 @@ import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
 from scaffolding import Prompt
-from scaffolding.workers.engine.runner import Runner
 
 from support.models import (
     admit_greedily,
@@ -31,7 +30,6 @@ FAMILIES = {
     "llama3-rope": ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **LLAMA3}}),
     "linear-rope": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}}),
     "dynamic-rope": ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}}),
-    "mistral": ("mistral", {"sliding_window": 43}),
     "qwen2": ("qwen2", {"num_key_value_heads": 1}),
     "qwen3-wide-heads": ("qwen3", {"head_dim": 32, "num_attention_heads": 16, "num_key_value_heads": 2}),
     "qwen3-yarn": (
@@ -54,14 +52,6 @@ ODD_SIZES = {
         {"head_dim": 24, "hidden_size": 38, "num_attention_heads": 19, "num_key_value_heads": 1},
     ),
 }
-
-
-@pytest.fixture
-def steps(monkeypatch):
-    """Every step that is launched."""
-    seen, launch = [], Runner.launch
-    monkeypatch.setattr(Runner, "launch", lambda self, step, *more: seen.append(step) or launch(self, step, *more))
-    return seen
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -111,6 +101,15 @@ async def test_attention_shared_at_two_levels_with_chunked_prefill(runner, make_
     spans = {(span.size, span.start, span.stop) for step in steps for span in step.batch.shared}
     assert {(7, 0, 99), (6, 99, 150), (3, 150, 219), (3, 150, 239)} <= spans
     assert any(step.chunks and step.batch.sequences for step in steps), "prefill and decode never met in a step"
+
+
+async def test_a_batch_so_large_that_the_gpu_merges_in_pairs_of_programs(runner, make_worker, tmp_path):
+    model = save_random(tmp_path, small_config(num_hidden_layers=1, intermediate_size=192))  # and splits a product
+    trunk, count = random_ids(40, 1), 300 if torch.cuda.is_available() else 10
+    prompts = [[*trunk, 2 + index] for index in range(count)] + [random_ids(3, 2)]
+    result = await complete(make_worker(tmp_path, max_batch=count + 1), prompts, max_tokens=2)
+    for prompt, candidate in zip(prompts, result.candidates, strict=True):
+        assert_matches(model, prompt, candidate)
 
 
 async def test_a_long_sequence_alone_is_split_and_merged(runner, make_worker, small):

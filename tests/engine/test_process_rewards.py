@@ -141,7 +141,7 @@ async def test_pieces_are_right_while_the_encoder_forgets(monkeypatch):
     tokenizer = small_tokenizer()
     encoder, paths = piece_encoder.PieceEncoder(tokenizer), [[*STEPS[:count], "</s>"] for count in (1, 3, 0, 2, 3)]
     for _ in range(2):
-        encoded = await asyncio.gather(*map(encoder.encode, paths))
+        encoded = list(map(list, await asyncio.gather(*map(encoder.encode, paths))))
         assert encoded == [[token for piece in each for token in tokenizer.encode(piece)] for each in paths]
 
 

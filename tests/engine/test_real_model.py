@@ -1,6 +1,5 @@
 """SmolLM2's own weights, against transformers."""
 
-import asyncio
 from collections import Counter
 
 import pytest
@@ -15,6 +14,7 @@ from scaffolding.workers import TorchWorker
 
 from support import SMOL
 from support.models import admit_greedily, assert_matches, complete, reference_logits, run_on
+from support.smol import worker_fixture  # noqa: F401
 
 QUESTIONS = [
     "Tom has 10 apples. He eats 3 and then buys 6 more. How many apples does he have now?",
@@ -37,14 +37,6 @@ def tokenizer():
 def prompts(tokenizer):
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
     return tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
-
-
-@pytest.fixture(scope="module")
-def worker():
-    worker = TorchWorker(SMOL, dtype="float32")
-    asyncio.run(worker.__aenter__())
-    yield worker
-    asyncio.run(worker.__aexit__())
 
 
 async def test_a_chat_equals_generate_to_its_end(worker, model, tokenizer):

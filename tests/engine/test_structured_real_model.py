@@ -4,13 +4,12 @@ import asyncio
 import json
 
 import jsonschema
-import pytest
 
 from scaffolding import Candidate, Prompt, Sampling, Scaffold, ToolSpec
 from scaffolding.controllers import MajorityVote, Sample
-from scaffolding.workers import TorchWorker
 
-from support import SMOL, need_module
+from support import need_module
+from support.smol import worker_fixture  # noqa: F401
 
 need_module("llguidance")
 
@@ -27,14 +26,6 @@ SCHEMAS = {
     "a city": object_of(größe=AGE, 都市={"enum": ["東京", "Zürich", "Αθήνα", "🏙"]}),
     "two colours": {"type": "array", "items": {"type": "string", "pattern": "^[a-zà-ÿ]{3,6}$"}, "maxItems": 2},
 }
-
-
-@pytest.fixture(scope="module")
-def worker():
-    worker = TorchWorker(SMOL, dtype="float32")
-    asyncio.run(worker.__aenter__())
-    yield worker
-    asyncio.run(worker.__aexit__())
 
 
 async def test_200_hot_samples_all_finish_and_are_valid(worker):

@@ -4,7 +4,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from scaffolding import ConfigError, Prompt, PromptError, PromptTooLong
+from scaffolding import ConfigError, GenerateTask, Prompt, PromptError, PromptTooLong, Sampling
+from scaffolding.workers.engine.request import Request
 from scaffolding.workers.engine.text import Transcript, Vocabulary
 
 from support import SMOL
@@ -101,11 +102,11 @@ def test_only_raw_text_can_spell_a_special_token(vocabulary, tokenizer):
 
 
 def test_siblings_of_a_refused_prompt_do_not_tokenize_it_again(vocabulary):
-    before = vocabulary._encoded.cache_info().misses
+    before = vocabulary.encode_prompt._outcome.cache_info().misses
     for _ in range(3):
         with pytest.raises(PromptTooLong):
             vocabulary.encode_prompt(Prompt("again " * 200))
-    assert vocabulary._encoded.cache_info().misses == before + 1
+    assert vocabulary.encode_prompt._outcome.cache_info().misses == before + 1
 
 
 def test_without_a_chat_template_only_a_single_question_is_read(sentencepiece):
@@ -127,3 +128,14 @@ def test_without_a_chat_template_only_a_single_question_is_read(sentencepiece):
 def test_refused_prompts(vocabulary, prompt, message):
     with pytest.raises(PromptError, match=message):
         vocabulary.encode_prompt(prompt)
+
+
+@pytest.mark.parametrize("stop", [(), "never"])
+def test_an_ordinary_token_that_ends_the_turn_is_not_in_the_text(vocabulary, tokenizer, stop):
+    *ids, end = tokenizer.encode("a🦀 b.")
+    task = GenerateTask(prompt=Prompt("Hi"), sampling=Sampling(stop=stop))
+    request, texts = Request([1], task, vocabulary, frozenset([end]), 100), []
+    for token in [*ids, end]:
+        request.accept(token, None)
+        texts.append(request.report().text)
+    assert ("".join(texts), request.finish_reason) == ("a🦀 b", "end")

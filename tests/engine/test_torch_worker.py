@@ -60,15 +60,11 @@ def assert_idle(worker):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "is a GPT2LMHeadModel: use a Llama"),
+        ({"architectures": ["LlamaForQuestionAnswering"]}, "is a LlamaForQuestionAnswering, which cannot generate"),
+        ({"model_type": "mamba", "architectures": None}, "cannot run.*use TransformersWorker"),
         ({"model_type": "mystery"}, "model type 'mystery'"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "use it as a reward"),
-        ({"hidden_act": "gelu"}, "activation 'gelu'"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantized"),
-        (
-            {"model_type": "qwen2", "architectures": None, "use_sliding_window": True, "max_window_layers": 1},
-            "sliding-window",
-        ),
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
         ({"num_hidden_layers": 1}, "does not call for, such as model.layers.1"),
         ({"intermediate_size": 64}, r"as \(80, 96\)"),
@@ -268,7 +264,7 @@ time.sleep(1)
 
 
 async def test_models_that_start_together_share_the_memory(make_worker, monkeypatch):
-    monkeypatch.setattr(devices, "_free_bytes", lambda device: 2**20)
+    monkeypatch.setattr(devices, "cache_bytes", lambda device, free: 2**20)
     workers = [make_worker(cache_tokens=None, device="cpu") for _ in range(3)]
     async with Scaffold(workers[0], roles={"critic": workers[1]}), workers[2]:
         tokens = [worker._engine.batcher.sizes.cache_tokens for worker in workers]

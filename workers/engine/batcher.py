@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scaffolding.workers.engine.cache import Ints, Node, PrefixCache
+from scaffolding.workers.engine.cache import Ints, Node, PrefixCache, Tokens
 from scaffolding.workers.engine.forecast import Forecast, Lengths
+from scaffolding.workers.engine.rows import Rows
 from scaffolding.workers.engine.sequence import Sequence
 from scaffolding.workers.engine.sharing import arrange
-from scaffolding.workers.engine.step import ON_DEVICE, Batch, Chunk, Step
+from scaffolding.workers.engine.step import Batch, Chunk, Step
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,10 @@ class Counters:
 
 
 class _Prefill(NamedTuple):
+    sequence: Sequence
     row: int
     node: Node  # the new node, whose tokens are to be computed
-    tokens: list[int]  # as they were: a later match in the same step may split the node
+    tokens: Tokens  # as they were: a later match in the same step may split the node
     slots: Ints
 
 
@@ -54,9 +56,9 @@ class Batcher:
         self.running: dict[Sequence, None] = {}  # oldest first
         # Benchmarks switch these off between jobs, to measure what they are worth.
         self.share_attention = self.reuse_prefixes = True
-        self._free_rows = list(reversed(range(sizes.max_batch)))
-        self._batch = Batch([], [])
-        self._members: list[Sequence] = []  # of `_batch`, oldest first
+        self._rows = Rows(sizes.max_batch, sizes.context)
+        self._decoding: dict[Sequence, None] = {}  # those of `running` that have steps left, in the same order
+        self._batch: Batch | None = None  # of `_decoding` and any that have left it since; None once one joins
         self._lengths = Lengths()
 
     def add(self, sequence: Sequence) -> None:
@@ -75,17 +77,17 @@ class Batcher:
 
     def schedule(self) -> Step | None:
         """The next step. The one before it may still be running, but no earlier one."""
-        decoding = [sequence for sequence in self.running if sequence.position + 1 < sequence.limit]
+        decoding = self._decoding
         prefills: list[_Prefill] = []
         new_rows: list[tuple[int, Ints]] = []
         unfinished = None
         if len(decoding) > self.cache.available:
             # No admission in this step: a preempted sequence's last token is still on the device.
             while len(decoding) > self.cache.available:
-                self._preempt(decoding.pop())
-        elif self.waiting and self._free_rows:
-            unfinished = self._admit(decoding, prefills, new_rows)
-        step = self._step(decoding, prefills, new_rows) if decoding or prefills else None
+                self._preempt(next(reversed(decoding)))
+        elif self.waiting and self._rows.free:
+            unfinished = self._admit(prefills, new_rows)
+        step = self._step(prefills, new_rows) if decoding or prefills else None
         if unfinished:  # only now, or this step's own allocations could have evicted it
             self.cache.release(unfinished)
         return step
@@ -97,32 +99,30 @@ class Batcher:
 
     def audit(self) -> None:
         held = [sequence.node for sequence in self.running if sequence.node]
-        self.cache.audit(held, [slot for sequence in self.running for slot in sequence.slots])
-        rows = [*self._free_rows, *(sequence.row for sequence in self.running)]
+        self.cache.audit(held, [slot for sequence in self.running for slot in self._rows.slots(sequence.row)])
+        rows = [*self._rows.free, *(sequence.row for sequence in self.running)]
         assert sorted(rows) == list(range(self.sizes.max_batch)), "a row is lost or doubled"
 
     def _stop(self, sequence: Sequence) -> None:
         assert sequence.node is not None
-        self.cache.store(sequence.node, sequence.tokens, np.array(sequence.slots, np.int32), sequence.namespace)
-        self._free_rows.append(sequence.row)
+        self.cache.store(sequence.node, sequence.tokens, self._rows.slots(sequence.row), sequence.namespace)
+        self._rows.free.append(sequence.row)
         del self.running[sequence]
-        sequence.node, sequence.slots = None, []
-        self._members = []  # it may come back with another row, which the batch must not miss
+        sequence.node = None
+        self._decoding.pop(sequence, None)
 
     def _preempt(self, sequence: Sequence) -> None:
         self._stop(sequence)
         self.waiting.appendleft(sequence)
         self.counters.preemptions += 1
 
-    def _admit(
-        self, decoding: list[Sequence], prefills: list[_Prefill], new_rows: list[tuple[int, Ints]]
-    ) -> Node | None:
+    def _admit(self, prefills: list[_Prefill], new_rows: list[tuple[int, Ints]]) -> Node | None:
         """Start waiting sequences in order. Returns the held node of a prompt that needs more chunks, if any."""
         tokens_left = self.sizes.prefill_tokens
-        forecast = Forecast(self._lengths.typical(), decoding)
+        forecast = Forecast(self._lengths.typical(), self._decoding, self._rows.positions.tolist())
         path_slots = cache(Node.path_slots)  # siblings get the same array, which is then uploaded once
-        while self.waiting and self._free_rows:
-            sequence, row = self.waiting[0], self._free_rows[-1]
+        while self.waiting and self._rows.free:
+            sequence, row = self.waiting[0], self._rows.free[-1]
             last = len(sequence.tokens) - 1
             node = self.cache.match(sequence.tokens, last, sequence.namespace)
             missing = last - node.end
@@ -132,16 +132,17 @@ class Batcher:
                 return None
             if count := min(missing, tokens_left):
                 tokens, slots = sequence.tokens[node.end : node.end + count], self.cache.allocate(count)
-                node = self.cache.extend(node, tokens.copy(), slots, sequence.namespace)
-                prefills.append(_Prefill(row, node, tokens, slots))
+                node = self.cache.extend(node, tokens[:], slots, sequence.namespace)
+                prefills.append(_Prefill(sequence, row, node, tokens, slots))
                 tokens_left -= count
                 self._count_prefill(sequence, count)
             new_rows.append((row, path_slots(node)))
             if count < missing:
                 return node
-            sequence.node, sequence.position, sequence.row, sequence.started = node, last, self._free_rows.pop(), True
-            self.running[self.waiting.popleft()] = None
-            decoding.append(sequence)
+            sequence.node, sequence.row, sequence.started = node, self._rows.take(sequence), True
+            self.running[sequence] = self._decoding[sequence] = None
+            self.waiting.popleft()
+            self._batch = None
         return None
 
     def _count_prefill(self, sequence: Sequence, count: int) -> None:
@@ -151,37 +152,35 @@ class Batcher:
         else:
             sequence.prefilled += count
 
-    def _step(self, decoding: list[Sequence], prefills: list[_Prefill], new_rows: list[tuple[int, Ints]]) -> Step:
-        if decoding != self._members or not decoding:
-            self._members = decoding
+    def _step(self, prefills: list[_Prefill], new_rows: list[tuple[int, Ints]]) -> Step:
+        if self._batch is None:
+            decoding = list(self._decoding)
             self._batch = arrange(decoding, self.cache.root) if self.share_attention else Batch(decoding, [])
+        elif len(self._batch.sequences) > len(self._decoding):
+            self._batch = self._batch.only(self._decoding)
         batch = self._batch
-        own_slots = self.cache.allocate(len(decoding))
-        tokens, positions = [], []
-        for sequence, slot in zip(batch.sequences, own_slots.tolist(), strict=True):
-            position = sequence.position
-            tokens.append(sequence.tokens[position] if position < len(sequence.tokens) else ON_DEVICE)
-            positions.append(position)
-            sequence.slots.append(slot)
-            sequence.position = position + 1
-
-        chunks, rows = [], [batch.rows]
-        for prefill in prefills:
-            size = len(prefill.tokens)
-            chunks.append(Chunk(len(tokens), size))
-            tokens += prefill.tokens
-            positions += range(prefill.node.end - size, prefill.node.end)
-            rows.append(np.full(size, prefill.row, np.int32))
+        slots = self.cache.allocate(len(batch.sequences))
+        tokens, positions = self._rows.feed(batch.rows, slots)
+        for index in self._rows.exhausted(batch.rows):
+            del self._decoding[batch.sequences[index]]
         self.counters.steps += 1
         held = self.cache.capacity - self.cache.available
         self.counters.peak_cache_tokens = max(self.counters.peak_cache_tokens, held)
-        self.counters.decoded_tokens += len(decoding)
-        return Step(
-            batch=batch,
-            chunks=chunks,
-            tokens=np.array(tokens, np.int32),
-            rows=np.concatenate(rows),
-            positions=np.array(positions, np.int32),
-            slots=np.concatenate([own_slots, *(prefill.slots for prefill in prefills)]),
-            new_rows=new_rows,
-        )
+        self.counters.decoded_tokens += len(batch.sequences)
+        step = Step(batch, [], [], tokens, batch.rows, positions, slots, new_rows)
+        if prefills:
+            _add_chunks(step, prefills)
+        return step
+
+
+def _add_chunks(step: Step, prefills: list[_Prefill]) -> None:
+    sequences, rows, nodes, tokens, slots = zip(*prefills, strict=True)
+    sizes = np.array(list(map(len, tokens)), np.int32)
+    stops = len(step.tokens) + np.cumsum(sizes, dtype=np.int32)  # as indices of the step
+    shifts = np.array([node.end for node in nodes], np.int32) - stops  # from an index to its position
+    positions = np.arange(len(step.tokens), stops[-1], dtype=np.int32) + shifts.repeat(sizes)
+    step.chunks, step.prefilling = list(map(Chunk, (stops - sizes).tolist(), sizes.tolist())), list(sequences)
+    step.tokens = np.concatenate([step.tokens, np.frombuffer(b"".join(tokens), np.int32)])
+    step.rows = np.concatenate([step.rows, np.array(rows, np.int32).repeat(sizes)])
+    step.positions = np.concatenate([step.positions, positions])
+    step.slots = np.concatenate([step.slots, *slots])

@@ -2,7 +2,7 @@
 
 import importlib.util
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -12,16 +12,20 @@ import torch
 from scaffolding.errors import ConfigError
 from scaffolding.workers import hub
 from scaffolding.workers.devices import Claim, pick_dtype
-from scaffolding.workers.engine.architecture import Architecture, architecture_of
-from scaffolding.workers.engine.batcher import Sizes
+from scaffolding.workers.engine.architecture import Architecture, Unsupported
 from scaffolding.workers.engine.cpu.check import checked_kernels
 from scaffolding.workers.engine.cpu.compiler import Unavailable
 from scaffolding.workers.engine.cpu.kernels import DTYPES
 from scaffolding.workers.engine.cpu.runner import CompiledRunner
 from scaffolding.workers.engine.decoder import Decoder
-from scaffolding.workers.engine.linear import Linear, linear
+from scaffolding.workers.engine.linear import Linear, Projector
+from scaffolding.workers.engine.lora.bank import Bank
+from scaffolding.workers.engine.lora.reading import read_adapter
+from scaffolding.workers.engine.network import Network
+from scaffolding.workers.engine.paths import check_tokenizer, path_of
 from scaffolding.workers.engine.portable.runner import PortableRunner
 from scaffolding.workers.engine.runner import Runner
+from scaffolding.workers.engine.sizing import Limits, Sizing
 from scaffolding.workers.engine.text import Vocabulary
 from scaffolding.workers.engine.weights import Weights
 
@@ -40,10 +44,8 @@ class Settings:
     model: str
     revision: str | None
     dtype: torch.dtype | None
-    max_batch: int | None
-    max_context: int | None
-    cache_tokens: int | None
-    prefill_tokens: int | None
+    limits: Limits
+    adapters: Mapping[str, str]  # a folder or a hub id for each name
 
 
 @dataclass(frozen=True)
@@ -61,44 +63,48 @@ def load(settings: Settings, claim: Claim, reward_head: RewardHead | None) -> Mo
         with claim, hub.loading:
             folder = hub.fetch(name, settings.revision)
             config = hub.load_config(folder, name)
-            shape = architecture_of(config, name, generates=reward_head is None)
+            path = path_of(config, name, generates=reward_head is None)
+            sizing = Sizing(name, path.shape, settings.limits, device, settings.dtype or pick_dtype(device))
+            sizing.foresee()
             tokenizer = hub.load_tokenizer(folder, name)
+            check_tokenizer(tokenizer)
             load_head = reward_head(config, tokenizer) if reward_head else None
-            dtype = settings.dtype or pick_dtype(device)
-            weights = Weights(hub.fetch(name, settings.revision, weights=True), name, device, dtype)
-            runner_type = _runner_type(shape, device, dtype)
-            pack = checked_kernels().linear if runner_type is CompiledRunner else linear
-            decoder = Decoder(shape, weights, load_head(shape, weights) if load_head else None, pack)
-            weights.check_all_taken()
-        sizes = _sizes(settings, shape, device, dtype, claim.share())
+            runner_type = _runner_type(path.shape, device, sizing.dtype)
+            adapters = {adapter: read_adapter(source) for adapter, source in settings.adapters.items()}
+            bank = Bank(adapters, runner_type.packer(), runner_type.adapted)
+            folder = hub.fetch(name, settings.revision, weights=True)
+            if path.native:
+                network = _native(sizing, folder, bank.project, load_head)
+            else:
+                assert load_head is None
+                network = _generic(sizing, folder, bank.project)
+            bank.fill()
+        sizes = sizing.settle(claim.share())
         with hub.loading:
-            runner = runner_type(decoder, sizes)
+            runner = runner_type(network, bank, sizes)
+    except Unsupported as error:
+        advice = "use another checkpoint" if reward_head else f"use TransformersWorker, or the spec transformers:{name}"
+        raise ConfigError(f"The engine cannot run {name}, since {error.reason}: {advice}.") from error
     except torch.OutOfMemoryError as error:
         raise ConfigError(
             f"{name} does not fit on {device}: use a smaller model, max_batch or cache_tokens."
         ) from error
-    return Model(
-        runner, tokenizer, Vocabulary(tokenizer, shape.vocab, sizes.context), _eos_ids(folder, config, tokenizer)
-    )
+    vocabulary = Vocabulary(tokenizer, path.shape.vocab, sizes.context)
+    eos_ids = hub.token_ids("eos_token_id", folder, config, config.get_text_config(), tokenizer)
+    return Model(runner, tokenizer, vocabulary, frozenset(eos_ids))
 
 
-def _sizes(settings: Settings, shape: Architecture, device: torch.device, dtype: torch.dtype, memory: int) -> Sizes:
-    batch, prefill = (64, 512) if device.type != "cuda" else (1024, 4096) if memory > 16 * 2**30 else (256, 2048)
-    batch, prefill = settings.max_batch or batch, settings.prefill_tokens or prefill
-    context = min(shape.context, settings.max_context or shape.context)
-    working = (
-        batch * shape.vocab * 12  # logits, and two float32 copies under penalties
-        + batch * (context * 4 + shape.heads * shape.head_dim * 32 * dtype.itemsize)  # the table; partial attention
-        + (batch + prefill) * (6 * shape.intermediate + 24 * shape.hidden) * dtype.itemsize  # activations
-    )
-    if device.type == "cuda":
-        memory -= working
-    cache_tokens = settings.cache_tokens or min(memory // shape.kv_bytes(dtype), batch * context, 2**30)
-    if not settings.cache_tokens and cache_tokens < min(context, 256):
-        raise ConfigError(
-            f"{settings.model} leaves no room for its cache on {device}: use a smaller model or max_batch."
-        )
-    return Sizes(cache_tokens, min(context, cache_tokens), batch, prefill)
+def _native(model: Sizing, folder: Path, project: Projector, load_head: HeadLoader | None) -> Network:
+    weights = Weights(folder, model.name, model.device, model.dtype)
+    decoder = Decoder(model.shape, weights, project, load_head(model.shape, weights) if load_head else None)
+    weights.check_all_taken()
+    return decoder
+
+
+def _generic(model: Sizing, folder: Path, project: Projector) -> Network:
+    from scaffolding.workers.engine.generic.network import GenericNetwork
+
+    return GenericNetwork(model.shape, folder, model.name, model.device, model.dtype, project)
 
 
 def _runner_type(shape: Architecture, device: torch.device, dtype: torch.dtype) -> type[Runner]:
@@ -122,9 +128,3 @@ def _runner_type(shape: Architecture, device: torch.device, dtype: torch.dtype) 
         return TritonRunner
     log.warning("Running on plain torch, which is slower, since %s.", obstacle)
     return PortableRunner
-
-
-def _eos_ids(folder: Path, config: Any, tokenizer: Any) -> frozenset[int]:
-    """Chat models often end a turn with another token than the one in their config, so take all that are named."""
-    named = [hub.generation_config(folder).get("eos_token_id"), config.eos_token_id, tokenizer.eos_token_id]
-    return frozenset(token for ids in named for token in (ids if isinstance(ids, list) else [ids]) if token is not None)

@@ -4,17 +4,25 @@ A page holds one token, and we call it a slot. So sequences share exactly the to
 forking never copies a partly filled page.
 """
 
+from array import array
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from operator import eq, indexOf
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int32]
+# Not a list, whose every token is an object that copying, comparing and the garbage collector must each fetch.
+Tokens: TypeAlias = "array[int]"
 
 SCRATCH_SLOT = 0  # never handed out: padding reads and writes it
+
+
+def packed(tokens: Iterable[int] = ()) -> Tokens:
+    return array("i", tokens)
 
 
 @dataclass(eq=False, slots=True)
@@ -22,7 +30,7 @@ class Node:
     """A run of tokens in the prefix tree. A node keeps its identity and its `end` when the tree splits above it."""
 
     parent: "Node | None" = field(repr=False)
-    tokens: list[int]
+    tokens: Tokens
     slots: Ints
     end: int  # tokens from the root to the end of this node
     key: Hashable  # in its parent's `children`
@@ -53,7 +61,7 @@ class PrefixCache:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self.root = Node(None, [], np.empty(0, np.int32), 0, None)
+        self.root = Node(None, packed(), np.empty(0, np.int32), 0, None)
         self._free = np.arange(capacity, SCRATCH_SLOT, -1, dtype=np.int32)  # a stack, with low slots on top
         self._free_count = capacity
         # Least recently used first. A release goes from leaf to root, so the first of these is always a leaf.
@@ -71,16 +79,16 @@ class PrefixCache:
         self._free_count -= count
         return self._free[self._free_count : self._free_count + count][::-1].copy()
 
-    def match(self, tokens: list[int], stop: int, namespace: Hashable = None) -> Node:
+    def match(self, tokens: Tokens, stop: int, namespace: Hashable = None) -> Node:
         """Hold the longest cached prefix of `tokens[:stop]`."""
         return self._descend(self.root, tokens, stop, namespace)
 
-    def _descend(self, node: Node, tokens: list[int], stop: int, namespace: Hashable) -> Node:
+    def _descend(self, node: Node, tokens: Tokens, stop: int, namespace: Hashable) -> Node:
         """Move a hold on `node` down, as far as `tokens[:stop]` are cached."""
         while node.end < stop and (child := node.children.get(node.key_below(tokens[node.end], namespace))):
-            common = _common_length(child.tokens, tokens[node.end : min(child.end, stop)])
-            node = child if common == len(child.tokens) else self._split(child, common)
-            if node in self._idle:
+            wanted = tokens[node.end : min(child.end, stop)]
+            node = child if wanted == child.tokens else self._split(child, _common_length(child.tokens, wanted))
+            if node is child and not node.holders:  # `_split` has accounted for the part that it cuts off
                 del self._idle[node]
                 self._idle_count -= len(node.tokens)
             node.holders += 1
@@ -88,7 +96,7 @@ class PrefixCache:
                 break
         return node
 
-    def extend(self, node: Node, tokens: list[int], slots: Ints, namespace: Hashable = None) -> Node:
+    def extend(self, node: Node, tokens: Tokens, slots: Ints, namespace: Hashable = None) -> Node:
         """Hang new tokens below a node from `match`. The hold moves to the new node, and the slots to the tree."""
         key = node.key_below(tokens[0], namespace)
         assert key not in node.children
@@ -102,7 +110,7 @@ class PrefixCache:
                 self._idle[held] = None
                 self._idle_count += len(held.tokens)
 
-    def store(self, node: Node, tokens: list[int], slots: Ints, namespace: Hashable = None) -> None:
+    def store(self, node: Node, tokens: Tokens, slots: Ints, namespace: Hashable = None) -> None:
         """Release `node`, and keep for later the tokens that were computed after it into `slots`."""
         stop = node.end + len(slots)
         known = self._descend(node, tokens, stop, namespace)
@@ -157,7 +165,7 @@ class PrefixCache:
         self._free_count += len(slots)
 
 
-def _common_length(ours: list[int], theirs: list[int]) -> int:
+def _common_length(ours: Tokens, theirs: Tokens) -> int:
     """`theirs` is no longer than `ours`."""
     if theirs == ours[: len(theirs)]:
         return len(theirs)

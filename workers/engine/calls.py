@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import Literal, TypeAlias
 
 from scaffolding.prompt import ToolCall
+from scaffolding.values import encodable
 
 Dialect: TypeAlias = Literal["hermes", "llama"]
 
@@ -204,5 +205,4 @@ def _call(body: str) -> ToolCall:
     if name is None:
         name = guess[1] if (guess := _NAME.search(body)) else ""
     # A JSON escape can spell half a surrogate pair, which no later step could encode.
-    name, arguments = (text.encode(errors="backslashreplace").decode() for text in (name, arguments))
-    return ToolCall(name=name, arguments=arguments)
+    return ToolCall(name=encodable(name), arguments=encodable(arguments))

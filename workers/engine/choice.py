@@ -15,7 +15,7 @@ from scaffolding.workers.engine.step import Batch
 Upload: TypeAlias = Callable[[NDArray[Any]], Tensor]
 
 NOT_FINITE = -1  # as a sampled token: the logits held NaN or infinity
-_GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow, and would change nothing
+GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow, and would change nothing
 
 
 class Options:
@@ -27,7 +27,7 @@ class Options:
         which = np.array([distinct.setdefault(sequence.knobs, len(distinct)) for sequence in batch.sequences])
         samplings = list(distinct)
         shaping = np.array([(s.temperature, s.top_p, s.min_p) for s in samplings], np.float32)[which]
-        shaping[shaping[:, 0] < _GREEDY_BELOW, 0] = 0
+        shaping[shaping[:, 0] < GREEDY_BELOW, 0] = 0
         self.shaping = upload(shaping)  # [B, 3]: temperature, top_p, min_p
         self.seeds = upload(batch.seeds)
         self.rows = upload(batch.rows)

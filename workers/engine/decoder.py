@@ -1,93 +1,135 @@
-"""The Llama family's decoder, once for every device. Shapes: T tokens, E hidden, H and KV heads of size D."""
+"""The Llama family's decoder and its relatives, once for every device. Shapes are as in network.py."""
 
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from scaffolding.workers.engine.architecture import Architecture
-from scaffolding.workers.engine.linear import Linear, Packer, linear
+from scaffolding.workers.engine.architecture import Architecture, Mixture
+from scaffolding.workers.engine.linear import Linear, Projector, unsummed
+from scaffolding.workers.engine.network import Experts, Ops
 from scaffolding.workers.engine.weights import Weights
 
 
 @dataclass(frozen=True)
-class Layer:
-    index: int
-    attention_norm: Tensor
-    qkv: Linear
-    q_norm: Tensor | None
-    k_norm: Tensor | None
-    out: Linear
-    mlp_norm: Tensor
+class Mlp:
     gate_up: Linear
     down: Linear
 
 
-class Ops(Protocol):
-    """All that lies between the matrix products, which each runner does in its own way."""
-
-    def add_norm(self, residual: Tensor, update: Tensor | None, gain: Tensor) -> Tensor:
-        """Add `update` to `residual` in place, and return the sum's RMS norm. All are [T, E]."""
-
-    def attend(self, layer: Layer, qkv: Tensor) -> Tensor:
-        """Rotate [T, (H + 2 KV) D], write its keys and values to the cache, and attend. Returns [T, H D]."""
-
-    def swiglu(self, gate_up: Tensor) -> Tensor: ...
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: Tensor
+    qkv: Linear
+    head_norms: tuple[Tensor, ...]  # of the queries and the keys, or none
+    out: Linear
+    attention_output_norm: Tensor | None
+    mlp_norm: Tensor
+    mlp: Mlp | Experts
+    mlp_output_norm: Tensor | None
 
 
 class Decoder:
-    """A reward model brings its own head, which gives [B] log-probabilities that a step is good in place of logits."""
+    """A `Network`. A reward model brings its own head."""
+
+    capturable = True
 
     def __init__(
-        self, shape: Architecture, weights: Weights, reward_head: Linear | None = None, pack: Packer = linear
+        self, shape: Architecture, weights: Weights, project: Projector, reward_head: Linear | None = None
     ) -> None:
-        self.judges = reward_head is not None
-        self.shape = shape
-        self.pack = pack
+        self.shape, self.judges = shape, reward_head is not None
         self.embedding = weights.take("model.embed_tokens.weight", shape.vocab, shape.hidden)
-        self.layers = [_layer(shape, weights, index, pack) for index in range(shape.layers)]
-        self.final_norm = weights.take("model.norm.weight", shape.hidden)
+        self.device, self.dtype = self.embedding.device, self.embedding.dtype
+        self._embedding_scale = torch.tensor(shape.hidden**0.5).to(self.dtype).item()  # rounded, as it was trained
+        reader = _Reader(shape, weights, project)
+        self.layers = [reader.layer(f"model.layers.{index}", index) for index in range(shape.layers)]
+        self.final_norm = reader.gain("model.norm", shape.hidden)
         tied = shape.tied_head and "lm_head.weight" not in weights
-        self.head = reward_head or pack(
-            self.embedding if tied else weights.take("lm_head.weight", shape.vocab, shape.hidden), None
+        self._head = reward_head or project(
+            {"lm_head": self.embedding if tied else weights.take("lm_head.weight", shape.vocab, shape.hidden)}, None
         )
 
     def hidden_states(self, tokens: Tensor, ops: Ops) -> Tensor:
-        """[T] to [T, E]. `head` turns the rows that matter into logits."""
+        def normed(output: Tensor, gain: Tensor | None) -> Tensor:
+            return output if gain is None else ops.add_norm(output, None, gain)
+
         residual, update = F.embedding(tokens, self.embedding), None
-        for layer in self.layers:
+        if self.shape.gemma:
+            residual *= self._embedding_scale
+        for index, layer in enumerate(self.layers):
             x = ops.add_norm(residual, update, layer.attention_norm)
-            update = layer.out(ops.attend(layer, layer.qkv(x)))
-            x = ops.add_norm(residual, update, layer.mlp_norm)
-            update = layer.down(ops.swiglu(layer.gate_up(x)))
+            update = normed(layer.out(ops.attend(index, layer.qkv(x), *layer.head_norms)), layer.attention_output_norm)
+            x, mlp = ops.add_norm(residual, update, layer.mlp_norm), layer.mlp
+            update = ops.mix(mlp, x) if isinstance(mlp, Experts) else mlp.down(ops.gated(mlp.gate_up(x)))
+            update = normed(update, layer.mlp_output_norm)
         return ops.add_norm(residual, update, self.final_norm)
 
+    def head(self, hidden: Tensor) -> Tensor:
+        logits, cap = self._head(hidden), self.shape.logit_cap
+        return logits if cap is None or self.judges else logits.div_(cap).tanh_().mul_(cap)
 
-def _layer(shape: Architecture, weights: Weights, index: int, pack: Packer) -> Layer:
-    prefix = f"model.layers.{index}"
 
-    def fused(block: str, inputs: int, **outputs: int) -> Linear:
-        """Projections of one input as a single product."""
-        weight = [weights.take(f"{prefix}.{block}.{name}.weight", size, inputs) for name, size in outputs.items()]
-        if shape.biased.isdisjoint(outputs):
-            return pack(torch.cat(weight), None)
-        bias = [weights.take(f"{prefix}.{block}.{name}.bias", size) for name, size in outputs.items()]
-        return pack(torch.cat(weight), torch.cat(bias))
+@dataclass(frozen=True)
+class _Reader:
+    """Knows what checkpoints call things."""
 
-    def head_norm(name: str) -> Tensor | None:
-        return weights.take(f"{prefix}.self_attn.{name}.weight", shape.head_dim) if shape.head_norms else None
+    shape: Architecture
+    weights: Weights
+    project: Projector
 
-    q, kv = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-    return Layer(
-        index=index,
-        attention_norm=weights.take(f"{prefix}.input_layernorm.weight", shape.hidden),
-        qkv=fused("self_attn", shape.hidden, q_proj=q, k_proj=kv, v_proj=kv),
-        q_norm=head_norm("q_norm"),
-        k_norm=head_norm("k_norm"),
-        out=fused("self_attn", q, o_proj=shape.hidden),
-        mlp_norm=weights.take(f"{prefix}.post_attention_layernorm.weight", shape.hidden),
-        gate_up=fused("mlp", shape.hidden, gate_proj=shape.intermediate, up_proj=shape.intermediate),
-        down=fused("mlp", shape.intermediate, down_proj=shape.hidden),
-    )
+    def layer(self, name: str, index: int) -> Layer:
+        shape, attention = self.shape, f"{name}.self_attn"
+        q, kv = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+        head_norms = ("q_norm", "k_norm") if shape.head_norms else ()
+
+        def norm(role: str) -> Tensor:
+            return self.gain(f"{name}.{role}_layernorm", shape.hidden)
+
+        return Layer(
+            attention_norm=norm("input"),
+            qkv=self._fused(attention, shape.hidden, q_proj=q, k_proj=kv, v_proj=kv),
+            head_norms=tuple(self.gain(f"{attention}.{each}", shape.head_dim) for each in head_norms),
+            out=self._fused(attention, q, o_proj=shape.hidden),
+            attention_output_norm=norm("post_attention") if shape.gemma else None,
+            mlp_norm=norm("pre_feedforward" if shape.gemma else "post_attention"),
+            mlp=self._experts(name, shape.mixture)
+            if shape.mixture and index in shape.mixture.layers
+            else self._mlp(f"{name}.mlp"),
+            mlp_output_norm=norm("post_feedforward") if shape.gemma else None,
+        )
+
+    def gain(self, name: str, size: int) -> Tensor:
+        return self.weights.take(f"{name}.weight", size).float() + float(self.shape.gemma)
+
+    def _mlp(self, name: str) -> Mlp:
+        hidden, inner = self.shape.hidden, self.shape.intermediate
+        gate_up, down = (
+            self._fused(name, hidden, gate_proj=inner, up_proj=inner),
+            self._fused(name, inner, down_proj=hidden),
+        )
+        return Mlp(gate_up, down if self.shape.gemma else unsummed(down))
+
+    def _experts(self, layer: str, mixture: Mixture) -> Experts:
+        """Published checkpoints have a tensor for each expert, and transformers can also save them stacked."""
+        take, count, hidden, inner = self.weights.take, mixture.experts, self.shape.hidden, mixture.intermediate
+        mixtral = f"{layer}.block_sparse_moe.gate.weight" in self.weights
+        name = f"{layer}.block_sparse_moe" if mixtral else f"{layer}.mlp"
+        router = self._fused(name, hidden, gate=count)
+        if f"{name}.experts.gate_up_proj" in self.weights:
+            gate_up = take(f"{name}.experts.gate_up_proj", count, 2 * inner, hidden)
+            return Experts(router, gate_up, take(f"{name}.experts.down_proj", count, hidden, inner))
+
+        def stacked(parts: list[str], *size: int) -> Tensor:
+            tensors = [take(f"{name}.experts.{index}.{part}.weight", *size) for index in range(count) for part in parts]
+            return torch.cat(tensors).view(count, -1, size[1])
+
+        gate, up, down = ("w1", "w3", "w2") if mixtral else ("gate_proj", "up_proj", "down_proj")
+        return Experts(router, stacked([gate, up], inner, hidden), stacked([down], hidden, inner))
+
+    def _fused(self, block: str, inputs: int, **outputs: int) -> Linear:
+        take = self.weights.take
+        parts = {f"{block}.{name}": take(f"{block}.{name}.weight", size, inputs) for name, size in outputs.items()}
+        if self.shape.biased.isdisjoint(outputs):
+            return self.project(parts, None)
+        return self.project(parts, torch.cat([take(f"{block}.{name}.bias", size) for name, size in outputs.items()]))

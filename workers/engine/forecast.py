@@ -30,15 +30,16 @@ class Lengths:
 
 
 class Forecast:
-    def __init__(self, typical_length: int, running: Iterable[Sequence]) -> None:
+    def __init__(self, typical_length: int, running: Iterable[Sequence], positions: list[int]) -> None:
+        """`positions` are by row."""
         self._typical = typical_length
         self._steps: list[int] = []  # that each sequence has yet to take, at one slot a step
         self._frees: list[int] = []  # slots that it holds alone now, which its end gives back
         self._total = 0
         for sequence in running:
-            assert sequence.node is not None
-            alone = len(sequence.node.tokens) if sequence.node.holders == 1 else 0
-            self.add(sequence, sequence.position, alone + len(sequence.slots))
+            node, position = sequence.node, positions[sequence.row]
+            assert node is not None
+            self.add(sequence, position, position - node.end + (len(node.tokens) if node.holders == 1 else 0))
 
     def add(self, sequence: Sequence, position: int, alone: int) -> None:
         steps = sequence.limit - 1 - position

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 # Each torch call gives up the GIL, and a busy event loop keeps it for one switch interval. At Python's 5 ms, the dozen
 # calls of a step would take ten times as long as the step itself. Much below this, the threads lose more in switching.
 _SWITCH_SECONDS = 0.001
-# Python collects after 700 new objects, and so walks each path's token lists again and again while they are still in
+# Python collects after 700 new objects, and so walks each path's tokens again and again while they are still in
 # use. That was a quarter of a beam search's time.
 _OBJECTS_PER_COLLECTION = 100_000
 

@@ -1,7 +1,7 @@
 """Matrix products with a fixed weight."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import TypeAlias
 
@@ -11,6 +11,19 @@ from torch import Tensor
 
 Linear: TypeAlias = Callable[[Tensor], Tensor]
 Packer: TypeAlias = Callable[[Tensor, Tensor | None], Linear]  # from a weight and a bias
+# Several projections of one input as a single product, from their weights by module name, and their joined biases.
+Projector: TypeAlias = Callable[[dict[str, Tensor], Tensor | None], Linear]
+
+
+def unsummed(product: Linear) -> Linear:
+    """For a product that only ever goes to `Ops.add_norm` as its update, and so may leave it some of the adding."""
+    return getattr(product, "unsummed", product)
+
+
+def joined(weights: Iterable[Tensor]) -> Tensor:
+    """A single one is not copied, since a head may share it with the embedding."""
+    first, *others = weights
+    return torch.cat([first, *others]) if others else first
 
 
 def linear(weight: Tensor, bias: Tensor | None = None) -> Linear:

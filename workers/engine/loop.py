@@ -44,9 +44,11 @@ class Engine:
         self._requests: dict[Sequence, Request] = {}
         self._news: News = []
         self._unrecorded: Launched | None = None
-        running = self._requests.values()
-        self._streams = Rota(lambda: [each for each in running if each.stream], seconds_each=_SECONDS_PER_STREAM)
-        self._progress = Rota(lambda: running, seconds_each=_SECONDS_PER_PROGRESS, shortest_round=_PROGRESS_SECONDS)
+        self._streaming: dict[Request, None] = {}
+        self._streams = Rota(self._streaming.keys, seconds_each=_SECONDS_PER_STREAM)
+        self._progress = Rota(
+            self._requests.values, seconds_each=_SECONDS_PER_PROGRESS, shortest_round=_PROGRESS_SECONDS
+        )
         self._last_joined = 0.0
         self._arrivals: deque[Request] = deque()
         self._aborts: deque[Request] = deque()
@@ -117,6 +119,8 @@ class Engine:
             while self._arrivals:
                 request = self._arrivals.popleft()
                 self._requests[request.sequence] = request
+                if request.stream:
+                    self._streaming[request] = None
                 self.batcher.add(request.sequence)
         for request in aborts:
             if request.sequence in self._requests:
@@ -147,6 +151,7 @@ class Engine:
     def _retire(self, request: Request, last: Delta | WorkerError) -> None:
         self.batcher.remove(request.sequence)
         del self._requests[request.sequence]
+        self._streaming.pop(request, None)
         self._news.append((request, last))
 
     def _report(self) -> None:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from scaffolding.workers.engine.architecture import Architecture
+from scaffolding.workers.engine.architecture import Architecture, Rope
 from scaffolding.workers.engine.batcher import Sizes
 from scaffolding.workers.engine.cache import SCRATCH_SLOT
 from scaffolding.workers.engine.step import ON_DEVICE
@@ -23,8 +23,7 @@ class Memory:
         self.table = torch.zeros((sizes.max_batch + 1, sizes.context), dtype=torch.int32, device=device)  # of slots
         self.slot_tokens = torch.zeros(slots, dtype=torch.int32, device=device)  # for the penalties
         self.last_tokens = torch.zeros(sizes.max_batch + 1, dtype=torch.int32, device=device)  # by row
-        angles = torch.outer(torch.arange(sizes.context, device=device).float(), shape.rope_frequencies.to(device))
-        self.cos, self.sin = angles.cos() * shape.rope_gain, angles.sin() * shape.rope_gain  # [context, D / 2]
+        self.rotations = [_rotation(rope, sizes.context, device) for rope in shape.ropes]
 
     def enter(self, tokens: Tensor, rows: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
         """Note where a step's tokens go, and return them with those that were still on the device filled in."""
@@ -32,3 +31,9 @@ class Memory:
         self.table[rows, positions] = slots
         self.slot_tokens[slots] = tokens
         return tokens
+
+
+def _rotation(rope: Rope, context: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Cosines and sines, each [context, D / 2]."""
+    angles = torch.outer(torch.arange(context, device=device).float(), rope.frequencies.to(device))
+    return angles.cos() * rope.gain, angles.sin() * rope.gain

@@ -5,23 +5,41 @@ from typing import Any
 
 from scaffolding.candidate import FinishReason
 from scaffolding.tasks import Delta, GenerateTask
+from scaffolding.workers.engine.cache import packed
 from scaffolding.workers.engine.sequence import Details, Sequence
-from scaffolding.workers.engine.text import Transcript, Vocabulary
+from scaffolding.workers.engine.text import Transcript, Vocabulary, spell
 
 
 class Request:
     """Built on the caller's thread, and the engine's alone once it is submitted."""
 
+    # `accept` runs for every token, and its cost is in the objects that it must fetch from memory.
+    __slots__ = (
+        "_details",
+        "_eos_ids",
+        "_first_report",
+        "_left",
+        "_pieces",
+        "_prefix_ids",
+        "_reported",
+        "_tokens",
+        "_transcript",
+        "_watched",
+        "finish_reason",
+        "sequence",
+        "stream",
+    )
+
     def __init__(
         self, prompt: Collection[int], task: GenerateTask, vocabulary: Vocabulary, eos_ids: frozenset[int], context: int
     ) -> None:
         sampling = task.sampling
-        self._eos_ids = frozenset() if sampling.ignore_eos else eos_ids
+        self._eos_ids = () if sampling.ignore_eos else eos_ids
         hint = task.prefix_ids or ()
         # To continue a turn that has ended is to take its end back.
         kept = hint[:-1] if hint and hint[-1] in self._eos_ids else hint
         prefix, self._transcript = self._resume(task, kept, vocabulary)
-        tokens = [*prompt, *prefix]
+        tokens = packed(prompt) + packed(prefix)
         self.sequence = Sequence(
             tokens=tokens,
             limit=min(len(tokens) + sampling.max_tokens, context),
@@ -29,9 +47,12 @@ class Request:
             seed=task.seed % 2**63,
             turn_start=len(prompt),
         )
+        self._tokens, self._left = tokens, self.sequence.limit - len(tokens)  # what it may yet sample
         self.stream = task.stream
         self.finish_reason: FinishReason | None = "length" if len(tokens) >= context else None
         self._pieces = vocabulary.pieces
+        # With no stop string or tool call to look for, tokens are spelled only when they are reported.
+        self._watched = bool(sampling.stop or task.prompt.tools)
         self._details: list[Details] | None = [] if sampling.logprobs or sampling.confidence else None
         self._prefix_ids = None if prefix == hint else prefix
         self._reported = len(tokens)
@@ -49,22 +70,24 @@ class Request:
 
     def accept(self, token: int, details: Details) -> bool:
         """Take a sampled token, and say whether it was the last."""
-        tokens = self.sequence.tokens
-        tokens.append(token)
+        self._tokens.append(token)
+        self._left -= 1
         if self._details is not None:
             self._details.append(details)
         if token in self._eos_ids:
             self.finish_reason = "end"
-        elif self._transcript.push(token):
+        elif self._watched and self._transcript.push(token):
             self.finish_reason = "stop"
-        elif len(tokens) == self.sequence.limit:
+        elif not self._left:
             self.finish_reason = "length"
         return self.finish_reason is not None
 
     def report(self) -> Delta:
         """All that is new since the last report."""
         sequence = self.sequence
-        new, self._reported = sequence.tokens[self._reported :], len(sequence.tokens)
+        new, self._reported = sequence.tokens[self._reported :].tolist(), len(sequence.tokens)
+        if not self._watched:
+            self._transcript.write(spell(self._pieces, new[:-1] if self.finish_reason == "end" else new))
         prompt_tokens = cached_tokens = 0
         if self._first_report:
             # A decode feeds the last token of the input. One that never got that far counts only what it computed.

@@ -15,8 +15,11 @@ from torch import Tensor
 from scaffolding.sampling import CONFIDENCE_TOKENS
 from scaffolding.workers.engine.batcher import Sizes
 from scaffolding.workers.engine.choice import Options
-from scaffolding.workers.engine.decoder import Decoder
+from scaffolding.workers.engine.linear import Packer, linear
+from scaffolding.workers.engine.lora.bank import Bank
+from scaffolding.workers.engine.lora.product import Adapted
 from scaffolding.workers.engine.memory import Memory
+from scaffolding.workers.engine.network import Network
 from scaffolding.workers.engine.sequence import Details, Sequence
 from scaffolding.workers.engine.step import Step
 
@@ -43,24 +46,39 @@ class Launched:
         if self.done:
             self.done.synchronize()  # the step's one wait for the device
         tokens, *details = (repeat(None) if tensor is None else tensor.tolist() for tensor in self.chosen)
-        return zip(self.sequences, tokens, zip(*details, strict=False), strict=False)  # type: ignore[arg-type]
+        rest = repeat(None) if self.chosen.logprobs is None else zip(*details, strict=False)
+        return zip(self.sequences, tokens, rest, strict=False)  # type: ignore[arg-type]
 
 
 class Runner(ABC):
-    """What the portable and the Triton runner have in common. On a GPU, `launch` never waits for its own step."""
+    """What the runners have in common. On a GPU, `launch` never waits for its own step."""
 
-    def __init__(self, decoder: Decoder, sizes: Sizes) -> None:
+    adapted: type[Adapted] = Adapted  # a product that has LoRA adapters
+
+    def __init__(self, decoder: Network, adapters: Bank, sizes: Sizes) -> None:
         self.decoder = decoder
+        self.adapters = adapters
         self.shape = decoder.shape
         self.sizes = sizes
-        self.device, self.dtype = decoder.embedding.device, decoder.embedding.dtype
+        self.device, self.dtype = decoder.device, decoder.dtype
         self.memory = Memory(self.shape, sizes, self.device, self.dtype)
+        adapters.reserve(self.most_tokens, self.device)
         self.asynchronous = self.device.type == "cuda"
         self._options: Options | None = None
         # A stream of its own, so that a reward model on the same GPU does not queue behind it.
         self.stream = torch.cuda.Stream(self.device) if self.asynchronous else None
         if self.asynchronous:
             torch.cuda.synchronize(self.device)  # the weights and the memory were written on another stream
+
+    @property
+    def most_tokens(self) -> int:
+        """In one step."""
+        return self.sizes.max_batch + self.sizes.prefill_tokens
+
+    @staticmethod
+    def packer() -> Packer:
+        """How this runner would have a model's weights laid out."""
+        return linear
 
     @abstractmethod
     def forward(self, step: Step) -> tuple[Tensor, Tensor]:
@@ -82,6 +100,7 @@ class Runner(ABC):
         """A grammar needs the token of the step before. If the batch has one, `catch_up` is called to record that."""
         with torch.cuda.stream(self.stream) if self.stream else nullcontext():
             self._fill_rows(step)
+            self.adapters.choose(step, self.stage)
             hidden, positions = self.forward(step)
             chosen = self._choose(step, hidden, positions, catch_up)
             on_host = (None if each is None else each.to("cpu", non_blocking=self.asynchronous) for each in chosen)

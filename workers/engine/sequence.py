@@ -6,7 +6,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from scaffolding.sampling import Sampling
-from scaffolding.workers.engine.cache import Node
+from scaffolding.workers.engine.cache import Node, Tokens
 
 if TYPE_CHECKING:
     from scaffolding.workers.engine.grammars import Guide
@@ -38,17 +38,15 @@ _knobs_of = attrgetter(*Knobs._fields[:-1])
 class Sequence:
     """Only the engine's thread touches a sequence once it is submitted."""
 
-    tokens: list[int]  # the prompt, the turn so far, and then whatever is sampled
+    tokens: Tokens  # the prompt, the turn so far, and then whatever is sampled
     limit: int  # it ends when `tokens` is this long
     sampling: Sampling
     seed: int
     turn_start: int  # where the prompt ends, for the penalties that leave it out
     namespace: Hashable = None  # it shares cached tokens only with sequences that have the same
 
-    # While it runs, tokens[: node.end] are in the prefix tree, and those from there to `position` in `slots`.
+    # While it runs, tokens[: node.end] are in the prefix tree, and the later ones in the slots of its row.
     node: Node | None = None
-    slots: list[int] = field(default_factory=list)
-    position: int = 0  # of the next token to feed. That token may still be on the device, and not yet in `tokens`.
     row: int = -1  # in the device's slot table
 
     prefilled: int = 0  # tokens that prefill computed for it before it first ran

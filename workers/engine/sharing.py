@@ -30,7 +30,7 @@ def arrange(sequences: list[Sequence], root: Node) -> Batch:
     while stack:
         preorder.append(stack.pop())
         stack += reversed(below[preorder[-1]])
-    sizes = {node: len(residents[node]) for node in preorder}
+    sizes = {node: len(residents.get(node, ())) for node in preorder}
     for node in reversed(preorder):
         if node.parent is not None:
             sizes[node.parent] += sizes[node]
@@ -41,9 +41,9 @@ def arrange(sequences: list[Sequence], root: Node) -> Batch:
     for node in preorder:
         start, levels = covered[node] = covered[node.parent]
         length, size = node.end - start, sizes[node]
-        forks_here = residents[node] or len(below[node]) > 1  # otherwise the span runs on into the only child
+        forks_here = node in residents or len(below[node]) > 1  # otherwise the span runs on into the only child
         if forks_here and length >= MIN_LENGTH and (size - 1) * length >= MIN_SAVED and levels < MAX_LEVELS:
             shared.append(Shared(len(ordered), size, start, node.end))
             covered[node] = node.end, levels + 1
-        ordered += residents[node]
+        ordered += residents.get(node, ())
     return Batch(ordered, shared)

@@ -1,7 +1,9 @@
 """The work of one forward pass: what the batcher hands to a runner."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, compress
 from typing import NamedTuple
 
 import numpy as np
@@ -39,6 +41,17 @@ class Batch:
     sequences: list[Sequence]
     shared: list[Shared]  # parents before children
 
+    def only(self, kept: Container[Sequence]) -> "Batch":
+        """Far quicker than arranging them anew."""
+        stays = [sequence in kept for sequence in self.sequences]
+        before = [0, *accumulate(stays)]
+        shared = [
+            Shared(before[first], left, start, stop)
+            for first, size, start, stop in self.shared
+            if (left := before[first + size] - before[first]) > 1
+        ]
+        return Batch(list(compress(self.sequences, stays)), shared)
+
     @cached_property
     def rows(self) -> Ints:
         return np.array([sequence.row for sequence in self.sequences], np.int32)
@@ -46,10 +59,10 @@ class Batch:
     @cached_property
     def own_start(self) -> Ints:
         """For each sequence, the first position that it does not share."""
-        start = np.zeros(len(self.sequences), np.int32)
-        for span in self.shared:
-            start[span.first : span.first + span.size] = span.stop
-        return start
+        starts = [0] * len(self.sequences)
+        for first, size, _, stop in self.shared:
+            starts[first : first + size] = [stop] * size
+        return np.array(starts, np.int32)
 
     @cached_property
     def seeds(self) -> NDArray[np.int64]:
@@ -66,8 +79,24 @@ class Step:
 
     batch: Batch
     chunks: list[Chunk]
+    prefilling: list[Sequence]  # whose prompt each chunk is of
     tokens: Ints
     rows: Ints
     positions: Ints
     slots: Ints  # where each token's keys and values go
     new_rows: list[tuple[int, Ints]]  # table rows to fill first, each with the slots of its prefix
+
+    def spans(self, window: int | None) -> list[Shared]:
+        """All that the decodes attend to, shared spans first. Each sequence of a span sees the whole of it."""
+        batch = self.batch
+        stops = (self.positions[: len(batch.sequences)] + 1).tolist()
+        own = [Shared(index, 1, start, stops[index]) for index, start in enumerate(batch.own_start.tolist())]
+        if window is None:
+            return [*batch.shared, *own]
+        common, edges = [], []
+        for first, size, start, stop in (*batch.shared, *own):
+            starts = [max(start, each - window) for each in stops[first : first + size]]
+            edge = min(max(starts), stop)  # before this, the sequences' windows differ
+            common.append(Shared(first, size, edge, stop))
+            edges += [Shared(index, 1, at, edge) for index, at in enumerate(starts, first)]
+        return [span for span in (*common, *edges) if span.start < span.stop]

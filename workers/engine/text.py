@@ -7,33 +7,51 @@ strings match across token edges, and keeps a character that spans several token
 import codecs
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
-from typing import Any
+from operator import itemgetter
+from typing import Any, Generic, TypeVar
 
 from scaffolding.errors import ConfigError, PromptError, PromptTooLong
 from scaffolding.prompt import Message, Prompt
+from scaffolding.workers.engine.cache import Tokens, packed
 from scaffolding.workers.engine.calls import MARKERS, SPECIAL, CallReader
 from scaffolding.workers.engine.chat import ChatFormat
 from scaffolding.workers.hub import check_unicode
 
 _Utf8 = codecs.getincrementaldecoder("utf-8")
+T = TypeVar("T")
+
+
+class Remembering(Generic[T]):
+    """`encode` with a cache of the last `size` prompts, which also holds those that it refused."""
+
+    def __init__(self, encode: Callable[[Prompt], T], size: int) -> None:
+        self._encode = encode
+        self._outcome = lru_cache(maxsize=size)(self._encoded_or_refused)
+
+    def __call__(self, prompt: Prompt) -> T:
+        if isinstance(outcome := self._outcome(prompt), PromptError):
+            raise type(outcome)(*outcome.args)
+        return outcome
+
+    def _encoded_or_refused(self, prompt: Prompt) -> T | PromptError:
+        try:
+            return self._encode(prompt)
+        except PromptError as error:
+            return error.with_traceback(None)
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: Any, size: int, context: int) -> None:
-        self.pieces = _token_bytes(tokenizer, size)  # empty for special tokens, which never show in text
+    def __init__(self, tokenizer: Any, size: int, context: int, *, pieces: list[bytes] | None = None) -> None:
+        self.pieces = pieces or _token_bytes(tokenizer, size)  # empty for special tokens, which never show in text
         self.chat = ChatFormat(tokenizer)
         self._tokenizer = tokenizer
         self._context = context
         self._most_characters = context * max(map(len, tokenizer.get_vocab()))
-        self._encoded = lru_cache(maxsize=256)(self._encoded_or_refused)  # all samples of a run ask for the same one
-        self.resume = lru_cache(maxsize=64)(self._resume)  # and the branches of a search for the same turn
-
-    def encode_prompt(self, prompt: Prompt) -> tuple[int, ...]:
-        if isinstance(outcome := self._encoded(prompt), PromptError):
-            raise type(outcome)(*outcome.args)
-        return outcome
+        # All samples of a run ask for the same prompt, and get the same array, which they must not change.
+        self.encode_prompt = Remembering(self._encode_prompt, 256)
+        self.resume = lru_cache(maxsize=64)(self._resume)  # the branches of a search ask for the same turn
 
     @cached_property
     def marked(self) -> list[bytes]:
@@ -47,7 +65,7 @@ class Vocabulary:
     def spelled(self, ids: Sequence[int]) -> bytes | None:
         """With their markers. None if they are not this model's."""
         known = not ids or 0 <= min(ids) <= max(ids) < len(self.pieces)
-        return b"".join(map(self.marked.__getitem__, ids)) if known else None
+        return spell(self.marked, ids) if known else None
 
     def _tokens_of(self, message: Message) -> tuple[int, ...] | None:
         """A turn's tokens without its end, if they say just what the message does and hide no other special token."""
@@ -58,9 +76,7 @@ class Vocabulary:
         if not all(map(self.marked.__getitem__, ids)):
             return None
         if not message.tool_calls:
-            return (
-                ids if b"".join(map(self.pieces.__getitem__, ids)).decode(errors="replace") == message.content else None
-            )
+            return ids if spell(self.pieces, ids).decode(errors="replace") == message.content else None
         reader = CallReader(self.chat.dialect)
         text = (reader.push(data) + reader.flush()).decode(errors="replace")
         calls = [call.model_copy(update={"id": ""}) for call in message.tool_calls]
@@ -76,7 +92,7 @@ class Vocabulary:
             return (), b""
         if ids and not 0 <= min(ids) <= max(ids) < len(self.pieces):
             ids = ()
-        written, unfinished = whole_characters(b"".join(map(self.pieces.__getitem__, ids)))
+        written, unfinished = whole_characters(spell(self.pieces, ids))
         if written == text:
             return ids, unfinished
         decoder = _Utf8("replace")
@@ -91,13 +107,7 @@ class Vocabulary:
         rest = text[covered : covered + self._most_characters]  # with more than that, the context is full either way
         return (*ids[:kept], *self._encode_within(rest)), b""
 
-    def _encoded_or_refused(self, prompt: Prompt) -> tuple[int, ...] | PromptError:
-        try:
-            return self._encode_prompt(prompt)
-        except PromptError as error:
-            return error.with_traceback(None)
-
-    def _encode_prompt(self, prompt: Prompt) -> tuple[int, ...]:
+    def _encode_prompt(self, prompt: Prompt) -> Tokens:
         if prompt.token_ids is not None:
             ids = list(prompt.token_ids)
         elif prompt.messages is None:
@@ -120,7 +130,7 @@ class Vocabulary:
             raise self._too_long(f"{len(ids)} tokens")
         if max(ids) >= len(self.pieces):
             raise PromptError(f"The prompt has token id {max(ids)}, and the model's ids end at {len(self.pieces) - 1}.")
-        return tuple(ids)
+        return packed(ids)
 
     def _encode(self, text: str, *, whole: bool = False, raw: bool = False) -> list[int]:
         """A `whole` text gets the tokens that begin one, and only `raw` text can spell special tokens."""
@@ -153,24 +163,20 @@ class Vocabulary:
 class Transcript:
     """The text of one generation, built a token at a time."""
 
-    __slots__ = ("_data", "_pieces", "_stops", "_taken", "_unread")
+    __slots__ = ("_data", "_pieces", "_stops", "_taken")
 
     def __init__(self, pieces: list[bytes], stops: Sequence[str], unfinished: bytes = b"") -> None:
         self._pieces = pieces
         self._stops = [stop.encode() for stop in stops]
         self._data = bytearray(unfinished)
         self._taken = 0
-        self._unread: list[int] = []  # with no stop string to look for, tokens are spelled only when they are taken
 
     def push(self, token: int) -> bool:
         """Add a token, and say whether it completes a stop string. The text then ends with that string."""
-        if not self._stops:
-            self._unread.append(token)
-            return False
         return self.write(self._pieces[token])
 
     def write(self, piece: bytes) -> bool:
-        """`push` for bytes. A transcript takes either tokens or bytes, never both."""
+        """`push` for bytes."""
         data, before = self._data, len(self._data)
         data += piece
         stopped = False
@@ -182,11 +188,14 @@ class Transcript:
 
     def take(self) -> str:
         """The text since the last call. An unfinished character is held back."""
-        self._data += b"".join(map(self._pieces.__getitem__, self._unread))
-        self._unread.clear()
         text, used = codecs.utf_8_decode(self._data[self._taken :], "replace")
         self._taken += used
         return text
+
+
+def spell(pieces: list[bytes], ids: Sequence[int]) -> bytes:
+    """The table is too large for the processor's caches, and `itemgetter` lets it wait for many misses at once."""
+    return b"".join(itemgetter(*ids)(pieces) if len(ids) > 1 else [pieces[token] for token in ids])
 
 
 def whole_characters(data: bytes) -> tuple[str, bytes]:
@@ -195,21 +204,26 @@ def whole_characters(data: bytes) -> tuple[str, bytes]:
     return decoder.decode(data), decoder.getstate()[0]
 
 
-def _token_bytes(tokenizer: Any, size: int) -> list[bytes]:
+def spelling_of(tokenizer: Any) -> Callable[[str], bytes] | None:
+    """From a token to its bytes. None if those depend on the token's neighbours, as in WordPiece."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     decoder = json.loads(backend.decoder.__getstate__()) if backend and backend.decoder else {}
     stages = {stage.get("type") for stage in decoder.get("decoders", [decoder])}
     if stages == {"ByteLevel"}:
-        spell = _byte_level
-    elif stages & {"Metaspace", "Replace"} and stages <= {"Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}:
-        spell = _sentencepiece
-    else:
+        return _byte_level
+    if stages & {"Metaspace", "Replace"} and stages <= {"Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}:
+        return _sentencepiece
+    return None
+
+
+def _token_bytes(tokenizer: Any, size: int) -> list[bytes]:
+    if (bytes_of := spelling_of(tokenizer)) is None:
         raise ConfigError("The engine reads byte-level and SentencePiece tokenizers, and this model has neither.")
     pieces = [b""] * size  # checkpoints often pad their embeddings past the tokenizer's last id
     added = tokenizer.added_tokens_decoder
     for token, index in tokenizer.get_vocab().items():
         if index < size:
-            pieces[index] = spell(token) if index not in added else b"" if added[index].special else token.encode()
+            pieces[index] = bytes_of(token) if index not in added else b"" if added[index].special else token.encode()
     return pieces
 
 

@@ -12,13 +12,17 @@ import torch
 from scaffolding.concurrency import in_thread
 from scaffolding.errors import WorkerError, WorkerLost
 from scaffolding.tasks import Delta
-from scaffolding.values import check_count
 from scaffolding.worker import Emit, Worker
 from scaffolding.workers.devices import Claim, parse_device, parse_dtype
 from scaffolding.workers.engine.batcher import Batcher
 from scaffolding.workers.engine.build import Model, RewardHead, Settings, load
 from scaffolding.workers.engine.loop import Engine, News
 from scaffolding.workers.engine.request import Request
+from scaffolding.workers.engine.sizing import Limits
+
+# In one turn of the event loop. The first of a large batch then give the GPU more work while the rest wait, where
+# otherwise all would go through each stage of their controllers before any reached the next.
+_WAKES_AT_ONCE = 32
 
 
 @dataclass(slots=True)
@@ -43,16 +47,8 @@ class EngineWorker(Worker):
         cache_tokens: int | None = None,
         prefill_tokens: int | None = None,
     ) -> None:
-        sizes = {
-            "max_batch": max_batch,
-            "max_context": max_context,
-            "cache_tokens": cache_tokens,
-            "prefill_tokens": prefill_tokens,
-        }
-        for name, size in sizes.items():
-            if size is not None:
-                check_count(name, size, least=2 if name in ("max_context", "cache_tokens") else 1)
-        self._settings = Settings(model=os.fspath(model), revision=revision, dtype=parse_dtype(dtype), **sizes)
+        limits = Limits(max_batch, max_context, cache_tokens, prefill_tokens)
+        self._settings = Settings(os.fspath(model), revision, parse_dtype(dtype), limits, adapters={})
         self._device = parse_device(device)
         self._reward_head: RewardHead | None = None
         self._model: Model | None = None
@@ -126,6 +122,7 @@ class EngineWorker(Worker):
 
 
 def _hand_over(items: list[tuple[_Caller, Delta | WorkerError]]) -> None:
+    ended = []
     for caller, item in items:
         if caller.last is not None:
             continue
@@ -133,5 +130,13 @@ def _hand_over(items: list[tuple[_Caller, Delta | WorkerError]]) -> None:
             caller.emit(item)
         else:
             caller.last = item
-            if not caller.ended.done():
-                caller.ended.set_result(None)
+            ended.append(caller)
+    _wake(ended)
+
+
+def _wake(callers: list[_Caller]) -> None:
+    for caller in callers[:_WAKES_AT_ONCE]:
+        if not caller.ended.done():
+            caller.ended.set_result(None)
+    if rest := callers[_WAKES_AT_ONCE:]:
+        asyncio.get_running_loop().call_soon(_wake, rest)

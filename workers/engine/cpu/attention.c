@@ -1,4 +1,4 @@
-// Shared-prefix attention, straight from the paged cache. Shapes are as in decoder.py.
+// Shared-prefix attention, straight from the paged cache. Shapes are as in network.py.
 //
 // A tile is some consecutive tokens of a step and a range of positions that have the same slots for all of them. For
 // each key head it reads that range once, a block at a time, and leaves each query a partial result. Those are then
@@ -32,8 +32,14 @@ INLINE int32_t position_of(const Job *job, long query) {
 INLINE void read_query(vec *out, const Job *job, long query) {
     const Work *w = job->work;
     long at = ((job->tile.first + query / job->group) * (w->heads + 2 * w->kv_heads) + head_of(job, query)) * w->size;
-    float scale = 1 / sqrtf(w->size);
+    float scale = w->scale;
     for (long i = 0; i < job->width; i++) out[i] = load(job->qkv, at + i * LANES, w->size - i * LANES, w->bf16) * scale;
+}
+
+// cap tanh(scores / cap)
+INLINE vec capped(vec scores, float cap) {
+    vec small = exp_negative(choose(scores < 0, scores, -scores) * (2 / cap)), size = cap * (1 - small) / (1 + small);
+    return choose(scores < 0, -size, size);
 }
 
 // Copies the block at position `start` to [BLOCK, width] in float32, padded with zeros to a multiple of HEIGHT keys.
@@ -82,6 +88,7 @@ static void attend_few(const Job *job) {
                 UNROLL for (int h = 0; h < HEIGHT; h++) score[key + h] = sum_lanes(dots[h]);
             }
             UNROLL for (int i = 0; i < BLOCK / LANES; i++) {
+                if (job->work->cap) scores[i] = capped(scores[i], job->work->cap);
                 scores[i] = choose(lane_numbers() + i * LANES < count, scores[i], splat(-INFINITY));
                 best = larger(best, scores[i]);
             }
@@ -133,6 +140,8 @@ INLINE void attend_strip(const Job *job, Strip *strip, const float *k, const flo
         UNROLL for (int h = 0; h < HEIGHT; h++)
             UNROLL for (int s = 0; s < used; s++) scores[key + h][s] = dots[h][s];
     }
+    for (long key = 0; job->work->cap && key < count; key++)
+        UNROLL for (int s = 0; s < used; s++) scores[key][s] = capped(scores[key][s], job->work->cap);
     vec top[STRIP], sum[STRIP];
     UNROLL for (int s = 0; s < used; s++) top[s] = strip->top[s];
     for (int32_t key = 0; key < count; key++)

@@ -9,21 +9,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from scaffolding.sampling import Sampling
-from scaffolding.workers.engine.architecture import Architecture
+from scaffolding.workers.engine.architecture import Architecture, Pattern, Rope
 from scaffolding.workers.engine.batcher import Batcher, Sizes
+from scaffolding.workers.engine.cache import packed
 from scaffolding.workers.engine.cpu.compiler import Unavailable, load_library
 from scaffolding.workers.engine.cpu.kernels import DTYPES, Kernels
 from scaffolding.workers.engine.cpu.ops import CompiledOps
-from scaffolding.workers.engine.decoder import Layer
 from scaffolding.workers.engine.memory import Memory
-from scaffolding.workers.engine.portable.runner import PortableOps
+from scaffolding.workers.engine.portable.ops import PortableOps
 from scaffolding.workers.engine.portable.sampling import sample
 from scaffolding.workers.engine.sequence import Sequence
 from scaffolding.workers.engine.step import Step
 
 # No size is a whole number of vectors.
 _SHAPE = Architecture(
-    layers=1,
     hidden=50,
     intermediate=21,
     heads=6,
@@ -32,11 +31,9 @@ _SHAPE = Architecture(
     vocab=300,
     context=64,
     norm_eps=1e-5,
-    tied_head=True,
-    head_norms=True,
-    biased=frozenset(),
-    rope_frequencies=0.7 ** torch.arange(19, dtype=torch.float32),
-    rope_gain=1.0,
+    patterns=(Pattern(0.16), Pattern(0.2, window=40, cap=2.0)),
+    ropes=(Rope(0.7 ** torch.arange(19, dtype=torch.float32)),),
+    parameters=0,
 )
 _SIZES = Sizes(cache_tokens=128, context=64, max_batch=8, prefill_tokens=64)
 _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.06}
@@ -67,21 +64,21 @@ def _trials(kernels: Kernels, dtype: torch.dtype) -> Iterator[tuple[str, Tensor,
         for row, prefix in step.new_rows:
             each.table[row, : len(prefix)] = torch.from_numpy(prefix)
         each.enter(tokens, rows, positions, slots)
-    ours = CompiledOps(kernels, step, shape, memory)
+    ours = CompiledOps(kernels, step, shape, memory, positions)
     plain = PortableOps(step, shape, other, positions, slots, torch.from_numpy)
 
-    (x, update), gain = random(2, len(tokens), shape.hidden), random(shape.hidden)
+    (x, update), gain = random(2, len(tokens), shape.hidden), random(shape.hidden).float()
     yield "the norm", ours.add_norm(x.clone(), update, gain), plain.add_norm(x.clone(), update, gain)
     gate_up = random(len(tokens), 2 * shape.intermediate)
-    yield "the activation", ours.swiglu(gate_up), plain.swiglu(gate_up)
+    yield "the activation", ours.gated(gate_up), plain.gated(gate_up)
     if dtype == torch.float32:
         weight, bias = random(37, shape.hidden), random(37)
         yield "products", kernels.product(weight, bias)(x), F.linear(x, weight, bias)
 
-    q_gain, k_gain = random(2, shape.head_dim).tanh()
-    layer = Layer(0, gain, torch.clone, q_gain, k_gain, torch.clone, gain, torch.clone, torch.clone)
-    qkv = random(len(tokens), (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
-    yield "attention", ours.attend(layer, qkv.clone()), plain.attend(layer, qkv)
+    gains = random(2, shape.head_dim).float().tanh()
+    for layer in range(shape.layers):
+        qkv = random(len(tokens), (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
+        yield "attention", ours.attend(layer, qkv.clone(), *gains), plain.attend(layer, qkv, *gains)
 
     shaping = torch.tensor([[0, 1, 0], [1, 1, 0], [0.7, 0.5, 0], [2, 1, 0.3]], dtype=torch.float32)
     draws = random(4, shape.vocab), torch.zeros(4, dtype=torch.float32), shaping, np.arange(4), step.positions[:4]
@@ -92,7 +89,7 @@ def _step() -> Step:
     """A prompt's prefill, and the first decode of its samples, which share it."""
     batcher = Batcher(_SIZES)
     for last in range(_SIZES.max_batch):
-        batcher.add(Sequence([0] * 42 + [last] * 3, _SIZES.context, Sampling(), seed=0, turn_start=0))
+        batcher.add(Sequence(packed([0] * 42 + [last] * 3), _SIZES.context, Sampling(), seed=0, turn_start=0))
     step = batcher.schedule()
     assert step is not None
     return step

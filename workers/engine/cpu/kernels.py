@@ -18,7 +18,7 @@ DTYPES = (torch.float32, torch.bfloat16)
 _SIGNATURES: dict[str, list[type]] = {
     "product": [*[c_void_p] * 4, *[c_long] * 3],
     "add_norm": [*[c_void_p] * 4, c_long, c_long, c_float, c_bool],
-    "swiglu": [c_void_p, c_void_p, c_long, c_long, c_bool],
+    "gated": [c_void_p, c_void_p, c_long, c_long, c_bool, c_bool],
     "rotate_and_cache": [*[c_void_p] * 6, c_float],
     "attend": [c_void_p] * 5,
     "sample": [*[c_void_p] * 7, c_long, c_long, c_bool],

@@ -3,27 +3,24 @@
 import torch
 from torch import Tensor
 
-from scaffolding.workers.engine.architecture import Architecture
+from scaffolding.workers.engine.architecture import Architecture, Pattern
 from scaffolding.workers.engine.cpu.kernels import Kernels, address, is_bf16
 from scaffolding.workers.engine.cpu.work import Plan
-from scaffolding.workers.engine.decoder import Layer
 from scaffolding.workers.engine.memory import Memory
+from scaffolding.workers.engine.network import Experts
 from scaffolding.workers.engine.portable.attention import Prefill
+from scaffolding.workers.engine.portable.ops import mix
 from scaffolding.workers.engine.step import Step
 
 
 class CompiledOps:
-    """For one step. Python's share of a small step is felt, so all that the layers have in common is worked out here.
+    """For one step. Python's share of a small step is felt, so all that the layers have in common is done here."""
 
-    Each operation writes to one tensor of its own, so a result is good until the next call of the same operation.
-    """
-
-    def __init__(self, kernels: Kernels, step: Step, shape: Architecture, memory: Memory) -> None:
+    def __init__(self, kernels: Kernels, step: Step, shape: Architecture, memory: Memory, positions: Tensor) -> None:
+        self.positions = positions
         self._library, self._shape, self._memory = kernels.library, shape, memory
         self._tokens, self._bf16, self._threads = len(step.tokens), is_bf16(memory.keys), torch.get_num_threads()
-        # Where bfloat16 is native, torch can multiply in it, and a prefill is bound by multiplying.
-        self._prefill = Prefill(step, memory.table) if self._bf16 and step.chunks else None
-        self._plan = Plan(step, shape, memory, with_chunks=self._prefill is None)
+        self._plans = {pattern: self._plan(step, pattern) for pattern in set(shape.patterns)}
         self._caches = memory.keys.data_ptr(), memory.values.data_ptr(), memory.keys[0].nbytes
         self._normed: Tensor = memory.keys.new_empty((self._tokens, shape.hidden))
         self._attended: Tensor = memory.keys.new_empty((self._tokens, shape.heads * shape.head_dim))
@@ -35,19 +32,29 @@ class CompiledOps:
         self._library.add_norm(*tensors, self._tokens, shape.hidden, shape.norm_eps, self._bf16, self._threads)
         return self._normed
 
-    def attend(self, layer: Layer, qkv: Tensor) -> Tensor:
+    def attend(self, layer: int, qkv: Tensor, q_gain: Tensor | None = None, k_gain: Tensor | None = None) -> Tensor:
         keys, values, layer_bytes = self._caches
-        tensors = address(qkv), keys + layer.index * layer_bytes, values + layer.index * layer_bytes
-        gains, work = (address(layer.q_norm), address(layer.k_norm)), self._plan.work
+        plan, prefill = self._plans[self._shape.patterns[layer]]
+        tensors = address(qkv), keys + layer * layer_bytes, values + layer * layer_bytes
+        gains, work = (address(q_gain), address(k_gain)), plan.work
         self._library.rotate_and_cache(*tensors, *gains, work, self._shape.norm_eps, self._threads)
         self._library.attend(self._attended.data_ptr(), *tensors, work, self._threads)
-        if self._prefill:
+        if prefill:
             q = qkv.view(self._tokens, -1, self._shape.head_dim)[:, : self._shape.heads]
-            chunks = torch.cat(self._prefill(q, self._memory.keys[layer.index], self._memory.values[layer.index]))
+            chunks = torch.cat(prefill(q, self._memory.keys[layer], self._memory.values[layer]))
             self._attended[-len(chunks) :] = chunks.flatten(1)
         return self._attended
 
-    def swiglu(self, gate_up: Tensor) -> Tensor:
-        tensors = self._activated.data_ptr(), address(gate_up)
-        self._library.swiglu(*tensors, self._tokens, self._shape.intermediate, self._bf16, self._threads)
+    def gated(self, gate_up: Tensor) -> Tensor:
+        shape, tensors = self._shape, (self._activated.data_ptr(), address(gate_up))
+        self._library.gated(*tensors, self._tokens, shape.intermediate, shape.gelu, self._bf16, self._threads)
         return self._activated
+
+    def mix(self, experts: Experts, x: Tensor) -> Tensor:
+        return mix(self._shape, experts, x)
+
+    def _plan(self, step: Step, pattern: Pattern) -> tuple[Plan, Prefill | None]:
+        """Chunks go to torch where it can multiply in bfloat16, or where a window needs a mask that our tiles lack."""
+        windowed = pattern.window is not None and step.positions.max() >= pattern.window
+        prefill = Prefill(step, pattern, self._memory.table) if step.chunks and (self._bf16 or windowed) else None
+        return Plan(step, self._shape, pattern, self._memory, with_chunks=prefill is None), prefill

@@ -1,4 +1,4 @@
-// What the decoder does to each token by itself. Shapes are as in decoder.py.
+// What the decoder does to each token by itself. Shapes are as in network.py.
 #include "vector.h"
 #include "work.h"
 
@@ -6,8 +6,8 @@
 
 INLINE float inverse_rms(vec squares, long size, float eps) { return 1 / sqrtf(sum_lanes(squares) / size + eps); }
 
-// residual += update, unless that is null; out = its RMS norm times `gain`.
-void add_norm(void *out, void *residual, const void *update, const void *gain, long tokens, long size, float eps,
+// residual += update, unless that is null; out = its RMS norm times `gain`. `out` may be `update`.
+void add_norm(void *out, void *residual, const void *update, const float *gain, long tokens, long size, float eps,
               bool bf16, long threads) {
 #pragma omp parallel for num_threads(threads) if (tokens * size > WORTH_THREADS)
     for (long token = 0; token < tokens; token++) {
@@ -21,26 +21,28 @@ void add_norm(void *out, void *residual, const void *update, const void *gain, l
         float scale = inverse_rms(squares, size, eps);
         for (long i = 0; i < size; i += LANES) {
             vec x = load(residual, row + i, size - i, bf16) * scale;
-            store(out, row + i, size - i, bf16, x * load(gain, i, size - i, bf16));
+            store(out, row + i, size - i, bf16, x * load(gain, i, size - i, false));
         }
     }
 }
 
-// out [T, size] from gate_up [T, 2 size].
-void swiglu(void *out, const void *gate_up, long tokens, long size, bool bf16, long threads) {
+// out [T, size] from gate_up [T, 2 size]. Both activations are the gate times a sigmoid.
+void gated(void *out, const void *gate_up, long tokens, long size, bool gelu, bool bf16, long threads) {
 #pragma omp parallel for num_threads(threads) if (2 * tokens * size > WORTH_THREADS)
     for (long token = 0; token < tokens; token++)
         for (long i = 0; i < size; i += LANES) {
             vec gate = load(gate_up, 2 * token * size + i, size - i, bf16);
             vec up = load(gate_up, (2 * token + 1) * size + i, size - i, bf16);
-            vec small = exp_negative(choose(gate < 0, gate, -gate));  // so that neither side can overflow
+            vec x = gate;
+            if (gelu) x *= 1.59576912f + 0.07135482f * gate * gate;
+            vec small = exp_negative(choose(x < 0, x, -x));  // so that neither side can overflow
             store(out, token * size + i, size - i, bf16, gate * up * choose(gate < 0, small, splat(1)) / (1 + small));
         }
 }
 
 // One head, from qkv[from] to out[to]: its norm unless `gain` is null, and then the rotation.
-INLINE void rotate(void *out, long to, const void *qkv, long from, const void *gain, const float *cos, const float *sin,
-                   long size, float eps, bool bf16) {
+INLINE void rotate(void *out, long to, const void *qkv, long from, const float *gain, const float *cos,
+                   const float *sin, long size, float eps, bool bf16) {
     vec squares = {0};
     for (long i = 0; gain && i < size; i += LANES) {
         vec x = load(qkv, from + i, size - i, bf16);
@@ -50,8 +52,8 @@ INLINE void rotate(void *out, long to, const void *qkv, long from, const void *g
         long left = half - i;
         vec a = load(qkv, from + i, left, bf16), b = load(qkv, from + half + i, left, bf16);
         if (gain) {
-            a *= inverse_rms(squares, size, eps) * load(gain, i, left, bf16);
-            b *= inverse_rms(squares, size, eps) * load(gain, half + i, left, bf16);
+            a *= inverse_rms(squares, size, eps) * load(gain, i, left, false);
+            b *= inverse_rms(squares, size, eps) * load(gain, half + i, left, false);
         }
         vec c = load(cos, i, left, false), s = load(sin, i, left, false);
         store(out, to + i, left, bf16, a * c - b * s);
@@ -60,7 +62,7 @@ INLINE void rotate(void *out, long to, const void *qkv, long from, const void *g
 }
 
 // Rotates the queries in place, and writes the rotated keys and the values to their slots of one layer's cache.
-void rotate_and_cache(void *qkv, void *keys, void *values, const void *q_gain, const void *k_gain, const Work *work,
+void rotate_and_cache(void *qkv, void *keys, void *values, const float *q_gain, const float *k_gain, const Work *work,
                       float eps, long threads) {
     bool bf16 = work->bf16;
     long size = work->size, q_width = work->heads * size, kv_width = work->kv_heads * size, bytes = bf16 ? 2 : 4;

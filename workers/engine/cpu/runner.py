@@ -6,18 +6,24 @@ from scaffolding.workers.engine.batcher import Sizes
 from scaffolding.workers.engine.choice import Options
 from scaffolding.workers.engine.cpu.check import checked_kernels
 from scaffolding.workers.engine.cpu.ops import CompiledOps
-from scaffolding.workers.engine.decoder import Decoder, Ops
+from scaffolding.workers.engine.linear import Packer
+from scaffolding.workers.engine.lora.bank import Bank
+from scaffolding.workers.engine.network import Network, Ops
 from scaffolding.workers.engine.portable.runner import PortableRunner
 from scaffolding.workers.engine.step import Step
 
 
 class CompiledRunner(PortableRunner):
-    def __init__(self, decoder: Decoder, sizes: Sizes) -> None:
-        super().__init__(decoder, sizes)
+    def __init__(self, decoder: Network, adapters: Bank, sizes: Sizes) -> None:
+        super().__init__(decoder, adapters, sizes)
         self._kernels = checked_kernels()
 
+    @staticmethod
+    def packer() -> Packer:
+        return checked_kernels().linear
+
     def ops(self, step: Step, positions: Tensor, slots: Tensor) -> Ops:
-        return CompiledOps(self._kernels, step, self.shape, self.memory)
+        return CompiledOps(self._kernels, step, self.shape, self.memory, positions)
 
     def sample(self, logits: Tensor, floors: Tensor | None, options: Options, step: Step, positions: Tensor) -> Tensor:
         return self._kernels.sample(logits, floors, options.shaping, step.batch.seeds, step.positions)

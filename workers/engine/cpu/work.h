@@ -1,4 +1,4 @@
-// What a step's attention has in common in every layer. work.py fills it in. Shapes are as in decoder.py.
+// What a step's attention has in common in all layers of one pattern. work.py fills it in. Shapes are as in network.py.
 #pragma once
 
 #include <stdint.h>
@@ -15,4 +15,5 @@ typedef struct {
     long tile_count, tokens;
     long attending;  // the tiles are for this many of the first tokens
     long context, heads, kv_heads, size, bf16;
+    float scale, cap;  // of the scores; a cap of 0 is none
 } Work;

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from scaffolding.workers.engine.architecture import Architecture
+from scaffolding.workers.engine.architecture import Architecture, Pattern
 from scaffolding.workers.engine.cpu.kernels import address, is_bf16
 from scaffolding.workers.engine.memory import Memory
-from scaffolding.workers.engine.step import Shared, Step
+from scaffolding.workers.engine.step import Step
 
 _TILE_QUERIES = 96  # of one key head; a tile keeps them and their outputs on the stack
 _TILE_KEYS = 512  # in a decode, so that one long sequence has work for several threads
@@ -20,15 +20,20 @@ _NUMBERS = "tile_count", "tokens", "attending", "context", "heads", "kv_heads", 
 
 
 class Work(ctypes.Structure):
-    _fields_ = (*((name, ctypes.c_void_p) for name in _POINTERS), *((name, ctypes.c_long) for name in _NUMBERS))
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in _POINTERS),
+        *((name, ctypes.c_long) for name in _NUMBERS),
+        *((name, ctypes.c_float) for name in ("scale", "cap")),
+    )
 
 
 class Plan:
-    """Made once for a step. `work` points into tensors that the plan owns, so keep it while `work` is in use."""
+    """For one step and pattern. `work` points into tensors that the plan owns, so keep it while `work` is in use."""
 
-    def __init__(self, step: Step, shape: Architecture, memory: Memory, *, with_chunks: bool) -> None:
+    def __init__(self, step: Step, shape: Architecture, pattern: Pattern, memory: Memory, *, with_chunks: bool) -> None:
         tile_tokens = max(1, _TILE_QUERIES // shape.group)
-        spans = [*(_prefill_tiles(step, tile_tokens) if with_chunks else ()), *_decode_tiles(step, tile_tokens)]
+        chunks = _prefill_tiles(step, tile_tokens) if with_chunks else ()
+        spans = [*chunks, *_decode_tiles(step, pattern.window, tile_tokens)]
         attending = len(step.tokens if with_chunks else step.batch.sequences)
 
         tiles = np.array(spans, np.int32).reshape(-1, 4)
@@ -41,21 +46,19 @@ class Plan:
             torch.from_numpy(np.column_stack([tiles, part])).int(),
             memory.table,
             *(torch.from_numpy(each).int() for each in (step.rows, step.positions, step.slots, parts, bounds)),
-            memory.cos,
-            memory.sin,
+            *memory.rotations[pattern.rope],
             torch.empty((len(parts), shape.heads, shape.head_dim), dtype=torch.float32),
             torch.empty((len(parts), shape.heads), dtype=torch.float32),
         )
         sizes = len(tiles), len(step.tokens), attending, memory.table.shape[1]
         heads = shape.heads, shape.kv_heads, shape.head_dim
-        self.work = ctypes.byref(Work(*map(address, self._tensors), *sizes, *heads, is_bf16(memory.keys)))
+        scores = pattern.scale, pattern.cap or 0
+        self.work = ctypes.byref(Work(*map(address, self._tensors), *sizes, *heads, is_bf16(memory.keys), *scores))
 
 
-def _decode_tiles(step: Step, tile_tokens: int) -> Iterator[tuple[int, int, int, int]]:
+def _decode_tiles(step: Step, window: int | None, tile_tokens: int) -> Iterator[tuple[int, int, int, int]]:
     """The shared spans come first, so that the small tiles even out the threads at the end."""
-    starts, stops = step.batch.own_start.tolist(), (step.positions + 1).tolist()
-    own = (Shared(index, 1, start, stops[index]) for index, start in enumerate(starts))
-    for first, size, start, stop in (*step.batch.shared, *own):
+    for first, size, start, stop in step.spans(window):
         for token in range(first, first + size, tile_tokens):
             for key in range(start, stop, _TILE_KEYS):
                 yield token, min(tile_tokens, first + size - token), key, min(key + _TILE_KEYS, stop)

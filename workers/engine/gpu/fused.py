@@ -6,7 +6,6 @@ import triton.language as tl
 from torch import Tensor
 
 from scaffolding.workers.engine.architecture import Architecture
-from scaffolding.workers.engine.decoder import Layer
 from scaffolding.workers.engine.gpu.launch import follow, overlapped
 from scaffolding.workers.engine.memory import Memory
 
@@ -16,14 +15,17 @@ def add_norm(residual: Tensor, update: Tensor | None, gain: Tensor, eps: float) 
     out = torch.empty_like(residual)
     block = triton.next_power_of_2(width)
     warps = min(16, max(1, block // 256))
-    _add_norm[(tokens,)](residual, update, gain, out, eps, width, block, num_warps=warps, **overlapped(out.device))
+    terms = 0 if update is None else update.numel() // residual.numel()
+    _add_norm[(tokens,)](
+        residual, update, gain, out, eps, terms, width, block, num_warps=warps, **overlapped(out.device)
+    )
     return out
 
 
 @triton.jit
 def _add_norm(
     residual: tl.tensor, update: tl.tensor, gain: tl.tensor, out: tl.tensor, eps: float,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+    TERMS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     follow(EARLY)
     column = tl.arange(0, BLOCK)
@@ -31,38 +33,55 @@ def _add_norm(
     at = tl.program_id(0) * WIDTH + column
     x = tl.load(residual + at, inside, other=0.0)
     scale = tl.load(gain + column, inside).to(tl.float32)
-    if update is not None:
-        x = (x.to(tl.float32) + tl.load(update + at, inside, other=0.0).to(tl.float32)).to(x.dtype)
+    if TERMS > 0:
+        total = x.to(tl.float32)
+        for term in tl.static_range(TERMS):
+            total += tl.load(update + term * tl.num_programs(0) * WIDTH + at, inside, other=0.0).to(tl.float32)
+        x = total.to(x.dtype)
         tl.store(residual + at, x, inside)
     wide = x.to(tl.float32)
     tl.store(out + at, wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps) * scale, inside)
 
 
-def swiglu(gate_up: Tensor) -> Tensor:
+def gated(gate_up: Tensor, gelu: bool) -> Tensor:
     tokens, width = len(gate_up), gate_up.shape[1] // 2
-    out = gate_up.new_empty(tokens, width)
-    _swiglu[(tokens, triton.cdiv(width, 1024))](gate_up, out, width, 1024, **overlapped(out.device))
+    out, block = gate_up.new_empty(tokens, width), 1024 if tokens <= 64 else 2048
+    _gated[(tokens, triton.cdiv(width, block))](gate_up, out, gelu, width, block, **overlapped(out.device))
     return out
 
 
 @triton.jit
-def _swiglu(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr) -> None:
+def activation(x: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
+    """SiLU, or tanh's approximation of GELU, which is x times a sigmoid as well."""
+    return x * tl.sigmoid(x * (1.59576912 + 0.07135482 * x * x) if GELU else x)
+
+
+@triton.jit
+def _gated(
+    gate_up: tl.tensor,
+    out: tl.tensor,
+    GELU: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
     follow(EARLY)
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < WIDTH
     gate = tl.load(gate_up + token * 2 * WIDTH + column, inside).to(tl.float32)
     up = tl.load(gate_up + token * 2 * WIDTH + WIDTH + column, inside).to(tl.float32)
-    tl.store(out + token * WIDTH + column, gate * tl.sigmoid(gate) * up, inside)
+    tl.store(out + token * WIDTH + column, activation(gate, GELU) * up, inside)
 
 
 def rotate_and_cache(
-    qkv: Tensor, layer: Layer, shape: Architecture, memory: Memory, positions: Tensor, slots: Tensor
-) -> None:
+    qkv: Tensor, layer: int, q_gain: Tensor | None, k_gain: Tensor | None,
+    shape: Architecture, memory: Memory, positions: Tensor, slots: Tensor,
+) -> None:  # fmt: skip
     """Normalize and rotate queries and keys. Queries stay in `qkv`; keys and values go to their slots."""
     heads = 16  # for each program
     _rotate_and_cache[(len(qkv), triton.cdiv(shape.heads + 2 * shape.kv_heads, heads))](
-        qkv, layer.q_norm, layer.k_norm, memory.cos, memory.sin, positions, slots,
-        memory.keys[layer.index], memory.values[layer.index], shape.norm_eps,
+        qkv, q_gain, k_gain, *memory.rotations[shape.patterns[layer].rope], positions, slots,
+        memory.keys[layer], memory.values[layer], shape.norm_eps,
         shape.heads, shape.kv_heads, shape.head_dim, heads, **overlapped(qkv.device),
     )  # fmt: skip
 

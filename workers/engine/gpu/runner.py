@@ -9,12 +9,17 @@ from torch import Tensor
 
 from scaffolding.sampling import Sampling
 from scaffolding.workers.engine.batcher import Batcher, Sizes
-from scaffolding.workers.engine.cache import SCRATCH_SLOT, Ints
+from scaffolding.workers.engine.cache import SCRATCH_SLOT, Ints, packed
 from scaffolding.workers.engine.choice import Options
-from scaffolding.workers.engine.decoder import Decoder, Layer
 from scaffolding.workers.engine.gpu import fused, sampling
 from scaffolding.workers.engine.gpu.attention import Attention, Work
+from scaffolding.workers.engine.gpu.linear import Product
+from scaffolding.workers.engine.gpu.lora import FusedAdapted
+from scaffolding.workers.engine.gpu.ops import TritonOps
 from scaffolding.workers.engine.gpu.tiles import FIELDS, MAX_PARTS, DecodePlan, plan_decode, plan_prefill
+from scaffolding.workers.engine.linear import Packer
+from scaffolding.workers.engine.lora.bank import Bank
+from scaffolding.workers.engine.network import Network
 from scaffolding.workers.engine.runner import Runner
 from scaffolding.workers.engine.sequence import Sequence
 from scaffolding.workers.engine.step import Step
@@ -25,10 +30,12 @@ _REPLAN_STEPS = 128  # a batch's own tokens grow, and in time are worth cutting 
 class TritonRunner(Runner):
     """Steps are padded to a few sizes, each with a graph. Prefill chunks ride in the same graph as the decodes."""
 
-    def __init__(self, decoder: Decoder, sizes: Sizes) -> None:
-        super().__init__(decoder, sizes)
+    adapted = FusedAdapted
+
+    def __init__(self, decoder: Network, adapters: Bank, sizes: Sizes) -> None:
+        super().__init__(decoder, adapters, sizes)
         self._attention = Attention(self.shape, self.memory, sizes.max_batch)
-        self._padded_sizes = _padded_sizes(sizes.max_batch + sizes.prefill_tokens)
+        self._padded_sizes = _padded_sizes(self.most_tokens)
         most_tiles = (sizes.max_batch * MAX_PARTS + sizes.prefill_tokens) * len(self._attention.tiling.cut(0, 1))
         # Every graph reads its inputs from the start of this one buffer.
         length = _tiles_offset(self._padded_sizes[-1]) + most_tiles * FIELDS
@@ -39,8 +46,17 @@ class TritonRunner(Runner):
         self.graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}  # with the hidden states that each writes
         if self.asynchronous:
             torch.cuda.synchronize(self.device)
-            self._capture()
+            if decoder.capturable:
+                self._capture()
             self._warm_up()
+
+    @property
+    def most_tokens(self) -> int:
+        return _padded_sizes(super().most_tokens)[-1]
+
+    @staticmethod
+    def packer() -> Packer:
+        return Product
 
     def forward(self, step: Step) -> tuple[Tensor, Tensor]:
         size = self._padded_sizes[bisect.bisect_left(self._padded_sizes, len(step.tokens))]
@@ -71,8 +87,8 @@ class TritonRunner(Runner):
             zip(distinct, accumulate(map(len, distinct.values()), initial=3 * len(step.new_rows)), strict=False)
         )
         header = [field for row, slots in step.new_rows for field in (row, starts[id(slots)], len(slots))]
-        packed = np.concatenate([np.array(header, np.int32), *distinct.values()])
-        fused.fill_rows(self.memory.table, self.upload(packed), len(step.new_rows))
+        joined = np.concatenate([np.array(header, np.int32), *distinct.values()])
+        fused.fill_rows(self.memory.table, self.upload(joined), len(step.new_rows))
 
     def _decode_plan(self, step: Step) -> DecodePlan:
         self._plan_age += 1
@@ -88,19 +104,19 @@ class TritonRunner(Runner):
     def _write(self, size: int, tiles: Ints, *columns: Ints) -> None:
         """Upload the fields of `Work`, in its order. Padding attends to nothing and writes to scratch."""
         offset = _tiles_offset(size)
-        packed = np.empty(offset + tiles.size, np.int32)
-        table = packed[: 6 * size].reshape(6, size)
+        joined = np.empty(offset + tiles.size, np.int32)
+        table = joined[: 6 * size].reshape(6, size)
         table[:] = [[0], [self.memory.scratch_row], [0], [SCRATCH_SLOT], [-1], [0]]
         for line, column in zip(table, columns, strict=False):
             line[: len(column)] = column
-        packed[6 * size : offset] = len(tiles)
-        packed[offset:] = tiles.reshape(-1)
-        self._inputs[: len(packed)].copy_(self.stage(packed), non_blocking=True)
+        joined[6 * size : offset] = len(tiles)
+        joined[offset:] = tiles.reshape(-1)
+        self._inputs[: len(joined)].copy_(self.stage(joined), non_blocking=True)
 
     def _run(self, size: int) -> Tensor:
         work = self._work[size]
         tokens = self.memory.enter(work.tokens, work.rows, work.positions, work.slots)
-        return self.decoder.hidden_states(tokens, _Ops(self, self._attention, work))
+        return self.decoder.hidden_states(tokens, TritonOps(self.shape, self.memory, self._attention, work))
 
     @torch.inference_mode()
     def _capture(self) -> None:
@@ -121,7 +137,7 @@ class TritonRunner(Runner):
         sizes = self.sizes
         batcher = Batcher(sizes)
         for _ in range(sizes.max_batch):
-            batcher.add(Sequence([0], 2, Sampling(top_p=0.9, logprobs=True), seed=0, turn_start=0))
+            batcher.add(Sequence(packed([0]), 2, Sampling(top_p=0.9, logprobs=True), seed=0, turn_start=0))
         step = batcher.schedule()
         assert step is not None
         self.launch(step).results()
@@ -130,21 +146,6 @@ class TritonRunner(Runner):
                 logits = torch.zeros((1, self.shape.vocab), dtype=dtype, device=self.device)
                 rows = torch.zeros(1, dtype=torch.int64, device=self.device)
                 self.forbid(logits, rows, torch.zeros((1, self.shape.vocab), dtype=torch.uint8))
-
-
-class _Ops:
-    def __init__(self, runner: Runner, attention: Attention, work: Work) -> None:
-        self._shape, self._memory, self._attention, self._work = runner.shape, runner.memory, attention, work
-
-    def add_norm(self, residual: Tensor, update: Tensor | None, gain: Tensor) -> Tensor:
-        return fused.add_norm(residual, update, gain, self._shape.norm_eps)
-
-    def attend(self, layer: Layer, qkv: Tensor) -> Tensor:
-        fused.rotate_and_cache(qkv, layer, self._shape, self._memory, self._work.positions, self._work.slots)
-        return self._attention(qkv, layer.index, self._work)
-
-    def swiglu(self, gate_up: Tensor) -> Tensor:
-        return fused.swiglu(gate_up)
 
 
 def _padded_sizes(most: int) -> list[int]:

@@ -1,7 +1,7 @@
 """Sampling without a sort, by the method of `portable/sampling.py`: one program for each sequence.
 
 A program keeps the weight of each block of the vocabulary. A draw picks a block and then a token in it, so it reads
-one block, and only the check against the nucleus needs another pass.
+one block. The check against the nucleus reads on only until the answer is sure, which for a likely token is at once.
 """
 
 import torch
@@ -13,7 +13,7 @@ from scaffolding.workers.engine.choice import NOT_FINITE
 
 _NOT_FINITE = tl.constexpr(NOT_FINITE)
 _NOTHING = tl.constexpr(float("-inf"))
-_BLOCK = 8192
+_BLOCK = 16384
 
 
 def sample(logits: Tensor, floors: Tensor | None, shaping: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
@@ -40,7 +40,7 @@ def _blocks(logits: Tensor) -> dict[str, int]:
         "V": vocab,
         "BLOCK": block,
         "BLOCKS": max(2, triton.next_power_of_2(triton.cdiv(vocab, block))),
-        "num_warps": 8,
+        "num_warps": 16 if block == _BLOCK else 8,
     }
 
 
@@ -57,8 +57,9 @@ def _survey(
     """In one pass: the highest logit, the first block that has it, and each block's weight where that logit has 1."""
     tops = tl.full([BLOCKS], _NOTHING, tl.float32)
     masses = tl.zeros([BLOCKS], tl.float32)
+    ahead = _read(logits, 0, V, BLOCK)
     for block in range(tl.cdiv(V, BLOCK)):
-        x = _read(logits, block, V, BLOCK)
+        x, ahead = ahead, _read(logits, block + 1, V, BLOCK)  # so that it arrives during the reductions
         top = tl.maximum(tl.max(x), -1e30)  # finite, also for a block that is all minus infinity
         mass = tl.sum(tl.where(x < floor, 0.0, tl.exp((x - top) * scale)))
         here = tl.arange(0, BLOCKS) == block
@@ -106,14 +107,16 @@ def _sample(
                 weights = tl.where((x > pivot) & (x >= floor), tl.exp((x - top) * scale), 0.0)
                 token = block * BLOCK + _draw(weights, tl.rand(seed, counter + 1), BLOCK)
                 pivot = tl.load(logits + token).to(tl.float32)
-                rejected = tl.exp((pivot - top) * scale) < min_p
-                if rejected | (top_p < 1):
-                    for other in range(tl.cdiv(V, BLOCK)):
-                        x = _read(logits, other, V, BLOCK)
-                        mass = tl.sum(tl.where(x > pivot, tl.exp((x - top) * scale), 0.0))
-                        masses = tl.where(tl.arange(0, BLOCKS) == other, mass, masses)
-                    outside = (top_p < 1) & (tl.sum(masses) >= top_p * total)
-                    rejected = (rejected | outside) & (pivot < top)
+                unlikely, left = tl.exp((pivot - top) * scale) < min_p, (V + BLOCK - 1) // BLOCK
+                # Block by block, `masses` falls to the weight above the pivot, so its sum is a bound all along.
+                rejected = (unlikely | (top_p < 1)) & (pivot < top)
+                while rejected & (left > 0):
+                    following = (block + 1) % tl.cdiv(V, BLOCK)
+                    ahead = _read(logits, following, V, BLOCK)
+                    mass = tl.sum(tl.where(x > pivot, tl.exp((x - top) * scale), 0.0))
+                    masses = tl.where(tl.arange(0, BLOCKS) == block, mass, masses)
+                    rejected = unlikely | (tl.sum(masses) >= top_p * total)
+                    x, block, left = ahead, following, left - 1
                 counter += 2
     tl.store(out + row, token)
 

@@ -5,9 +5,11 @@ one range of positions. Its fields are: first query, number of queries, start, s
 """
 
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from scaffolding.workers.engine.cache import Ints
 from scaffolding.workers.engine.sharing import MAX_LEVELS
@@ -25,10 +27,14 @@ class Tiling(NamedTuple):
     queries: int  # in a tile, at most
     wave: int  # tiles that the GPU runs at once
 
-    def cut(self, first: int, size: int) -> list[tuple[int, int]]:
-        """`size` tokens from `first`, as runs of queries."""
-        start, stop = first * self.group, (first + size) * self.group
-        return [(at, min(self.queries, stop - at)) for at in range(start, stop, self.queries)]
+    def cut(self, first: ArrayLike, size: ArrayLike) -> Ints:
+        """Cut ranges of `size` tokens from `first` into runs of queries. [runs, 3]: range, first query, queries."""
+        starts, lengths = (np.array(each, np.int32, ndmin=1) * self.group for each in (first, size))
+        runs = -(-lengths // self.queries)
+        which = np.arange(len(runs)).repeat(runs)
+        offsets = (np.arange(len(which)) - (runs.cumsum() - runs)[which]) * self.queries
+        counts = np.minimum(self.queries, lengths[which] - offsets)
+        return np.stack([which, starts[which] + offsets, counts], axis=1, dtype=np.int32)
 
 
 @dataclass(frozen=True)
@@ -50,36 +56,38 @@ def plan_decode(batch: Batch, positions: Ints, tiling: Tiling) -> DecodePlan:
     spans = [*batch.shared, *(Shared(index, 1, int(own_start[index]), int(positions[index])) for index in outliers)]
     own_start[outliers] = positions[outliers]
 
-    runs = [tiling.cut(span.first, span.size) for span in spans]
-    work = sum(len(queries) * (span.stop - span.start) for span, queries in zip(spans, runs, strict=True))
+    if not spans:
+        return DecodePlan(batch, np.empty((0, FIELDS), np.int32), own_start, np.zeros(len(positions), np.int32))
+    work = sum([_ceil(size * tiling.group, tiling.queries) * (stop - start) for _, size, start, stop in spans])
     shortest = max(_MIN_PIECE, work // tiling.wave)
-    parts, levels, tiles = [0] * len(positions), [0] * len(positions), []
-    for (first, size, start, stop), queries in zip(spans, runs, strict=True):
+    parts, levels = [0] * len(positions), [0] * len(positions)
+    cuts: list[int] = []  # five numbers for each piece: a tile's fields, but in tokens where that has queries
+    for first, size, start, stop in spans:
         part, level = parts[first], levels[first]  # the same for the whole span, since spans nest
         allowed = MAX_PARTS - part - (MAX_LEVELS - level)  # each level below may need one
-        pieces = max(1, min((stop - start + _GRAIN // 2) // shortest, allowed))
-        length = _ceil(_ceil(stop - start, pieces), _GRAIN) * _GRAIN
+        pieces = min((stop - start + _GRAIN // 2) // shortest, allowed)
+        length = _ceil(stop - start, pieces * _GRAIN) * _GRAIN if pieces > 1 else stop - start
         for at in range(start, stop, length):
-            tiles += [(*run, at, min(at + length, stop), part) for run in queries]
+            cuts += first, size, at, min(at + length, stop), part
             part += 1
         parts[first : first + size], levels[first : first + size] = [part] * size, [level + 1] * size
+    table = np.array(cuts, np.int32).reshape(-1, FIELDS)
+    runs = tiling.cut(table[:, 0], table[:, 1])
+    tiles = table[runs[:, 0]]
+    tiles[:, :2] = runs[:, 1:]
     return DecodePlan(batch, _longest_first(tiles), own_start, np.array(parts, np.int32))
 
 
 def plan_prefill(step: Step, tiling: Tiling) -> Ints:
-    tiles = []
-    for first, size in step.chunks:
-        offset = int(step.positions[first]) - first
-        tiles += [
-            (at, count, 0, offset + _ceil(at + count, tiling.group), WHOLE) for at, count in tiling.cut(first, size)
-        ]
-    return _longest_first(tiles)
+    chunks = np.fromiter(chain(*step.chunks), np.int32).reshape(-1, 2)
+    _, firsts, counts = tiling.cut(chunks[:, 0], chunks[:, 1]).T
+    stops = step.positions[(firsts + counts - 1) // tiling.group] + 1
+    return _longest_first(np.stack([firsts, counts, np.zeros_like(stops), stops, np.full_like(stops, WHOLE)], axis=1))
 
 
-def _longest_first(tiles: list[tuple[int, int, int, int, int]]) -> Ints:
+def _longest_first(tiles: Ints) -> Ints:
     """So that the last to start are quick."""
-    array = np.array(tiles, np.int32).reshape(-1, FIELDS)
-    return array[np.argsort(array[:, 2] - array[:, 3], kind="stable")]
+    return tiles[np.argsort(tiles[:, 2] - tiles[:, 3], kind="stable")]
 
 
 def _ceil(a: int, b: int) -> int:

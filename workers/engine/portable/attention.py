@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from scaffolding.workers.engine.architecture import Architecture
+from scaffolding.workers.engine.architecture import Architecture, Pattern
 from scaffolding.workers.engine.cache import SCRATCH_SLOT
 from scaffolding.workers.engine.choice import Upload
 from scaffolding.workers.engine.step import Shared, Step
@@ -34,43 +34,53 @@ class _Stack:
 class Prefill:
     """The attention of a step's chunks."""
 
-    def __init__(self, step: Step, table: Tensor) -> None:
+    def __init__(self, step: Step, pattern: Pattern, table: Tensor) -> None:
+        self._pattern = pattern
         self._chunks: list[tuple[slice, Tensor, Tensor | None]] = []  # queries, slots, and a mask unless it is causal
         for first, length in step.chunks:
-            start = int(step.positions[first])
-            visible = (
-                torch.ones(length, start + length, dtype=torch.bool, device=table.device).tril_(start)
-                if start
-                else None
-            )
-            self._chunks.append((slice(first, first + length), table[int(step.rows[first]), : start + length], visible))
+            stop = int(step.positions[first]) + length
+            window = min(pattern.window or stop, stop)
+            slots = table[int(step.rows[first]), max(0, stop - length - window + 1) : stop]
+            earlier, visible = len(slots) - length, None
+            if earlier or window < length or pattern.cap:
+                visible = torch.ones(length, len(slots), dtype=torch.bool, device=table.device)
+                visible.tril_(earlier).triu_(earlier - window + 1)
+            self._chunks.append((slice(first, first + length), slots, visible))
 
     def __call__(self, q: Tensor, keys: Tensor, values: Tensor) -> list[Tensor]:
         """From the whole step's queries, each chunk's output."""
         outputs = []
         for queries, slots, visible in self._chunks:
             qs, ks, vs = (x.transpose(0, 1)[None] for x in (q[queries], keys[slots], values[slots]))
-            out = F.scaled_dot_product_attention(qs, ks, vs, visible, is_causal=visible is None, enable_gqa=True)
-            outputs.append(out[0].transpose(0, 1))
+            if self._pattern.cap and visible is not None:  # torch's attention has no cap
+                grouped, mask = qs[0].unflatten(0, (keys.shape[1], -1)), torch.where(visible, 0.0, -torch.inf)
+                out = _attend(grouped, ks.transpose(0, 1), vs.transpose(0, 1), mask, self._pattern)[0].to(q.dtype)
+            else:
+                out = F.scaled_dot_product_attention(
+                    qs, ks, vs, visible, is_causal=visible is None, scale=self._pattern.scale, enable_gqa=True
+                )
+            outputs.append(out.flatten(0, 1).transpose(0, 1))
         return outputs
 
 
 class Attention:
-    """Planned once for a step, and applied in every layer."""
+    """Planned once for a step, and applied in every layer that has this pattern."""
 
-    def __init__(self, step: Step, shape: Architecture, table: Tensor, dtype: torch.dtype, upload: Upload) -> None:
-        self._shape, self._dtype = shape, dtype
+    def __init__(
+        self, step: Step, shape: Architecture, pattern: Pattern, table: Tensor, dtype: torch.dtype, upload: Upload
+    ) -> None:
+        self._shape, self._pattern, self._dtype = shape, pattern, dtype
         self._size = size = len(step.batch.sequences)
-        starts, stops = step.batch.own_start.tolist(), (step.positions[:size] + 1).tolist()
         alike: defaultdict[tuple[int, int], list[Shared]] = defaultdict(list)
-        for span in [*step.batch.shared, *(Shared(index, 1, starts[index], stops[index]) for index in range(size))]:
+        for span in step.spans(pattern.window):
             # Within a factor of two, so that padding at most doubles the work. Short spans are cheap either way.
             alike[span.size.bit_length(), max(span.stop - span.start, 32).bit_length()].append(span)
         self._stacks = [self._stack(spans, step, table, upload) for spans in alike.values()]
         if size:
             self._parts = self._find_parts(upload)
-        self._attend = _attend_fused if table.device.type == "cpu" and _fused_works(dtype) else _attend
-        self._prefill = Prefill(step, table)
+        fused = table.device.type == "cpu" and not pattern.cap and _fused_works(dtype)
+        self._attend = _attend_fused if fused else _attend
+        self._prefill = Prefill(step, pattern, table)
 
     def __call__(self, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """[T, H, D] against one layer's cache, [slots, KV, D]."""
@@ -86,7 +96,7 @@ class Attention:
             torch.index_select(values, 0, stack.slots, out=v)
             k, v = (each.view(spans, -1, kv_heads, size).transpose(1, 2) for each in (k, v))
             queries = flat.index_select(0, stack.queries).view(spans, kv_heads, -1, size)
-            partial, log_sum = self._attend(queries, k, v, stack.mask)
+            partial, log_sum = self._attend(queries, k, v, stack.mask, self._pattern)
             partials.append(partial.reshape(-1, size))
             sums.append(log_sum.reshape(-1))
         parts, absent = self._parts
@@ -121,15 +131,19 @@ class Attention:
         return _Stack(upload(queries.reshape(-1)), targets.reshape(-1), slots.view(-1), (k, v), mask)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, pattern: Pattern) -> tuple[Tensor, Tensor]:
     """The output and the log-sum-exp of the scores."""
-    scores = (q.float() @ k.float().mT) * q.shape[-1] ** -0.5 + mask
+    scores = (q.float() @ k.float().mT) * pattern.scale
+    if pattern.cap:
+        scores = (scores / pattern.cap).tanh() * pattern.cap
+    scores += mask
     return scores.softmax(-1) @ v.float(), scores.logsumexp(-1)
 
 
-def _attend_fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+def _attend_fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, pattern: Pattern) -> tuple[Tensor, Tensor]:
     """The same in one call, by the private operator behind `scaled_dot_product_attention` on a CPU."""
-    out, log_sum = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(q, k, v, attn_mask=mask)
+    attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+    out, log_sum = attend(q, k, v, attn_mask=mask, scale=pattern.scale)
     return out, log_sum
 
 
@@ -138,7 +152,7 @@ def _fused_works(dtype: torch.dtype) -> bool:
     x = torch.arange(128.0).sin().view(2, 1, 4, 16).to(dtype)
     mask = torch.tensor([0, 0, 0, -torch.inf]).expand(2, 1, 1, 4)
     try:
-        pairs = zip(_attend_fused(x, x, x, mask), _attend(x, x, x, mask), strict=True)
+        pairs = zip(_attend_fused(x, x, x, mask, Pattern(0.3)), _attend(x, x, x, mask, Pattern(0.3)), strict=True)
         return all(torch.allclose(ours.float(), exact, atol=0.02) for ours, exact in pairs)
     except (AttributeError, RuntimeError, TypeError, ValueError):
         return False

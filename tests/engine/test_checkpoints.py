@@ -1,0 +1,181 @@
+"""Checkpoints as people publish them, on each way to run one: they give transformers' tokens, or are refused."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, BertTokenizer
+
+from scaffolding import ConfigError, WorkerError
+from scaffolding.workers import ClassifierWorker, TorchWorker, TransformersWorker, connect
+from scaffolding.workers.engine.decoder import Decoder
+from scaffolding.workers.engine.generic import survey
+
+from support.models import VOCAB, assert_matches, complete, random_ids, save_random, small_config
+
+PROMPT = random_ids(40, 1)
+SIZES = {"vocab_size": VOCAB, "hidden_size": 64, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 16}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256, "torch_dtype": "float32"}
+GEMMA = {"cache_implementation": "hybrid", "hidden_activation": "gelu_pytorch_tanh", "query_pre_attn_scalar": 24}
+MISTRAL = {"architectures": ["MistralForCausalLM"], "model_type": "mistral", "sliding_window": 8, "rope_theta": 1e8}
+ALTERNATING = ["full_attention", "sliding_attention"]
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+# The fields as transformers 4 wrote them, at small sizes.
+PUBLISHED = {
+    "gemma-2": GEMMA
+    | {"architectures": ["Gemma2ForCausalLM"], "model_type": "gemma2", "hidden_act": "gelu_pytorch_tanh"}
+    | {"sliding_window": 8, "sliding_window_size": 8, "rope_theta": 1e4, "eos_token_id": [1, 107]}
+    | {"attn_logit_softcapping": 5.0, "final_logit_softcapping": 3.0},
+    "gemma-3": GEMMA
+    | {"architectures": ["Gemma3ForCausalLM"], "model_type": "gemma3_text", "final_logit_softcapping": None}
+    | {"sliding_window": 8, "sliding_window_pattern": 2, "rope_theta": 1000000, "rope_local_base_freq": 100}
+    | {"rope_scaling": {"factor": 8.0, "rope_type": "linear"}, "attn_logit_softcapping": None},
+    "mistral": MISTRAL,
+    "ministral": MISTRAL | {"layer_types": ALTERNATING},
+    "mistral-all-full": MISTRAL | {"layer_types": ["full_attention"] * 2},
+    "mixtral": {"architectures": ["MixtralForCausalLM"], "model_type": "mixtral", "sliding_window": None}
+    | {"num_local_experts": 4, "num_experts_per_tok": 2, "output_router_logits": False, "rope_theta": 1e6},
+    "qwen3-a3b": {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "rope_scaling": None}
+    | {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 24, "norm_topk_prob": True}
+    | {"decoder_sparse_step": 1, "mlp_only_layers": [], "rope_theta": 1e6}
+    | {"use_sliding_window": False, "sliding_window": None, "max_window_layers": 2},
+}
+WAYS = [("llama", TorchWorker), ("olmo2", TorchWorker), ("llama", TransformersWorker)]  # the second is not our decoder
+
+
+def save_published(folder, fields):
+    text = json.dumps(SIZES | fields)
+    (folder / "config.json").write_text(text)
+    model = save_random(folder, AutoConfig.from_pretrained(folder))
+    (folder / "config.json").write_text(text)
+    return model
+
+
+def edit_weights(folder, change):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    (folder / "model.safetensors").unlink()
+    save_file(tensors | change(tensors), folder / "model.safetensors", {"format": "pt"})
+
+
+async def assert_runs_as(model, worker):
+    assert_matches(model, PROMPT, (await complete(worker, [PROMPT])).candidates[0])
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+async def test_a_config_in_its_published_spelling(name, make_worker, tmp_path):
+    model = save_published(tmp_path, PUBLISHED[name])
+    async with make_worker(tmp_path) as worker:
+        assert isinstance(worker._engine.runner.decoder, Decoder)
+        await assert_runs_as(model, worker)
+
+
+async def test_a_mistral_with_some_full_layers_on_transformers(tmp_path):
+    model = save_published(tmp_path, PUBLISHED["ministral"])
+    await assert_runs_as(model, TransformersWorker(tmp_path, dtype="float32"))
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_layer_types_that_the_familys_code_would_ignore(family, tmp_path):
+    small_config(family, sliding_window=8, layer_types=ALTERNATING).save_pretrained(tmp_path)
+    with pytest.raises(ConfigError, match="layer_types"):
+        connect(str(tmp_path))
+
+
+@pytest.mark.parametrize(("family", "worker"), [*WAYS, ("llama", ClassifierWorker)])
+async def test_integer_weights_without_a_quantization_config(family, worker, tmp_path):
+    name = "model.layers.1.mlp.up_proj.weight"
+    kind = AutoModelForSequenceClassification if worker is ClassifierWorker else AutoModelForCausalLM
+    save_random(tmp_path, small_config(family, num_labels=1), kind)
+    edit_weights(tmp_path, lambda tensors: {name: (tensors[name] * 127).to(torch.int8)})
+    with pytest.raises(ConfigError, match=f"{name} as int8.*quantization_config"):
+        await worker(tmp_path, dtype="float32").start()
+
+
+@pytest.mark.parametrize(("family", "worker"), WAYS)
+async def test_scaled_fp8_weights_without_a_quantization_config(family, worker, tmp_path):
+    name = "model.layers.1.mlp.up_proj.weight"
+    save_random(tmp_path, small_config(family))
+    scale = {f"{name}_scale": torch.tensor(0.01)}
+    edit_weights(tmp_path, lambda tensors: {name: (tensors[name] * 100).to(torch.float8_e4m3fn)} | scale)
+    with pytest.raises(ConfigError, match="weight_scale"):
+        await worker(tmp_path, dtype="float32").start()
+
+
+@pytest.mark.parametrize(("family", "worker"), WAYS[1:])
+async def test_a_class_of_the_checkpoints_own_is_not_swapped_for_its_familys(family, worker, tmp_path):
+    save_random(tmp_path, config := small_config(family))
+    config.update({"architectures": ["LoopedForCausalLM"], "auto_map": {"AutoModelForCausalLM": "a.LoopedForCausalLM"}})
+    config.save_pretrained(tmp_path)
+    with pytest.raises(ConfigError, match="LoopedForCausalLM, which needs the checkpoint's own code"):
+        await worker(tmp_path, dtype="float32").start()
+
+
+async def test_a_class_that_transformers_has_since_taken_in(tmp_path):
+    config = AutoConfig.for_model("mpt", d_model=32, n_heads=2, n_layers=1, vocab_size=VOCAB)
+    model = save_random(tmp_path, config)
+    config.update({"architectures": ["MPTForCausalLM"], "auto_map": {"AutoConfig": "a.MPTConfig"}})
+    config.save_pretrained(tmp_path)
+    await assert_runs_as(model, TransformersWorker(tmp_path, dtype="float32"))
+
+
+@pytest.mark.parametrize(
+    ("family", "attention", "sizes"),
+    [
+        ("gpt_neo", "attn.attention", {"num_layers": 1, "num_heads": 2, "attention_types": [[["global"], 1]]}),
+        ("gptj", "attn", {"n_layer": 1, "n_head": 2, "rotary_dim": 8}),
+    ],
+)
+async def test_the_masks_that_old_checkpoints_saved(family, attention, sizes, tmp_path):
+    model = save_random(tmp_path, AutoConfig.for_model(family, vocab_size=VOCAB, hidden_size=32, **sizes))
+    masks = {"bias": torch.ones(1, 1, 2048, 2048, dtype=torch.uint8).tril(), "masked_bias": torch.tensor(-1e9)}
+    edit_weights(tmp_path, lambda _: {f"transformer.h.0.{attention}.{name}": each for name, each in masks.items()})
+    await assert_runs_as(model, connect(str(tmp_path), dtype="float32"))
+
+
+@pytest.mark.parametrize("name", ["gemma-2", "gemma-3"])
+async def test_a_gemma_that_overflows_float16_fails_and_says_what_to_use(name, make_worker, tmp_path):
+    """Real ones have a residual stream of over 65,504."""
+    save_published(tmp_path, PUBLISHED[name])
+    edit_weights(tmp_path, lambda _: {"model.layers.0.post_feedforward_layernorm.weight": torch.full((64,), 6e4)})
+    with pytest.raises(WorkerError, match=r"not finite.*float32"):
+        await complete(make_worker(tmp_path, dtype="float16"), [PROMPT])
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
+    await assert_runs_as(model, make_worker(tmp_path))
+
+
+async def test_a_tokenizer_that_the_engine_cannot_spell_falls_back(tmp_path):
+    model = save_random(tmp_path, small_config("olmo2"))
+    words = ["[PAD]", "[SEP]", "[UNK]", "[CLS]", "[MASK]", *(f"w{index}" for index in range(VOCAB - 5))]
+    BertTokenizer({word: index for index, word in enumerate(words)}).save_pretrained(tmp_path)
+    await assert_runs_as(model, connect(str(tmp_path), dtype="float32"))
+    (tmp_path / "model.safetensors").unlink()  # so the refusal must come before the weights
+    with pytest.raises(ConfigError, match=r"tokenizer is neither.*use TransformersWorker"):
+        await TorchWorker(tmp_path).start()
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "message"),
+    [
+        ("gemma-3", {"rope_scaling": {"type": "linear", "factor": 8.0}}, 'write "rope_type" for "type"'),
+        (
+            "qwen3-a3b",
+            {"rope_theta": None, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}, "rope_scaling": YARN},
+            "move rope_scaling's fields into rope_parameters",
+        ),
+    ],
+)
+def test_rope_settings_that_transformers_would_drop(name, fields, message, tmp_path):
+    config = {key: value for key, value in (SIZES | PUBLISHED[name] | fields).items() if value is not None}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ConfigError, match=message):
+        connect(str(tmp_path))
+
+
+async def test_connect_and_its_worker_survey_a_model_once(tmp_path, monkeypatch):
+    surveyed, real = [], survey.survey
+    monkeypatch.setattr(survey, "survey", lambda config: surveyed.append(config.rms_norm_eps) or real(config))
+    for eps in (1e-5, 1e-2):
+        model = save_random(tmp_path, small_config("olmo2", rms_norm_eps=eps))
+        await assert_runs_as(model, connect(str(tmp_path), dtype="float32", cache_tokens=512))
+    assert surveyed == [1e-5, 1e-2]

@@ -1,0 +1,31 @@
+"""The decoder's operations in Triton kernels."""
+
+from torch import Tensor
+
+from scaffolding.workers.engine.architecture import Architecture
+from scaffolding.workers.engine.gpu import fused
+from scaffolding.workers.engine.gpu.attention import Attention, Work
+from scaffolding.workers.engine.gpu.experts import mix
+from scaffolding.workers.engine.memory import Memory
+from scaffolding.workers.engine.network import Experts
+
+
+class TritonOps:
+    """For one padded size of a step."""
+
+    def __init__(self, shape: Architecture, memory: Memory, attention: Attention, work: Work) -> None:
+        self.positions = work.positions
+        self._shape, self._memory, self._attention, self._work = shape, memory, attention, work
+
+    def add_norm(self, residual: Tensor, update: Tensor | None, gain: Tensor) -> Tensor:
+        return fused.add_norm(residual, update, gain, self._shape.norm_eps)
+
+    def attend(self, layer: int, qkv: Tensor, q_gain: Tensor | None = None, k_gain: Tensor | None = None) -> Tensor:
+        fused.rotate_and_cache(qkv, layer, q_gain, k_gain, self._shape, self._memory, self.positions, self._work.slots)
+        return self._attention(qkv, layer, self._work)
+
+    def gated(self, gate_up: Tensor) -> Tensor:
+        return fused.gated(gate_up, self._shape.gelu)
+
+    def mix(self, experts: Experts, x: Tensor) -> Tensor:
+        return mix(self._shape, experts, x, self._work.slots)

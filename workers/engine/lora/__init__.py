@@ -1,0 +1,1 @@
+"""LoRA adapters on one base model, mixed in a batch."""
