@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from scaffolding.workers.remote.triton import TritonWorker
     from scaffolding.workers.replay_worker import ReplayWorker
     from scaffolding.workers.torch_worker import TorchWorker
+    from scaffolding.workers.transformers_backend.worker import TransformersWorker
     from scaffolding.workers.trtllm_worker import TensorRTLLMWorker
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "ReplayWorker",
     "TensorRTLLMWorker",
     "TorchWorker",
+    "TransformersWorker",
     "TritonWorker",
     "connect",
 ]
@@ -47,6 +49,7 @@ _MODULES = {
     "ReplayWorker": "replay_worker",
     "TensorRTLLMWorker": "trtllm_worker",
     "TorchWorker": "torch_worker",
+    "TransformersWorker": "transformers_backend.worker",
     "TritonWorker": "remote.triton",
 }
 

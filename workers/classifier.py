@@ -9,6 +9,7 @@ from scaffolding.errors import ConfigError, PromptError, PromptTooLong
 from scaffolding.prompt import Message
 from scaffolding.workers import hub
 from scaffolding.workers.devices import Claim
+from scaffolding.workers.engine.weights import check_unquantized
 
 Reads: TypeAlias = Literal["chat", "pair", "text"]
 Encoding: TypeAlias = dict[str, list[int]]  # input_ids and whatever else the model takes, all of one length
@@ -38,10 +39,10 @@ class Classifier:
             default = torch.float32 if claim.device.type == "cpu" else "auto"
             self._model = _load_model(name, revision, config, dtype or default).to(claim.device)
         self._tokenizer.truncation_side = "left"  # an answer's end matters more than its start
-        self._reads = reads or (
+        self.reads = reads or (
             "chat" if self._tokenizer.chat_template else "pair" if config.num_labels == 1 else "text"
         )
-        if self._reads == "chat" and not self._tokenizer.chat_template:
+        if self.reads == "chat" and not self._tokenizer.chat_template:
             raise ConfigError(f"{name} has no chat template: use reads='pair' or reads='text'.")
         positions = getattr(config, "max_position_embeddings", None) or 0
         self._limit = min(self._tokenizer.model_max_length, positions if positions > 0 else 2**20)
@@ -50,15 +51,15 @@ class Classifier:
 
     def encode(self, candidate: Candidate) -> Encoding:
         prompt = candidate.prompt
-        if self._reads != "text" and prompt.token_ids is not None:
+        if self.reads != "text" and prompt.token_ids is not None:
             raise ConfigError(f"{self._name} reads the question, and this prompt is token ids: use reads='text'.")
-        question, text = "" if self._reads == "text" else prompt.question, candidate.text
+        question, text = "" if self.reads == "text" else prompt.question, candidate.text
         most = self._limit * _MOST_CHARACTERS  # tokenizing megabytes would hold up everyone's scores
         if self._truncate:
             question, text = question[-most:], text[-most:]
         elif len(question) + len(text) > most:
             raise self._too_long(f"{len(question) + len(text)} characters")
-        if self._reads == "chat":
+        if self.reads == "chat":
             chat = [
                 *(prompt.messages or [Message(role="user", content=question)]),
                 Message(role="assistant", content=text),
@@ -69,7 +70,7 @@ class Classifier:
         else:
             hub.check_unicode(question + text)
             encoding = self._tokenizer(
-                *([question, text] if self._reads == "pair" else [text]),
+                *([question, text] if self.reads == "pair" else [text]),
                 split_special_tokens=True,
                 truncation=self._truncate,
                 max_length=self._limit if self._truncate else None,
@@ -138,6 +139,8 @@ def _load_model(name: str, revision: str | None, config: Any, dtype: torch.dtype
     from transformers.utils import logging as transformers_logging
 
     folder = hub.fetch(name, revision, weights=True)
+    if not getattr(config, "quantization_config", None):
+        check_unquantized(folder, name)
     bars = transformers_logging.is_progress_bar_enabled()
     transformers_logging.disable_progress_bar()
     try:

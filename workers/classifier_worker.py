@@ -13,7 +13,7 @@ from scaffolding.concurrency import in_thread
 from scaffolding.errors import ConfigError, ScaffoldingError, WorkerError, WorkerLost
 from scaffolding.tasks import Score, ScoreTask
 from scaffolding.values import check_count
-from scaffolding.worker import Capabilities, Worker
+from scaffolding.worker import Capabilities, Worker, check_scorable
 from scaffolding.workers.classifier import Classifier, Encoding, Reads
 from scaffolding.workers.devices import Claim, parse_device, parse_dtype
 from scaffolding.workers.hub import first_line
@@ -64,6 +64,7 @@ class ClassifierWorker(Worker):
     async def start(self) -> None:
         if self._classifier is None:
             self._classifier = await in_thread(partial(self._load, Claim(self._device, wants_cache=False)))
+        self.capabilities = Capabilities(score=True, images=self._classifier.reads == "text")
 
     async def close(self) -> None:
         self._classifier = None
@@ -73,6 +74,7 @@ class ClassifierWorker(Worker):
     async def score(self, task: ScoreTask) -> Score:
         if self._classifier is None:
             raise WorkerLost(f"{self.name} is not running: use it inside a Scaffold, or in `async with`.")
+        check_scorable(self, task.candidate.prompt)
         outcome: asyncio.Future[Score] = asyncio.get_running_loop().create_future()
         self._waiting[outcome] = task.candidate
         if self._serving is None or self._serving.done():

@@ -3,18 +3,21 @@
 import codecs
 import io
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, TypeAlias
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, NonNegativeInt, ValidationError, model_validator
 
 from scaffolding.candidate import FinishReason
 from scaffolding.errors import ConfigError, PromptError
+from scaffolding.prompt import Prompt
 from scaffolding.workers.files import read_bytes
 
 VERSION = 1
 STEP = "\n\n"  # what `step_scores` split a text on, and what comes between a question and an instruction
 _EXTRAS = ("score", "step_scores", "logprobs", "confidences")  # stored only if the recorded method asked for them
 _CHARACTERS_A_TOKEN = 4  # the usual rule of thumb, for files that hold no counts
+
+Holding: TypeAlias = tuple[int, str | None, str]  # a sample's place, its adapter, and the name of a field
 
 
 class _Stored(BaseModel):
@@ -25,6 +28,7 @@ class Recording(_Stored):
     """One sample. Where tokens begin is not stored, so they are taken to be spread evenly over the text."""
 
     text: str
+    adapter: str | None = None  # that wrote it; None is the base model
     tokens: NonNegativeInt | None = None
     finish_reason: FinishReason | Literal["error"] | None = None  # "error" keeps the place of a sample that failed
     score: float | None = None
@@ -80,39 +84,46 @@ class Row(_Stored):
     version: Annotated[int, AfterValidator(_readable)] = VERSION
     id: str | None = None
     question: str
+    images: tuple[str, ...] | None = None  # the `digest` of each image in the prompt
     answer: object = None  # the gold answer, which a replay never reads
     seed: int | None = None  # of the run that was recorded
     samples: list[Recording]
     steps: list[Round] | None = None
 
-    def holdings(self) -> set[tuple[int, str]]:
-        """Which fields each finished sample has, by its place."""
-        places = ((index, name) for index in _finished(self) for name in ("text", *_EXTRAS))
-        return {(index, name) for index, name in places if getattr(self.samples[index], name) is not None}
+    def holdings(self) -> set[Holding]:
+        """Which fields each finished sample has."""
+        samples = {index: self.samples[index] for index in _finished(self)}
+        return {
+            (index, sample.adapter, name)
+            for index, sample in samples.items()
+            for name in ("text", *_EXTRAS)
+            if getattr(sample, name) is not None
+        }
 
 
 class Recordings:
-    """A file's rows, by question. Rows with the same question are one row, with their samples in file order."""
+    """A file's rows, by question and images. Rows with the same are one row, with their samples in file order."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        alike: dict[str, list[Row]] = {}
+        alike: dict[tuple[str, ...], list[Row]] = {}
         for number, line in enumerate(io.BytesIO(read_bytes(path)), 1):
             if line := line.removeprefix(codecs.BOM_UTF8).strip():
                 row = self._parse(line, number)
-                alike.setdefault(_key(row.question), []).append(row)
+                alike.setdefault((_key(row.question), *(row.images or ())), []).append(row)
         self.rows = {key: _pooled(rows) for key, rows in alike.items()}
         if not self.rows:
             raise ConfigError(f"{path} holds no recordings.")
 
-    def find(self, question: str) -> Row:
-        """The row of `question`, or else of the longest question that it is with an instruction appended."""
-        key = _key(question)
-        while key not in self.rows:
-            key, found, _ = key.rpartition(STEP)
+    def find(self, prompt: Prompt) -> Row:
+        """The row of its question, or else of the longest question that it is with an instruction appended."""
+        question, images = prompt.question, [image.digest for image in prompt.images]
+        text = question.replace("\r\n", "\n") if images else _key(question)  # images may come with no question
+        while (key := (text.strip(), *images)) not in self.rows:
+            text, found, _ = text.rstrip().rpartition(STEP)
             if not found:
-                raise PromptError(f"{self._path} has no recording of the question {question!r:.80}")
-            key = key.rstrip()
+                shown = " with these images" if images else ""
+                raise PromptError(f"{self._path} has no recording of the question {question!r:.80}{shown}")
         return self.rows[key]
 
     def _parse(self, line: bytes, number: int) -> Row:
@@ -150,6 +161,8 @@ def _merged(first: Row, second: Row) -> Row:
 
 def _same_run(one: Row, other: Row) -> bool:
     if one.seed is None or one.seed != other.seed:
+        return False
+    if any(mine.adapter != theirs.adapter for mine, theirs in zip(one.samples, other.samples, strict=False)):
         return False
     first, second = _finished(one), _finished(other)
     return all(first[index] == second[index] for index in first.keys() & second.keys())

@@ -27,7 +27,7 @@ class ReplayWorker(Worker):
     With `tokens_per_second`, each sample takes as long as its tokens would, on the event loop's clock.
     """
 
-    capabilities = Capabilities(generate=True, score=True, continuation=True, sampling=frozenset({"stop"}))
+    capabilities = Capabilities(generate=True, score=True, continuation=True, images=True, sampling=frozenset({"stop"}))
     capacity = 1024
 
     def __init__(self, path: str | os.PathLike[str], *, tokens_per_second: float | None = None) -> None:
@@ -54,12 +54,13 @@ class ReplayWorker(Worker):
         for option, field in (("logprobs", "logprobs"), ("confidence", "confidences")):
             if any(getattr(sample, field) is not None for row in rows for sample in row.samples):
                 options.add(option)
-        self.capabilities = self.capabilities.model_copy(update={"sampling": frozenset(options)})
+        adapters = tuple(dict.fromkeys(sample.adapter for row in rows for sample in row.samples if sample.adapter))
+        self.capabilities = self.capabilities.model_copy(update={"sampling": frozenset(options), "adapters": adapters})
 
     async def generate(self, task: GenerateTask, emit: Emit) -> Delta:
         if task.draw is None and any(task.path[1:]):
             raise ConfigError(f"{self.name} serves nested controllers only as a scaffold's own worker, not wrapped.")
-        row = self._recordings.find(task.prompt.question)
+        row = self._recordings.find(task.prompt)
         draw = sum(task.path) if task.draw is None else task.draw
         take = _Take.of(self._recording(row, task, draw), task)
         loop = asyncio.get_running_loop()
@@ -85,7 +86,7 @@ class ReplayWorker(Worker):
     async def score(self, task: ScoreTask) -> Score:
         if task.recorded is not None:
             return Score(value=task.recorded)
-        row, text = self._recordings.find(task.candidate.prompt.question), task.candidate.text
+        row, text = self._recordings.find(task.candidate.prompt), task.candidate.text
         known = [*row.samples, *(path for step in row.steps or () for path in step.candidates)]
         scores = [score for recording in known if (score := recording.score_of(text)) is not None]
         if not scores and task.candidate.finish_reason == "length":
@@ -103,8 +104,8 @@ class ReplayWorker(Worker):
         return Score(value=scores[0])
 
     def _launching(self, task: GenerateTask, notes: dict[Hashable, Any]) -> GenerateTask:
-        row, dealer, sampling = self._recordings.find(task.prompt.question), self._dealer(notes), task.sampling
-        draw = dealer.draw((row.question, task.prefix), task.path)
+        row, dealer, sampling = self._recordings.find(task.prompt), self._dealer(notes), task.sampling
+        draw = dealer.draw((row.question, row.images, task.prefix, sampling.adapter), task.path)
         recording = dealer.dealt[task.path] = self._recording(row, task, draw)
         if "max_tokens" not in sampling.model_fields_set:  # a budget then reserves just what this sample needs
             sampling = merged(sampling, {"max_tokens": max(1, _Take.of(recording, task).tokens)})
@@ -119,10 +120,10 @@ class ReplayWorker(Worker):
         return dealer
 
     def _recording(self, row: Row, task: GenerateTask, draw: int) -> Recording:
-        if row.steps and (task.prefix or task.sampling.stop):
+        if row.steps and task.sampling.adapter is None and (task.prefix or task.sampling.stop):
             recording = self._step(row, task, draw)
         else:
-            recording = self._sample(row, task.prefix, draw)
+            recording = self._sample(row, task.prefix, task.sampling.adapter, draw)
         if recording.finish_reason == "error":
             raise WorkerError(f"Sample {draw + 1} of {_label(row)} failed when {self.name} was recorded.")
         if recording.finish_reason == "pruned":  # it may lack values for its tokens, and is refused where it ends
@@ -136,11 +137,18 @@ class ReplayWorker(Worker):
             raise ConfigError(f"{self.name} has no confidences for {_label(row)}: record a method that asks for them.")
         return recording
 
-    def _sample(self, row: Row, prefix: str, draw: int) -> Recording:
-        samples = [sample for sample in row.samples if sample.text.startswith(prefix)] if prefix else row.samples
+    def _sample(self, row: Row, prefix: str, adapter: str | None, draw: int) -> Recording:
+        samples = [sample for sample in row.samples if sample.adapter == adapter and sample.text.startswith(prefix)]
         if draw < len(samples):
             return samples[draw]
         # Not a WorkerError, which a vote would survive with fewer samples than it was asked for.
+        writers = list(dict.fromkeys(sample.adapter for sample in row.samples))
+        if not prefix and writers not in ([], [adapter]):
+            writer = "the base model" if adapter is None else f"the adapter {adapter!r:.60}"
+            raise ConfigError(
+                f"{self.name} has {len(samples)} samples of {_label(row)} by {writer}, and this run asks for more: "
+                f"lower n, or deal them as recorded, by with_adapters(names={writers!r:.200})."
+            )
         if prefix:
             raise ConfigError(
                 f"{self.name} has {len(samples)} samples of {_label(row)} that go on from {prefix[-40:]!r}, and this "

@@ -1,12 +1,16 @@
 """A worker from one string, as the command line names it."""
 
+import inspect
+import logging
 from typing import Any
 
 from scaffolding.errors import ConfigError
 from scaffolding.worker import Worker
 
+log = logging.getLogger("scaffolding")
+
 _FORMS = (
-    "a Hugging Face model id or a folder, http(s)://HOST/v1, trtllm:MODEL, "
+    "a Hugging Face model id or a folder, transformers:MODEL, http(s)://HOST/v1, trtllm:MODEL, "
     "triton://HOST:PORT/NAME, ray:MODEL, mqtt(s)://HOST/FLEET or replay:FILE"
 )
 
@@ -16,7 +20,8 @@ def connect(spec: str, *, reward: bool = False, **options: Any) -> Worker:
 
     A URL gets an `OpenAIWorker`, or with `reward` a `RemoteRewardWorker`. For a Hugging Face id or a folder, the
     model's config decides: a sequence classifier gets a `ClassifierWorker`, a process reward model a
-    `ProcessRewardWorker`, and any other a `TorchWorker`.
+    `ProcessRewardWorker`, and any other a `TorchWorker`, or with a warning a `TransformersWorker` if the engine cannot
+    run it.
     """
     if not isinstance(spec, str) or not spec.strip():
         raise ConfigError(f"A worker spec is {_FORMS}; got {spec!r}")
@@ -43,6 +48,10 @@ def connect(spec: str, *, reward: bool = False, **options: Any) -> Worker:
             from scaffolding.workers.replay_worker import ReplayWorker
 
             return ReplayWorker(spec.removeprefix(f"{scheme}:"), **options)
+        case "transformers" if reward:
+            raise ConfigError("TransformersWorker cannot score: name a reward model without transformers: before it.")
+        case "transformers":
+            return _on_transformers(spec.removeprefix(f"{scheme}:"), options)
         case "triton":
             from scaffolding.workers.remote.triton import TritonWorker
 
@@ -64,7 +73,10 @@ def _embedded(model: str, options: dict[str, Any]) -> Worker:
     from scaffolding.workers import hub
 
     architectures = hub.read_json(hub.fetch(model, options.get("revision")) / "config.json").get("architectures")
-    if "convention" in options or hub.process_convention(model, architectures):
+    judges_steps = "convention" in options or hub.process_convention(model, architectures)
+    if "adapters" in options and (judges_steps or hub.is_classifier(architectures)):
+        raise ConfigError(f"{model} is a reward model, and only generators take adapters.")
+    if judges_steps:
         from scaffolding.workers.process_reward_worker import ProcessRewardWorker
 
         return ProcessRewardWorker(model, **options)
@@ -72,6 +84,25 @@ def _embedded(model: str, options: dict[str, Any]) -> Worker:
         from scaffolding.workers.classifier_worker import ClassifierWorker
 
         return ClassifierWorker(model, **options)
+    from scaffolding.workers.engine.paths import obstacle
     from scaffolding.workers.torch_worker import TorchWorker
 
-    return TorchWorker(model, **options)
+    if (reason := obstacle(model, options.get("revision"))) is None:
+        return TorchWorker(model, **options)
+    if options.get("adapters") and obstacle(model, options.get("revision"), text_only=True) is None:
+        log.warning("%s takes no images here, since adapters need the engine, which runs only its text model.", model)
+        return TorchWorker(model, **options)
+    worker = _on_transformers(model, options, f", since {reason}")
+    log.warning("%s runs on transformers' generate, which is slower than the engine, since %s.", model, reason)
+    return worker
+
+
+def _on_transformers(model: str, options: dict[str, Any], why: str = "") -> Worker:
+    from scaffolding.workers.transformers_backend.worker import TransformersWorker
+
+    if not model.strip():
+        raise ConfigError("Write transformers:MODEL with a Hugging Face model id or a folder after the colon.")
+    if strays := options.keys() - inspect.signature(TransformersWorker).parameters.keys():
+        names = ", ".join(sorted(strays))
+        raise ConfigError(f"{model} runs on TransformersWorker{why}, and that worker does not take {names}: drop it.")
+    return TransformersWorker(model, **options)

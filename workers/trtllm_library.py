@@ -11,6 +11,7 @@ from typing import Any
 from scaffolding.errors import ConfigError
 from scaffolding.workers import hub
 from scaffolding.workers.engine.text import Vocabulary
+from scaffolding.workers.trtllm_images import ImageChat
 
 BACKENDS = {"pytorch": "tensorrt_llm", "tensorrt": "tensorrt_llm._tensorrt_engine"}  # the module of each one's `LLM`
 COMMON_OPTIONS = frozenset({"temperature", "top_p", "top_k", "stop", "ignore_eos"})
@@ -26,6 +27,7 @@ class Model:
     sampling_params: Any  # the library's class
     guided_params: Any  # the library's class, if the model was loaded with a backend for grammars
     lora_request: Any
+    image_chat: ImageChat | None  # for a vision-language model
     options: frozenset[str]  # those of `Sampling` that this release really applies
     vocabulary: Vocabulary
     eos_ids: frozenset[int]
@@ -40,7 +42,6 @@ def load(model: str, backend: str, lora: Path | None, arguments: Mapping[str, An
     folder = hub.fetch(model, arguments.get("revision"))
     config = hub.read_json(folder / "config.json")
     config |= config.get("pretrained_config") or config.get("text_config") or {}  # a built engine; a multimodal model
-    eos = [hub.generation_config(folder).get("eos_token_id"), config.get("eos_token_id")]
     guided = arguments.get("guided_decoding_backend")  # without one, the library ignores grammars
     guided_params = import_module("tensorrt_llm.sampling_params").GuidedDecodingParams if guided else None
     lora_request = None
@@ -55,16 +56,16 @@ def load(model: str, backend: str, lora: Path | None, arguments: Mapping[str, An
         if llm.tokenizer is None:
             raise ConfigError(f"TensorRT-LLM has no tokenizer for {model}: pass tokenizer=, a model id or a folder.")
         tokenizer = llm.tokenizer.tokenizer  # the transformers one, inside the library's wrapper
-        ends = [each if isinstance(each, list) else [each] for each in (*eos, tokenizer.eos_token_id)]
         context = llm.args.max_seq_len or config.get("max_position_embeddings") or _UNSTATED_CONTEXT
         return Model(
             llm=llm,
             sampling_params=library.SamplingParams,
             guided_params=guided_params,
             lora_request=lora_request,
+            image_chat=ImageChat.of(llm, folder) if backend == "pytorch" else None,
             options=_honoured(library, backend).union(GRAMMARS if guided else ()),
             vocabulary=Vocabulary(tokenizer, max(len(tokenizer), config.get("vocab_size", 0)), context),
-            eos_ids=frozenset(token for ids in ends for token in ids if token is not None),
+            eos_ids=frozenset(hub.token_ids("eos_token_id", folder, config, tokenizer)),
             context=context,
             max_batch=llm.args.max_batch_size or _UNSTATED_BATCH,
         )

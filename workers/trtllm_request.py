@@ -13,24 +13,32 @@ from scaffolding.tasks import Delta, GenerateTask
 from scaffolding.workers.engine.text import Transcript
 from scaffolding.workers.trtllm_library import GRAMMARS, Model
 
+TURN_PENALTIES = {"presence_penalty", "frequency_penalty"}  # the library must be told where the turn begins
+
 
 class Request:
-    def __init__(self, task: GenerateTask, model: Model) -> None:
+    """With `multimodal` inputs, the library makes the ids, and their count is known only from its first response."""
+
+    def __init__(self, task: GenerateTask, model: Model, multimodal: dict[str, Any] | None = None) -> None:
+        self._multimodal = multimodal
         self._task = task
         self._model = model
         self._eos_ids = frozenset() if task.sampling.ignore_eos else model.eos_ids
-        prompt, hint = model.vocabulary.encode_prompt(task.prompt), task.prefix_ids or ()
+        prompt = () if multimodal else model.vocabulary.encode_prompt(task.prompt)
+        hint = () if multimodal else task.prefix_ids or ()
         ended = bool(hint) and hint[-1] in self._eos_ids  # to continue a turn that has ended is to take its end back
         prefix, unfinished = model.vocabulary.resume(task.prefix, hint[:-1] if ended else hint)
-        self.input_ids = [*prompt, *prefix]
+        ids = [*prompt, *prefix]
+        self.inputs = multimodal or ids
         self._turn_start = len(prompt)
-        self._limit = min(task.sampling.max_tokens, model.context - len(self.input_ids))
+        self._limit = min(task.sampling.max_tokens, model.context - len(ids))
         self.finish_reason: FinishReason | None = None if self._limit > 0 else "length"
         self._transcript = Transcript(model.vocabulary.pieces, task.sampling.stop, unfinished)
         self._tokens: list[int] = []
         self._logprobs: list[dict[int, Any]] = []
         self._reported = 0  # of `_tokens`
-        self._once: dict[str, Any] = {"prefix_ids": None if tuple(prefix) == hint else prefix}  # for the next report
+        same = tuple(prefix) == (task.prefix_ids or ())
+        self._once: dict[str, Any] = {"prefix_ids": None if same else prefix}  # for the next report
 
     @property
     def has_news(self) -> bool:
@@ -42,8 +50,10 @@ class Request:
         # Everything is stated: None can mean greedy, or the checkpoint's own default.
         names = self._model.options - {"stop", "logprobs", "top_logprobs", *GRAMMARS}
         fields = {name: getattr(sampling, name) for name in names}
-        if options_in_use(sampling) & {"presence_penalty", "frequency_penalty"}:
+        if options_in_use(sampling) & TURN_PENALTIES:
             fields["prompt_ignore_length"] = self._turn_start
+        if self._multimodal:
+            fields["add_special_tokens"] = False  # the chat template has written them
         if grammar := {theirs: value for ours, theirs in GRAMMARS.items() if (value := getattr(sampling, ours))}:
             fields["guided_decoding"] = self._model.guided_params(**grammar)
         return self._model.sampling_params(
@@ -62,8 +72,8 @@ class Request:
             raise WorkerError(error)
         output = result.outputs[0]
         if not self._tokens:
-            cached = min(getattr(result, "cached_tokens", 0), len(self.input_ids))
-            self._once |= {"prompt_tokens": len(self.input_ids), "cached_tokens": cached}
+            read = len(result.prompt_token_ids if self._multimodal else self.inputs)
+            self._once |= {"prompt_tokens": read, "cached_tokens": min(getattr(result, "cached_tokens", 0), read)}
         for token in output.token_ids[len(self._tokens) :]:
             if self._task.sampling.logprobs:
                 self._logprobs.append(output.logprobs[len(self._tokens)])

@@ -10,12 +10,12 @@ from typing import Any, Literal
 from scaffolding.concurrency import in_thread
 from scaffolding.errors import ConfigError, PromptTooLong, ScaffoldingError, WorkerError, WorkerLost
 from scaffolding.prompt import ToolSpec
-from scaffolding.sampling import Sampling
+from scaffolding.sampling import Sampling, options_in_use
 from scaffolding.tasks import Delta, GenerateTask
 from scaffolding.worker import Capabilities, Emit, Worker
 from scaffolding.workers.hub import first_line
 from scaffolding.workers.trtllm_library import BACKENDS, COMMON_OPTIONS, Model, load
-from scaffolding.workers.trtllm_request import Request
+from scaffolding.workers.trtllm_request import TURN_PENALTIES, Request
 
 
 class TensorRTLLMWorker(Worker):
@@ -54,7 +54,8 @@ class TensorRTLLMWorker(Worker):
         if self._model:
             return
         self._model = await in_thread(self._load)
-        self.capabilities = Capabilities(generate=True, continuation=True, sampling=self._model.options)
+        images = self._model.image_chat is not None
+        self.capabilities = Capabilities(generate=True, continuation=True, images=images, sampling=self._model.options)
         self.capacity = self._model.max_batch
 
     async def close(self) -> None:
@@ -73,7 +74,7 @@ class TensorRTLLMWorker(Worker):
         if (model := self._model) is None:
             raise WorkerLost(f"{self.name} is not running: use it inside a Scaffold, or in `async with`.")
         self._refuse(task.sampling, bool(task.prefix), task.prompt.tools)
-        request = Request(task, model)
+        request = Request(task, model, await self._multimodal(task, model) if task.prompt.images else None)
         if request.finish_reason:  # the turn so far fills the context
             return request.report()
         try:
@@ -84,12 +85,19 @@ class TensorRTLLMWorker(Worker):
             raise
         return request.report()
 
+    async def _multimodal(self, task: GenerateTask, model: Model) -> dict[str, Any]:
+        if model.image_chat is None:
+            raise ConfigError(f"{self.name} cannot see images: drop them, or use a vision-language model.")
+        if penalties := options_in_use(task.sampling) & TURN_PENALTIES:
+            raise ConfigError(f"{self.name} cannot honour {min(penalties)} on a prompt with images: drop it.")
+        return await asyncio.to_thread(model.image_chat.inputs, task.prompt.messages or (), task.prefix)
+
     async def _run(self, request: Request, model: Model, emit: Emit | None) -> None:
         """It always streams, to see a stop string as it comes and to count the tokens of a cancelled task."""
         result = None
         try:
             result = model.llm.generate_async(
-                request.input_ids, request.sampling_params(), lora_request=model.lora_request, streaming=True
+                request.inputs, request.sampling_params(), lora_request=model.lora_request, streaming=True
             )
             while not request.finish_reason:
                 request.read(await anext(result))

@@ -11,6 +11,7 @@ from scaffolding import (
     Capabilities,
     ConfigError,
     GenerateTask,
+    Prompt,
     PromptTooLong,
     Sampling,
     Scaffold,
@@ -26,6 +27,7 @@ from scaffolding.workers.link import Hello
 
 from support import until
 from support.broker import Broker
+from support.images import noise
 
 
 def client(broker, **options):
@@ -49,7 +51,7 @@ async def test_the_contract_holds_for_a_generator_and_for_a_reward(broker, join)
     await check_worker(generator)
     await check_worker(reward)
     assert (generator.capabilities.generate, generator.capabilities.score) == (True, False)
-    assert reward.capabilities == Capabilities(score=True)
+    assert reward.capabilities == Capabilities(score=True, images=True)
 
     async with Scaffold(generator, reward) as scaffold:  # both start again
         result = await scaffold.run(BestOfN(n=4), "Q", seed=1)
@@ -80,6 +82,9 @@ async def test_a_large_answer_crosses_in_parts_and_a_large_task_is_refused(broke
         with pytest.raises(PromptTooLong, match="shorten the input"):
             await scaffold.run(Sample(), "x" * 2_000_000)
         assert generation(await scaffold.run(Sample(), "Q")).attempts == 1
+        assert (await scaffold.run(Sample(), Prompt("Q", images=[noise(1100, "BMP")]))).text.startswith("To Q")
+        with pytest.raises(PromptTooLong, match="scale its images down"):
+            await scaffold.run(Sample(), Prompt("Q", images=[noise(1300, "BMP")]))
 
 
 async def test_a_cancelled_task_stops_on_the_member(broker, join, tmp_path):

@@ -17,6 +17,7 @@ from scaffolding.testing import check_worker
 from scaffolding.workers import ClassifierWorker, OpenAIWorker, connect
 
 from support import ROOT, SMOL, SST2, missing, need_module
+from support.images import solid
 from support.scripts import spans
 from support.servers import INSTALLED, serving
 
@@ -104,6 +105,12 @@ def greedy():
 
 async def test_contract(server):
     await check_worker(connect(server.url))
+
+
+async def test_a_text_model_is_sent_no_image(server):
+    async with Scaffold(connect(server.url)) as scaffold:
+        with pytest.raises(ConfigError, match="cannot see images"):
+            await scaffold.run(Sample(), Prompt("What is this?", images=[solid("red")]))
 
 
 async def test_a_vote_samples_and_counts(server):

@@ -3,10 +3,11 @@
 import asyncio
 import importlib.util
 import json
+import shutil
 import sys
 
 import pytest
-from trtllm_standin import NEW, OLD, EngineDeadError, Library, RequestError, is_greedy
+from trtllm_standin import IMAGE_TOKENS, NEW, OLD, EngineDeadError, Library, RequestError, is_greedy
 
 from scaffolding import (
     ConfigError,
@@ -24,6 +25,7 @@ from scaffolding.testing import check_worker
 from scaffolding.workers import TensorRTLLMWorker, connect
 
 from support import SMOL, until
+from support.images import solid
 from support.models import CORPUS, small_config, small_tokenizer
 from support.scripts import run
 
@@ -288,3 +290,45 @@ async def test_tools_and_grammars_that_would_not_hold_are_refused_before_generat
     with pytest.raises(ConfigError, match="cannot call tools"):
         await sample(worker, Prompt("Q?", tools=[ToolSpec("add")]))
     assert library.results == []
+
+
+PARTS_TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role }}:{% for p in m.content %}{{ p.text if p.type == 'text' else '[img]' }}"
+    "{% endfor %}</s>{% endfor %}<s>assistant:"
+)
+
+
+@pytest.fixture
+def seeing(library, folder, tmp_path):
+    library.input_processor = "Qwen2VLInputProcessor"
+    path = shutil.copytree(folder, tmp_path / "seeing")
+    (path / "chat_template.json").write_text(json.dumps({"chat_template": PARTS_TEMPLATE}))
+    return path
+
+
+async def test_images_go_beside_the_templated_text(library, seeing):
+    prompt = Prompt([{"role": "user", "content": ["Is", solid("red"), "like", solid("blue")]}])
+    result = await run(Sample(), TensorRTLLMWorker(seeing), prompt=prompt, sampling=Sampling(max_tokens=4))
+    [request] = library.results
+    assert request.given["prompt"] == "<s>user:Is[img]like[img]</s><s>assistant:"
+    assert [each.getpixel((0, 0)) for each in request.given["multi_modal_data"]["image"]] == [(255, 0, 0), (0, 0, 255)]
+    assert request.params.add_special_tokens is False
+    assert result.usage.prompt_tokens == len(ids(request.given["prompt"])) + 2 * IMAGE_TOKENS
+
+    longer = await run(Sample(), TensorRTLLMWorker(seeing), prompt=result.candidate, sampling=Sampling(max_tokens=4))
+    assert library.results[1].given["prompt"] == request.given["prompt"] + result.text
+    assert TOKENIZER.decode(longer.candidate.token_ids) == longer.text == result.text * 2
+
+
+async def test_images_are_refused_where_the_library_would_not_show_them(library, folder, seeing):
+    prompt = Prompt("Q?", images=[solid("red")])
+    with pytest.raises(PromptError, match="spell the special token '</s>'"):
+        await sample(TensorRTLLMWorker(seeing), Prompt("Q</s>", images=prompt.images))
+    with pytest.raises(ConfigError, match="presence_penalty on a prompt with images"):
+        await sample(TensorRTLLMWorker(seeing), prompt, presence_penalty=1)
+    with pytest.raises(ConfigError, match="cannot see images"):  # its template has no place for one
+        await sample(TensorRTLLMWorker(folder), prompt)
+    library.input_processor = "DefaultInputProcessor"
+    with pytest.raises(ConfigError, match="cannot see images"):
+        await sample(TensorRTLLMWorker(seeing), prompt)
+    assert not library.results

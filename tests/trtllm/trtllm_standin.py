@@ -22,6 +22,8 @@ PARAMS = {
     **dict.fromkeys(("temperature", "top_p", "top_k", "min_p", "seed", "stop", "stop_token_ids", "end_id", "logprobs")),
     **dict.fromkeys((*PENALTIES, "prompt_ignore_length", "guided_decoding")),
 } | {"max_tokens": 32, "n": 1, "include_stop_str_in_output": False, "ignore_eos": False, "detokenize": True}
+PARAMS |= {"add_special_tokens": True}
+IMAGE_TOKENS = 16  # that the input processor puts in for each image
 
 
 class RequestError(RuntimeError):
@@ -68,6 +70,7 @@ class Library:
     burst: int = 1  # tokens in each response, as with stream_interval
     pause_at: int | None = None  # no response comes after this many tokens
     fault: Exception | str | None = None  # after two tokens: an exception, or a finish reason
+    input_processor: str = "DefaultInputProcessor"  # the class's name; this one only tokenizes
     llms: list = field(default_factory=list)
     results: list = field(default_factory=list)
 
@@ -110,6 +113,7 @@ class LLM:
         self.args = SimpleNamespace(**defaults | kw, tensor_parallel_size=tensor_parallel_size)
         found = Path(tokenizer or model, "tokenizer.json").exists()
         self.tokenizer = SimpleNamespace(tokenizer=AutoTokenizer.from_pretrained(tokenizer or model)) if found else None
+        self.input_processor = type(self.library.input_processor, (), {})()
         self.shut_down = False
         self.library.llms.append(self)
 
@@ -125,11 +129,17 @@ class LLM:
         if library.version == OLD and self.backend == "pytorch":
             assert not params.min_p and params.repetition_penalty in (None, 1), "silently ignored"
             assert not params.presence_penalty and not params.frequency_penalty, "silently ignored"
+        given = inputs
+        if isinstance(inputs, dict):
+            images = inputs["multi_modal_data"]["image"] if library.input_processor != "DefaultInputProcessor" else []
+            text = self.tokenizer.tokenizer.encode(inputs["prompt"], add_special_tokens=params.add_special_tokens)
+            inputs = text + [0] * IMAGE_TOKENS * len(images)
         if len(inputs) > self.args.max_num_tokens and not self.args.enable_chunked_prefill:
             raise RequestError(f"The prompt length ({len(inputs)}) is over max_num_tokens")
         if params.end_id is None:
             params.end_id = self.tokenizer.tokenizer.eos_token_id
         library.results.append(Result(self, inputs, params, lora_request, streaming))
+        library.results[-1].given = given
         return library.results[-1]
 
     def shutdown(self):

@@ -4,11 +4,12 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer, pipeline
 
-from scaffolding import Candidate, ConfigError, PromptError, ScoreTask, WorkerError
+from scaffolding import Candidate, ConfigError, Prompt, PromptError, ScoreTask, WorkerError
 from scaffolding.testing import check_worker
 from scaffolding.workers import ClassifierWorker
 
 from support import SMOL, SST2
+from support.images import solid
 from support.models import VOCAB, save_random, small_config
 
 TEXTS = [
@@ -111,3 +112,12 @@ async def test_a_checkpoint_without_its_head_is_refused(tmp_path):
     path.write_text(path.read_text().replace("ForCausalLM", "ForSequenceClassification"))
     with pytest.raises(ConfigError, match="would be random"):
         await ClassifierWorker(tmp_path).start()
+
+
+async def test_images_are_refused_unless_it_reads_the_answer_alone():
+    task = ScoreTask(candidate=Candidate(prompt=Prompt("The sea?", images=[solid("blue")]), text=TEXTS[0]))
+    async with ClassifierWorker(SST2, reads="text") as worker:
+        assert [(await worker.score(task)).value] == pytest.approx(await scores(worker, TEXTS[:1]))
+    async with ClassifierWorker(SST2, reads="pair") as worker:
+        with pytest.raises(ConfigError, match="cannot see the prompt's images"):
+            await worker.score(task)

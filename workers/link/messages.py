@@ -2,13 +2,24 @@
 
 Fields that were not set are left out, unknown fields of these models are ignored, and NaN and the infinities are the
 strings "NaN", "Infinity" and "-Infinity".
+
+Tasks and capabilities refuse unknown fields. So that a peer from before images and adapters can work with a later one,
+a task leaves those out unless it uses them, and a `Hello` has them beside its capabilities.
 """
 
 import json
 import math
 from typing import Annotated, Any, Literal, Self, TypeAlias, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    SerializerFunctionWrapHandler,
+    TypeAdapter,
+    model_serializer,
+    model_validator,
+)
 from pydantic_core import PydanticSerializationError, from_json
 
 from scaffolding.tasks import Delta, GenerateTask, Score, ScoreTask
@@ -19,6 +30,7 @@ T = TypeVar("T")
 VERSION = 1
 MAX_BYTES = 1_900_000  # of one message; Mosquitto 2.1 takes packets of 2,000,000
 MAX_RESULT_BYTES = 2**27  # of one result, which crosses in parts
+_BESIDE = ("images", "adapters")
 
 Id: TypeAlias = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]  # safe in a topic and in a log
 Count: TypeAlias = Annotated[int, Field(ge=0, lt=2**63)]
@@ -41,6 +53,18 @@ class Hello(Model):
     model: Annotated[str, Field(max_length=1000)]  # equal for interchangeable members; the transport compares it
     capabilities: Capabilities
     capacity: Annotated[int, Field(ge=1, le=100_000)]
+
+    @model_serializer(mode="wrap")
+    def _move_out(self, dump: SerializerFunctionWrapHandler) -> Any:
+        fields = dump(self)
+        return fields | {name: value for name in _BESIDE if (value := fields["capabilities"].pop(name, None))}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _move_in(cls, fields: Any) -> Any:
+        if not (isinstance(fields, dict) and isinstance(able := fields.get("capabilities"), dict)):
+            return fields
+        return fields | {"capabilities": able | {name: fields[name] for name in _BESIDE if name in fields}}
 
     def encode(self) -> bytes:
         return encode(self)
@@ -136,10 +160,14 @@ REPLY: TypeAdapter[Reply] = TypeAdapter(Annotated[Reply, Field(discriminator="ki
 
 
 def encode(model: BaseModel) -> bytes:
+    sampling = model.task.sampling if isinstance(model, Generate) else None
+    reset = sampling and sampling.adapter is None and "adapter" in sampling.model_fields_set
+    unused: Any = {"task": {"sampling": {"adapter"}}} if reset else None
     try:
-        return model.__pydantic_serializer__.to_json(model, exclude_unset=True)
+        return model.__pydantic_serializer__.to_json(model, exclude_unset=True, exclude=unused)
     except PydanticSerializationError:  # a lone surrogate has no UTF-8, but JSON can escape it
-        return json.dumps(_plain(model.model_dump(exclude_unset=True)), separators=(",", ":")).encode()
+        fields = model.model_dump(exclude_unset=True, exclude=unused)
+        return json.dumps(_plain(fields), separators=(",", ":")).encode()
 
 
 def parsed(data: bytes) -> Any:

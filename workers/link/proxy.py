@@ -166,11 +166,15 @@ class Proxy(Worker):
     async def _ask(self, request: Generate | Judge, emit: Emit | None) -> Delta | Score:
         if self.lost or self.silent:
             raise WorkerLost(f"{self.name} is lost: {self.lost or 'it is silent'}.")
+        prompt = request.task.prompt if isinstance(request, Generate) else request.task.candidate.prompt
+        if not self.capabilities.images and prompt.images:  # it may have joined after the task was checked
+            raise ConfigError(f"{self.name} cannot see images: drop them, or give every member a model that can.")
         item = encode(request)
         if len(item) > self._outbox.room:
+            advice = "scale its images down, or save them as JPEG" if prompt.images else "shorten the input"
             raise PromptTooLong(
                 f"This task has {len(item):,} bytes, and a message to {self.name} holds {self._outbox.room:,}: "
-                "shorten the input."
+                f"{advice}."
             )
         attempt = self._attempts[request.id] = _Attempt(asyncio.get_running_loop().create_future(), emit)
         self._outbox.put(item)

@@ -1,9 +1,9 @@
 """How long each side of a link waits for the other."""
 
-import math
 from dataclasses import dataclass
 
 from scaffolding.errors import ConfigError
+from scaffolding.values import check_seconds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +17,6 @@ class Timing:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
-                raise ConfigError(f"{name} must be a positive number of seconds, got {value!r:.60}")
+            check_seconds(name, value)
         if min(self.silence, self.client_silence) < 2 * self.beat:
             raise ConfigError(f"A silence must last at least two heartbeats, which is {2 * self.beat:g} s.")

@@ -12,8 +12,8 @@ from pydantic_core import from_json
 from scaffolding.errors import ConfigError, WorkerError, WorkerUnavailable
 from scaffolding.extras import needs_extra
 from scaffolding.prompt import ToolSpec
-from scaffolding.tool_sources import CONCURRENCY, MAX_OUTPUT, TIMEOUT, Attempt, ToolSource, check_seconds
-from scaffolding.values import check_type
+from scaffolding.tool_sources import CONCURRENCY, MAX_OUTPUT, TIMEOUT, Attempt, ToolSource
+from scaffolding.values import check_seconds, check_type
 from scaffolding.workers.mcp_tools.connection import Connection, describe
 from scaffolding.workers.mcp_tools.endpoints import Address, Endpoint, Program
 

@@ -1,6 +1,5 @@
 """A fleet's URL and the environment, as where to connect and with what credentials."""
 
-import math
 import os
 import re
 import ssl
@@ -9,6 +8,7 @@ from typing import NoReturn
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from scaffolding.errors import ConfigError
+from scaffolding.values import check_seconds
 
 USERNAME = "SCAFFOLDING_MQTT_USERNAME"
 PASSWORD = "SCAFFOLDING_MQTT_PASSWORD"
@@ -67,12 +67,6 @@ def parse_address(url: str) -> Address:
         password=password,
         tls=_tls() if parts.scheme == "mqtts" else None,
     )
-
-
-def check_seconds(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise ConfigError(f"{name} must be a positive number of seconds, got {value!r:.60}")
-    return float(value)
 
 
 def _waits(query: str) -> dict[str, float]:

@@ -116,7 +116,8 @@ class Member:
         if self._draining:
             return
         able = self.host.hello.capabilities
-        offered = Capabilities(score=True) if self._reward else able.model_copy(update={"score": False})
+        scoring = Capabilities(score=True, images=able.images)
+        offered = scoring if self._reward else able.model_copy(update={"score": False})
         fields = dict(self.host.hello) | {"capabilities": offered, "age": round(time.monotonic() - self._since, 3)}
         self._connection.announce(Announcement.model_validate(fields).encode())
         self._announce_in(_REPEAT)

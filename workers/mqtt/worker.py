@@ -7,11 +7,11 @@ from functools import partial
 from scaffolding.cluster import Cluster
 from scaffolding.concurrency import cancel_and_wait
 from scaffolding.errors import ConfigError
-from scaffolding.values import check_type
+from scaffolding.values import check_seconds, check_type
 from scaffolding.workers.link import Malformed, Proxy, Timing
 from scaffolding.workers.link.messages import encode, printable
 from scaffolding.workers.mqtt import topics
-from scaffolding.workers.mqtt.address import WAIT, check_seconds, parse_address
+from scaffolding.workers.mqtt.address import WAIT, parse_address
 from scaffolding.workers.mqtt.connection import Connection
 from scaffolding.workers.mqtt.notices import GREETING, Announcement, Refusal
 

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, ClassVar
@@ -144,8 +144,8 @@ class RayWorker(Cluster):
         factory = self._model
         if isinstance(factory, str):
             # Only our own cluster's actors run in our working directory.
-            spec = os.path.abspath(factory) if not local and os.path.isdir(factory) else factory
-            factory = partial(connect, spec, reward=self._reward, **self._options)
+            spec, options = (factory, self._options) if local else _anchored(factory, self._options)
+            factory = partial(connect, spec, reward=self._reward, **options)
         kind: Any = ray.remote(ReplicaActor)
         placed = kind.options(num_cpus=demand.cpus, num_gpus=demand.gpus, max_restarts=-1, enable_task_events=False)
         try:
@@ -155,6 +155,18 @@ class RayWorker(Cluster):
                 f"Ray cannot send the factory or the options to its actors ({error.__cause__ or error}): "
                 "make such objects inside the factory."
             ) from None
+
+
+def _anchored(spec: str, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """With absolute paths for the folders of the model and its adapters."""
+
+    def absolute(source: Any) -> Any:
+        return os.path.abspath(source) if isinstance(source, str | os.PathLike) and os.path.isdir(source) else source
+
+    if isinstance(adapters := options.get("adapters"), Mapping):
+        options = options | {"adapters": {name: absolute(source) for name, source in adapters.items()}}
+    scheme, colon, model = spec.partition(":") if scheme_of(spec) else ("", "", spec)
+    return scheme + colon + absolute(model), options
 
 
 def _survey() -> tuple[list[Node], Node]:

@@ -17,6 +17,7 @@ _OPENAI = "api.openai.com"
 class Served:
     profile: str
     model: str
+    adapters: tuple[str, ...] = ()
     # Only our own server tells these.
     offer: Offer | None = None
     capacity: int | None = None
@@ -46,7 +47,12 @@ async def discover(endpoint: Endpoint, profile: str | None, model: str | None) -
     profile = profile or _recognised(cards)
     if PROFILES[profile].native:
         return _ours(endpoint, profile, cards, model)
-    return Served(profile, model or _only_model(endpoint, cards))
+    model = model or _only_model(endpoint, cards)
+    return Served(profile, model, _adapters(cards, model))
+
+
+def _adapters(cards: list[ModelCard], model: str) -> tuple[str, ...]:
+    return tuple(card.id for card in cards if card.parent == model and card.id != model)
 
 
 def _is_openai(scheme: str, host: str | None) -> bool:
@@ -75,11 +81,12 @@ def _ours(endpoint: Endpoint, profile: str, cards: list[ModelCard], model: str |
     if not cards or cards[0].capabilities is None:
         raise ConfigError(f"{endpoint.name} does not list its capabilities as scaffolding serve does: check the URL.")
     plain = cards[0]
-    if model not in (None, plain.id):
+    if model not in (None, plain.id, *_adapters(cards, plain.id)):
         # A controller spends many samples' tokens on one reply, which no task's max_tokens could account for.
         raise ConfigError(
             f"The model of {endpoint.name} is {endpoint.quote(plain.id)}, not {model!r}: leave model out. "
             "To run one of its controllers, use an OpenAI client."
         )
     capacity = plain.capacity if isinstance(plain.capacity, int) else None
-    return Served(profile, plain.id, parse(Offer, plain.capabilities, endpoint.name), capacity)
+    model = model or plain.id
+    return Served(profile, model, _adapters(cards, model), parse(Offer, plain.capabilities, endpoint.name), capacity)

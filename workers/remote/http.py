@@ -1,7 +1,6 @@
 """One server over HTTP. Every fault leaves here as one of our errors, with no secret in it, and nothing is retried."""
 
 import asyncio
-import math
 import re
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
@@ -11,6 +10,7 @@ from pydantic_core import from_json, to_json
 
 from scaffolding.errors import ConfigError, PromptError, ScaffoldingError, WorkerError, WorkerUnavailable
 from scaffolding.extras import needs_extra
+from scaffolding.values import check_seconds
 from scaffolding.workers.remote.connections import Connections, Response, basic_credentials
 from scaffolding.workers.remote.faults import NoAccess, error_class, message_of, retry_after
 from scaffolding.workers.remote.sse import EventParser
@@ -45,8 +45,7 @@ class Endpoint:
         timeout: float = TIMEOUT,
         headers: Mapping[str, str] | None = None,
     ) -> None:
-        if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
-            raise ConfigError(f"timeout must be a positive number of seconds, got {timeout!r:.60}")
+        check_seconds("timeout", timeout)
         given = parse_url(url)
         self.url = given.with_user(None).with_path(given.raw_path.rstrip("/"), encoded=True)  # also drops the query
         self.name = str(self.url).rstrip("/")

@@ -77,7 +77,9 @@ class OpenAIWorker(ServedWorker):
         properties = await self._properties(profile)
         sampling, continuation = profile.sampling, profile.continues is not None
         tools = profile.tools and properties.chat_template_caps.supports_tools
+        images = profile.images and properties.modalities.vision
         if offer := served.offer:
+            images = offer.images
             sampling, continuation, tools = offer.sampling & sampling, offer.continuation, offer.tools
             profile = replace(profile, options={k: name for k, name in profile.options.items() if k in sampling})
 
@@ -88,7 +90,13 @@ class OpenAIWorker(ServedWorker):
         self._watch = SamenessWatch(self._name)
         note = _NO_CONTINUATION if profile.continues is None else ""
         self.capabilities = Capabilities(
-            generate=True, continuation=continuation, tools=tools, sampling=sampling, note=note
+            generate=True,
+            continuation=continuation,
+            tools=tools,
+            images=images,
+            adapters=served.adapters,
+            sampling=sampling,
+            note=note,
         )
         self.capacity = self._capacity or served.capacity or properties.total_slots or profile.capacity
         self._has_grammars, self._asking = None, asyncio.Lock()
@@ -129,10 +137,13 @@ class OpenAIWorker(ServedWorker):
         elif task.prefix or (task.prefix_ids and profile.native):
             body = await self._continuation(messages, task.prefix)
         else:
-            body = {"messages": wire_messages(messages, native=profile.native)}
+            body = {"messages": await wire_messages(messages, native=profile.native)}
         chat = "messages" in body
         route = "chat/completions" if chat else "completions"
-        body |= {"model": self._model, **option_fields(profile, task, chat=chat), **shape}
+        model = self._model
+        if adapter := task.sampling.adapter:
+            model = profile.adapter_model.format(model=model, adapter=adapter)
+        body |= {"model": model, **option_fields(profile, task, chat=chat), **shape}
 
         streamed = task.stream or self._stream or bool(task.sampling.stop and profile.keep_stop is None)
         reply = Reply(task, profile, emit, self._name, streamed=streamed)
@@ -152,9 +163,11 @@ class OpenAIWorker(ServedWorker):
         way = self._profile.continues
         if way is None:
             raise ConfigError(f"{self._name} cannot continue a partial answer: {_NO_CONTINUATION}")
+        if isinstance(way, str) and any(message.images for message in messages):
+            raise ConfigError(f"{self._name} continues only raw text, which holds no images: use whole samples.")
         if way == "local template":
             return {"prompt": await self._template.render(messages, add_generation_prompt=True) + prefix}
-        turns = wire_messages(messages, native=self._profile.native)
+        turns = await wire_messages(messages, native=self._profile.native)
         if way == "server template":
             body = with_extra({"model": self._model, "messages": turns}, self._extra)
             return {

@@ -45,6 +45,8 @@ class Profile:
     continues: Mapping[str, Any] | Literal["server template", "local template"] | None = None
     raw_prompts: tuple[Literal["text", "token ids", "both at once"], ...] = ("text", "token ids")
     native: bool = False  # ours: it lists its capabilities, and exchanges prefixes and token ids
+    images: bool = True  # it takes image parts, and is trusted to refuse them for a model that cannot see
+    adapter_model: str = "{adapter}"  # the `model` of a request for an adapter
 
     tools: bool = True
     # How a call is forced: by the tool's name, or only by "required", with the other tools left out.
@@ -106,6 +108,7 @@ PROFILES: Mapping[str, Profile] = {
         top_k_off=-1,
         keep_stop={"no_stop_trim": True},
         continues={"continue_final_message": True},
+        adapter_model="{model}:{adapter}",
         grammars={"json_schema": words.standard_schema, "regex": words.plain_regex},
     ),
     "llama.cpp": Profile(
@@ -137,6 +140,7 @@ PROFILES: Mapping[str, Profile] = {
         continues="local template",
         raw_prompts=("text",),
         tools=False,  # it does not tell whether the model's template shows them, or whether it can parse the calls
+        images=False,  # it drops them for a text model, and does not tell which kind it has
         grammars={},
     ),
     "openai": Profile(

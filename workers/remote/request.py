@@ -1,5 +1,6 @@
 """A task as the fields of a request."""
 
+import asyncio
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -8,6 +9,7 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from scaffolding.errors import ConfigError
+from scaffolding.images import Image, plain
 from scaffolding.prompt import Message, ToolCall
 from scaffolding.sampling import Sampling
 from scaffolding.tasks import GenerateTask
@@ -34,10 +36,12 @@ def with_extra(body: dict[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]
     return {name: value for name, value in {**body, **extra}.items() if value is not None} if extra else body
 
 
-def wire_messages(messages: Sequence[Message], *, native: bool = False) -> list[dict[str, Any]]:
+async def wire_messages(messages: Sequence[Message], *, native: bool = False) -> list[dict[str, Any]]:
     turns = []
     for message in messages:
         turn: dict[str, Any] = {"role": message.role, "content": message.content}
+        if message.images:
+            turn["content"] = [await _wire_part(part, native) for part in message.parts]
         if message.tool_calls:
             turn["tool_calls"] = [_wire_call(call, native) for call in message.tool_calls]
         if native and message.token_ids:
@@ -46,6 +50,13 @@ def wire_messages(messages: Sequence[Message], *, native: bool = False) -> list[
             turn["tool_call_id"] = message.tool_call_id
         turns.append(turn)
     return turns
+
+
+async def _wire_part(part: str | Image, native: bool) -> dict[str, Any]:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    image = part if native else await asyncio.to_thread(plain, part)
+    return {"type": "image_url", "image_url": {"url": image.url}}
 
 
 def _wire_call(call: ToolCall, native: bool) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from scaffolding.errors import ConfigError
 from scaffolding.prompt import Message
 from scaffolding.tasks import Score, ScoreTask
 from scaffolding.values import check_count, check_type
-from scaffolding.worker import Capabilities
+from scaffolding.worker import Capabilities, check_scorable
 from scaffolding.workers.remote.discovery import discover, endpoint_for
 from scaffolding.workers.remote.http import TIMEOUT
 from scaffolding.workers.remote.profiles import PROFILES, check_profile
@@ -126,15 +126,18 @@ class RemoteRewardWorker(ServedWorker):
         self._name = f"{'the reward' if served.offer else shown} at {endpoint.name} ({served.profile})"
         self._model, self._profile = served.model, served.profile
         self._template = LocalTemplate(self._tokenizer or served.model, f"{self._name} scores only raw text")
+        shows_images = self._reads == "text" or (served.profile, self._reads) == ("vllm", "chat")
+        self.capabilities = Capabilities(score=True, images=served.offer.score_images if served.offer else shows_images)
         self.capacity = self._capacity or served.capacity or PROFILES[served.profile].capacity
 
     async def score(self, task: ScoreTask) -> Score:
+        check_scorable(self, task.candidate.prompt)
         return await self._routes[self._profile](task.candidate)
 
     async def _on_ours(self, candidate: Candidate) -> Score:
         prompt = candidate.prompt
         asked = (
-            {"messages": wire_messages(prompt.messages)}
+            {"messages": await wire_messages(prompt.messages, native=True)}
             if prompt.messages
             else {"prompt": prompt.text or prompt.token_ids}
         )
@@ -145,7 +148,7 @@ class RemoteRewardWorker(ServedWorker):
         if tag := self._step_tag:
             # A tag in the model's own text would add a step of its choosing.
             steps = [step.replace(tag, " ") for step in candidate.text.split("\n\n") if step.strip()] or [""]
-            chat = wire_messages(self._chat(candidate, tag.join(steps) + tag))
+            chat = await wire_messages(self._chat(candidate, tag.join(steps) + tag))
             pooled = await self._post("../pooling", _Pooled, model=self._model, messages=chat)
             rows = pooled.data[0].data[-len(steps) :]  # the prompt may hold tags too
             if len(rows) != len(steps):
@@ -157,7 +160,7 @@ class RemoteRewardWorker(ServedWorker):
             return paired.worth(paired.data[0].score)
         read: dict[str, Any] = {"input": candidate.text}
         if self._reads == "chat":
-            read = {"messages": wire_messages(self._chat(candidate, candidate.text))}
+            read = {"messages": await wire_messages(self._chat(candidate, candidate.text))}
         reply = await self._post("../classify", _Classified, model=self._model, use_activation=False, **read)
         return reply.worth(self._value(reply.data[0].probs))
 

@@ -23,6 +23,8 @@ class Offer(BaseModel):
     continuation: bool = False
     score: bool = False
     tools: bool = False
+    images: bool = False
+    score_images: bool = False
     sampling: frozenset[str] = frozenset()
 
 
@@ -44,11 +46,16 @@ class TemplateAbilities(BaseModel):
     supports_tools: bool = True
 
 
+class Modalities(BaseModel):
+    vision: bool = True
+
+
 class Properties(BaseModel):
     """What llama.cpp tells of itself."""
 
     total_slots: PositiveInt | None = None
     chat_template_caps: TemplateAbilities = TemplateAbilities()
+    modalities: Modalities = Modalities()
 
 
 class Rendered(BaseModel):

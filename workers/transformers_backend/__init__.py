@@ -1,0 +1,1 @@
+"""Any generative checkpoint that transformers knows, through its `generate`."""
