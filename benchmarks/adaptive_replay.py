@@ -20,11 +20,9 @@ from unittest.mock import patch
 from scaffolding import Controller, Scaffold, ScaffoldingError
 from scaffolding.answers.grouping import group
 from scaffolding.answers.kinds import resolve
-from scaffolding.controllers.adaptive_vote import AdaptiveVote
-from scaffolding.controllers.early_stopping_vote import EarlyStoppingVote
-from scaffolding.controllers.majority_vote import MajorityVote
+from scaffolding.controllers import AdaptiveVote, EarlyStoppingVote, MajorityVote
+from scaffolding.workers import ReplayWorker
 from scaffolding.workers.replay_format import Recordings, Row
-from scaffolding.workers.replay_worker import ReplayWorker
 
 
 @dataclass

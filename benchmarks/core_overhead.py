@@ -1,6 +1,7 @@
 """What the core costs: a vote on a worker that answers at once, against bare asyncio tasks through a semaphore."""
 
 import asyncio
+import statistics
 import time
 import tracemalloc
 
@@ -36,10 +37,11 @@ async def ours(questions: int) -> None:
             assert result.answer == "42" and len(result.trace.spans) == 1 + 2 * SAMPLES
 
 
-def cpu_seconds(job, questions: int) -> float:
+def cpu_seconds(job, questions: int, repeats: int) -> float:
     began = time.process_time()
-    asyncio.run(job(questions))
-    return time.process_time() - began
+    for _ in range(repeats):
+        asyncio.run(job(questions))
+    return (time.process_time() - began) / repeats
 
 
 def peak_bytes(questions: int) -> int:
@@ -51,8 +53,9 @@ def peak_bytes(questions: int) -> int:
 
 
 if __name__ == "__main__":
-    rounds = [(cpu_seconds(bare, 1000), cpu_seconds(ours, 100), cpu_seconds(ours, 1000)) for _ in range(3)]
-    floor, small, large = map(min, zip(*rounds, strict=True))
+    # Each is timed for about as long, since a short run is likelier to fall wholly into a host's quiet moment.
+    rounds = [(cpu_seconds(bare, 1000, 10), cpu_seconds(ours, 100, 10), cpu_seconds(ours, 1000, 1)) for _ in range(7)]
+    floor, small, large = map(statistics.median, zip(*rounds, strict=True))
     tasks = 1000 * SAMPLES
     print(f"tasks per CPU-second: bare {tasks / floor:,.0f}, ours {tasks / large:,.0f}, ratio {floor / large:.3f}")
     print(f"ten times the questions: {large / small:.1f} times as long")

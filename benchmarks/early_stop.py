@@ -22,8 +22,7 @@ from scaffolding import Candidate, Context, Controller, Prompt, Sampling, Scaffo
 from scaffolding.apps.bench.checkpoints import random_checkpoint
 from scaffolding.apps.bench.shapes import SHAPES
 from scaffolding.apps.bench.workloads import word
-from scaffolding.controllers.adaptive_vote import AdaptiveVote
-from scaffolding.controllers.majority_vote import MajorityVote
+from scaffolding.controllers import AdaptiveVote, MajorityVote
 from scaffolding.workers import TorchWorker
 from scaffolding.workers.devices import parse_device
 
@@ -107,7 +106,7 @@ def main() -> int:
     parser.add_argument("--tokens", type=positive, default=64, help="mean tokens in a sample")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        folder = random_checkpoint(args.weights_dir or Path(scratch), args.shape, parse_device(args.device))
+        folder = random_checkpoint(args.weights_dir or Path(scratch), args.shape, None, parse_device(args.device))
         return int(asyncio.run(quotient(folder, args)) > TARGET)
 
 

@@ -110,8 +110,8 @@ async def all_valid(scaffold: Scaffold, each: int) -> bool:
 
 def save_random(folder: str, shape: str, tokenizer_folder: str) -> None:
     tokenizer = AutoTokenizer.from_pretrained(tokenizer_folder)
-    sizes = SHAPES[shape] | {"vocab_size": max(SHAPES[shape]["vocab_size"], len(tokenizer))}
-    config = AutoConfig.for_model("llama", **sizes, max_position_embeddings=2048, eos_token_id=tokenizer.eos_token_id)
+    fields = {"model_type": "llama"} | SHAPES[shape] | {"vocab_size": max(SHAPES[shape]["vocab_size"], len(tokenizer))}
+    config = AutoConfig.for_model(**fields, max_position_embeddings=2048, eos_token_id=tokenizer.eos_token_id)
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)

@@ -9,11 +9,12 @@ from scaffolding.apps import options, process, tally
 from scaffolding.apps.models import Models
 from scaffolding.apps.progress import watched
 from scaffolding.apps.recording import Recorder
-from scaffolding.apps.terminal import say, write_json
+from scaffolding.apps.terminal import say, without_credentials, write_json
 from scaffolding.apps.tracing import TraceFile
 from scaffolding.context import Controller
 from scaffolding.controllers import MajorityVote
 from scaffolding.errors import ConfigError, PromptError, ScaffoldingError
+from scaffolding.images import Image
 from scaffolding.prompt import Prompt, as_prompt
 from scaffolding.result import Result
 from scaffolding.viewer.files import checked_path
@@ -32,28 +33,32 @@ _JSON_FIELDS: dict[str, Any] = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("question", metavar="QUESTION", help="the question, or - to read it from stdin")
+    parser.add_argument(
+        "--image", action="append", default=[], metavar="FILE", help="show the model this image; repeat for more"
+    )
     options.add_json_flag(parser)
     parser.add_argument("--trace", metavar="FILE", help="write the run's tree to FILE.html, or its data to FILE.json")
     parser.add_argument("--record", metavar="FILE", help="add the run's samples to a file that replay:FILE reads")
-    options.add_worker_flags(parser)
+    options.add_worker_flags(parser, adapters=options.FIRST_ADAPTER)
     options.add_run_flags(parser)
 
 
 def run(args: argparse.Namespace, out: TextIO) -> None:
     run_options = options.run_options_from(args)
     controller = options.controller_from(args.controller)
-    prompt = _prompt(args.question)
+    prompt = _prompt(args.question, [_image(file) for file in args.image])
     trace = TraceFile(args.trace)
     recorder = None if args.record is None else Recorder(args.record)
     if recorder and args.trace and Path(args.record).expanduser().resolve() == checked_path(args.trace):
         raise ConfigError("--trace would overwrite the file of --record: give each its own.")
     if sys.stderr.isatty():
         say(f"Loading {', '.join(dict.fromkeys(options.worker_specs(args)))}")
-    result = process.run_interruptibly(_answer(options.models_from(args), controller, prompt, run_options, trace))
+    models = options.models_from(args)
+    result = process.run_interruptibly(_answer(models, controller, prompt, run_options, trace))
     faults = [trace.fault] if trace.fault else []  # they wait, so that the answer is not lost with a file
     if recorder:
         try:
-            recorder.add(prompt.question, None, None, result)
+            recorder.add(prompt.question, None, None, result, prompt.images)
         except ScaffoldingError as error:
             faults.append(error)
 
@@ -68,6 +73,7 @@ def run(args: argparse.Namespace, out: TextIO) -> None:
         tally.show(process.run_interruptibly(tally.count(result, run_options["kind"], voted=voted)), out)
     if args.reward and not any(span.kind == "score" for span in result.trace.spans):
         say("The controller scored nothing, so --reward had no effect: best_of_n and beam use it.")
+    options.say_unused_adapters(models, {span.adapter for span in result.trace.spans})
     if faults:
         raise ScaffoldingError(" ".join(map(str, faults)))
 
@@ -83,10 +89,20 @@ async def _answer(
             return await scaffold.run(watcher, prompt, **run_options)
 
 
-def _prompt(question: str) -> Prompt:
+def _image(file: str) -> Image:
+    """Decoded once here, so that a damaged file is refused before any model loads."""
+    try:
+        image = Image(file)
+        image.to_pil()
+    except PromptError as error:
+        raise PromptError(f"--image {without_credentials(file)!r:.200}: {error}") from None
+    return image
+
+
+def _prompt(question: str, images: list[Image]) -> Prompt:
     try:
         # Python hands over undecodable bytes of an argument as surrogates, which do not encode.
         data = sys.stdin.buffer.read().strip() if question == "-" else question.encode()
-        return as_prompt(data.decode("utf-8-sig"))
+        return as_prompt(Prompt(data.decode("utf-8-sig"), images=images))
     except UnicodeError:
         raise PromptError("The question is not valid UTF-8: convert it to that encoding.") from None

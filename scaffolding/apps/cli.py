@@ -12,7 +12,7 @@ from scaffolding.apps import ask, join, process
 from scaffolding.apps.bench import command as bench
 from scaffolding.apps.evaluation import command as evaluate
 from scaffolding.apps.server import command as serve
-from scaffolding.apps.terminal import OutputClosed, say
+from scaffolding.apps.terminal import OutputClosed, logs_said, say
 from scaffolding.errors import ConfigError, PromptError, ScaffoldingError
 
 # A command is a module with SUMMARY, add_arguments(parser) and run(args, out). Importing it must not import torch.
@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(args: argparse.Namespace, out: TextIO) -> int:
     try:
-        with redirect_stdout(sys.stderr):  # `out` is for the report alone, whatever a user's code prints
+        with logs_said(), redirect_stdout(sys.stderr):  # `out` is for the report alone, whatever a user's code prints
             COMMANDS[args.command].run(args, out)
     except OutputClosed:
         return PIPE_CLOSED

@@ -7,12 +7,13 @@ import signal
 from contextlib import AsyncExitStack, suppress
 from typing import TYPE_CHECKING, Any, TextIO
 
-from scaffolding.apps import process
+from scaffolding.apps import options, process
 from scaffolding.apps.models import Models, connect_models
 from scaffolding.apps.terminal import counted, printable, say, write
 from scaffolding.concurrency import cancel_and_wait
 from scaffolding.errors import ConfigError
 from scaffolding.rewards import FunctionReward
+from scaffolding.scaffold import Scaffold
 from scaffolding.worker import Worker
 from scaffolding.workers.mqtt.address import Address, parse_address
 from scaffolding.workers.specs import scheme_of
@@ -32,8 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", metavar="NAME", help="which model of a --worker URL (default: the one that it serves)")
     add("--reward-model", metavar="NAME", help="the same for a --reward URL")
     add("--profile", metavar="NAME", help="the kind of server at a --worker URL (default: detected)")
-    add("--device", help="cpu, cuda or cuda:N (default: the GPU, if there is one)")
-    add("--dtype", help="float32, bfloat16 or float16 (default: chosen for the device)")
+    options.add_loading_flags(add, adapters=options.EACH_ADAPTER)
     parser.add_argument(
         "--drain-seconds",
         type=float,
@@ -53,9 +53,8 @@ def run(args: argparse.Namespace, out: TextIO) -> None:
         members = [Member(address, worker, reward=False, model=args.name) for worker in generators]
         members += [Member(address, worker, reward=True, model=None if generators else args.name) for worker in rewards]
         await members[0].check_broker()  # weights may take minutes to load
-        async with AsyncExitStack() as stack:
-            for worker in (*generators, *rewards):
-                await stack.enter_async_context(worker)
+        # It starts them all at once. A generator that loaded first would take the reward's memory for its cache.
+        async with Scaffold([*generators, *rewards]):
             models.check()
             await _stay(address, members, args.drain_seconds, out)
 

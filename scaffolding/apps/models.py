@@ -1,6 +1,7 @@
 """The workers that `--worker`, `--reward` and `--role` name, each with the flags that apply to it."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,13 +11,16 @@ from scaffolding import workers
 from scaffolding.apps import user_code
 from scaffolding.errors import ConfigError
 from scaffolding.scaffold import Binding, Scaffold
+from scaffolding.values import check_count
 from scaffolding.worker import Worker
 from scaffolding.workers.judge_worker import JudgeWorker
 from scaffolding.workers.specs import scheme_of
 
 _APPLIES_TO = {
-    "device": "a Hugging Face model id or a folder",
-    "dtype": "a Hugging Face model id, a folder or trtllm:MODEL",
+    "device": "a Hugging Face model id, a folder or transformers:MODEL",
+    "dtype": "a Hugging Face model id, a folder, transformers:MODEL or trtllm:MODEL",
+    "adapter": "a --worker that is a Hugging Face model id, a folder or ray:MODEL",
+    "tensor_parallel_size": "trtllm:MODEL",
     "model": "a --worker that is an http(s) URL or a fleet",
     "profile": "a --worker that is an http(s) URL",
     "reward_model": "a --reward that is an http(s) URL, a fleet, or judge:URL",
@@ -25,7 +29,9 @@ _APPLIES_TO = {
     "replica_gpus": "ray:MODEL",
     "ray_address": "ray:MODEL",
 }
+_WORKER_ONLY = ("model", "profile", "adapter")  # no --role or judge takes them
 _JUDGE = "judge"
+_ADAPTER = re.compile(r"([\w.-]+)=(.*\S.*)")
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,7 @@ class Models:
     generators: list[Worker]
     reward: Binding | None
     roles: Mapping[str, list[Worker]] = field(default_factory=dict)
+    adapters: tuple[str, ...] = ()  # the names in --adapter
 
     def scaffold(self) -> Scaffold:
         return Scaffold(self.generators, self.reward, roles=self.roles)
@@ -41,19 +48,22 @@ class Models:
         """Call this once the workers have started: a remote one knows only then what it can do."""
         for worker in self.generators:
             _check_role(worker, reward=False)
+            if lacking := [name for name in self.adapters if name not in worker.capabilities.adapters]:
+                raise ConfigError(f"{worker.name} lacks the adapter {lacking[0]}, which every --worker must have.")
         if isinstance(self.reward, Worker):
             _check_role(self.reward, reward=True)
 
 
 def connect_models(specs: Sequence[str], reward: str | None, flags: Mapping[str, Any]) -> Models:
-    roles = _roles(flags)
+    roles, adapters = _roles(flags), adapters_from(flags.get("adapter"))
+    flags = {**flags, "adapter": adapters or None}
+    if (size := flags.get("tensor_parallel_size")) is not None:
+        check_count("--tensor-parallel-size", size)
     judge = _judge_spec(reward)
     scoring = reward if judge is None else judge
     taken = {flag for spec in specs for flag in _options(spec, reward=False)}
     taken.update(_options(scoring, reward=True) if scoring else ())
-    taken.update(
-        flag for _, spec, _ in roles for flag in _options(spec, reward=False) if flag not in ("model", "profile")
-    )
+    taken.update(flag for _, spec, _ in roles for flag in _options(spec, reward=False) if flag not in _WORKER_ONLY)
     for flag, place in _APPLIES_TO.items():
         if flags.get(flag) is not None and flag not in taken:
             raise ConfigError(f"--{flag.replace('_', '-')} applies only to {place}, and there is none here.")
@@ -63,8 +73,8 @@ def connect_models(specs: Sequence[str], reward: str | None, flags: Mapping[str,
     loaded = {spec: worker for spec, worker in zip(specs, generators, strict=True) if _is_local(spec)}
 
     def other(spec: str, model: str | None, **own: Any) -> Worker:
-        """--model and --profile describe the --worker URL alone. Weights are loaded once, whatever their roles."""
-        worker = loaded.get(spec) or _generator(spec, {**flags, "model": model, "profile": None, **own})
+        """Weights are loaded once, whatever their roles."""
+        worker = loaded.get(spec) or _generator(spec, {**flags, **dict.fromkeys(_WORKER_ONLY), "model": model, **own})
         return loaded.setdefault(spec, worker) if _is_local(spec) else worker
 
     if judge is not None:
@@ -74,7 +84,22 @@ def connect_models(specs: Sequence[str], reward: str | None, flags: Mapping[str,
     pools: dict[str, list[Worker]] = {}
     for name, spec, model in roles:
         pools.setdefault(name, []).append(other(spec, model))
-    return Models(generators, scorer, pools)
+    return Models(generators, scorer, pools, tuple(adapters))
+
+
+def adapters_from(values: Sequence[str] | None) -> dict[str, str]:
+    """The source of each --adapter by its name, in the order given."""
+    adapters: dict[str, str] = {}
+    for value in values or ():
+        if (match := _ADAPTER.fullmatch(value)) is None:
+            raise ConfigError(
+                "Write --adapter as NAME=SOURCE, such as --adapter math=./lora: a name of letters, digits, '_', '.' "
+                "and '-', and then a folder or a Hugging Face id."
+            )
+        if match[1] in adapters:
+            raise ConfigError(f"--adapter gives the name {match[1]!r:.60} twice.")
+        adapters[match[1]] = match[2]
+    return adapters
 
 
 def is_embedded(spec: str) -> bool:
@@ -82,7 +107,7 @@ def is_embedded(spec: str) -> bool:
 
 
 def _is_local(spec: str) -> bool:
-    return _form(spec) in ("embedded", "trtllm", "ray")
+    return _form(spec) in ("embedded", "transformers", "trtllm", "ray")
 
 
 def _judge_spec(reward: str | None) -> str | None:
@@ -149,12 +174,14 @@ def _options(spec: str, *, reward: bool) -> dict[str, str]:
     """The flags that this worker takes, and their names in its constructor."""
     match _form(spec):
         case "embedded":
+            return {"device": "device", "dtype": "dtype"} | ({} if reward else {"adapter": "adapters"})
+        case "transformers":
             return {"device": "device", "dtype": "dtype"}
         case "ray":
             own = {"reward_replicas" if reward else "replicas": "replicas", "replica_gpus": "gpus"}
             return _options(spec.partition(":")[2], reward=reward) | own | {"ray_address": "address"}
         case "trtllm":
-            return {"dtype": "dtype"}
+            return {"dtype": "dtype", "tensor_parallel_size": "tensor_parallel_size"}
         case "http" | "https":
             return {"reward_model": "model"} if reward else {"model": "model", "profile": "profile"}
         case "mqtt" | "mqtts":

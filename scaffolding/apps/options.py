@@ -1,18 +1,19 @@
 """The flags that commands share, and the objects that they stand for."""
 
 import argparse
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, TypeVar
 
 from scaffolding.answers.kinds import resolve
 from scaffolding.apps import user_code
-from scaffolding.apps.models import Models, connect_models
+from scaffolding.apps.models import Models, adapters_from, connect_models
 from scaffolding.apps.specs import CONTROLLERS, parse_controller
+from scaffolding.apps.terminal import say
 from scaffolding.budget import Budget
 from scaffolding.context import Controller
 from scaffolding.errors import ConfigError
 from scaffolding.sampling import Sampling
-from scaffolding.scaffold import Scaffold
 from scaffolding.schemas import MAX_CHARACTERS
 from scaffolding.values import Value, check_controller
 
@@ -20,16 +21,21 @@ V = TypeVar("V", bound=Value)
 
 DEFAULT_WORKER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_CONTROLLER = "vote(n=8)"
+FIRST_ADAPTER = "samples use the first, unless the controller picks, as with_adapters does"
+EACH_ADAPTER = "each is offered beside the base model"
 
 
-def add_worker_flags(parser: argparse.ArgumentParser, default: str = DEFAULT_WORKER) -> None:
+def add_worker_flags(
+    parser: argparse.ArgumentParser, default: str = DEFAULT_WORKER, *, adapters: str | None = None
+) -> None:
     add = parser.add_argument_group("models").add_argument
     add(
         "--worker",
         action="append",
         metavar="SPEC",
-        help="a Hugging Face model id, a folder, http(s)://HOST/v1, trtllm:MODEL, triton://HOST:PORT/NAME, "
-        f"ray:MODEL, mqtt(s)://HOST/FLEET, replay:FILE or file.py:name; repeat for a pool (default: {default})",
+        help="a Hugging Face model id, a folder, transformers:MODEL, http(s)://HOST/v1, trtllm:MODEL, "
+        "triton://HOST:PORT/NAME, ray:MODEL, mqtt(s)://HOST/FLEET, replay:FILE or file.py:name; "
+        f"repeat for a pool (default: {default})",
     )
     add(
         "--reward",
@@ -47,13 +53,21 @@ def add_worker_flags(parser: argparse.ArgumentParser, default: str = DEFAULT_WOR
     add("--reward-model", metavar="NAME", help="the same for a --reward URL or fleet")
     add("--role-model", action="append", metavar="NAME=MODEL", help="the same for the --role NAME")
     add("--profile", metavar="NAME", help="the kind of server at a --worker URL (default: detected)")
-    add("--device", help="cpu, cuda or cuda:N (default: the GPU, if there is one)")
-    add("--dtype", help="float32, bfloat16 or float16 (default: chosen for the device)")
+    add_loading_flags(add, adapters=adapters)
     add = parser.add_argument_group("replicas of a ray:MODEL").add_argument
     add("--replicas", type=int, metavar="N", help="of each --worker and --role (default: one for each GPU, or 1)")
     add("--reward-replicas", type=int, metavar="N", help="the same for the --reward")
     add("--replica-gpus", type=float, metavar="N", help="that one replica needs, such as 0.5 (default: 1, if any)")
     add("--ray-address", metavar="HOST:PORT", help="the cluster to join (default: RAY_ADDRESS, or start a local one)")
+
+
+def add_loading_flags(add: Callable[..., object], *, adapters: str | None) -> None:
+    """`adapters` says what the command does with them, and is None for a command that refuses them."""
+    add("--device", help="cpu, cuda or cuda:N (default: the GPU, if there is one)")
+    add("--dtype", help="float32, bfloat16 or float16 (default: chosen for the device)")
+    text = f"a LoRA adapter of the --worker, from a folder or a Hugging Face id; repeat for more; {adapters}"
+    add("--adapter", action="append", metavar="NAME=SOURCE", help=text if adapters else argparse.SUPPRESS)
+    add("--tensor-parallel-size", type=int, metavar="N", help="the GPUs that a trtllm:MODEL is split over (default: 1)")
 
 
 def add_run_flags(parser: argparse.ArgumentParser, *, several_controllers: bool = False) -> None:
@@ -103,7 +117,8 @@ def run_options_from(args: argparse.Namespace) -> dict[str, Any]:
     except UnicodeError:
         raise ConfigError("--instruction is not valid UTF-8: convert it to that encoding.") from None
     given = {"regex": None} | vars(args) | {"json_schema": _schema_text(getattr(args, "json_schema", None))}
-    sampling = {name: name for name in ("max_tokens", "temperature", "top_p", "json_schema", "regex")}
+    given["adapter"] = next(iter(adapters_from(given.get("adapter"))), None)
+    sampling = {name: name for name in ("max_tokens", "temperature", "top_p", "json_schema", "regex", "adapter")}
     kind = kind_spec(args)
     return {
         "sampling": _value(Sampling, argparse.Namespace(**given), **sampling),
@@ -142,17 +157,23 @@ def models_from(args: argparse.Namespace) -> Models:
     return connect_models(worker_specs(args), args.reward, vars(args))
 
 
-def scaffold_from(args: argparse.Namespace) -> Scaffold:
-    return models_from(args).scaffold()
+def say_unused_adapters(models: Models, used: Collection[str | None]) -> None:
+    if unused := [name for name in models.adapters if name not in used]:
+        deal = f"with_adapters(names={list(models.adapters)})"
+        say(f"No sample used --adapter {', '.join(unused)}: vote({deal}) deals samples to each.")
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 def _value(model: type[V], args: argparse.Namespace, **flags: str) -> V:
     """A `model` with each field taken from its flag, if that was given. Errors name the flag."""
-    given = {field: value for field, flag in flags.items() if (value := getattr(args, flag)) is not None}
+    given = {field: value for field, name in flags.items() if (value := getattr(args, name)) is not None}
     try:
         return model(**given)
     except ConfigError as error:
         message = str(error)
-        for field, flag in flags.items():
-            message = message.replace(f"{model.__name__}.{field}:", f"--{flag.replace('_', '-')}:")
+        for field, name in flags.items():
+            message = message.replace(f"{model.__name__}.{field}:", f"{flag(name)}:")
         raise ConfigError(message) from None

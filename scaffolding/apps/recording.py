@@ -2,14 +2,16 @@
 
 import gzip
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from scaffolding.candidate import Candidate
 from scaffolding.errors import ConfigError
+from scaffolding.images import Image
 from scaffolding.lineage import source_of
 from scaffolding.result import Result
 from scaffolding.span import Span
+from scaffolding.values import encodable
 from scaffolding.workers.files import read_bytes
 from scaffolding.workers.replay_format import VERSION, Recording, Row
 
@@ -40,9 +42,12 @@ class Recorder:
             self._torn = 0 if self._gzipped or _is_row(last) else len(last)
             self._lead = b"\n" if last and not self._torn else b""
 
-    def add(self, question: str, gold: str | None, id: str | None, result: Result) -> None:
+    def add(
+        self, question: str, gold: str | None, id: str | None, result: Result, images: Sequence[Image] = ()
+    ) -> None:
         """`question` is without the instruction. A run in which no sample finished adds nothing."""
         row = row_of(question, gold, id, result)
+        row.images = tuple(image.digest for image in images) or None
         if all(sample.finish_reason in ("error", "pruned") for sample in row.samples):
             return
         line = self._lead + row.model_dump_json(exclude_none=True).encode() + b"\n"
@@ -67,6 +72,8 @@ def row_of(question: str, gold: str | None, id: str | None, result: Result) -> R
     generations = [span for span in spans if span.kind == "generate"]
     if any(span.source is not None or span.prompt is not None or span.inserted for span in generations):
         samples = [_of_candidate(candidate, candidate.score) for candidate in result.candidates]
+        for sample, candidate in zip(samples, result.candidates, strict=True):
+            sample.adapter = _joined(span.adapter for span in _turn_of(candidate, spans) or generations)
     else:
         candidates = {source_of(candidate, spans): candidate for candidate in _all(result.candidates)}
         scores = {span.source: span.score for span in spans if span.kind == "score" and span.status == "ok"}
@@ -75,7 +82,24 @@ def row_of(question: str, gold: str | None, id: str | None, result: Result) -> R
         while own and not own[-1].attempts:
             own.pop()
         samples = [_of_span(span, candidates.get(span.id), scores.get(span.id)) for span in own]
+        for sample, span in zip(samples, own, strict=True):
+            sample.adapter = span.adapter
     return Row(id=id, question=question, answer=gold, seed=result.seed, samples=samples)
+
+
+def _turn_of(candidate: Candidate, spans: list[Span]) -> list[Span]:
+    """The generations that wrote its text, last first."""
+    turn, source = [], source_of(candidate, spans)
+    while source is not None:
+        turn.append(span := spans[source])
+        source = span.source if span.prompt is None else None
+    return turn
+
+
+def _joined(adapters: Iterable[str | None]) -> str | None:
+    """A text that several adapters wrote is a sample of none of them, so it gets a name of its own."""
+    names = set(adapters)
+    return "+".join(sorted(name or "base" for name in names)) if len(names) > 1 else next(iter(names), None)
 
 
 def _all(candidates: Iterable[Candidate]) -> Iterator[Candidate]:
@@ -90,7 +114,7 @@ def _of_span(span: Span, candidate: Candidate | None, score: float | None) -> Re
     if candidate and (candidate.text == span.text or candidate.finish_reason == "pruned"):
         return _of_candidate(candidate, score)
     reason = span.finish_reason if span.status == "ok" else "error" if span.status == "failed" else "pruned"
-    return Recording(text=_encodable(span.text), tokens=span.completion_tokens, finish_reason=reason, score=score)
+    return Recording(text=encodable(span.text), tokens=span.completion_tokens, finish_reason=reason, score=score)
 
 
 def _of_candidate(candidate: Candidate, score: float | None) -> Recording:
@@ -98,18 +122,13 @@ def _of_candidate(candidate: Candidate, score: float | None) -> Recording:
         return list(values) if values is not None and len(values) == candidate.tokens else None
 
     return Recording(
-        text=_encodable(candidate.text),
+        text=encodable(candidate.text),
         tokens=candidate.tokens,
         finish_reason=candidate.finish_reason,
         score=score,
         logprobs=each_token(candidate.logprobs),
         confidences=each_token(candidate.confidences),
     )
-
-
-def _encodable(text: str) -> str:
-    """Half of a surrogate pair has no UTF-8."""
-    return text.encode(errors="backslashreplace").decode()
 
 
 def _is_row(line: bytes) -> bool:

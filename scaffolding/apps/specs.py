@@ -31,6 +31,7 @@ CONTROLLERS: dict[str, Callable[..., Controller]] = {
     "ab_mcts": controllers.ABMCTS,
     "refine": controllers.Refine,
     "cascade": controllers.Cascade,
+    "with_adapters": controllers.WithAdapters,
 }
 
 MAX_LENGTH = 500  # characters
@@ -95,6 +96,9 @@ def _arguments(name: str, call: ast.Call) -> dict[str, ast.expr]:
         if key in arguments:
             raise ConfigError(f"{name} is given {key} twice.")
         arguments[key] = keyword.value
+    for key, parameter in parameters.items():
+        if parameter.default is parameter.empty and key not in arguments:
+            raise ConfigError(f"{name} needs the argument {key}.")
     return arguments
 
 

@@ -1,11 +1,13 @@
 """Output that is safe whatever a model or a user wrote, and whoever is reading."""
 
 import json
+import logging
 import math
 import os
 import re
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import TextIO
 
 from rich.console import Console
@@ -51,6 +53,26 @@ def say(message: str) -> None:
     """A line on stderr. That nobody reads it is no reason to stop."""
     with suppress(OutputClosed):
         write(sys.stderr, printable(without_credentials(message)) + "\n")
+
+
+class _Saying(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(self.format(record))
+
+
+@contextmanager
+def logs_said() -> Iterator[None]:
+    """Our warnings and the memory plan go through `say`, since they quote names from users, models and peers."""
+    ours, memory, handler = logging.getLogger("scaffolding"), logging.getLogger("scaffolding.memory"), _Saying()
+    handler.addFilter(lambda record: record.levelno >= logging.WARNING or record.name == memory.name)
+    level = memory.level
+    memory.setLevel(logging.INFO)
+    ours.addHandler(handler)
+    try:
+        yield
+    finally:
+        ours.removeHandler(handler)
+        memory.setLevel(level)
 
 
 def write_json(stream: TextIO, document: object) -> None:

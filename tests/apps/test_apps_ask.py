@@ -224,7 +224,7 @@ def test_a_mistake_is_caught_before_any_model(ask, monkeypatch, question, flags,
     ("question", "flags", "advice"),
     [
         ("Q", ["--worker", "./gone"], "not a folder"),
-        ("Q", ["--worker", "."], "is a GPT2LMHeadModel"),
+        ("Q", ["--worker", "."], "has no tokenizer"),
         ("Q", ["--worker", SST2], "cannot generate"),
         ("Q", ["--worker", SMOL, "--reward", SMOL], "cannot score"),
         ("Q", ["--worker", SMOL, "--dtype", "int3"], "dtype must be"),
@@ -234,8 +234,9 @@ def test_a_mistake_is_caught_before_any_model(ask, monkeypatch, question, flags,
 def test_a_mistake_with_a_real_worker(ask, tmp_path, question, flags, advice):
     (tmp_path / "config.json").write_text('{"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}')
     outcome = ask(*flags, question=question)
-    assert (outcome.status, outcome.out, outcome.err.count("\n")) == (2, "", 1)
-    assert advice in outcome.err
+    (error,) = [line for line in outcome.err.splitlines() if "the cache can hold" not in line]
+    assert (outcome.status, outcome.out) == (2, "")
+    assert advice in error
 
 
 def test_a_failed_run_exits_1(ask):

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from scaffolding import Budget, Candidate, ConfigError, Scaffold, Trace, WorkerError
-from scaffolding.controllers import BeamSearch, BestOfN, MajorityVote
+from scaffolding.controllers import BeamSearch, BestOfN, MajorityVote, WithAdapters
 from scaffolding.testing import ScriptedWorker
 from scaffolding.viewer.tree import SearchTree
 
@@ -306,6 +306,18 @@ def test_stored_traces_become_pages(opened, name, count):
         assert page.locator(".row.generate").count() == sum(span.kind == "generate" for span in trace.spans) > 0
         assert page.locator(".row[data-state=winner]").count() == count
         assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
+def test_a_saved_trace_and_its_page_name_each_samples_adapter(opened, tmp_path):
+    worker = ScriptedWorker("It is 4")
+    worker.capabilities = worker.capabilities.model_copy(update={"adapters": ("math",)})
+    trace_of(MajorityVote(WithAdapters(names=[None, "math"]), n=2), worker).save(tmp_path / "trace.json")
+    trace = Trace.model_validate_json((tmp_path / "trace.json").read_bytes())
+    assert [span.adapter for span in trace.spans if span.kind == "generate"] == [None, "math"]
+    with opened(trace) as page:
+        for index, shown in enumerate([[], ["math"]]):
+            page.locator(".row.generate").nth(index).click()
+            assert page.locator("dt:text-is('Adapter') + dd").all_text_contents() == shown
 
 
 def test_an_empty_trace_is_a_page_too(opened):

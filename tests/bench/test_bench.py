@@ -2,8 +2,10 @@
 
 import json
 import random
+import weakref
 
 import pytest
+from transformers import AutoModelForCausalLM
 
 from scaffolding import ConfigError
 from scaffolding.apps.bench import workloads
@@ -12,6 +14,7 @@ from scaffolding.apps.bench.report import Percentiles
 from scaffolding.apps.bench.shapes import SHAPES
 from scaffolding.apps.bench.workloads import WORKLOADS, Workload, from_file
 from scaffolding.apps.cli import main
+from scaffolding.workers.engine.runner import Runner
 
 TINY = {
     "hidden_size": 32,
@@ -58,6 +61,29 @@ def test_a_job_and_its_comparisons(bench):
     assert 0 < vote["first_token"]["p50"] <= vote["latency"]["p99"] <= vote["seconds"]
     assert vote["compared"].keys() == {"floor", "generate", "unshared", "uncached"} and all(vote["compared"].values())
     assert report["peak_memory_bytes"] > vote["peak_cache_bytes"] > 0
+
+
+def test_experts_with_fewer_layers_and_adapters(bench, monkeypatch, steps):
+    experts = {"num_hidden_layers": 3, "head_dim": 16, "num_experts": 8, "moe_intermediate_size": 16}
+    monkeypatch.setitem(SHAPES, "30B-A3B", SHAPES["30B-A3B"] | TINY | experts)
+    flags = "--workload", "vote", "--shape", "30B-A3B", "--layers", 2, "--compare", "adapters", "generate", "floor"
+    report = bench(*flags, "--json")
+    compared = report["measurements"][0]["compared"]
+    assert report["model"] == "random 30B-A3B with 2 layers"
+    assert compared["adapters"] and compared["generate"] and compared["floor"] is None
+    assert len({sequence.sampling.adapter for step in steps for sequence in step.batch.sequences} - {None}) == 8
+
+
+def test_each_comparison_loads_only_once_the_engine_before_it_is_freed(bench, monkeypatch):
+    alive, counts, start, load = weakref.WeakSet(), [], Runner.__init__, AutoModelForCausalLM.from_pretrained
+    monkeypatch.setattr(
+        Runner, "__init__", lambda self, *a: counts.append(len(alive)) or alive.add(self) or start(self, *a)
+    )
+    monkeypatch.setattr(
+        AutoModelForCausalLM, "from_pretrained", lambda *a, **k: counts.append(len(alive)) or load(*a, **k)
+    )
+    bench("--workload", "vote", "--compare", "adapters", "generate")
+    assert counts == [0, 0, 0]
 
 
 def test_a_tree_scores_each_token_once_and_its_weights_can_be_kept(bench, tmp_path):

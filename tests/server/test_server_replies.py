@@ -100,7 +100,8 @@ async def test_every_sampling_option_reaches_the_worker(serve):
     asked = {"temperature": 1, "top_p": 0.5, "top_k": 3, "min_p": 0.1, "max_tokens": 9, "stop": "x", "ignore_eos": True}
     asked |= {"logprobs": True, "top_logprobs": 2, "repetition_penalty": 1.1}
     asked |= {"presence_penalty": 0.2, "frequency_penalty": -0.2}
-    assert asked.keys() == Sampling.model_fields.keys() - {"confidence", "json_schema", "regex", "tool_choice"}
+    elsewhere = {"confidence", "json_schema", "regex", "tool_choice", "adapter"}
+    assert asked.keys() == Sampling.model_fields.keys() - elsewhere
     await server.chat(extra_body=asked)
     await server.chat(temperature=None, stop=None, tools=[], logit_bias={}, response_format={"type": "text"}, user="u")
     assert [task.sampling for task in server.worker.tasks] == [
@@ -236,6 +237,8 @@ async def test_models_offer_what_every_replica_can_do(serve):
     plain, bound = [model.to_dict() async for model in server.client.models.list()]
     assert (plain["id"], plain["owned_by"], plain["capacity"], bound["capacity"]) == ("plain", "scaffolding", 8, 2)
     assert plain["capabilities"] == {
+        "images": False,
+        "score_images": False,
         "continuation": False,
         "score": False,
         "tools": False,

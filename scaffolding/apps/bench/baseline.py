@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers.utils.import_utils import is_accelerate_available
 
 from scaffolding.apps.bench.job import SAMPLING
 from scaffolding.apps.bench.workloads import Workload
@@ -23,7 +24,8 @@ class Generate:
         gc.collect()
         torch.cuda.empty_cache()
         torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN plans anew for every length, which would flatter us
-        model: Any = AutoModelForCausalLM.from_pretrained(self._name, dtype=self._dtype)
+        direct = {"device_map": self._device} if is_accelerate_available() else {}  # or it must fit the host's memory
+        model: Any = AutoModelForCausalLM.from_pretrained(self._name, dtype=self._dtype, **direct)
         model.generation_config = GenerationConfig()  # no end token, and none of the checkpoint's sampling
         return model.to(self._device)
 

@@ -23,6 +23,7 @@ _COMPARISONS = {
     "generate": "transformers",
     "unshared": "shared-prefix attention off",
     "uncached": "the prefix caches off",
+    "adapters": "the samples dealt to 8 LoRA adapters of rank 16",
     "idle": "how much of the time the GPU is busy",
 }
 
@@ -39,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--dataset", type=Path, metavar="FILE", help="a job in trtllm-bench's format")
     add("--shape", choices=SHAPES, help="of the random weights (default: 1.5B; on a CPU, 135M)")
+    add("--layers", type=int, metavar="N", help="of the random weights, for a smaller memory (default: the shape's)")
     ways = "; ".join(f"{name}: {meaning}" for name, meaning in _COMPARISONS.items())
     add("--compare", nargs="+", action="extend", default=[], choices=_COMPARISONS, metavar="WAY", help=ways)
     add("--repeats", type=int, default=3, metavar="N", help="runs of each job; the median counts (default: 3)")
@@ -49,11 +51,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, out: TextIO) -> None:
+    if args.adapter:
+        raise ConfigError("bench takes no --adapter: --compare adapters times a job on random ones.")
     check_count("--repeats", args.repeats)
     if args.cache_tokens is not None:
         check_count("--cache-tokens", args.cache_tokens, least=2)
-    if args.worker and (args.shape or args.weights_dir):
-        raise ConfigError("--shape and --weights-dir are for random weights: drop them, or drop --worker.")
+    if args.layers is not None:
+        check_count("--layers", args.layers)
+    if args.worker and (args.shape or args.layers or args.weights_dir):
+        raise ConfigError("--shape, --layers and --weights-dir are for random weights: drop them, or drop --worker.")
     workloads = [WORKLOADS[name] for name in dict.fromkeys(args.workload or ())]
     workloads += [from_file(args.dataset)] if args.dataset else []
     with tempfile.TemporaryDirectory(prefix="scaffolding-bench-") as scratch:
@@ -80,6 +86,14 @@ async def _measure(args: argparse.Namespace, workloads: list[Workload], scratch:
         hardware, peak_memory = subject.hardware(), subject.peak_memory()
         baseline = subject.baseline() if "generate" in args.compare else None
     del bench  # and with it the engine, whose memory the baseline needs
+    if "adapters" in args.compare:
+        from scaffolding.apps.bench.adapters import adapted_seconds
+
+        say("Timing adapters")
+        settings = {name: getattr(args, name) for name in ("device", "dtype", "cache_tokens")}
+        times = await adapted_seconds(subject.models.generators[0].name, settings, workloads, args.repeats, scratch)
+        for measurement, seconds in zip(measurements, times, strict=True):
+            measurement.compared["adapters"] = seconds
     if baseline:
         say("Timing transformers")
         for workload, measurement in zip(workloads, measurements, strict=True):

@@ -12,16 +12,23 @@ from itertools import pairwise
 import torch
 
 from scaffolding.apps.bench.workloads import Question
+from scaffolding.workers.engine.decoder import Decoder, Mlp
 from scaffolding.workers.engine.runner import Runner
 
 
 @torch.inference_mode()
 def floor_seconds(runner: Runner, questions: list[Question], samples: int) -> float | None:
-    """None unless all samples have one length and fit one batch, since a floor would depend on the schedule."""
+    """None unless all samples have one length and fit one batch, since a floor would depend on the schedule.
+
+    It is defined only for a dense model with full attention, on our own decoder.
+    """
     shape, batch, steps = runner.shape, len(questions) * samples, questions[0].new_tokens
     if batch > runner.sizes.max_batch or any(
         each.new_tokens != steps or not each.prompt.token_ids for each in questions
     ):
+        return None
+    decoder = runner.decoder
+    if not isinstance(decoder, Decoder) or shape.mixture or any(pattern.window for pattern in shape.patterns):
         return None
     prompt_tokens = sum(len(each.prompt.token_ids or ()) for each in questions)
 
@@ -33,14 +40,15 @@ def floor_seconds(runner: Runner, questions: list[Question], samples: int) -> fl
     )
 
     def products() -> None:
-        for layer in runner.decoder.layers:
-            layer.qkv(x), layer.out(attended), layer.gate_up(x), layer.down(inner)
-        runner.decoder.head(x)
+        for layer in decoder.layers:
+            assert isinstance(layer.mlp, Mlp)
+            layer.qkv(x), layer.out(attended), layer.mlp.gate_up(x), layer.mlp.down(inner)
+        decoder.head(x)
 
     side = 8192 if runner.asynchronous else 1024
     source, target, square = random(2**14, side), random(2**14, side), random(side, side)
     bandwidth = 2 * source.nbytes / _seconds(lambda: target.copy_(source), runner)
-    product = runner.decoder.pack(square.bfloat16().to(runner.dtype), None)  # like a 16-bit checkpoint's weight
+    product = runner.packer()(square.bfloat16().to(runner.dtype), None)  # like a 16-bit checkpoint's weight
     peak = 2 * side**3 / _seconds(lambda: product(square), runner)
 
     projections = (2 * shape.heads + 2 * shape.kv_heads) * shape.head_dim + 3 * shape.intermediate

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from dataclasses import dataclass
+from itertools import cycle
 
 from scaffolding import Candidate, Context, Controller, Prompt, Result, Sampling, Scaffold, WorkerError
 from scaffolding.apps.bench.workloads import Question, Workload
@@ -25,6 +26,7 @@ async def time_job(scaffold: Scaffold, workload: Workload, questions: list[Quest
     """With `flat`, a search is replaced by best-of-N with the same tokens."""
     latencies: list[float] = []
     first_tokens: list[float] = []
+    adapters = cycle({"adapter": name} if name else {} for name in workload.adapters)
 
     async def answer(question: Question) -> Result:
         timed = False
@@ -33,8 +35,8 @@ async def time_job(scaffold: Scaffold, workload: Workload, questions: list[Quest
             nonlocal timed
             waiting, timed = not timed, True
             if not (waiting or workload.stream):
-                return await ctx.generate(x)
-            async with ctx.stream(x) as stream:
+                return await ctx.generate(x, **next(adapters))
+            async with ctx.stream(x, **next(adapters)) as stream:
                 async for _ in stream:
                     if waiting:
                         first_tokens.append(time.perf_counter() - began)

@@ -87,8 +87,7 @@ class Embedded(Subject):
 
 def choose(args: argparse.Namespace, *, searches: bool, scratch: Path) -> Subject:
     if args.worker and not (len(args.worker) == 1 and is_embedded(args.worker[0])):
-        if args.compare or args.cache_tokens:
-            raise ConfigError("--compare and --cache-tokens need the embedded engine: give one model id or folder.")
+        _refuse_engine_flags(args, "give one model id or folder")
         models = connect_models(args.worker, args.reward, vars(args))
         return Subject(models, ", ".join(worker.name for worker in models.generators))
 
@@ -104,11 +103,20 @@ def choose(args: argparse.Namespace, *, searches: bool, scratch: Path) -> Subjec
     else:
         shape, root = args.shape or ("1.5B" if on_gpu else "135M"), args.weights_dir or scratch
         say(f"Preparing random weights of the {shape} shape")
-        name, specs, reward = f"random {shape}", [str(random_checkpoint(root, shape, device))], args.reward
+        name, specs, reward = f"random {shape}", [str(random_checkpoint(root, shape, args.layers, device))], args.reward
+        name += f" with {args.layers} layers" if args.layers else ""
         if searches and reward is None:
-            reward = str(random_checkpoint(root, shape, device, reward=True))
+            reward = str(random_checkpoint(root, shape, args.layers, device, reward=True))
     models = connect_models(specs, reward, vars(args))
+    if not isinstance(models.generators[0], workers.TorchWorker):  # it has fallen back to transformers
+        _refuse_engine_flags(args, f"drop them, since it cannot run {name}")
+        return Subject(models, name)
     if args.cache_tokens:
         sized = workers.TorchWorker(specs[0], device=device, dtype=dtype, cache_tokens=args.cache_tokens)
         models = Models([sized], models.reward)
     return Embedded(models, name, on_gpu)
+
+
+def _refuse_engine_flags(args: argparse.Namespace, advice: str) -> None:
+    if args.compare or args.cache_tokens:
+        raise ConfigError(f"--compare and --cache-tokens need the embedded engine: {advice}.")

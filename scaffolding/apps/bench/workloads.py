@@ -13,7 +13,8 @@ from scaffolding.errors import ConfigError
 from scaffolding.prompt import Prompt
 from scaffolding.values import check_count
 
-_TOKEN_IDS = range(1000, 30000)  # ordinary tokens in any real vocabulary
+# Ordinary tokens in any real vocabulary. Odd, since some even ones of a random checkpoint are more than their `word`.
+_TOKEN_IDS = range(1001, 30000, 2)
 
 
 class Question(NamedTuple):
@@ -30,6 +31,7 @@ class Workload:
     step_tokens: int | None = None  # makes it a beam search, guided by a reward
     stream: bool = False  # every sample, where otherwise only each question's first is, to time its first token
     sampling: dict[str, Any] = field(default_factory=dict)
+    adapters: tuple[str | None, ...] = (None,)  # to which the samples are dealt in turn
 
 
 def word(token: int) -> str:

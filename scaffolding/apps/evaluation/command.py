@@ -15,7 +15,7 @@ from scaffolding.apps.evaluation.folder import REPORT, RESULTS, SETTINGS, TABLE,
 from scaffolding.apps.evaluation.grading import Grader
 from scaffolding.apps.evaluation.methods import Method, methods_from
 from scaffolding.apps.evaluation.progress import progress
-from scaffolding.apps.evaluation.runner import Runner, seed_of
+from scaffolding.apps.evaluation.runner import Runner
 from scaffolding.apps.evaluation.settings import settings_from
 from scaffolding.apps.evaluation.summary import Summary
 from scaffolding.apps.evaluation.tape import Tape
@@ -23,6 +23,7 @@ from scaffolding.apps.models import Models
 from scaffolding.apps.questions import Question, read_questions
 from scaffolding.apps.terminal import counted, say
 from scaffolding.errors import ConfigError, ScaffoldingError
+from scaffolding.run import derive_seed
 from scaffolding.values import check_count
 
 SUMMARY = "Compare methods on a file of questions: accuracy against tokens and seconds."
@@ -39,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--answer-column", metavar="NAME", help="the gold answers (default: found by its name, if there is one)")
     add("--id-column", metavar="NAME", help="(default: found by its name, if there is one)")
     add("--grader", metavar="file.py:name", help="a function (question, answer, gold) -> bool (default: equals gold)")
-    options.add_worker_flags(parser)
+    options.add_worker_flags(parser, adapters=options.FIRST_ADAPTER)
     options.add_run_flags(parser, several_controllers=True)
 
 
@@ -104,6 +105,8 @@ async def _evaluate(
     folder: Folder,
     tape: Tape | None,
 ) -> None:
+    used: set[str | None] = set()
+    resumed = bool(folder.outcomes)  # which adapters the earlier results used is not stored
     async with models.scaffold() as scaffold:
         models.check()
         try:
@@ -114,12 +117,16 @@ async def _evaluate(
                         async for attempt in attempts:
                             if tape and attempt.result:
                                 tape.add(questions[attempt.outcome.index], attempt.result)
+                            if attempt.result:
+                                used.update(span.adapter for span in attempt.result.trace.spans)
                             folder.add(attempt.outcome)
                             advance(attempt.outcome)
         except BaseException:
             if kept := sum(not outcome.failed for outcome in folder.outcomes.values()):
                 say(f"{folder.path} keeps {counted(kept, 'finished result')}, and the same command resumes.")
             raise
+    if not resumed:
+        options.say_unused_adapters(models, used)
 
 
 def _check_record(args: argparse.Namespace, methods: Sequence[Method]) -> None:
@@ -132,4 +139,4 @@ def _check_record(args: argparse.Namespace, methods: Sequence[Method]) -> None:
 
 def _unrecorded(tape: Tape, folder: Folder, method: Method, questions: Sequence[Question], seed: int) -> int:
     sampled = [outcome.index for outcome in folder.finished(method.key, len(questions)) if outcome.samples]
-    return sum(not tape.holds(questions[index], seed_of(seed, index)) for index in sampled)
+    return sum(not tape.holds(questions[index], derive_seed(seed, index)) for index in sampled)

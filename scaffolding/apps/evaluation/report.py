@@ -11,8 +11,9 @@ from markupsafe import Markup
 from scaffolding.answers.grouping import group
 from scaffolding.answers.kinds import Kind
 from scaffolding.apps.evaluation import chart, figures
-from scaffolding.apps.evaluation.settings import Settings, flag, shown
+from scaffolding.apps.evaluation.settings import Settings, shown
 from scaffolding.apps.evaluation.summary import Summary, comparisons
+from scaffolding.apps.options import flag
 from scaffolding.apps.questions import Question
 from scaffolding.apps.terminal import counted, printable
 

@@ -105,7 +105,8 @@ class Runner:
             return controller(ctx, prompt)
 
         watcher.__name__ = getattr(controller, "__name__", type(controller).__name__)
-        run_options: dict[str, Any] = self.run_options | {"seed": seed_of(self.run_options["seed"], index)}
+        seed = derive_seed(self.run_options["seed"], index)  # the one that `Scaffold.map` gives this question
+        run_options: dict[str, Any] = self.run_options | {"seed": seed}
         mark = self._clock.join()
         try:
             try:
@@ -146,11 +147,6 @@ class Runner:
         for role, pool in self.scaffold._scheduler.pools.items():
             if pool.lost:
                 raise WorkerLost(f"Stopped, as the {role} is lost: {pool.lost}")
-
-
-def seed_of(seed: int, index: int) -> int:
-    """The seed of the question at `index`, which is also the one that `Scaffold.map` gives it."""
-    return derive_seed(seed, index)
 
 
 def _streak(places: set[int], place: int) -> int:

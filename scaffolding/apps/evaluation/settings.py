@@ -11,6 +11,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from scaffolding.apps import options, user_code
+from scaffolding.apps.models import adapters_from
 from scaffolding.apps.questions import Question
 from scaffolding.apps.terminal import without_credentials
 from scaffolding.errors import ConfigError
@@ -38,7 +39,7 @@ class Settings(BaseModel):
     seed: int
     questions: str  # SHA-256 of every question's id, text and gold answer, in order
     flags: dict[str, Any]  # by name, without those that are unset
-    files: dict[str, str]  # SHA-256 of the code and the recordings that flags and controllers name
+    files: dict[str, str]  # SHA-256 of the code, the recordings and the adapters that flags and controllers name
 
 
 def settings_from(
@@ -54,7 +55,8 @@ def settings_from(
         seed=seed,
         questions=hashlib.sha256(content.encode()).hexdigest(),
         flags={name: value if name in _PROSE else _public(value) for name, value in flags.items()},
-        files={file: _digest(file) for file in _files(flags, controllers)},
+        files={file: _digest(file) for file in _files(flags, controllers)}
+        | {source: _adapter_digest(source) for source in _adapters(flags)},
     )
 
 
@@ -73,14 +75,10 @@ def differences(
         old, new = _in_use(old, roles, scored), _in_use(new, roles, scored)
     for name in sorted(old.keys() | new.keys()):
         if old.get(name) != new.get(name):
-            yield f"{flag(name)} was {shown(old.get(name))} and is now {shown(new.get(name))}"
-    for file in _files(old, controllers):
+            yield f"{options.flag(name)} was {shown(old.get(name))} and is now {shown(new.get(name))}"
+    for file in (*_files(old, controllers), *_adapters(old)):
         if file in stored.files and wanted.files.get(file, stored.files[file]) != stored.files[file]:
             yield f'{file} has changed (if its results still hold, delete its line under "files" in evaluation.json)'
-
-
-def flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
 
 
 def shown(value: object) -> str:
@@ -117,6 +115,19 @@ def _files(flags: dict[str, Any], controllers: Iterable[str]) -> list[str]:
             elif user_code.names_a_file(match["other"]):
                 files.append(match["other"].rpartition(":")[0] or match["other"])
     return list(dict.fromkeys(files))
+
+
+def _adapters(flags: dict[str, Any]) -> list[str]:
+    return list(dict.fromkeys(adapters_from(flags.get("adapter")).values()))
+
+
+def _adapter_digest(source: str) -> str:
+    """Training often writes its next checkpoint over the last one."""
+    from scaffolding.workers import hub
+
+    folder = hub.fetch_adapter(source)
+    files = [folder / name for name in (hub.ADAPTER_CONFIG, *hub.ADAPTER_WEIGHTS)]
+    return hashlib.sha256("".join(_digest(str(file)) for file in files if file.is_file()).encode()).hexdigest()
 
 
 def _digest(file: str) -> str:

@@ -7,7 +7,7 @@ from scaffolding.apps.questions import Question
 from scaffolding.apps.recording import Recorder, row_of
 from scaffolding.result import Result
 from scaffolding.workers.files import read_bytes
-from scaffolding.workers.replay_format import Row
+from scaffolding.workers.replay_format import Holding, Row
 
 
 class Tape:
@@ -16,7 +16,7 @@ class Tape:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._recorder = Recorder(path)
-        self._held: dict[tuple[str | None, int | None], set[tuple[int, str]]] = {}  # by id and seed
+        self._held: dict[tuple[str | None, int | None], set[Holding]] = {}  # by id and seed
         for line in read_bytes(path).split(b"\n") if path.is_file() else ():
             with suppress(ValueError):  # a torn last row, which the recorder replaces
                 row = Row.model_validate_json(line)

@@ -14,18 +14,20 @@ from prometheus_client.exposition import choose_encoder
 from scaffolding.apps.server.admission import Admission
 from scaffolding.apps.server.bodies import ChatBody, CompletionBody, GenerationBody, ScoreBody
 from scaffolding.apps.server.errors import ApiError, shutting_down, translated
-from scaffolding.apps.server.jobs import controller_named, plan, widths
+from scaffolding.apps.server.image_gate import ImageGate
+from scaffolding.apps.server.jobs import check_names, controller_named, plan, widths
 from scaffolding.apps.server.metrics import Metrics
 from scaffolding.apps.server.pieces import Piece, joined
 from scaffolding.apps.server.replies import ChatReply, CompletionReply, Json, Reply
 from scaffolding.apps.server.runs import Runner
-from scaffolding.apps.server.settings import Settings
+from scaffolding.apps.server.settings import BODY_BYTES, BODY_BYTES_WITH_IMAGES, Settings
 from scaffolding.apps.server.streaming import EventStream
-from scaffolding.errors import ConfigError, WorkerError
+from scaffolding.context import Controller
+from scaffolding.errors import WorkerError
 from scaffolding.rewards import LogprobReward
 from scaffolding.sampling import Sampling
 from scaffolding.scaffold import Scaffold
-from scaffolding.worker import check_supported
+from scaffolding.worker import check_scorable, check_supported
 
 _DISCONNECTED = 499  # as nginx logs it
 
@@ -40,8 +42,12 @@ class Api:
         self._scores = not isinstance(self._rewards.workers[0], LogprobReward)
         self._created = int(time.time())
         self.name = settings.name or self._workers[0].name
-        if self.name in settings.controllers:
-            raise ConfigError(f"{self.name!r} names both the model and a controller: rename one of them.")
+        first, *others = [worker.capabilities.adapters for worker in self._workers]
+        self._adapters = [name for name in first if all(name in names for names in others)]
+        check_names(settings, self.name, self._adapters)
+        sees = all(worker.capabilities.images for worker in self._workers)
+        self._max_body_bytes = settings.max_body_bytes or (BODY_BYTES_WITH_IMAGES if sees else BODY_BYTES)
+        self._images = ImageGate(settings)
         for worker in self._workers:
             check_supported(worker, settings.sampling, continues=False)
         self.admission = Admission(lambda: self._generators.capacity + settings.max_queue)
@@ -53,7 +59,7 @@ class Api:
         async def around(request: web.Request, handler: Handler) -> web.StreamResponse:
             return await self._handle(request, handler)
 
-        app = web.Application(middlewares=[around], client_max_size=self._settings.max_body_bytes + 1)
+        app = web.Application(middlewares=[around], client_max_size=self._max_body_bytes + 1)
         app.router.add_post("/v1/chat/completions", self._chat)
         app.router.add_post("/v1/completions", self._completions)
         app.router.add_post("/v1/score", self._score)
@@ -101,8 +107,12 @@ class Api:
         self, request: web.Request, body: type[GenerationBody], form: type[Reply]
     ) -> web.StreamResponse:
         with self.admission.place() as resize:
-            job = plan(body.parse(await self._read(request)), self._settings, self.name)
+            asked = body.parse(await self._read(request))
+            if isinstance(asked, ChatBody):
+                self._images.count(asked.messages)
+            job = plan(asked, self._settings, self.name, self._adapters)
             resize(job.samples)
+            await self._images.check(job.starts[0])  # a chat's choices all have one prompt
             if job.body.stream:
                 stream = EventStream(request, self._settings)
                 await stream.relay(self._runner, form(job))
@@ -117,15 +127,20 @@ class Api:
         with self.admission.place():
             body = ScoreBody.parse(await self._read(request))
             if body.model is not None:
-                controller_named(body.model, self._settings, self.name)
-            result = await self._runner.score(body.candidate())
+                self._named(body.model)
+            self._images.count(body.messages or ())
+            candidate = body.candidate()
+            for worker in self._rewards.workers:
+                check_scorable(worker, candidate.prompt)
+            await self._images.check(candidate)
+            result = await self._runner.score(candidate)
         if result.score is None or math.isnan(result.score):
             raise WorkerError(f"The reward {result.scored_by} scored this text NaN.")
         score = max(-sys.float_info.max, min(result.score, sys.float_info.max))  # JSON has no infinities
         return web.json_response({"score": score, "usage": {"prompt_tokens": result.usage.reward_tokens}})
 
     async def _read(self, request: web.Request) -> bytes:
-        limit = self._settings.max_body_bytes
+        limit = self._max_body_bytes
         too_large = partial(ApiError, 413, "body_too_large", f"A request's body has at most {limit:,} bytes.")
         if (request.content_length or 0) > limit:
             raise too_large()
@@ -143,32 +158,38 @@ class Api:
         return data
 
     async def _models(self, _: web.Request) -> web.Response:
-        cards = [self._card(name) for name in (self.name, *self._settings.controllers)]
+        cards = [self._card(name) for name in (self.name, *self._adapters, *self._settings.controllers)]
         return web.json_response({"object": "list", "data": cards})
 
     async def _model(self, request: web.Request) -> web.Response:
-        controller_named(request.match_info["model"], self._settings, self.name)
+        self._named(request.match_info["model"])
         return web.json_response(self._card(request.match_info["model"]))
+
+    def _named(self, model: str) -> Controller | None:
+        return controller_named(model, self._settings, self.name, self._adapters)
 
     def _card(self, name: str) -> Json:
         """What every replica can do, since a request may reach any."""
-        plain = name == self.name
+        controller = self._named(name)
         able = [worker.capabilities for worker in self._workers]
-        sampling = (Sampling.model_fields.keys() - {"confidence"}).intersection(
+        sampling = (Sampling.model_fields.keys() - {"confidence", "adapter"}).intersection(
             *(each.sampling | {"max_tokens"} for each in able)
         )
-        samples = math.prod(widths(controller_named(name, self._settings, self.name)))
+        samples = math.prod(widths(controller))
         return {
             "id": name,
             "object": "model",
             "created": self._created,
             "owned_by": "scaffolding",
+            **({"parent": self.name} if name in self._adapters else {}),
             "capacity": max(1, self._generators.capacity // samples),
             "capabilities": {
                 "continuation": all(each.continuation for each in able),
                 "score": self._scores,
                 "tools": all(each.tools for each in able),
-                "sampling": sorted(sampling if plain else sampling - {"logprobs", "top_logprobs"}),
+                "images": all(each.images for each in able),
+                "score_images": self._scores and all(worker.capabilities.images for worker in self._rewards.workers),
+                "sampling": sorted(sampling - {"logprobs", "top_logprobs"} if controller else sampling),
             },
         }
 

@@ -44,6 +44,7 @@ class GenerationBody(Body):
     ignore_eos: bool | None = None
     stop: Many[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]] = Field(default=[], max_length=MAX_STOPS)
     regex: str | None = None
+    adapter: str | None = None
     response_format: ResponseFormat | None = None
 
     include_stop_str_in_output: bool = False

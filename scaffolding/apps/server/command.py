@@ -11,11 +11,12 @@ from typing import TextIO
 from scaffolding.apps import options, process, user_code
 from scaffolding.apps.models import Models
 from scaffolding.apps.server import address
-from scaffolding.apps.server.settings import Settings
+from scaffolding.apps.server.settings import BODY_BYTES, BODY_BYTES_WITH_IMAGES, Settings
 from scaffolding.apps.terminal import counted, printable, say, write
 from scaffolding.context import Controller
 from scaffolding.errors import ConfigError
 from scaffolding.extras import needs_extra
+from scaffolding.pixels import MAX_PIXELS
 from scaffolding.values import check_count
 
 SUMMARY = "Serve a model, and controllers on top of it, behind the OpenAI API."
@@ -23,6 +24,8 @@ SUMMARY = "Serve a model, and controllers on top of it, behind the OpenAI API."
 _BINDING = re.compile(r"([\w.:/-]+)=(.*)", re.DOTALL)
 _LIMITS = {  # the least value, and the help
     "max_body_bytes": (1, "the largest request body"),
+    "max_images": (0, "the most images in one request"),
+    "max_image_pixels": (1, "the most pixels in one image"),
     "max_depth": (0, "the most controllers nested in a request's spec; 0 allows bound names only"),
     "max_samples": (1, "the most samples in one request, where nested counts multiply"),
     "max_queue": (0, "the most samples that wait for the workers"),
@@ -37,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--port", type=int, default=8000, help="0 takes a free one (default: %(default)s)")
     add("--api-key", metavar="KEY", help=f"what clients must send (default: ${address.KEY_VARIABLE})")
     add("--no-auth", action="store_true", help="let other machines in without a key")
-    options.add_worker_flags(parser)
+    options.add_worker_flags(parser, adapters=options.EACH_ADAPTER)
 
     add = parser.add_argument_group("what is served").add_argument
     add("--name", help="the model's name in requests (default: the first worker's)")
@@ -57,7 +60,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("limits").add_argument
     for name, (_, text) in _LIMITS.items():
-        add(_flag(name), type=int, default=getattr(usual, name), metavar="N", help=f"{text} (default: %(default)s)")
+        default = getattr(usual, name)
+        shown = default or f"{BODY_BYTES}, or {BODY_BYTES_WITH_IMAGES} if the model takes images"
+        add(options.flag(name), type=int, default=default, metavar="N", help=f"{text} (default: {shown})")
     add("--budget-seconds", type=float, metavar="S", help="the longest that one request generates")
     add(
         "--drain-seconds",
@@ -93,10 +98,14 @@ def run(args: argparse.Namespace, out: TextIO) -> None:
 
 def _settings(args: argparse.Namespace) -> Settings:
     for name, (least, _) in _LIMITS.items():
-        check_count(_flag(name), getattr(args, name), least=least)
+        if (limit := getattr(args, name)) is not None:
+            check_count(options.flag(name), limit, least=least)
+    if args.max_image_pixels > MAX_PIXELS:
+        raise ConfigError(f"--max-image-pixels must be at most {MAX_PIXELS:,}, got {args.max_image_pixels:,}")
     if not 0 <= args.drain_seconds < math.inf:
         raise ConfigError(f"--drain-seconds must be 0 or more, got {args.drain_seconds}")
-    run_options = options.run_options_from(argparse.Namespace(**vars(args), top_p=None, seed=None))
+    left_to_requests = dict.fromkeys(("top_p", "seed", "adapter"))
+    run_options = options.run_options_from(argparse.Namespace(**vars(args) | left_to_requests))
     return Settings(
         name=args.name,
         controllers=_controllers(args.controller),
@@ -131,7 +140,3 @@ def _controllers(bindings: list[str]) -> dict[str, Controller]:
             raise ConfigError(f"--controller binds the name {name!r:.60} twice.")
         controllers[name] = options.controller_from(spec)
     return controllers
-
-
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"

@@ -2,14 +2,14 @@
 
 import math
 import secrets
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from scaffolding.answers import Calls, Json, Kind
 from scaffolding.apps.server.bodies import ChatBody, GenerationBody
 from scaffolding.apps.server.errors import ApiError, invalid
 from scaffolding.apps.server.settings import Settings
-from scaffolding.apps.specs import parse_controller
+from scaffolding.apps.specs import CONTROLLERS, parse_controller
 from scaffolding.candidate import Candidate
 from scaffolding.context import Controller
 from scaffolding.controllers import Agent, Refine
@@ -37,9 +37,9 @@ class _FirstCall(Calls):
         return super()._of_calls(tool_calls[:1])
 
 
-def plan(body: GenerationBody, settings: Settings, plain: str) -> Job:
-    controller = controller_named(body.model, settings, plain)
-    sampling = merged(settings.sampling, body.sampling())
+def plan(body: GenerationBody, settings: Settings, plain: str, adapters: Collection[str] = ()) -> Job:
+    controller = controller_named(body.model, settings, plain, adapters)
+    sampling = merged(settings.sampling, body.sampling() | _adapter(body, adapters))
     if controller and sampling.logprobs:
         raise invalid(f"logprobs come with plain generation only: ask the model {plain!r}.", "logprobs")
     samples = body.choices * math.prod(widths(controller))
@@ -65,11 +65,21 @@ def plan(body: GenerationBody, settings: Settings, plain: str) -> Job:
     return Job(body, controller, starts, sampling, seed, samples, kind, most_calls)
 
 
-def controller_named(model: str, settings: Settings, plain: str) -> Controller | None:
+def _adapter(body: GenerationBody, adapters: Collection[str]) -> dict[str, str]:
+    if body.adapter is not None and body.adapter not in adapters:
+        raise invalid(f"There is no adapter {body.adapter!r:.80}. Those in /v1/models have a parent.", "adapter")
+    if body.model not in adapters:
+        return {}
+    if body.adapter not in (None, body.model):
+        raise invalid("model and adapter name different adapters: send one of them.", "adapter")
+    return {"adapter": body.model}
+
+
+def controller_named(model: str, settings: Settings, plain: str, adapters: Collection[str] = ()) -> Controller | None:
     """A client's text reaches only the spec parser, which cannot load code or read a file."""
     if model in settings.controllers:
         return settings.controllers[model]
-    if model == plain:
+    if model == plain or model in adapters:
         return None
     try:
         controller = parse_controller(model)
@@ -91,6 +101,16 @@ def check_servable(settings: Settings) -> None:
     for name, controller in settings.controllers.items():
         if (samples := math.prod(widths(controller))) > settings.max_samples:
             raise ConfigError(f"The controller {name!r:.60} takes {samples:,} samples: raise --max-samples.")
+
+
+def check_names(settings: Settings, plain: str, adapters: Collection[str]) -> None:
+    """A request's `model` must mean one thing."""
+    if plain in settings.controllers:
+        raise ConfigError(f"{plain!r} names both the model and a controller: rename one of them.")
+    for name in adapters:
+        if name == plain or name in settings.controllers or name.partition("(")[0].strip() in CONTROLLERS:
+            other = "the model" if name == plain else "a controller"
+            raise ConfigError(f"{name!r:.60} names both an adapter and {other}: rename the adapter.")
 
 
 def widths(controller: object) -> list[int]:

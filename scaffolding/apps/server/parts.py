@@ -5,13 +5,15 @@ OpenAI's client adds `parsed`, `parsed_arguments` and `index` to a reply, and se
 
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, ValidationError, field_validator, model_validator
 
 from scaffolding.apps.server.strict import Body, Many, TokenIds
+from scaffolding.images import Image, from_url
 from scaffolding.prompt import Message, ToolCall, ToolSpec
 from scaffolding.schemas import schema_text
 
 CHOICES = ("auto", "none", "required")
+_PART_FORMS = '{"type": "text", "text": "..."} and {"type": "image_url", "image_url": {"url": "data:..."}}'
 
 
 def _within_limits(schema: dict[str, Any]) -> dict[str, Any]:
@@ -35,9 +37,21 @@ class _Call(Body):
     index: int | None = None
 
 
+class _Picture(Body):
+    url: str
+    detail: Literal["auto", "low", "high"] = "auto"  # the model's own processor decides
+
+    @classmethod
+    def checked(cls, fields: dict[str, Any]) -> Self:
+        try:
+            return cls.model_validate(fields)
+        except ValidationError:  # inside a union, pydantic would report the failure of another member
+            raise ValueError('image_url needs a url, and its detail is "auto", "low" or "high"') from None
+
+
 class Turn(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str = ""
+    content: str | Many[_Picture | str] = ""  # a list only if it has images
     tool_calls: Many[_Call] = Field(default=[])
     tool_call_id: str | None = None
     name: str | None = None  # of the tool whose result this is, which the id already tells
@@ -51,28 +65,41 @@ class Turn(Body):
                 raise ValueError(f"Only a message of the role {role} can have the field {field!r}")
         if (self.role == "tool") != (self.tool_call_id is not None):
             raise ValueError("A message of the role tool needs a tool_call_id, and no other takes one")
+        if self.pictures and self.role not in ("user", "tool"):
+            raise ValueError("Only a message of the role user or tool can have images")
         return self
 
     @field_validator("content", mode="before")
     @classmethod
-    def _parts_as_text(cls, content: object) -> object:
+    def _parts(cls, content: object) -> object:
         if not isinstance(content, list):
             return content
-        texts = []
+        parts: list[Any] = []
         for part in content:
             match part:
                 case {"type": "text", "text": str(text)} if len(part) == 2:
-                    texts.append(text)
+                    parts.append(text)
+                case {"type": "image_url", "image_url": dict(picture)} if len(part) == 2:
+                    parts.append(_Picture.checked(picture))
                 case _:
-                    raise ValueError('Only parts of the form {"type": "text", "text": "..."} are supported')
-        return "\n".join(texts)
+                    raise ValueError(f"Only parts of these forms are supported: {_PART_FORMS}")
+        return "\n".join(parts) if all(isinstance(part, str) for part in parts) else parts
+
+    @property
+    def pictures(self) -> int:
+        return 0 if isinstance(self.content, str) else sum(isinstance(part, _Picture) for part in self.content)
 
     def message(self) -> Message:
         calls = [ToolCall(id=c.id, name=c.function.name, arguments=c.function.arguments) for c in self.tool_calls]
         role = "system" if self.role == "developer" else self.role
         ids = tuple(self.token_ids) if self.token_ids else None
+        content: str | list[str | Image] = (
+            self.content
+            if isinstance(self.content, str)
+            else [part if isinstance(part, str) else from_url(part.url) for part in self.content]
+        )
         return Message(
-            role=role, content=self.content, tool_calls=tuple(calls), tool_call_id=self.tool_call_id, token_ids=ids
+            role=role, content=content, tool_calls=tuple(calls), tool_call_id=self.tool_call_id, token_ids=ids
         )
 
 

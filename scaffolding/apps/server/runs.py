@@ -1,10 +1,9 @@
 """Runs the work of requests on the scaffold."""
 
-import asyncio
 import math
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 from scaffolding.answers.kinds import KindLike
 from scaffolding.apps import tally
@@ -14,7 +13,7 @@ from scaffolding.apps.server.settings import Settings
 from scaffolding.apps.server.stops import StopTrimmer
 from scaffolding.budget import Budget
 from scaffolding.candidate import Candidate, ranked
-from scaffolding.concurrency import cancel_and_wait
+from scaffolding.concurrency import gather_or_cancel
 from scaffolding.context import Context, Controller
 from scaffolding.prompt import Prompt
 from scaffolding.result import Result
@@ -23,7 +22,6 @@ from scaffolding.scaffold import Scaffold
 from scaffolding.tasks import Delta
 from scaffolding.trace import Usage
 
-T = TypeVar("T")
 Send: TypeAlias = Callable[[Piece], None]
 
 
@@ -37,11 +35,12 @@ class Runner:
 
     async def generate(self, job: Job, send: Send) -> list[Usage]:
         """Send every choice, or raise: a reply never has fewer choices than were asked for."""
+        choices = range(len(job.starts))
         if job.controller:
-            return await _all(self._search(job, job.controller, index, send) for index in range(len(job.starts)))
+            return await gather_or_cancel(self._search(job, job.controller, index, send) for index in choices)
 
         async def plain(ctx: Context, _: Prompt | Candidate) -> Candidate:  # one run, so that siblings share a replica
-            return (await _all(_sample(ctx, job, index, send) for index in range(len(job.starts))))[0]
+            return (await gather_or_cancel(_sample(ctx, job, index, send) for index in choices))[0]
 
         budget = Budget(seconds=self._settings.budget_seconds)
         result = await self._run(plain, job.starts[0], "text", sampling=job.sampling, seed=job.seed, budget=budget)
@@ -107,15 +106,6 @@ async def _sample(ctx: Context, job: Job, index: int, send: Send) -> Candidate:
 def _pieces(job: Job, index: int) -> Callable[[Delta], Piece]:
     trimmer = StopTrimmer(job.sampling.stop, keep=job.body.include_stop_str_in_output)
     return partial(piece_of, index, trimmer=trimmer, ids=job.body.return_token_ids, most_calls=job.most_calls)
-
-
-async def _all(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """`asyncio.gather`, where the first failure cancels the rest."""
-    tasks = [asyncio.create_task(each) for each in work]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        await cancel_and_wait(tasks)
 
 
 def _tally(counted: tally.Tally) -> dict[str, Any]:

@@ -7,6 +7,9 @@ from scaffolding.answers.kinds import Kind, resolve
 from scaffolding.context import Controller
 from scaffolding.sampling import Sampling
 
+BODY_BYTES = 4 * 2**20
+BODY_BYTES_WITH_IMAGES = 20 * 2**20  # a phone's photo alone is past the other
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
@@ -17,7 +20,9 @@ class Settings:
     instruction: str | None = None
     api_key: str | None = field(default=None, repr=False)
 
-    max_body_bytes: int = 4 * 2**20
+    max_body_bytes: int | None = None  # by default, one of the two above
+    max_images: int = 8  # in one request
+    max_image_pixels: int = 32_000_000  # of each
     max_depth: int = 4  # controllers that repeat another, inside each other
     max_samples: int = 256  # in one request
     max_queue: int = 1024  # samples admitted beyond the workers' capacity
