@@ -12,6 +12,7 @@ import torch
 from scaffolding.errors import ConfigError
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_OVERFLOWS_FLOAT16 = re.compile(r"gemma|^glm4$|t5$")  # families whose activations can pass 65,504
 _GPU_SHARE = 0.88  # of the free memory; the rest is for graphs, classifiers' activations and the user's own work
 _MOST_CPU_BYTES = 4 * 2**30
 
@@ -38,12 +39,18 @@ def parse_dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
     return parsed
 
 
-def pick_dtype(device: torch.device) -> torch.dtype:
-    """bfloat16 where the hardware computes in it. Emulated, it is slower than float32."""
+def pick_dtype(device: torch.device, family: str = "") -> torch.dtype:
+    """bfloat16 where the hardware computes in it. Emulated, it is slower than float32. `family` is a model type."""
     if device.type == "cuda":
-        return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
+        return gpu_dtype(torch.cuda.get_device_capability(device), family)
     native = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
     return torch.bfloat16 if native else torch.float32
+
+
+def gpu_dtype(capability: tuple[int, int], family: str) -> torch.dtype:
+    if capability >= (8, 0):
+        return torch.bfloat16
+    return torch.float32 if _OVERFLOWS_FLOAT16.search(family) else torch.float16
 
 
 class _Cohort:

@@ -179,3 +179,26 @@ def test_a_quantized_model_is_refused_only_if_it_cannot_fit(quantization, free_g
         with caplog.at_level(logging.INFO, "scaffolding.memory"):
             check_fit(LlamaForCausalLM, config, "it", GPU, torch.bfloat16)
         assert f"of quantized weights, of {free_gib}.0 GiB free" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("capability", "family", "dtype"),
+    [
+        *(((7, 5), each, torch.float32) for each in ("gemma2", "gemma3", "gemma3_text", "paligemma", "glm4", "t5")),
+        ((7, 5), "llama", torch.float16),
+        ((7, 0), "", torch.float16),
+        ((8, 0), "gemma3_text", torch.bfloat16),
+    ],
+)
+def test_the_default_dtype_is_never_one_that_the_family_overflows(capability, family, dtype):
+    assert devices.gpu_dtype(capability, family) == dtype
+
+
+async def test_gemma_is_planned_in_float32_on_a_gpu_without_bfloat16(gpu, tmp_path, caplog, monkeypatch):
+    gpu(15)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
+    AutoConfig.for_model("gemma2").save_pretrained(tmp_path)  # 2.61 billion parameters
+    for dtype, weights in (None, "9.7"), ("float16", "4.9"):
+        with caplog.at_level(logging.INFO, "scaffolding.memory"), pytest.raises(ConfigError, match="no tokenizer"):
+            await TorchWorker(tmp_path, device="cuda:0", dtype=dtype).start()
+        assert f"{weights} GiB of weights" in caplog.messages[-1]
