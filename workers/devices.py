@@ -13,8 +13,11 @@ from scaffolding.errors import ConfigError
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _OVERFLOWS_FLOAT16 = re.compile(r"gemma|^glm4$|t5$")  # families whose activations can pass 65,504
-_GPU_SHARE = 0.88  # of the free memory; the rest is for graphs, classifiers' activations and the user's own work
+_CACHE_SHARE = 0.88  # of the free memory; the rest is for graphs, classifiers' activations and the user's own work
 _MOST_CPU_BYTES = 4 * 2**30
+_CGROUP = Path("/sys/fs/cgroup")
+# In each version of cgroups: the file with a container's limit, and the figure for what it holds and cannot drop.
+_CONTAINER_LIMITS = {"memory.max": "anon", "memory/memory.limit_in_bytes": "total_rss"}
 
 
 def parse_device(device: str | torch.device | None) -> torch.device:
@@ -110,16 +113,25 @@ def free_bytes(device: torch.device) -> int:
     except OSError:
         found = []
     free = 1024 * sum(map(int, found)) if len(found) == 2 else _physical_bytes() or 2**40
-    with suppress(OSError, ValueError):  # a container's limit, which reads "max" if it has none
-        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    for file, held in _CONTAINER_LIMITS.items():
+        with suppress(OSError, ValueError):  # the limit reads "max" if there is none
+            limit = _CGROUP / file
+            free = min(free, most := int(limit.read_text()))
+            figures = dict(line.split() for line in limit.with_name("memory.stat").read_text().splitlines())
+            free = min(free, most - int(figures.get(held, 0)))
     return free
 
 
 def cache_bytes(device: torch.device, free: int) -> int:
     """How much of what is free the KV caches may take. A CPU's costs only the pages that it comes to use."""
     if device.type == "cuda":
-        return int(free * _GPU_SHARE)
-    return min(_MOST_CPU_BYTES, _physical_bytes() // 4 or _MOST_CPU_BYTES // 2)
+        return int(free * _CACHE_SHARE)
+    return min(int(free * _CACHE_SHARE), _MOST_CPU_BYTES, _physical_bytes() // 4 or _MOST_CPU_BYTES // 2)
+
+
+def most_cache_bytes(device: torch.device, free: int) -> int:
+    """For a size that the user asks for. A CPU grants more than is free, which is harmless until the cache fills."""
+    return free if device.type == "cuda" else max(free, _physical_bytes())
 
 
 def _physical_bytes() -> int:

@@ -21,10 +21,6 @@ class Footprint:
     heads: int
     kv_heads: int
 
-    def weight_bytes(self, device: torch.device, dtype: torch.dtype) -> int:
-        """At least. A CPU keeps a 16-bit checkpoint's weights in 16 bits, also where it computes in 32."""
-        return self.parameters * (dtype.itemsize if device.type == "cuda" else 2)
-
     def tensor_parallel_size(self, gpu_bytes: int) -> int | None:
         """The fewest GPUs that hold it in 16 bits. They split the heads, and copy key heads when those run out."""
         for size in range(1, self.heads + 1):
@@ -46,6 +42,8 @@ class Footprint:
                 advice = f"In 16 bits it fits one GPU {gpu}, if nothing else runs there."
             case size:
                 advice = f"It fits {size} GPUs {gpu}: use trtllm:{name} with --tensor-parallel-size {size}."
+        if (narrow := 2 * self.parameters) < min(weights, free):
+            advice = f"With the dtype bfloat16 they take {gib(narrow)}."
         cache = ", which leaves no room for a cache" if weights <= free else ""
         return ConfigError(f"{name} has {gib(weights)} of weights, and {device} has {gib(free)} free{cache}. {advice}")
 

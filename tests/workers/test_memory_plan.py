@@ -202,3 +202,53 @@ async def test_gemma_is_planned_in_float32_on_a_gpu_without_bfloat16(gpu, tmp_pa
         with caplog.at_level(logging.INFO, "scaffolding.memory"), pytest.raises(ConfigError, match="no tokenizer"):
             await TorchWorker(tmp_path, device="cuda:0", dtype=dtype).start()
         assert f"{weights} GiB of weights" in caplog.messages[-1]
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "weights"),
+    [
+        ("Llama-3.1-8B", {}, "15.9"),  # all in 16 bits but the embedding
+        ("Llama-3.1-8B", {"dtype": "float32"}, "29.9"),
+        ("Llama-3.1-8B", {"num_hidden_layers": 1, "hidden_act": "relu"}, "4.7"),  # on transformers' code
+        ("Qwen3-30B-A3B", {}, "111.4"),
+    ],
+)
+async def test_a_cpu_is_charged_for_what_it_keeps_in_float32(name, fields, weights, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(devices, "free_bytes", lambda _: 200 * GIB)
+    AutoConfig.for_model(**CONFIGS[name] | {"dtype": "bfloat16"} | fields).save_pretrained(tmp_path)
+    with caplog.at_level(logging.INFO, "scaffolding.memory"), pytest.raises(ConfigError, match="no tokenizer"):
+        await TorchWorker(tmp_path, device="cpu", dtype="float32").start()
+    assert f": {weights} GiB of weights" in caplog.text
+
+
+async def test_a_model_that_fits_only_in_16_bits_is_told_so(tmp_path, monkeypatch):
+    monkeypatch.setattr(devices, "free_bytes", lambda _: 64 * GIB)
+    with pytest.raises(ConfigError, match=r"With the dtype bfloat16 they take 56\.9 GiB"):
+        await TorchWorker(folder_of("Qwen3-30B-A3B", tmp_path), device="cpu", dtype="float32").start()
+
+
+async def test_a_cpus_cache_fits_what_the_weights_leave(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(devices, "free_bytes", lambda _: 15.5 * GIB)
+    folder = folder_of("Llama-3.1-8B", tmp_path)
+    with caplog.at_level(logging.INFO, "scaffolding.memory"), pytest.raises(ConfigError, match="no tokenizer"):
+        await TorchWorker(folder, device="cpu", dtype="bfloat16").start()
+    assert 0.4 < foreseen(caplog) * 2 * 32 * 8 * 128 * 2 / GIB < 15.5 - 14.96
+    with pytest.raises(ConfigError, match=r"cache_tokens=1000000000 takes 122,070\.3 GiB"):
+        await TorchWorker(folder, device="cpu", dtype="bfloat16", cache_tokens=10**9).start()
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"memory.max": "3000\n", "memory.stat": "anon 1000\nfile 1500\ninactive_anon 7\n"},
+        {"memory/memory.limit_in_bytes": "3000\n", "memory/memory.stat": "cache 1500\nrss 7\ntotal_rss 1000\n"},
+    ],
+)
+def test_a_container_has_its_limit_less_what_it_holds(files, tmp_path, monkeypatch):
+    monkeypatch.setattr(devices, "_CGROUP", tmp_path)
+    (tmp_path / "memory").mkdir()
+    (tmp_path / "memory.max").write_text("max\n")
+    assert devices.free_bytes(torch.device("cpu")) > 3000
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert devices.free_bytes(torch.device("cpu")) == 2000

@@ -65,7 +65,8 @@ def load(settings: Settings, claim: Claim, reward_head: RewardHead | None) -> Mo
             config = hub.load_config(folder, name)
             path = path_of(config, name, generates=reward_head is None)
             dtype = settings.dtype or pick_dtype(device, config.model_type)
-            sizing = Sizing(name, path.shape, settings.limits, device, dtype)
+            narrow = _narrow(path.shape, config) if path.native else 0  # transformers loads all in `dtype` at first
+            sizing = Sizing(name, path.shape, settings.limits, device, dtype, narrow)
             sizing.foresee()
             tokenizer = hub.load_tokenizer(folder, name)
             check_tokenizer(tokenizer)
@@ -93,6 +94,16 @@ def load(settings: Settings, claim: Claim, reward_head: RewardHead | None) -> Mo
     vocabulary = Vocabulary(tokenizer, path.shape.vocab, sizes.context)
     eos_ids = hub.token_ids("eos_token_id", folder, config, config.get_text_config(), tokenizer)
     return Model(runner, tokenizer, vocabulary, frozenset(eos_ids))
+
+
+def _narrow(shape: Architecture, config: Any) -> int:
+    """A CPU's products keep a 16-bit checkpoint's weights in 16 bits. Embeddings and experts do not go through them."""
+    if config.dtype == torch.float32:
+        return 0
+    rows = shape.vocab  # each of `hidden` numbers
+    if mixture := shape.mixture:
+        rows += len(mixture.layers) * mixture.experts * 3 * mixture.intermediate
+    return shape.parameters - rows * shape.hidden
 
 
 def _native(model: Sizing, folder: Path, project: Projector, load_head: HeadLoader | None) -> Network:

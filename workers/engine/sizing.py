@@ -36,16 +36,18 @@ class Sizing:
     limits: Limits
     device: torch.device
     dtype: torch.dtype
+    narrow: int  # parameters that a CPU keeps in 16 bits, also where it computes in 32
 
     def foresee(self) -> Sizes:
         """Say what will fit if no other model loads beside this one, or raise if the model will not."""
         shape, device = self.shape, self.device
         footprint = Footprint(shape.parameters, shape.kv_bytes(self.dtype), shape.heads, shape.kv_heads)
-        free, weights = devices.free_bytes(device), footprint.weight_bytes(device, self.dtype)
+        narrow = self.narrow if device.type == "cpu" else 0
+        free, weights = devices.free_bytes(device), 2 * narrow + self.dtype.itemsize * (shape.parameters - narrow)
         sizes = self._within(devices.cache_bytes(device, free - weights))
         if weights > free or self._cramped(sizes):
             raise footprint.refusal(self.name, device, weights, free)
-        if device.type == "cuda" and (cache := sizes.cache_tokens * footprint.token_bytes) > free - weights:
+        if (cache := sizes.cache_tokens * footprint.token_bytes) > devices.most_cache_bytes(device, free - weights):
             raise ConfigError(
                 f"cache_tokens={sizes.cache_tokens} takes {gib(cache)}, and {self.name} leaves "
                 f"{gib(free - weights)} on {device}: lower it, or leave it out."
