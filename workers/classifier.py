@@ -1,5 +1,6 @@
 """A Hugging Face sequence classifier, loaded and ready to score batches of texts. Everything here blocks."""
 
+import re
 from typing import Any, Literal, TypeAlias
 
 import torch
@@ -9,12 +10,15 @@ from scaffolding.errors import ConfigError, PromptError, PromptTooLong
 from scaffolding.prompt import Message
 from scaffolding.workers import hub
 from scaffolding.workers.devices import Claim
-from scaffolding.workers.engine.weights import check_unquantized
+from scaffolding.workers.engine.weights import CONSTANTS
+from scaffolding.workers.transformers_backend.weights import check_quantization, load_model
 
 Reads: TypeAlias = Literal["chat", "pair", "text"]
 Encoding: TypeAlias = dict[str, list[int]]  # input_ids and whatever else the model takes, all of one length
 
 _MOST_CHARACTERS = 100  # in one token
+_SCORING = re.compile(r"\.(layers?|h|blocks?)\.\d+\.|^(score|classifier)\.")  # weights of the layers, and of the head
+_TOWER = re.compile(r"vision|visual|audio")  # no text passes through these
 
 
 class Classifier:
@@ -37,7 +41,7 @@ class Classifier:
             self._label = _label_index(config, label, name)
             self._tokenizer = hub.load_tokenizer(folder, name)
             default = torch.float32 if claim.device.type == "cpu" else "auto"
-            self._model = _load_model(name, revision, config, dtype or default).to(claim.device)
+            self._model = _load_model(name, revision, config, claim.device, dtype or default)
         self._tokenizer.truncation_side = "left"  # an answer's end matters more than its start
         self.reads = reads or (
             "chat" if self._tokenizer.chat_template else "pair" if config.num_labels == 1 else "text"
@@ -134,28 +138,15 @@ def _label_index(config: Any, label: str | int | None, name: str) -> int:
     raise ConfigError(f"Say which label of {name} is the good one, with label= one of {names[:20]}; got {label!r}")
 
 
-def _load_model(name: str, revision: str | None, config: Any, dtype: torch.dtype | str) -> Any:
-    from transformers import AutoModelForSequenceClassification
-    from transformers.utils import logging as transformers_logging
+def _load_model(name: str, revision: str | None, config: Any, device: torch.device, dtype: torch.dtype | str) -> Any:
+    from transformers import AutoModelForSequenceClassification as Kind
 
+    hub.check_stock_code(config, name)
+    quantized = check_quantization(config, name, device)
     folder = hub.fetch(name, revision, weights=True)
-    if not getattr(config, "quantization_config", None):
-        check_unquantized(folder, name)
-    bars = transformers_logging.is_progress_bar_enabled()
-    transformers_logging.disable_progress_bar()
-    try:
-        model, report = AutoModelForSequenceClassification.from_pretrained(
-            folder,
-            config=config,
-            dtype=dtype,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
-    except Exception as error:
-        raise ConfigError(f"Cannot load {name}: {hub.first_line(error)}") from error
-    finally:
-        if bars:
-            transformers_logging.enable_progress_bar()
-    if missing := report["missing_keys"]:
-        raise ConfigError(f"{name} lacks the tensor {min(missing)}, so its scores would be random: use another model.")
-    return model.eval()
+    return load_model(Kind, folder, config, name, device, dtype, quantized=quantized, spare=_is_spare)
+
+
+def _is_spare(weight: str) -> bool:
+    """Many classifiers still hold a pooler, a vision tower or a head of the model that they were tuned from."""
+    return not _SCORING.search(weight) or bool(CONSTANTS.search(weight) or _TOWER.search(weight))

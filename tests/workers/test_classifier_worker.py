@@ -1,7 +1,9 @@
 import asyncio
+import json
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer, pipeline
 
 from scaffolding import Candidate, ConfigError, Prompt, PromptError, ScoreTask, WorkerError
@@ -110,8 +112,44 @@ async def test_a_checkpoint_without_its_head_is_refused(tmp_path):
     save_random(tmp_path, small_config())
     path = tmp_path / "config.json"
     path.write_text(path.read_text().replace("ForCausalLM", "ForSequenceClassification"))
-    with pytest.raises(ConfigError, match="would be random"):
+    with pytest.raises(ConfigError, match="lacks the weight score"):
         await ClassifierWorker(tmp_path).start()
+
+
+def add_weight(folder, name):
+    path = folder / "model.safetensors"
+    save_file(load_file(path) | {name: torch.ones(1)}, path, {"format": "pt"})
+
+
+@pytest.mark.parametrize(
+    ("fields", "extra", "message"),
+    [
+        ({"num_hidden_layers": 1}, None, "unexpected weight model.layers.1"),
+        ({}, "model.layers.0.self_attn.q_proj.bias", "unexpected weight model.layers.0.self_attn.q_proj.bias"),
+        ({}, "score.bias", "unexpected weight score.bias"),
+        ({"intermediate_size": 8}, None, "wrong shape for the weight model.layers.0.mlp"),
+        ({"quantization_config": {"quant_method": "mystery"}}, None, "quantized with mystery"),
+        ({"architectures": ["OwnForSequenceClassification"], "auto_map": {"AutoModel": "own.Own"}}, None, "own code"),
+    ],
+)
+async def test_a_checkpoint_that_would_score_otherwise_than_it_was_trained_is_refused(tmp_path, fields, extra, message):
+    save_random(tmp_path, small_config(num_labels=1), AutoModelForSequenceClassification)
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+    if extra:
+        add_weight(tmp_path, extra)
+    with pytest.raises(ConfigError, match=message):
+        await ClassifierWorker(tmp_path).start()
+
+
+async def test_weights_left_from_the_base_model_change_no_score(tmp_path):
+    save_random(tmp_path, small_config(num_labels=1), AutoModelForSequenceClassification)
+    async with ClassifierWorker(tmp_path) as worker:
+        expected = await scores(worker)
+    for name in "lm_head.weight", "model.pooler.dense.weight", "model.visual.blocks.0.mlp.fc1.bias":
+        add_weight(tmp_path, name)
+    async with ClassifierWorker(tmp_path) as worker:
+        assert await scores(worker) == pytest.approx(expected)
 
 
 async def test_images_are_refused_unless_it_reads_the_answer_alone():

@@ -1,6 +1,7 @@
 """A checkpoint as a transformers model, with every weight accounted for."""
 
 import importlib.util
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -56,8 +57,17 @@ def check_quantization(config: Any, name: str, device: torch.device) -> bool:
 
 
 def load_model(
-    kind: Any, folder: Path, config: Any, name: str, device: torch.device, dtype: torch.dtype, *, quantized: bool
+    kind: Any,
+    folder: Path,
+    config: Any,
+    name: str,
+    device: torch.device,
+    dtype: torch.dtype | str,
+    *,
+    quantized: bool,
+    spare: Callable[[str], object] = CONSTANTS.search,
 ) -> Any:
+    """`spare` says of a weight's name whether the model may go without it."""
     from transformers import GenerationConfig
 
     if not quantized:
@@ -86,13 +96,13 @@ def load_model(
     faults = {
         "lacks the weight": report["missing_keys"],
         "has the wrong shape for the weight": [key for key, *_ in report["mismatched_keys"]],
-        "has the unexpected weight": [key for key in report["unexpected_keys"] if not CONSTANTS.search(key)],
+        "has the unexpected weight": [key for key in report["unexpected_keys"] if not spare(key)],
     }
     for fault, keys in faults.items():
         if keys:
             more = f" and {len(keys) - 1} more" if len(keys) > 1 else ""
             raise ConfigError(
-                f"{name} {fault} {min(keys)}{more}: its files do not match its config, a {kind.__name__}."
+                f"{name} {fault} {min(keys)}{more}: its files do not match its config, a {type(model).__name__}."
             )
     model.generation_config = GenerationConfig()  # `generate` would take its defaults from the checkpoint's
     return (model if quantized else model.to(device)).eval()
