@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     import PIL.Image
 
 MAX_PIXELS = 80_000_000  # below where Pillow starts to warn of a bomb
+# Of the long side to the short. Many processors scale the short side up to a few hundred pixels before they crop, so a
+# file of a few hundred bytes that is one pixel high would take tens of gigabytes.
+_MAX_ASPECT = 200
 
 # By Pillow's names. It reads many more formats, some by running other programs, and is never let to try them.
 _SIGNATURES = {
@@ -21,7 +24,7 @@ _SIGNATURES = {
     "WEBP": rb"RIFF....WEBP",
     "GIF": rb"GIF8[79]a",
     "BMP": rb"BM....\0\0\0\0",
-    "TIFF": rb"II\*\0|MM\0\*",
+    "TIFF": rb"II[*+]\0|MM\0[*+]",  # "+" marks a BigTIFF
 }
 
 
@@ -89,6 +92,11 @@ def _opened(data: bytes, max_pixels: int) -> Iterator["PIL.Image.Image"]:
             raise PromptError(f"The image is {advice}") from None
         if image.width * image.height > max_pixels:
             raise PromptError(f"The image is {image.width} by {image.height}, {advice}")
+        if max(image.size) > _MAX_ASPECT * min(image.size):
+            raise PromptError(
+                f"The image is {image.width} by {image.height}, and one side may be at most {_MAX_ASPECT} times the "
+                "other: crop it."
+            )
         yield image
 
 
@@ -110,13 +118,22 @@ def _flattened(image: "PIL.Image.Image") -> "PIL.Image.Image":
     if (turn := _turn_of(image)) is not None:
         image = image.transpose(turn)
     if image.mode.startswith("I;16") or (image.mode == "I" and image.getextrema()[1] > 255):  # type: ignore[operator]
-        image = image.convert("I").point(lambda value: value / 257 + 0.5).convert("L")  # `convert` alone would clip
-    if image.mode == "F" and image.getextrema()[1] <= 1:  # type: ignore[operator]
+        image = _eight_bits(image)
+    # In 8 bits, since a first pixel that is NaN would make the extremes NaN.
+    if image.mode == "F" and image.convert("L").getextrema()[1] <= 1:  # type: ignore[operator]
         image = image.point(lambda value: value * 255 + 0.5)  # or it would be all black
     if image.has_transparency_data:
         image = PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert("RGB")
     image.info = {}  # or the next reader would apply the orientation again
+    return image
+
+
+def _eight_bits(image: "PIL.Image.Image") -> "PIL.Image.Image":
+    """Of 16-bit grey, which `convert` would clip. Its transparent level, if it has one, becomes white."""
+    clear = image.info.get("transparency")
+    image = image.convert("I").point([255 if level == clear else round(level / 257) for level in range(2**16)], "L")
+    image.info = {}  # or that level would be looked for among the new ones
     return image
 
 

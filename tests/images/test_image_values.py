@@ -58,6 +58,7 @@ FILES = {
     "transparent palette": saved(see_through().quantize(4)),
     "transparent webp": saved(see_through(), "WEBP", lossless=True),
     "animated gif": saved(scene(), "GIF", save_all=True, append_images=[scene().rotate(180)]),
+    "big tiff": saved(scene(), "TIFF", big_tiff=True),
     "bmp": saved(scene(), "BMP"),
 }
 
@@ -83,9 +84,22 @@ def test_sixteen_bits_are_scaled_and_not_clipped():
     assert Image(saved(PIL.Image.new("I;16", (2, 2), 100 * 257))).to_pil().getpixel((0, 0)) == (100, 100, 100)
 
 
+def test_only_the_transparent_level_of_sixteen_bits_becomes_white():
+    picture = PIL.Image.new("I;16", (2, 1), 100 * 257)
+    picture.putpixel((1, 0), 100)
+    assert Image(saved(picture, transparency=100)).to_pil().tobytes() == bytes([100] * 3 + [255] * 3)
+
+
 @pytest.mark.parametrize("value", [0.4, 102.0])
-def test_floats_run_to_one_or_to_255(value):
-    assert Image(saved(PIL.Image.new("F", (2, 2), value), "TIFF")).to_pil().getpixel((0, 0)) == (102, 102, 102)
+@pytest.mark.parametrize("corner", [0.0, float("nan")])
+def test_floats_run_to_one_or_to_255(value, corner):
+    picture = PIL.Image.new("F", (2, 2), value)
+    picture.putpixel((0, 0), corner)
+    assert Image(saved(picture, "TIFF")).to_pil().getpixel((1, 1)) == (102, 102, 102)
+
+
+def test_a_strip_at_the_limit_is_read():
+    assert solid("red", (200, 1)).to_pil().size == (200, 1)
 
 
 def test_a_clean_file_is_not_encoded_again():
@@ -110,6 +124,8 @@ def test_every_source_gives_the_same_value(tmp_path):
         (noise(64, "JPEG")[:900], "JPEG image is truncated or corrupt"),
         (claiming(9000, 9000), "9000 by 9000, over the limit"),
         (claiming(10**5, 10**5), "over the limit"),
+        (claiming(201, 1), "201 by 1, and one side may be at most 200 times"),
+        (claiming(1, 10**5), "at most 200 times"),
         ("data:image/png;base64,!!!!", "not valid base64"),
         ("http://127.0.0.1:1/a.png?key=secret", r"no URL or path is fetched\.$"),
         ("missing.png", "Cannot read the image 'missing.png': No such file"),
