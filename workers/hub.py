@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from huggingface_hub import snapshot_download
@@ -51,9 +52,11 @@ def quiet() -> Iterator[None]:
 def fetch(model: str, revision: str | None = None, *, weights: bool = False) -> Path:
     """The folder with the model's config and tokenizer, and its weights if asked for."""
     folder = _download("model", model, revision, _SMALL_FILES, _WEIGHTS if weights else ())
-    if (folder / "config.json").is_file():
+    adapter = (folder / ADAPTER_CONFIG).is_file()  # some come with a copy of their base model's config
+    weightless = weights and adapter and not any(path for pattern in _WEIGHTS for path in folder.glob(pattern))
+    if (folder / "config.json").is_file() and not weightless:
         return folder
-    if (folder / ADAPTER_CONFIG).is_file():
+    if adapter:
         base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
         named = f", {base!r:.200}," if base else ""
         raise ConfigError(
@@ -61,6 +64,22 @@ def fetch(model: str, revision: str | None = None, *, weights: bool = False) -> 
             "--adapter NAME=SOURCE, or adapters= in Python."
         )
     raise ConfigError(f"{model!r} has no config.json: give a checkpoint in the transformers format.")
+
+
+@contextmanager
+def without_adapter(folder: Path) -> Iterator[Path]:
+    """For `from_pretrained`, which adds an adapter that lies beside the weights if PEFT happens to be installed.
+
+    It then also reports only the adapter's missing tensors, and not the model's.
+    """
+    if not (folder / ADAPTER_CONFIG).is_file():
+        yield folder
+        return
+    with TemporaryDirectory() as view:
+        for path in folder.iterdir():
+            if path.name != ADAPTER_CONFIG:
+                Path(view, path.name).symlink_to(path.absolute())
+        yield Path(view)
 
 
 def fetch_adapter(source: str) -> Path:
@@ -111,11 +130,21 @@ def generation_config(folder: Path) -> dict[str, Any]:
 def token_ids(field: str, folder: Path, *owners: Any) -> list[int]:
     """All that the generation config names as `field`, and then `owners`: configs, their fields, or a tokenizer.
 
-    Chat models often end a turn with another token than the one in their config, so no one source is enough.
+    Chat models often end a turn with another token than the one in their config, so no one source is enough. But a
+    config may keep its family's default, which in another vocabulary is plain text. So if the generation config names
+    any, the others count only where the tokenizer has them as added tokens.
     """
-    sources = generation_config(folder), *owners
-    named = [each.get(field) if isinstance(each, dict) else getattr(each, field, None) for each in sources]
-    return [token for ids in named for token in (ids if isinstance(ids, list) else [ids]) if token is not None]
+
+    def named(source: Any) -> list[int]:
+        given = source.get(field) if isinstance(source, dict) else getattr(source, field, None)
+        ids = [token for token in (given if isinstance(given, list) else [given]) if token is not None]
+        if not all(isinstance(token, int) for token in ids):
+            raise ConfigError(f"In {folder}, {field} must be a token's id or a list of them, got {given!r:.60}")
+        return ids
+
+    stated, others = named(generation_config(folder)), [token for owner in owners for token in named(owner)]
+    added = next((each.added_tokens_decoder for each in owners if hasattr(each, "added_tokens_decoder")), None)
+    return stated + [token for token in others if not stated or not added or token in added]
 
 
 def is_classifier(architectures: list[str] | None) -> bool:
@@ -297,4 +326,6 @@ def check_unicode(text: str) -> None:
 
 
 def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+    """With the second, if the first only announces it."""
+    first, second, *_ = *str(error).strip().splitlines(), "", ""
+    return (f"{first} {second.strip()}".strip() if first.endswith(":") else first) or type(error).__name__

@@ -1,10 +1,11 @@
 """Checkpoints as people publish them, on each way to run one: they give transformers' tokens, or are refused."""
 
 import json
+import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save_file, save_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, BertTokenizer
 
 from scaffolding import ConfigError, WorkerError
@@ -12,7 +13,7 @@ from scaffolding.workers import ClassifierWorker, TorchWorker, TransformersWorke
 from scaffolding.workers.engine.decoder import Decoder
 from scaffolding.workers.engine.generic import survey
 
-from support.models import VOCAB, assert_matches, complete, random_ids, save_random, small_config
+from support.models import VOCAB, assert_matches, complete, random_ids, save_adapter, save_random, small_config
 
 PROMPT = random_ids(40, 1)
 SIZES = {"vocab_size": VOCAB, "hidden_size": 64, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 16}
@@ -56,6 +57,10 @@ def edit_weights(folder, change):
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
     (folder / "model.safetensors").unlink()
     save_file(tensors | change(tensors), folder / "model.safetensors", {"format": "pt"})
+
+
+def edit_json(path, **fields):
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
 
 
 async def assert_runs_as(model, worker):
@@ -179,3 +184,81 @@ async def test_connect_and_its_worker_survey_a_model_once(tmp_path, monkeypatch)
         model = save_random(tmp_path, small_config("olmo2", rms_norm_eps=eps))
         await assert_runs_as(model, connect(str(tmp_path), dtype="float32", cache_tokens=512))
     assert surveyed == [1e-5, 1e-2]
+
+
+@pytest.mark.parametrize("declared", ["FSDPLlamaForCausalLM", "LLaMAForCausalLM"])
+async def test_other_spellings_of_the_familys_class(declared, make_worker, tmp_path):
+    model = save_random(tmp_path, small_config())
+    edit_json(tmp_path / "config.json", architectures=[declared])
+    await assert_runs_as(model, make_worker(tmp_path))
+
+
+def test_a_class_of_another_family_than_the_model_type(tmp_path):
+    small_config("mistral", architectures=["LlamaForCausalLM"]).save_pretrained(tmp_path)
+    with pytest.raises(ConfigError, match="model_type 'mistral' and the class LlamaForCausalLM"):
+        connect(str(tmp_path))
+
+
+def test_a_field_that_transformers_refuses_is_told_with_its_cause(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "hidden_size": "64"}))
+    with pytest.raises(ConfigError, match=r"hidden_size.*expected int"):
+        connect(str(tmp_path))
+
+
+async def test_tied_weights_that_were_saved_under_the_heads_name(make_worker, tmp_path):
+    model = save_random(tmp_path, small_config(tie_word_embeddings=True))
+    save_model(model, tmp_path / "model.safetensors")
+    assert "model.embed_tokens.weight" not in load_file(tmp_path / "model.safetensors")
+    await assert_runs_as(model, make_worker(tmp_path))
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+async def test_a_config_that_names_its_weights_file(sharded, make_worker, tmp_path):
+    model = save_random(tmp_path, small_config())
+    shutil.copy(tmp_path / "model.safetensors", tmp_path / "best.safetensors")
+    edit_weights(tmp_path, lambda tensors: {"lm_head.weight": -tensors["lm_head.weight"]})
+    index = {"weight_map": dict.fromkeys(model.state_dict(), "best.safetensors")}
+    (tmp_path / "all.safetensors.index.json").write_text(json.dumps(index))
+    named = "all.safetensors.index.json" if sharded else "best.safetensors"
+    edit_json(tmp_path / "config.json", transformers_weights=named)
+    await assert_runs_as(model, make_worker(tmp_path))
+
+
+@pytest.mark.parametrize("family", ["llama", "olmo2"])
+async def test_an_adapter_in_the_models_folder_applies_only_by_name(family, make_worker, tmp_path, caplog):
+    """Training scripts leave one beside the weights that it was merged into, and transformers adds it again."""
+    base = save_random(tmp_path, small_config(family))
+    peft = save_adapter(tmp_path / "a", tmp_path, target_modules=["q_proj", "v_proj"])
+    shutil.copytree(tmp_path / "a", tmp_path, dirs_exist_ok=True)
+    async with make_worker(tmp_path, adapters={"a": tmp_path}) as worker:
+        assert_matches(peft, PROMPT, (await complete(worker, [PROMPT], adapter="a")).candidate)
+    assert "also holds a LoRA adapter" not in caplog.text
+    await assert_runs_as(base, make_worker(tmp_path))
+    assert "also holds a LoRA adapter" in caplog.text
+    (tmp_path / "model.safetensors").unlink()
+    with pytest.raises(ConfigError, match="is a LoRA adapter: give its base model"):
+        await make_worker(tmp_path).start()
+
+
+@pytest.mark.parametrize("worker", [TorchWorker, TransformersWorker])
+async def test_a_stale_end_token_in_the_config_does_not_cut_answers_short(worker, tmp_path):
+    save_random(tmp_path, small_config())
+
+    async def written():
+        return (await complete(worker(tmp_path, dtype="float32"), [PROMPT], ignore_eos=False)).candidate.token_ids
+
+    whole = await written()
+    edit_json(tmp_path / "config.json", eos_token_id=whole[2])
+    assert await written() == whole
+    edit_json(tmp_path / "generation_config.json", eos_token_id=[1, whole[4]])
+    assert await written() == whole[:5]
+    (tmp_path / "generation_config.json").unlink()
+    assert await written() == whole[:3]
+
+
+@pytest.mark.parametrize("ids", ["</s>", [[1, 2]]])
+async def test_end_tokens_that_are_not_ids(ids, make_worker, tmp_path):
+    save_random(tmp_path, small_config())
+    edit_json(tmp_path / "generation_config.json", eos_token_id=ids)
+    with pytest.raises(ConfigError, match="eos_token_id must be a token's id or a list of them"):
+        await make_worker(tmp_path).start()

@@ -75,6 +75,12 @@ def load(settings: Settings, claim: Claim, reward_head: RewardHead | None) -> Mo
             adapters = {adapter: read_adapter(source) for adapter, source in settings.adapters.items()}
             bank = Bank(adapters, runner_type.packer(), runner_type.adapted)
             folder = hub.fetch(name, settings.revision, weights=True)
+            if (folder / hub.ADAPTER_CONFIG).is_file() and name not in settings.adapters.values():
+                log.warning(
+                    "%s also holds a LoRA adapter, which is not applied. Unless it is merged into the weights, "
+                    "give it with --adapter NAME=SOURCE, or adapters= in Python.",
+                    name,
+                )
             if path.native:
                 network = _native(sizing, folder, bank.project, load_head)
             else:

@@ -39,7 +39,10 @@ class Decoder:
         self, shape: Architecture, weights: Weights, project: Projector, reward_head: Linear | None = None
     ) -> None:
         self.shape, self.judges = shape, reward_head is not None
-        self.embedding = weights.take("model.embed_tokens.weight", shape.vocab, shape.hidden)
+        embedding = "model.embed_tokens.weight"
+        if shape.tied_head and embedding not in weights and "lm_head.weight" in weights:
+            embedding = "lm_head.weight"  # the one name that safetensors' own `save_model` keeps
+        self.embedding = weights.take(embedding, shape.vocab, shape.hidden)
         self.device, self.dtype = self.embedding.device, self.embedding.dtype
         self._embedding_scale = torch.tensor(shape.hidden**0.5).to(self.dtype).item()  # rounded, as it was trained
         reader = _Reader(shape, weights, project)

@@ -29,11 +29,8 @@ def path_of(config: Any, name: str, *, generates: bool = True) -> Path:
         raise Unsupported("its weights are quantized")
     if config.model_type == "gemma3":  # the text model of a checkpoint that also sees
         return Path(architecture_of(config.text_config), native=True)
-    usual = FAMILIES.get(config.model_type)
-    declared = (config.architectures or [usual])[0]
-    renamed = (config.model_type, declared) == ("ministral", FAMILIES["mistral"])  # see `hub.load_config`
-    if generates and usual and declared != usual and not renamed:
-        raise ConfigError(f"{name} is a {declared}, which cannot generate: use a language model.")
+    if generates and config.architectures and config.model_type in FAMILIES:
+        _check_class(config.architectures[0], config.model_type, name)
     try:
         shape = architecture_of(config)
         unused = 0 if generates or shape.tied_head else shape.vocab * shape.hidden  # the language model's head
@@ -46,6 +43,19 @@ def path_of(config: Any, name: str, *, generates: bool = True) -> Path:
     if (key := (name, config.to_json_string(use_diff=False))) not in _surveyed:
         _surveyed[key] = survey(config)
     return Path(_surveyed[key], native=False)
+
+
+def _check_class(declared: str, family: str, name: str) -> None:
+    """Training with FSDP puts that before the class's name. For Ministral, see `hub.load_config`."""
+    usual = [FAMILIES[family], *[FAMILIES["mistral"]] * (family == "ministral")]
+    if declared.removeprefix("FSDP").casefold() in map(str.casefold, usual):
+        return
+    if not declared.endswith(("ForCausalLM", "ForConditionalGeneration")):
+        raise ConfigError(f"{name} is a {declared}, which cannot generate: use a language model.")
+    raise ConfigError(
+        f"{name} has the model_type {family!r} and the class {declared:.100}, which may compute something else: "
+        f'if it is a {usual[0]}, write that under "architectures" in its config.json.'
+    )
 
 
 def check_tokenizer(tokenizer: Any) -> None:

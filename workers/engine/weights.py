@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from scaffolding.errors import ConfigError
-from scaffolding.workers.hub import first_line
+from scaffolding.workers.hub import first_line, read_json
 
 _FILES = "model.safetensors", "pytorch_model.bin"
 VISION = re.compile(r"^(model\.)?(vision_tower|multi_modal_projector)\.")  # Gemma 3's, which no text passes through
@@ -23,7 +23,7 @@ _SPARE = re.compile(rf"(rotary_emb\.inv_freq|lm_head\.weight)$|{VISION.pattern}"
 class Weights:
     def __init__(self, folder: Path, name: str, device: torch.device, dtype: torch.dtype) -> None:
         self._name, self._device, self._dtype = name, device, dtype
-        tensors = read_tensors(folder, name, _FILES)
+        tensors = read_tensors(folder, name, _files(folder))
         self._unread = {text_name(key): read for key, read in tensors.items()}
 
     def __contains__(self, name: str) -> bool:
@@ -56,7 +56,7 @@ def read_tensors(folder: Path, name: str, files: Sequence[str]) -> dict[str, Cal
 def check_unquantized(folder: Path, name: str) -> None:
     """For a config that names no quantization, since transformers would take integers for the weights themselves."""
     try:
-        tensors = read_tensors(folder, name, _FILES)
+        tensors = read_tensors(folder, name, _files(folder))
     except ConfigError:  # transformers also reads formats that are older than quantization, and explains damage
         return
     for key, read in tensors.items():
@@ -75,6 +75,12 @@ def _check_real(tensor: Tensor, key: str, name: str) -> None:
 def text_name(name: str) -> str:
     """Gemma 3's larger checkpoints keep their text model beside one for vision, in either of two layouts."""
     return name.removeprefix("language_model.").replace("model.language_model.", "model.")
+
+
+def _files(folder: Path) -> Sequence[str]:
+    """A config may name its own, which transformers then reads instead."""
+    named = read_json(folder / "config.json").get("transformers_weights")
+    return [str(named).removesuffix(".index.json")] if named else _FILES
 
 
 def _shards(folder: Path, files: Sequence[str]) -> list[Path]:

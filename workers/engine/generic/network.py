@@ -67,14 +67,15 @@ class GenericNetwork:
 def _load(folder: Path, name: str, dtype: torch.dtype) -> Any:
     check_unquantized(folder, name)
     try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            folder,
-            dtype=dtype,
-            attn_implementation=EAGER,
-            trust_remote_code=False,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,  # so that the report names them
-        )
+        with hub.without_adapter(folder) as plain:
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
+                plain,
+                dtype=dtype,
+                attn_implementation=EAGER,
+                trust_remote_code=False,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,  # so that the report names them
+            )
     except Exception as error:
         raise ConfigError(f"{name} has no whole weights: fetch or save it again. ({hub.first_line(error)})") from error
     model, report = loaded
