@@ -26,6 +26,7 @@ OPTIONS = {
         "alpha_pattern": {r"layers\.1\..*o_proj": 1},
     },
 }
+PROJECTIONS = [f"{each}_proj" for each in ("q", "k", "v", "o", "gate", "up", "down")]
 PROMPT = random_ids(50, 1)
 
 
@@ -79,6 +80,19 @@ async def test_on_other_families(family, fields, modules, runner, make_worker, t
     assert_matches(AutoModelForCausalLM.from_pretrained(tmp_path / "base"), [5, 6, 7], result.candidates[1])
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target_modules": PROJECTIONS, "layers_to_transform": [1], "exclude_modules": ["k_proj"]},
+        {"target_modules": ["model.layers.1.mlp.up_proj", "self_attn.q_proj"], "layers_to_transform": 0},
+        {"target_modules": r".*\.(up|k)_proj", "exclude_modules": r".*\.0\.mlp.*"},
+    ],
+)
+async def test_each_way_to_choose_modules(options, make_worker, small, tmp_path):
+    peft = save_adapter(tmp_path, small[0], **options)
+    assert_matches(peft, PROMPT, (await answers(make_worker(adapters={"a": tmp_path}), ["a"])).candidate)
+
+
 async def test_new_weights_under_one_name_share_no_cache_with_the_old(runner, make_worker, adapters, folders):
     async with make_worker(adapters={"policy": folders["all"]}) as worker:
         running = asyncio.create_task(answers(worker, ["policy"], max_tokens=4))
@@ -127,6 +141,11 @@ async def test_more_than_plain_lora_is_refused(options, message, make_worker, sm
         ({"an_option_of_the_future": 1}, "an_option_of_the_future=1"),
         ({"bias": "all"}, "bias='all'"),
         ({"r": 8}, "has rank 16"),
+        ({"target_modules": ["q_proj", "proj"]}, "down_proj, which its config leaves out"),
+        ({"target_modules": r".*\.mlp\..*"}, "k_proj, which its config leaves out"),
+        ({"target_modules": "("}, "no valid target_modules"),
+        ({"exclude_modules": ["v_proj"]}, "v_proj, which its config leaves out"),
+        ({"target_modules": PROJECTIONS, "layers_to_transform": 0}, r"layers\.1\..*, which its config leaves out"),
         ({"lora_alpha": None}, "no valid r and lora_alpha"),
     ],
 )
@@ -168,6 +187,7 @@ async def test_mistakes_in_naming_one(make_worker, folders, small):
 async def test_an_adapted_head_that_is_tied_leaves_the_embedding_alone(family, make_worker, tmp_path):
     base = save_random(tmp_path / "base", small_config(family, tie_word_embeddings=True))
     peft = save_adapter(tmp_path / "a", tmp_path / "base", r=4, target_modules=["lm_head", "o_proj", "down_proj"])
+    peft.set_attn_implementation("eager")  # in transformers 5.17 the default ignores Gemma 2's cap
     result = await answers(make_worker(tmp_path / "base", adapters={"a": tmp_path / "a"}), ["a", None])
     for model, candidate in zip([peft, base], result.candidates, strict=True):
         assert_matches(model, PROMPT, candidate)

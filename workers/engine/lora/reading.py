@@ -11,7 +11,7 @@ from scaffolding.errors import ConfigError
 from scaffolding.workers import hub
 from scaffolding.workers.engine.weights import VISION, read_tensors, text_name
 
-# The options that we compute, those that only training reads, and those that the tensors' names and shapes tell.
+# The options that we compute, those that only training reads, and those that only say where the tensors go.
 _KNOWN = frozenset(
     {"peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "init_lora_weights", "bias"}
     | {"auto_mapping", "base_model_name_or_path", "revision", "task_type", "peft_version", "inference_mode"}
@@ -52,6 +52,11 @@ def read_adapter(source: str) -> Adapter:
     if not downs or downs.keys() != ups.keys() or not bases.keys() <= downs.keys():
         raise ConfigError(f"The adapter {source} is damaged: it needs a lora_A and a lora_B for each module.")
     # The config's patterns go by the names as saved.
+    if strays := [module for module in downs if not _is_targeted(config, source, module)]:  # PEFT would skip them
+        raise ConfigError(
+            f"The adapter {source} has tensors for {min(strays):.200}, which its config leaves out: "
+            f"remove them, or restore its {hub.ADAPTER_CONFIG}."
+        )
     updates = {text_name(m): _update(config, source, m, downs[m], ups[m]) for m in downs if not VISION.search(m)}
     if not updates:
         raise ConfigError(f"The adapter {source} changes only how images are read, and the engine takes none.")
@@ -66,6 +71,26 @@ def _check_options(config: dict[str, Any], source: str) -> None:
     options += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in _PLAIN_STARTS)
     if options:
         raise _beyond(source, f"sets {options[0]:.60}={config[options[0]]!r:.60}")
+
+
+def _is_targeted(config: dict[str, Any], source: str, module: str) -> bool:
+    def among(names: Any) -> bool:
+        if isinstance(names, str):
+            return bool(re.fullmatch(names, module))
+        return any(f".{module}".endswith(f".{name}") for name in names or ())
+
+    targets, layers = config.get("target_modules"), config.get("layers_to_transform")
+    try:
+        if among(config.get("exclude_modules")):
+            return False
+        if not targets or targets == "all-linear":  # PEFT works these out from the model
+            return True
+        if isinstance(targets, str) or module in targets or layers in (None, []):
+            return among(targets)
+        numbers = {str(layer) for layer in (layers if isinstance(layers, list) else [layers])}
+        return among(targets) and not numbers.isdisjoint(module.split("."))
+    except (TypeError, re.error) as error:
+        raise ConfigError(f"The adapter {source} has no valid target_modules and exclude_modules ({error}).") from None
 
 
 def _update(config: dict[str, Any], source: str, module: str, down: Tensor, up: Tensor) -> Update:
