@@ -262,3 +262,16 @@ async def test_end_tokens_that_are_not_ids(ids, make_worker, tmp_path):
     edit_json(tmp_path / "generation_config.json", eos_token_id=ids)
     with pytest.raises(ConfigError, match="eos_token_id must be a token's id or a list of them"):
         await make_worker(tmp_path).start()
+
+
+async def test_generation_settings_that_transformers_refuses_do_not_matter(make_worker, tmp_path):
+    model = save_random(tmp_path, small_config("olmo2"))
+    edit_json(tmp_path / "generation_config.json", max_new_tokens=-1)
+    await assert_runs_as(model, make_worker(tmp_path))
+
+
+async def test_settings_for_single_layers_are_refused(make_worker, tmp_path):
+    small_config("mistral").save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", per_layer_config={"1": {"sliding_window": 8}})
+    with pytest.raises(ConfigError, match="The engine cannot run"):
+        await make_worker(tmp_path).start()

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText, Gemma3Config
 
-from scaffolding import WorkerError
+from scaffolding import ConfigError, WorkerError
 from scaffolding.workers.engine.decoder import Decoder
 from scaffolding.workers.engine.families import architecture_of
 
@@ -77,11 +77,15 @@ async def test_a_router_that_gives_nan_fails_its_task_and_corrupts_nothing(runne
 @pytest.mark.parametrize("original", [True, False])
 async def test_the_text_model_of_a_gemma_3_that_also_sees(original, make_worker, tmp_path):
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    text = small_config("gemma3_text", **GEMMA).to_dict()
+    text = small_config("gemma3_text", **GEMMA, final_logit_softcapping=2.0).to_dict()  # which this class ignores
     config = Gemma3Config(text_config=text, vision_config=vision | {"image_size": 28}, mm_tokens_per_image=4)
     model = save_random(tmp_path, config, AutoModelForImageTextToText, save_original_format=original)
     prompt = random_ids(40, 1)
     assert_matches(model, prompt, (await complete(make_worker(tmp_path), [prompt])).candidates[0])
+    config.tie_word_embeddings = False  # the text model's own config still says that they are
+    config.save_pretrained(tmp_path)
+    with pytest.raises(ConfigError, match=r"lacks the tensor lm_head\.weight"):
+        await make_worker(tmp_path).start()
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -30,6 +30,8 @@ def architecture_of(config: Any) -> Architecture:
     family = config.model_type
     if family not in FAMILIES:
         raise Unsupported(f"it is of the family {family!r}")
+    if getattr(config, "is_heterogeneous", False):
+        raise Unsupported("its config has other settings for some layers")
     gemma = family.startswith("gemma")
     activation = config.hidden_activation if gemma else config.hidden_act
     if activation not in _GELU:

@@ -1,5 +1,6 @@
 """Which code runs a checkpoint on the engine, if any. It is decided from the config, before weights are fetched."""
 
+import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -28,7 +29,9 @@ def path_of(config: Any, name: str, *, generates: bool = True) -> Path:
     if getattr(config, "quantization_config", None):
         raise Unsupported("its weights are quantized")
     if config.model_type == "gemma3":  # the text model of a checkpoint that also sees
-        return Path(architecture_of(config.text_config), native=True)
+        text = copy.copy(config.text_config)  # the head is the outer model's, which never caps its logits
+        text.final_logit_softcapping, text.tie_word_embeddings = None, config.tie_word_embeddings
+        return Path(architecture_of(text), native=True)
     if generates and config.architectures and config.model_type in FAMILIES:
         _check_class(config.architectures[0], config.model_type, name)
     try:

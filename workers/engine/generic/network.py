@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, GenerationConfig
 
 from scaffolding.errors import ConfigError
 from scaffolding.workers import hub
@@ -73,6 +73,7 @@ def _load(folder: Path, name: str, dtype: torch.dtype) -> Any:
                 dtype=dtype,
                 attn_implementation=EAGER,
                 trust_remote_code=False,
+                generation_config=GenerationConfig(),  # it refuses some of the checkpoint's, which we do not use
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,  # so that the report names them
             )
