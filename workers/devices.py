@@ -42,7 +42,7 @@ def parse_dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
     return parsed
 
 
-def pick_dtype(device: torch.device, family: str = "") -> torch.dtype:
+def pick_dtype(device: torch.device, family: str) -> torch.dtype:
     """bfloat16 where the hardware computes in it. Emulated, it is slower than float32. `family` is a model type."""
     if device.type == "cuda":
         return gpu_dtype(torch.cuda.get_device_capability(device), family)

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from huggingface_hub import snapshot_download
@@ -64,22 +63,6 @@ def fetch(model: str, revision: str | None = None, *, weights: bool = False) -> 
             "--adapter NAME=SOURCE, or adapters= in Python."
         )
     raise ConfigError(f"{model!r} has no config.json: give a checkpoint in the transformers format.")
-
-
-@contextmanager
-def without_adapter(folder: Path) -> Iterator[Path]:
-    """For `from_pretrained`, which adds an adapter that lies beside the weights if PEFT happens to be installed.
-
-    It then also reports only the adapter's missing tensors, and not the model's.
-    """
-    if not (folder / ADAPTER_CONFIG).is_file():
-        yield folder
-        return
-    with TemporaryDirectory() as view:
-        for path in folder.iterdir():
-            if path.name != ADAPTER_CONFIG:
-                Path(view, path.name).symlink_to(path.absolute())
-        yield Path(view)
 
 
 def fetch_adapter(source: str) -> Path:

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import logging
+import shutil
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from scaffolding import ConfigError
 from scaffolding.testing import check_worker
 from scaffolding.workers import TorchWorker, TransformersWorker, connect
 
-from support.models import VOCAB, random_ids, save_random, small_config
+from support.models import VOCAB, random_ids, save_adapter, save_random, small_config
 
 PROMPT = random_ids(9, 0)
 
@@ -32,9 +33,9 @@ def edit_weights(folder, change):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda weights: weights.pop("model.norm.weight"), "lacks the weight model.norm.weight"),
-        (lambda weights: weights.update({"model.gate": torch.ones(2)}), "unexpected weight model.gate"),
-        (lambda weights: weights.update({"model.norm.weight": torch.ones(2)}), "wrong shape .* model.norm.weight"),
+        (lambda weights: weights.pop("model.norm.weight"), "lacks the tensor model.norm.weight"),
+        (lambda weights: weights.update({"model.gate": torch.ones(2)}), "such as model.gate"),
+        (lambda weights: weights.update({"model.norm.weight": torch.ones(2)}), r"model.norm.weight as \(2,\)"),
         (lambda weights: weights["model.norm.weight"].fill_(torch.nan), "not finite"),
     ],
 )
@@ -42,6 +43,18 @@ async def test_weights_must_match_the_config(tmp_path, change, message):
     save_random(tmp_path, small_config())
     edit_weights(tmp_path, change)
     with pytest.raises(ConfigError, match=message):
+        await worker_for(tmp_path).start()
+
+
+async def test_an_adapter_beside_the_weights_is_left_out_and_hides_no_fault(tmp_path, caplog):
+    model = save_random(tmp_path, small_config())
+    save_adapter(tmp_path / "a", tmp_path, target_modules=["q_proj", "v_proj"])
+    shutil.copytree(tmp_path / "a", tmp_path, dirs_exist_ok=True)
+    async with worker_for(tmp_path) as worker:
+        assert_as_alone(model, PROMPT, await answer(worker, task(PROMPT)))
+    assert "also holds a LoRA adapter" in caplog.text
+    edit_weights(tmp_path, lambda weights: weights.pop("model.layers.0.mlp.up_proj.weight"))
+    with pytest.raises(ConfigError, match=r"lacks the tensor model\.layers\.0\.mlp\.up_proj"):
         await worker_for(tmp_path).start()
 
 

@@ -112,7 +112,7 @@ async def test_a_checkpoint_without_its_head_is_refused(tmp_path):
     save_random(tmp_path, small_config())
     path = tmp_path / "config.json"
     path.write_text(path.read_text().replace("ForCausalLM", "ForSequenceClassification"))
-    with pytest.raises(ConfigError, match="lacks the weight score"):
+    with pytest.raises(ConfigError, match="lacks the tensor score"):
         await ClassifierWorker(tmp_path).start()
 
 
@@ -124,10 +124,10 @@ def add_weight(folder, name):
 @pytest.mark.parametrize(
     ("fields", "extra", "message"),
     [
-        ({"num_hidden_layers": 1}, None, "unexpected weight model.layers.1"),
-        ({}, "model.layers.0.self_attn.q_proj.bias", "unexpected weight model.layers.0.self_attn.q_proj.bias"),
-        ({}, "score.bias", "unexpected weight score.bias"),
-        ({"intermediate_size": 8}, None, "wrong shape for the weight model.layers.0.mlp"),
+        ({"num_hidden_layers": 1}, None, "such as model.layers.1"),
+        ({}, "model.layers.0.self_attn.q_proj.bias", "such as model.layers.0.self_attn.q_proj.bias"),
+        ({}, "score.bias", "such as score.bias"),
+        ({"intermediate_size": 8}, None, "model.layers.0.mlp.* as .*config calls for"),
         ({"quantization_config": {"quant_method": "mystery"}}, None, "quantized with mystery"),
         ({"architectures": ["OwnForSequenceClassification"], "auto_map": {"AutoModel": "own.Own"}}, None, "own code"),
     ],

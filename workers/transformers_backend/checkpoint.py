@@ -43,7 +43,7 @@ class Checkpoint:
             config = hub.load_config(folder, name)
             kind, sees = model_class(config, name)
             quantized = check_quantization(config, name, device)
-            dtype = settings.dtype or pick_dtype(device)
+            dtype = settings.dtype or pick_dtype(device, config.model_type)
             check_fit(kind, config, name, device, dtype)
             tokenizer = hub.load_tokenizer(folder, name)
             processor = load_processor(folder, config, name, settings.image_options) if sees else None

@@ -1,6 +1,7 @@
-"""A checkpoint as a transformers model, with every weight accounted for."""
+"""A checkpoint as a transformers model: its class, its quantization, and its kernels."""
 
 import importlib.util
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,9 @@ import torch
 from scaffolding.errors import ConfigError
 from scaffolding.workers import hub
 from scaffolding.workers.engine.weights import CONSTANTS, check_unquantized
+from scaffolding.workers.pretrained import load_whole
+
+log = logging.getLogger("scaffolding")
 
 
 def model_class(config: Any, name: str) -> tuple[Any, bool]:
@@ -67,42 +71,26 @@ def load_model(
     quantized: bool,
     spare: Callable[[str], object] = CONSTANTS.search,
 ) -> Any:
-    """`spare` says of a weight's name whether the model may go without it."""
+    """For `spare`, see `load_whole`."""
     from transformers import GenerationConfig
 
     if not quantized:
         check_unquantized(folder, name)
+    if (folder / hub.ADAPTER_CONFIG).is_file():
+        log.warning("%s also holds a LoRA adapter, which is not applied: merge it into the weights to use it.", name)
     # SDPA has no soft cap, and not every model class keeps away from it. Even None overrides the config's choice of
     # attention, which may be a kernel to download.
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-    try:
-        with hub.quiet():
-            model, report = kind.from_pretrained(
-                folder,
-                config=config,
-                dtype=dtype,
-                device_map={"": device} if quantized else None,
-                attn_implementation="eager" if capped else None,
-                experts_implementation=None,
-                generation_config=GenerationConfig(),
-                ignore_mismatched_sizes=True,  # so that they are in the report
-                output_loading_info=True,
-                trust_remote_code=False,
-            )
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:
-        raise ConfigError(f"Cannot load the weights of {name}: {hub.first_line(error)}") from error
-    faults = {
-        "lacks the weight": report["missing_keys"],
-        "has the wrong shape for the weight": [key for key, *_ in report["mismatched_keys"]],
-        "has the unexpected weight": [key for key in report["unexpected_keys"] if not spare(key)],
-    }
-    for fault, keys in faults.items():
-        if keys:
-            more = f" and {len(keys) - 1} more" if len(keys) > 1 else ""
-            raise ConfigError(
-                f"{name} {fault} {min(keys)}{more}: its files do not match its config, a {type(model).__name__}."
-            )
+    model = load_whole(
+        kind,
+        folder,
+        name,
+        spare=spare,
+        config=config,
+        dtype=dtype,
+        device_map={"": device} if quantized else None,
+        attn_implementation="eager" if capped else None,
+        experts_implementation=None,
+    )
     model.generation_config = GenerationConfig()  # `generate` would take its defaults from the checkpoint's
     return (model if quantized else model.to(device)).eval()

@@ -2,14 +2,12 @@
 
 import logging
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import AutoModelForCausalLM
 
 from scaffolding.errors import ConfigError
-from scaffolding.workers import hub
 from scaffolding.workers.engine.architecture import Architecture, Unsupported
 from scaffolding.workers.engine.generic import projections
 from scaffolding.workers.engine.generic.halves import Halves
@@ -19,7 +17,8 @@ from scaffolding.workers.engine.generic.settings import for_inference, skip_chec
 from scaffolding.workers.engine.generic.watch import host_use
 from scaffolding.workers.engine.linear import Projector
 from scaffolding.workers.engine.network import Ops
-from scaffolding.workers.engine.weights import CONSTANTS, check_unquantized
+from scaffolding.workers.engine.weights import check_unquantized
+from scaffolding.workers.pretrained import load_whole
 
 log = logging.getLogger("scaffolding")
 
@@ -31,8 +30,10 @@ class GenericNetwork:
         self, shape: Architecture, folder: Path, name: str, device: torch.device, dtype: torch.dtype, project: Projector
     ) -> None:
         self.shape, self.device, self.dtype = shape, device, dtype
+        check_unquantized(folder, name)
         with trial():
-            model = _load(folder, name, dtype).to(device)
+            model = load_whole(AutoModelForCausalLM, folder, name, dtype=dtype, attn_implementation=EAGER)
+            model = for_inference(model).to(device)
             tokens, probe = sequence(shape.vocab).to(device), Probe(shape, device, LENGTH)
             expected = own_logits(model, tokens)
             if not expected.isfinite().all():
@@ -62,32 +63,6 @@ class GenericNetwork:
 
     def head(self, hidden: Tensor, /) -> Tensor:
         return self._halves.head(hidden).to(self.dtype)
-
-
-def _load(folder: Path, name: str, dtype: torch.dtype) -> Any:
-    check_unquantized(folder, name)
-    try:
-        with hub.without_adapter(folder) as plain:
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
-                plain,
-                dtype=dtype,
-                attn_implementation=EAGER,
-                trust_remote_code=False,
-                generation_config=GenerationConfig(),  # it refuses some of the checkpoint's, which we do not use
-                output_loading_info=True,
-                ignore_mismatched_sizes=True,  # so that the report names them
-            )
-    except Exception as error:
-        raise ConfigError(f"{name} has no whole weights: fetch or save it again. ({hub.first_line(error)})") from error
-    model, report = loaded
-    if missing := report["missing_keys"]:
-        raise ConfigError(f"{name} lacks the tensor {min(missing)}, which its config calls for.")
-    if mismatched := report["mismatched_keys"]:
-        tensor, found, wanted = min(mismatched)
-        raise ConfigError(f"{name} has {tensor} as {tuple(found)}, and its config calls for {tuple(wanted)}.")
-    if left := [key for key in report["unexpected_keys"] if not CONSTANTS.search(key)]:
-        raise ConfigError(f"{name} has tensors that its config does not call for, such as {min(left)}.")
-    return for_inference(model)
 
 
 def _agree(ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> bool:
