@@ -8,7 +8,7 @@ import torch
 from scaffolding.candidate import Candidate
 from scaffolding.errors import ConfigError, PromptError, PromptTooLong
 from scaffolding.prompt import Message
-from scaffolding.workers import hub
+from scaffolding.workers import hub, templates
 from scaffolding.workers.devices import Claim
 from scaffolding.workers.engine.weights import CONSTANTS
 from scaffolding.workers.transformers_backend.weights import check_quantization, load_model
@@ -68,11 +68,11 @@ class Classifier:
                 *(prompt.messages or [Message(role="user", content=question)]),
                 Message(role="assistant", content=text),
             ]
-            ids = hub.encode_chat(self._tokenizer, chat, add_generation_prompt=False)
+            ids = templates.encode_chat(self._tokenizer, chat, add_generation_prompt=False)
             ids = ids[-self._limit :] if self._truncate else ids
             encoding = {"input_ids": ids, "attention_mask": [1] * len(ids)}
         else:
-            hub.check_unicode(question + text)
+            templates.check_unicode(question + text)
             encoding = self._tokenizer(
                 *([question, text] if self.reads == "pair" else [text]),
                 split_special_tokens=True,

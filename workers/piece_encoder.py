@@ -4,7 +4,7 @@ import asyncio
 from collections import OrderedDict
 from typing import Any
 
-from scaffolding.workers import hub
+from scaffolding.workers import templates
 from scaffolding.workers.engine.cache import Tokens, packed
 
 _REMEMBERED = 16384  # pieces
@@ -22,10 +22,10 @@ class PieceEncoder:
         self._wanted: dict[str, None] = {}
 
     async def encode(self, pieces: list[str]) -> Tokens:
-        """No token may span two pieces. They have been through `hub.guard`."""
+        """No token may span two pieces. They have been through `templates.guard`."""
         known = self._known
         if new := [piece for piece in pieces if piece not in known]:
-            hub.check_unicode("".join(new))
+            templates.check_unicode("".join(new))
             self._wanted |= dict.fromkeys(new)
             await asyncio.sleep(0)  # the other callers of this turn add theirs, and the first to wake encodes them all
             self._wanted |= dict.fromkeys(piece for piece in pieces if piece not in known)  # some may be forgotten
@@ -41,9 +41,11 @@ class PieceEncoder:
     def _encode_wanted(self) -> None:
         wanted, self._wanted = self._wanted, {}
         self._known |= {
-            piece: packed(hub.encode_guarded(self._tokenizer, piece)) for piece in wanted if hub.GUARD in piece
+            piece: packed(templates.encode_guarded(self._tokenizer, piece))
+            for piece in wanted
+            if templates.GUARD in piece
         }
-        if plain := [piece for piece in wanted if hub.GUARD not in piece]:
+        if plain := [piece for piece in wanted if templates.GUARD not in piece]:
             backend = self._tokenizer.backend_tokenizer  # transformers' wrapper costs twice what the encoding does
             backend.no_padding()
             backend.no_truncation()

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from scaffolding.errors import ConfigError
 from scaffolding.prompt import Message
-from scaffolding.workers import hub
+from scaffolding.workers import templates
 from scaffolding.workers.engine.architecture import Architecture
 from scaffolding.workers.engine.cache import Tokens, packed
 from scaffolding.workers.engine.linear import Linear
@@ -30,11 +30,11 @@ class Convention(ABC):
 
     def steps(self, text: str) -> list[str]:
         """A separator at the end closes the last step, and does not open another."""
-        return hub.guard(self._tokenizer, text.rstrip("\n")).split(self.separator)
+        return templates.guard(self._tokenizer, text.rstrip("\n")).split(self.separator)
 
     @abstractmethod
     async def encode(self, question: str, steps: list[str]) -> Tokens:
-        """The question and steps have been through `hub.guard`."""
+        """The question and steps have been through `templates.guard`."""
 
     def head(self, shape: Architecture, weights: Weights) -> Linear:
         """From hidden states to the log-probability of a good step. Unless overridden, that of "+" against "-"."""
@@ -44,7 +44,7 @@ class Convention(ABC):
 
     def _render(self, *turns: tuple[str, str]) -> str:
         messages = [Message(role=role, content=content) for role, content in turns]
-        return hub.render_chat(self._tokenizer, messages, add_generation_prompt=False)
+        return templates.render_chat(self._tokenizer, messages, add_generation_prompt=False)
 
 
 class Qwen(Convention):
@@ -60,7 +60,7 @@ class Qwen(Convention):
         chat = self._render(("system", self._SYSTEM), ("user", _MARK), ("assistant", _MARK))
         self._before, between, _ = chat.split(_MARK)
         # Up to the last special token, the text is the same for all paths of a question.
-        *closing, self._opening = hub.special_tokens(tokenizer).split(between)
+        *closing, self._opening = templates.special_tokens(tokenizer).split(between)
         self._closing = "".join(closing)
 
     async def encode(self, question: str, steps: list[str]) -> Tokens:
@@ -81,8 +81,8 @@ class MathShepherd(Convention):
 
     async def encode(self, question: str, steps: list[str]) -> Tokens:
         text = f"{question} {self.separator.join(f'{step} ки' for step in steps)}"
-        plain = text.replace(hub.GUARD, "")  # in one piece, since SentencePiece tokens can span the steps
-        hub.check_unicode(plain)
+        plain = text.replace(templates.GUARD, "")  # in one piece, since SentencePiece tokens can span the steps
+        templates.check_unicode(plain)
         return packed(self._tokenizer.encode(plain, split_special_tokens=True, verbose=False))
 
 
@@ -94,7 +94,7 @@ class RLHFlow(Convention):
             turn for step in (f"{question} {steps[0]}", *steps[1:]) for turn in (("user", step), ("assistant", "+"))
         ]
         text = self._render(*turns[:-1], ("assistant", _MARK)).rpartition(_MARK)[0]
-        return await self._join(hub.special_tokens(self._tokenizer).split(text))  # no token spans a special one
+        return await self._join(templates.special_tokens(self._tokenizer).split(text))  # no token spans a special one
 
 
 class Skywork(Convention):

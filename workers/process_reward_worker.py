@@ -11,7 +11,7 @@ from scaffolding.prompt import Prompt
 from scaffolding.sampling import Sampling
 from scaffolding.tasks import Delta, GenerateTask, Score, ScoreTask
 from scaffolding.worker import Capabilities
-from scaffolding.workers import hub
+from scaffolding.workers import hub, templates
 from scaffolding.workers.engine.build import HeadLoader
 from scaffolding.workers.engine.request import Request
 from scaffolding.workers.engine.worker import EngineWorker
@@ -54,7 +54,7 @@ class ProcessRewardWorker(EngineWorker):
         if prompt.token_ids is not None:
             raise ConfigError(f"{self.name} reads the question, and this prompt is token ids: give it as text.")
         model.vocabulary.check_size(len(prompt.question) + len(text))
-        question, steps = hub.guard(model.tokenizer, prompt.question), self._convention.steps(text)
+        question, steps = templates.guard(model.tokenizer, prompt.question), self._convention.steps(text)
         counts = [len(steps)] if self._reduce == "last" else range(1, len(steps) + 1)
         paths = [await self._convention.encode(question, steps[:count]) for count in counts]
         if len(paths[-1]) >= context:

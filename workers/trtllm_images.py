@@ -13,7 +13,7 @@ from jinja2 import TemplateError
 from scaffolding.errors import PromptError
 from scaffolding.images import Image
 from scaffolding.prompt import Message
-from scaffolding.workers import hub
+from scaffolding.workers import hub, templates
 
 _PROBE = "What is this?"
 
@@ -37,12 +37,14 @@ class ImageChat:
     def inputs(self, messages: Sequence[Message], prefix: str) -> dict[str, Any]:
         """Blocks while it decodes."""
         for text in (*(message.content for message in messages), prefix):
-            hub.check_unicode(text)
+            templates.check_unicode(text)
             # The library tokenizes, so we cannot keep such text from becoming the token, or an image's place.
-            if spelt := hub.special_tokens(self._tokenizer).search(text):
+            if spelt := templates.special_tokens(self._tokenizer).search(text):
                 raise PromptError(f"With images on TensorRT-LLM, no text may spell the special token {spelt[0]!r}.")
         try:
-            text = self._render([{"role": m.role, "content": list(map(hub.template_part, m.parts))} for m in messages])
+            text = self._render(
+                [{"role": m.role, "content": list(map(templates.template_part, m.parts))} for m in messages]
+            )
         except TemplateError as error:
             raise PromptError(f"The model's chat template refuses these messages: {error}") from error
         images = [self._decoded(image) for message in messages for image in message.images]
@@ -50,7 +52,7 @@ class ImageChat:
 
     def _marks_images(self) -> bool:
         """A template for text alone fails on a list of parts, prints the list, or leaves the image out."""
-        text = hub.template_part(_PROBE)
+        text = templates.template_part(_PROBE)
         try:
             bare, shown = (self._render([{"role": "user", "content": c}]) for c in ([text], [{"type": "image"}, text]))
         except (TemplateError, TypeError):

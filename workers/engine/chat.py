@@ -8,10 +8,10 @@ from itertools import groupby
 from typing import Any
 
 from scaffolding.prompt import Message, Prompt, ToolCall, ToolSpec, tool_json
-from scaffolding.workers import hub
+from scaffolding.workers import templates
 from scaffolding.workers.engine.calls import END_THINK, THINK, Dialect, written
 
-# Unicode sets these aside for a program's own use, like `hub.GUARD`.
+# Unicode sets these aside for a program's own use, like `templates.GUARD`.
 _TURN = "\U0010ffff"  # stands in for a turn whose tokens are known
 _BREAK = "\U000fffff"  # no token may span it
 
@@ -66,7 +66,7 @@ class ChatFormat:
         return self._encode(self._render(messages, prompt.tools))
 
     def _encode(self, text: str) -> list[int]:
-        return [token for part in text.split(_BREAK) for token in hub.encode_guarded(self._tokenizer, part)]
+        return [token for part in text.split(_BREAK) for token in templates.encode_guarded(self._tokenizer, part)]
 
     def _render(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> str:
         if tools or any(message.tool_calls or message.role == "tool" for message in messages):
@@ -75,7 +75,7 @@ class ChatFormat:
                 messages = [m if self._template_writes(m) else self._with_calls_as_text(m) for m in messages]
             else:
                 messages, tools = self._as_plain_chat(messages, tools), ()
-        return hub.render_chat(self._tokenizer, messages, add_generation_prompt=True, tools=tools, guarded=True)
+        return templates.render_chat(self._tokenizer, messages, add_generation_prompt=True, tools=tools, guarded=True)
 
     def _broken_up(self, message: Message) -> Message:
         """Qwen's markers are single tokens without being special ones, and a tool's result must not get them either."""
@@ -89,7 +89,7 @@ class ChatFormat:
         calls = message.tool_calls
         if self.dialect == "llama" and calls and (len(calls) > 1 or message.content.strip()):
             return False
-        return all(isinstance(hub.parsed_arguments(call), dict) for call in calls)
+        return all(isinstance(templates.parsed_arguments(call), dict) for call in calls)
 
     def _with_calls_as_text(self, message: Message) -> Message:
         if not message.tool_calls:
@@ -143,7 +143,7 @@ class ChatFormat:
         opening = self._tried([_QUESTION])
         before, found, after = self._tried([_QUESTION, _blank(), _QUESTION]).partition(_TURN)
         gap = before.removeprefix(opening)
-        return gap if found and not gap.strip() and hub.special_tokens(self._tokenizer).match(after) else None
+        return gap if found and not gap.strip() and templates.special_tokens(self._tokenizer).match(after) else None
 
     @cached_property
     def _tags(self) -> re.Pattern[str]:
@@ -153,7 +153,7 @@ class ChatFormat:
 
     def _tried(self, messages: Sequence[Message], tools: Sequence[ToolSpec] = ()) -> str:
         try:
-            return hub.render_chat(self._tokenizer, messages, add_generation_prompt=True, tools=tools)
+            return templates.render_chat(self._tokenizer, messages, add_generation_prompt=True, tools=tools)
         except Exception:  # a template is a program, and fails in any way on what it does not expect
             return ""
 

@@ -17,7 +17,7 @@ from scaffolding.prompt import Message, Prompt
 from scaffolding.workers.engine.cache import Tokens, packed
 from scaffolding.workers.engine.calls import MARKERS, SPECIAL, CallReader
 from scaffolding.workers.engine.chat import ChatFormat
-from scaffolding.workers.hub import check_unicode
+from scaffolding.workers.templates import check_unicode
 
 _Utf8 = codecs.getincrementaldecoder("utf-8")
 T = TypeVar("T")

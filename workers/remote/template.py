@@ -8,6 +8,7 @@ from typing import Any
 from scaffolding.concurrency import in_thread
 from scaffolding.errors import ConfigError
 from scaffolding.prompt import Message
+from scaffolding.workers.templates import render_chat
 
 
 class LocalTemplate:
@@ -24,9 +25,7 @@ class LocalTemplate:
         async with self._loading:
             if self._tokenizer is None:
                 self._tokenizer, self._added = await in_thread(self._load)
-        from scaffolding.workers import hub
-
-        text = hub.render_chat(self._tokenizer, messages, add_generation_prompt=add_generation_prompt)
+        text = render_chat(self._tokenizer, messages, add_generation_prompt=add_generation_prompt)
         return text.removeprefix(self._added)
 
     def _load(self) -> tuple[Any, str]:

@@ -5,6 +5,7 @@ from typing import Any
 from scaffolding.candidate import FinishReason
 from scaffolding.errors import ConfigError
 from scaffolding.tasks import Delta, GenerateTask
+from scaffolding.workers.templates import render_chat
 
 
 class Text:
@@ -30,8 +31,6 @@ class Text:
         if prompt.token_ids is not None:
             raise ConfigError("A Triton deployment takes text, not token ids.")
         if prompt.messages and tokenizer is not None and tokenizer.chat_template:
-            from scaffolding.workers.hub import render_chat
-
             chat = render_chat(tokenizer, prompt.messages, add_generation_prompt=True)
             if tokenizer.bos_token_id in tokenizer.encode(""):  # the server adds it, and two would mislead the model
                 chat = chat.removeprefix(tokenizer.bos_token)

@@ -10,7 +10,7 @@ import torch
 from scaffolding.errors import ConfigError, PromptError, PromptTooLong, ScaffoldingError
 from scaffolding.extras import needs_extra
 from scaffolding.prompt import Prompt
-from scaffolding.workers import hub
+from scaffolding.workers import hub, templates
 from scaffolding.workers.engine.text import Remembering, Vocabulary
 from scaffolding.workers.transformers_backend.batch import Encoded
 
@@ -96,17 +96,17 @@ class Vision:
     def _encode(self, prompt: Prompt) -> Encoded:
         messages = prompt.messages or ()
         self._vocabulary.check_size(sum(len(message.content) for message in messages))
-        text = hub.render_chat(
+        text = templates.render_chat(
             self._tokenizer, messages, add_generation_prompt=True, guarded=True, processor=self._processor
         )
-        hub.check_unicode(text)
+        templates.check_unicode(text)
         begun = bool(self._tokenizer.bos_token) and text.startswith(self._tokenizer.bos_token)
         fields = self._process(prompt, text, add_special_tokens=not begun)
         ids = fields.pop("input_ids")[0].tolist()
         fields.pop("attention_mask", None)
         per_token = [name for name, each in fields.items() if each.shape[:2] == (1, len(ids)) and "pixel" not in name]
         marks = {name: fields.pop(name)[0] for name in per_token}
-        if hub.GUARD in text:
+        if templates.GUARD in text:
             ids, sources = self._unguarded(ids)
             marks = {name: each[sources] for name, each in marks.items()}
         if len(ids) >= self._context:
@@ -137,8 +137,8 @@ class Vision:
         for _, group in groupby(range(len(ids)), lambda at: ids[at] in special):
             places = list(group)
             run = [ids[at] for at in places]
-            if hub.GUARD in (text := self._tokenizer.decode(run, clean_up_tokenization_spaces=False)):
-                plain = text.replace(hub.GUARD, "")
+            if templates.GUARD in (text := self._tokenizer.decode(run, clean_up_tokenization_spaces=False)):
+                plain = text.replace(templates.GUARD, "")
                 run = self._tokenizer.encode(plain, add_special_tokens=False, split_special_tokens=True, verbose=False)
                 places = places[-1:] * len(run)
             tokens += run
