@@ -146,6 +146,11 @@ def load_config(folder: Path, model: str) -> Any:
     from transformers import CONFIG_MAPPING, AutoConfig
 
     fields = read_json(folder / "config.json")
+    if (encoding := json.detect_encoding((folder / "config.json").read_bytes())) != "utf-8":
+        raise ConfigError(
+            f"The config.json of {model} is in {encoding}, which transformers cannot read: "
+            "save it as UTF-8 without a byte order mark."
+        )
     if (family := str(fields.get("model_type"))) not in CONFIG_MAPPING:
         raise ConfigError(
             f"{model} has the model type {family!r}, which transformers does not know: use another model."

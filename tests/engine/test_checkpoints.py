@@ -275,3 +275,12 @@ async def test_settings_for_single_layers_are_refused(make_worker, tmp_path):
     edit_json(tmp_path / "config.json", per_layer_config={"1": {"sliding_window": 8}})
     with pytest.raises(ConfigError, match="The engine cannot run"):
         await make_worker(tmp_path).start()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+async def test_a_config_that_powershell_rewrote_is_refused_for_its_encoding(encoding, make_worker, tmp_path):
+    save_random(tmp_path, small_config())
+    config = tmp_path / "config.json"
+    config.write_text(config.read_text(), encoding=encoding)
+    with pytest.raises(ConfigError, match=f"is in {encoding}, .* save it as UTF-8"):
+        await make_worker(tmp_path).start()
