@@ -15,7 +15,8 @@ async def seconds(url: str, workload: Workload, questions: list[Question]) -> fl
     async def ask(question: Question) -> None:
         body = {"prompt": question.prompt.token_ids, "n": workload.samples, "max_tokens": question.new_tokens}
         async with session.post(f"{url}/completions", json=body | SAMPLING | workload.sampling) as response:
-            response.raise_for_status()
+            if not response.ok:
+                raise RuntimeError(f"The server answered {response.status}: {await response.text()!r:.300}")
             reasons = [choice["finish_reason"] for choice in (await response.json())["choices"]]
         if reasons != ["length"] * workload.samples:
             raise SystemExit(f"The server did less than the job: {reasons}")
