@@ -53,6 +53,8 @@ def from_box(content: str) -> str | None:
 
 
 def from_statement(statement: Statement, cut_off: bool) -> str | None:
+    if _PLAIN_NUMBER.fullmatch(statement.sentence):  # most are, and this runs on the event loop for every sample
+        return statement.sentence if statement.ended or not cut_off else None
     sentence = _HEDGE.sub("", markup.without_emphasis(statement.sentence), count=1)
     formula, prose = _split(_NEGATIVE.sub("-", sentence))
     if cut_off and not (statement.ended or (formula and _visibly_ends(statement.sentence, prose))):
