@@ -2,6 +2,7 @@
 
 import io
 import re
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -26,6 +27,9 @@ _SIGNATURES = {
     "BMP": rb"BM....\0\0\0\0",
     "TIFF": rb"II[*+]\0|MM\0[*+]",  # "+" marks a BigTIFF
 }
+_CHUNK_HEAD = struct.Struct(">I4s")  # of a PNG: the size of a chunk's content and its kind; a checksum follows that
+_PACKED_NOTE = re.compile(rb"zTXt|iCCP|iTXt[^\0]{1,79}\0\x01")
+_SAFE_NOTE_BYTES = 1000  # zlib unpacks to at most 1,032 times the size
 
 
 def media_type_of(data: bytes) -> str:
@@ -45,13 +49,13 @@ def check_size(data: bytes, max_pixels: int) -> None:
 
 
 def plain(data: bytes) -> bytes:
-    """A file that any decoder reads as `decode` does: `data` itself if it is an upright, opaque 8-bit PNG or JPEG."""
+    """A file that any decoder reads as `decode` does. An upright, opaque 8-bit PNG or JPEG is not encoded again."""
     with _opened(data, MAX_PIXELS) as image:
         image.load()
         name = _format_of(data)
         simple = image.mode in ("RGB", "L") and not image.has_transparency_data and _turn_of(image) is None
         if simple and name in ("PNG", "JPEG"):
-            return data
+            return _without_notes(data)
         file = io.BytesIO()
         if name == "JPEG":  # as a PNG, a photo would be several times the size
             _flattened(image).save(file, "JPEG", quality=95)
@@ -78,6 +82,20 @@ def _format_of(data: bytes) -> str:
     raise PromptError(f"The image is {found}: save it as PNG, JPEG, WebP, GIF, BMP or TIFF.")
 
 
+def _without_notes(data: bytes) -> bytes:
+    """Pillow refuses a PNG whose text or colour profile unpacks to over 1 MiB, as an editor's history can."""
+    if _format_of(data) != "PNG":
+        return data
+    kept, start, at = [], 0, 8
+    while at + 8 <= len(data):
+        size, kind = _CHUNK_HEAD.unpack_from(data, at)
+        if size > _SAFE_NOTE_BYTES and _PACKED_NOTE.match(data, at + 4):
+            kept.append(data[start:at])
+            start = at + size + 12
+        at = len(data) if kind == b"IEND" or not kind.isalpha() else at + size + 12
+    return b"".join([*kept, data[start:]]) if kept else data
+
+
 @contextmanager
 def _opened(data: bytes, max_pixels: int) -> Iterator["PIL.Image.Image"]:
     with needs_extra("images", "Reading an image"):
@@ -87,7 +105,7 @@ def _opened(data: bytes, max_pixels: int) -> Iterator["PIL.Image.Image"]:
     advice = f"over the limit of {max_pixels:,} pixels: scale it down."
     with _reading(name):
         try:
-            image = PIL.Image.open(io.BytesIO(data), formats=[name])
+            image = PIL.Image.open(io.BytesIO(_without_notes(data)), formats=[name])
         except (PIL.Image.DecompressionBombError, PIL.Image.DecompressionBombWarning):
             raise PromptError(f"The image is {advice}") from None
         if image.width * image.height > max_pixels:

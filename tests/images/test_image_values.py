@@ -5,6 +5,7 @@ import json
 import random
 import subprocess
 import sys
+import zlib
 
 import pytest
 from pydantic import ValidationError
@@ -13,7 +14,7 @@ from scaffolding import Candidate, ConfigError, GenerateTask, Image, Message, Pr
 from scaffolding.images import plain
 from scaffolding.prompt import as_prompt, with_instruction
 
-from support.images import PIL, claiming, noise, part, saved, solid
+from support.images import PIL, chunk, claiming, noise, part, saved, solid
 
 RED, BLUE = solid("red"), solid("blue")
 CORNERS = [(255, 0, 0), (0, 0, 255), (0, 0, 0), (255, 255, 255)]  # in reading order
@@ -78,6 +79,16 @@ def test_files_as_people_save_them_read_alike(name, tmp_path):
     assert_is_scene(Image(PIL.Image.open(path)).to_pil())
     path.write_bytes(plain(image).data)
     assert_is_scene(PIL.Image.open(path, formats=["PNG", "JPEG"]))  # by a reader that does nothing for it
+
+
+@pytest.mark.parametrize("after_pixels", [False, True])
+@pytest.mark.parametrize("head", [b"zTXtComment\0\0", b"iTXtXML:com.adobe.xmp\0\1\0\0\0", b"iCCPScanner\0\0"])
+def test_a_png_with_megabytes_of_notes(head, after_pixels):
+    clean = saved(scene())
+    at = len(clean) - 12 if after_pixels else 33
+    image = Image(clean[:at] + 2 * chunk(head + zlib.compress(b"<edit/>" * 200_000)) + clean[at:])
+    assert_is_scene(image.to_pil())
+    assert plain(image).data == clean
 
 
 def test_sixteen_bits_are_scaled_and_not_clipped():

@@ -27,11 +27,15 @@ def noise(side, format="PNG"):
     return saved(PIL.Image.effect_noise((side, side), 100), format)
 
 
+def chunk(body):
+    """Of a PNG, from its kind and its content."""
+    return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+
+
 def claiming(width, height):
     """A PNG of a few bytes whose header claims this size."""
     data = solid("red").data
-    header = b"IHDR" + struct.pack(">II", width, height) + data[24:29]
-    return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
+    return data[:8] + chunk(b"IHDR" + struct.pack(">II", width, height) + data[24:29]) + data[33:]
 
 
 def part(image):
