@@ -14,7 +14,7 @@ from scaffolding.workers import ProcessRewardWorker, TorchWorker, TransformersWo
 from scaffolding.workers.engine import build
 from scaffolding.workers.transformers_backend.memory import check_fit
 
-from support.models import save_random, small_config, small_tokenizer
+from support.models import save_adapter, save_random, small_config, small_tokenizer
 
 GIB = 2**30
 GPU = torch.device("cuda", 0)
@@ -133,6 +133,19 @@ async def test_the_foreseen_cache_is_the_one_allocated(memory, tmp_path, caplog,
     with caplog.at_level(logging.INFO, "scaffolding.memory"):
         async with TorchWorker(tmp_path, device="cpu", dtype="float32") as worker:
             assert foreseen(caplog) == worker._engine.batcher.cache.available == min(memory // 512, 64 * 1024)
+
+
+async def test_adapters_count_as_weights(fetched, tmp_path, monkeypatch):
+    save_random(tmp_path, small_config())
+    save_adapter(tmp_path / "a", tmp_path, r=2048, target_modules=["q_proj"])  # 3 MiB, beside a model of under 1
+    monkeypatch.setattr(devices, "free_bytes", lambda _: 8 * 2**20)
+    with pytest.raises(ConfigError, match=r"of weights, and cpu has"):
+        await TorchWorker(
+            tmp_path, device="cpu", dtype="float32", adapters=dict.fromkeys("abc", tmp_path / "a")
+        ).start()
+    assert fetched == []
+    async with TorchWorker(tmp_path, device="cpu", dtype="float32", adapters={"a": tmp_path / "a"}):
+        assert fetched == [str(tmp_path)]
 
 
 async def test_of_two_models_that_fit_only_alone_the_second_is_refused(gpu, fetched, tmp_path, monkeypatch):

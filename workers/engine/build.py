@@ -66,13 +66,13 @@ def load(settings: Settings, claim: Claim, reward_head: RewardHead | None) -> Mo
             path = path_of(config, name, generates=reward_head is None)
             dtype = settings.dtype or pick_dtype(device, config.model_type)
             narrow = _narrow(path.shape, config) if path.native else 0  # transformers loads all in `dtype` at first
+            adapters = {adapter: read_adapter(source) for adapter, source in settings.adapters.items()}
             sizing = Sizing(name, path.shape, settings.limits, device, dtype, narrow)
-            sizing.foresee()
+            sizing.foresee(sum(adapter.parameters for adapter in adapters.values()))
             tokenizer = hub.load_tokenizer(folder, name)
             check_tokenizer(tokenizer)
             load_head = reward_head(config, tokenizer) if reward_head else None
             runner_type = _runner_type(path.shape, device, sizing.dtype)
-            adapters = {adapter: read_adapter(source) for adapter, source in settings.adapters.items()}
             bank = Bank(adapters, runner_type.packer(), runner_type.adapted)
             folder = hub.fetch(name, settings.revision, weights=True)
             if (folder / hub.ADAPTER_CONFIG).is_file() and name not in settings.adapters.values():

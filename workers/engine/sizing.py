@@ -38,12 +38,13 @@ class Sizing:
     dtype: torch.dtype
     narrow: int  # parameters that a CPU keeps in 16 bits, also where it computes in 32
 
-    def foresee(self) -> Sizes:
+    def foresee(self, adapter_parameters: int) -> Sizes:
         """Say what will fit if no other model loads beside this one, or raise if the model will not."""
         shape, device = self.shape, self.device
-        footprint = Footprint(shape.parameters, shape.kv_bytes(self.dtype), shape.heads, shape.kv_heads)
+        parameters = shape.parameters + adapter_parameters
+        footprint = Footprint(parameters, shape.kv_bytes(self.dtype), shape.heads, shape.kv_heads)
         narrow = self.narrow if device.type == "cpu" else 0
-        free, weights = devices.free_bytes(device), 2 * narrow + self.dtype.itemsize * (shape.parameters - narrow)
+        free, weights = devices.free_bytes(device), 2 * narrow + self.dtype.itemsize * (parameters - narrow)
         sizes = self._within(devices.cache_bytes(device, free - weights))
         if weights > free or self._cramped(sizes):
             raise footprint.refusal(self.name, device, weights, free)

@@ -35,6 +35,10 @@ class Adapter:
     updates: dict[str, Update]  # by module name
     bases: dict[str, Tensor]  # PEFT saves the weight of an adapted head too, which may or may not have been trained
 
+    @property
+    def parameters(self) -> int:
+        return sum(down.numel() + up.numel() for down, up in self.updates.values())
+
 
 def read_adapter(source: str) -> Adapter:
     """`source` is a folder or a hub id."""
