@@ -1,20 +1,24 @@
 """Checkpoints from a folder or the Hugging Face hub, with short errors. No code from a checkpoint is ever run."""
 
+import fnmatch
 import json
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
 from scaffolding.errors import ConfigError
+from scaffolding.workers.views import in_utf8
 
 loading = threading.RLock()  # transformers' lazy imports and its loaders are not thread-safe
+
+Patterns: TypeAlias = list[str]  # of files' names, to be fetched together
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 _WEIGHTS = ["model*.safetensors", "pytorch_model*.bin"]  # many reward models predate safetensors
@@ -46,11 +50,11 @@ def quiet() -> Iterator[None]:
 
 def fetch(model: str, revision: str | None = None, *, weights: bool = False) -> Path:
     """The folder with the model's config and tokenizer, and its weights if asked for."""
-    folder = _download("model", model, revision, _SMALL_FILES, _WEIGHTS if weights else ())
+    folder = _download("model", model, revision, _SMALL_FILES, _weight_choices if weights else lambda _: ())
     adapter = (folder / ADAPTER_CONFIG).is_file()  # some come with a copy of their base model's config
-    weightless = weights and adapter and not any(path for pattern in _WEIGHTS for path in folder.glob(pattern))
+    weightless = weights and adapter and not any(_has(folder, choice) for choice in _weight_choices(folder))
     if (folder / "config.json").is_file() and not weightless:
-        return folder
+        return in_utf8(folder)
     if adapter:
         base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
         named = f", {base!r:.200}," if base else ""
@@ -63,14 +67,34 @@ def fetch(model: str, revision: str | None = None, *, weights: bool = False) -> 
 
 def fetch_adapter(source: str) -> Path:
     """The folder with a PEFT adapter's config and weights."""
-    folder = _download("adapter", source, None, [ADAPTER_CONFIG], ADAPTER_WEIGHTS)
+    folder = _download("adapter", source, None, [ADAPTER_CONFIG], lambda _: [[file] for file in ADAPTER_WEIGHTS])
     if not (folder / ADAPTER_CONFIG).is_file():
         raise ConfigError(f"{source!r} has no {ADAPTER_CONFIG}: give an adapter as PEFT's save_pretrained writes it.")
     return folder
 
 
-def _download(what: str, source: str, revision: str | None, small: list[str], weights: Sequence[str]) -> Path:
-    """A folder as it is. Of a hub id, the `small` files, and the first of the patterns in `weights` that it has."""
+def named_weights(folder: Path) -> str | None:
+    """A config may name a file of weights or their index, which transformers then reads instead of the usual ones."""
+    config = folder / "config.json"
+    return str(named) if config.is_file() and (named := read_json(config).get("transformers_weights")) else None
+
+
+def _weight_choices(folder: Path) -> list[Patterns]:
+    if (named := named_weights(folder)) is None:
+        return [[pattern] for pattern in _WEIGHTS]
+    shards = read_json(folder / named).get("weight_map") if named.endswith(".index.json") else None
+    return [sorted({str(file) for file in shards.values()}) if isinstance(shards, dict) else [named]]
+
+
+def _has(folder: Path, patterns: Patterns) -> bool:
+    names = [path.name for path in folder.iterdir()]
+    return all(fnmatch.filter(names, pattern) for pattern in patterns)
+
+
+def _download(
+    what: str, source: str, revision: str | None, small: Patterns, weights: Callable[[Path], Sequence[Patterns]]
+) -> Path:
+    """A folder as it is. Of a hub id, the `small` files, and the first that it has of the `weights` that they imply."""
     folder = Path(os.path.expanduser(source))  # unlike `Path.expanduser`, it does not raise for an unknown user
     if folder.is_dir():
         return folder
@@ -79,10 +103,12 @@ def _download(what: str, source: str, revision: str | None, small: list[str], we
     try:
         download = partial(snapshot_download, source, revision=revision, ignore_patterns="*/*")
         folder = Path(download(allow_patterns=small, tqdm_class=_Silent))
-        for pattern in weights:  # a progress bar, unless they are there already
-            download(allow_patterns=pattern, tqdm_class=_Silent if any(folder.glob(pattern)) else None)
-            if any(folder.glob(pattern)):
+        for choice in weights(folder):  # a progress bar, unless they are there already
+            download(allow_patterns=choice, tqdm_class=_Silent if _has(folder, choice) else None)
+            if _has(folder, choice):
                 break
+    except ConfigError:
+        raise
     except Exception as error:  # the hub's client raises the errors of whichever HTTP library it uses
         raise ConfigError(
             f"Cannot fetch the {what} {source!r} ({type(error).__name__}): check its spelling and the connection, "
@@ -146,11 +172,6 @@ def load_config(folder: Path, model: str) -> Any:
     from transformers import CONFIG_MAPPING, AutoConfig
 
     fields = read_json(folder / "config.json")
-    if (encoding := json.detect_encoding((folder / "config.json").read_bytes())) != "utf-8":
-        raise ConfigError(
-            f"The config.json of {model} is in {encoding}, which transformers cannot read: "
-            "save it as UTF-8 without a byte order mark."
-        )
     if (family := str(fields.get("model_type"))) not in CONFIG_MAPPING:
         raise ConfigError(
             f"{model} has the model type {family!r}, which transformers does not know: use another model."

@@ -1,9 +1,7 @@
 """transformers' `from_pretrained`, with every tensor accounted for."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -11,6 +9,7 @@ import torch
 from scaffolding.errors import ConfigError
 from scaffolding.workers import hub
 from scaffolding.workers.engine.weights import CONSTANTS
+from scaffolding.workers.views import view
 
 
 def load_whole(
@@ -20,9 +19,9 @@ def load_whole(
     from transformers import GenerationConfig
 
     try:
-        with hub.quiet(), _without_adapter(folder) as plain:
+        with hub.quiet():
             model, report = kind.from_pretrained(
-                plain,
+                _without_adapter(folder),
                 generation_config=GenerationConfig(),  # it refuses some of the checkpoint's, which we do not use
                 ignore_mismatched_sizes=True,  # so that the report names them
                 output_loading_info=True,
@@ -43,17 +42,9 @@ def load_whole(
     return model
 
 
-@contextmanager
-def _without_adapter(folder: Path) -> Iterator[Path]:
+def _without_adapter(folder: Path) -> Path:
     """transformers adds an adapter that lies beside the weights, if PEFT happens to be installed.
 
     It then also reports only the adapter's missing tensors, and not the model's.
     """
-    if not (folder / hub.ADAPTER_CONFIG).is_file():
-        yield folder
-        return
-    with TemporaryDirectory() as view:
-        for path in folder.iterdir():
-            if path.name != hub.ADAPTER_CONFIG:
-                Path(view, path.name).symlink_to(path.absolute())
-        yield Path(view)
+    return view(folder, {hub.ADAPTER_CONFIG: None}) if (folder / hub.ADAPTER_CONFIG).is_file() else folder

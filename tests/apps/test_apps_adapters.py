@@ -182,7 +182,7 @@ def test_a_source_may_be_a_hub_id_or_in_the_home_folder(root, texts, monkeypatch
     monkeypatch.setattr(hub, "snapshot_download", download)
     monkeypatch.setenv("HOME", str(root))
     assert read_adapter("someone/lora").updates.keys() == read_adapter("~/a").updates.keys()
-    assert asked == [("someone/lora", ["adapter_config.json"]), ("someone/lora", "adapter_model.safetensors")]
+    assert asked == [("someone/lora", ["adapter_config.json"]), ("someone/lora", ["adapter_model.safetensors"])]
 
 
 def test_another_ray_cluster_gets_absolute_folders(root, texts, monkeypatch):

@@ -1,15 +1,18 @@
 """Checkpoints as people publish them, on each way to run one: they give transformers' tokens, or are refused."""
 
 import json
+import re
 import shutil
 
 import pytest
 import torch
+from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file, save_file, save_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, BertTokenizer
 
-from scaffolding import ConfigError, WorkerError
-from scaffolding.workers import ClassifierWorker, TorchWorker, TransformersWorker, connect
+from scaffolding import ConfigError, Sampling, Scaffold, WorkerError
+from scaffolding.controllers import Sample
+from scaffolding.workers import ClassifierWorker, TorchWorker, TransformersWorker, connect, hub
 from scaffolding.workers.engine.decoder import Decoder
 from scaffolding.workers.engine.generic import survey
 
@@ -213,7 +216,7 @@ async def test_tied_weights_that_were_saved_under_the_heads_name(make_worker, tm
 
 
 @pytest.mark.parametrize("sharded", [False, True])
-async def test_a_config_that_names_its_weights_file(sharded, make_worker, tmp_path):
+async def test_a_config_that_names_its_weights_file(sharded, make_worker, tmp_path, tmp_path_factory, monkeypatch):
     model = save_random(tmp_path, small_config())
     shutil.copy(tmp_path / "model.safetensors", tmp_path / "best.safetensors")
     edit_weights(tmp_path, lambda tensors: {"lm_head.weight": -tensors["lm_head.weight"]})
@@ -222,6 +225,16 @@ async def test_a_config_that_names_its_weights_file(sharded, make_worker, tmp_pa
     named = "all.safetensors.index.json" if sharded else "best.safetensors"
     edit_json(tmp_path / "config.json", transformers_weights=named)
     await assert_runs_as(model, make_worker(tmp_path))
+
+    def download(_, *, allow_patterns, **__):
+        for name in filter_repo_objects([path.name for path in tmp_path.iterdir()], allow_patterns=allow_patterns):
+            shutil.copy(tmp_path / name, snapshot)
+        return snapshot
+
+    snapshot = tmp_path_factory.mktemp("snapshot")
+    monkeypatch.setattr(hub, "snapshot_download", download)
+    await assert_runs_as(model, make_worker("someone/model"))
+    assert [path.name for path in snapshot.glob("*.safetensors")] == ["best.safetensors"]
 
 
 @pytest.mark.parametrize("family", ["llama", "olmo2"])
@@ -277,10 +290,32 @@ async def test_settings_for_single_layers_are_refused(make_worker, tmp_path):
         await make_worker(tmp_path).start()
 
 
+@pytest.mark.parametrize(("family", "worker"), WAYS)
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-async def test_a_config_that_powershell_rewrote_is_refused_for_its_encoding(encoding, make_worker, tmp_path):
+async def test_files_that_windows_rewrote_read_like_clean_ones(encoding, family, worker, tmp_path):
+    async def answer():
+        async with Scaffold(worker(tmp_path, dtype="float32")) as scaffold:
+            result = await scaffold.run(Sample(), "Hello", sampling=Sampling(temperature=0, max_tokens=4))
+        return result.usage.prompt_tokens, result.candidate.token_ids
+
+    save_random(tmp_path, small_config(family), max_shard_size="100KB")
+    clean = await answer()
+    for path in [*tmp_path.glob("*.json"), tmp_path / "chat_template.jinja"]:
+        path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
+    saved = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert await answer() == clean
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == saved
+
+
+async def test_a_mark_on_the_chat_template_alone_stays_out_of_the_prompt(tmp_path):
     save_random(tmp_path, small_config())
-    config = tmp_path / "config.json"
-    config.write_text(config.read_text(), encoding=encoding)
-    with pytest.raises(ConfigError, match=f"is in {encoding}, .* save it as UTF-8"):
-        await make_worker(tmp_path).start()
+    template = tmp_path / "chat_template.jinja"
+    template.write_text(text := template.read_text(), encoding="utf-8-sig")
+    assert hub.load_tokenizer(hub.fetch(str(tmp_path)), "model").chat_template == text
+
+
+def test_a_fault_in_a_rewritten_file_names_the_users_own(tmp_path):
+    small_config().save_pretrained(tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "</s>",}', encoding="utf-16")
+    with pytest.raises(ConfigError, match=re.escape(f"Cannot read {tmp_path / 'tokenizer_config.json'}")):
+        connect(str(tmp_path))

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from scaffolding.errors import ConfigError
-from scaffolding.workers.hub import first_line, read_json
+from scaffolding.workers.hub import first_line, named_weights
 
 _FILES = "model.safetensors", "pytorch_model.bin"
 VISION = re.compile(r"^(model\.)?(vision_tower|multi_modal_projector)\.")  # Gemma 3's, which no text passes through
@@ -78,9 +78,7 @@ def text_name(name: str) -> str:
 
 
 def _files(folder: Path) -> Sequence[str]:
-    """A config may name its own, which transformers then reads instead."""
-    named = read_json(folder / "config.json").get("transformers_weights")
-    return [str(named).removesuffix(".index.json")] if named else _FILES
+    return [named.removesuffix(".index.json")] if (named := named_weights(folder)) else _FILES
 
 
 def _shards(folder: Path, files: Sequence[str]) -> list[Path]:
