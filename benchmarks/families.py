@@ -4,8 +4,8 @@
 
 A family must either be refused, or give the greedy tokens and log-probabilities of transformers' eager attention in
 float32, with prompts longer than its window, cache hits and a continuation, and the tokens of `generate` too. The exit
-status is 1 if one does neither. Each family's default config is also surveyed at its full size, and timed. Nothing is
-downloaded.
+status is 1 if one does neither. A family that differs where transformers' own router had a tie gets one more try, with
+other weights. Each family's default config is also surveyed at its full size, and timed. Nothing is downloaded.
 """
 
 import argparse
@@ -27,6 +27,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
 import torch
 import transformers
+from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -74,6 +75,21 @@ class Outcome:
     survey_seconds: float = 0.0
 
 
+class Ties(TorchFunctionMode):
+    """Notes when rounding could change a router's choice. It sees only its own thread, and so never the engine."""
+
+    found = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if func in (torch.topk, torch.Tensor.topk):
+            scores, k = args[0], result.values.shape[-1]
+            if k < scores.shape[-1]:
+                last_in, first_out = scores.topk(k + 1).values[..., -2:].unbind(-1)
+                self.found |= bool((last_in - first_out < 1e-5 * last_in.abs()).any())
+        return result
+
+
 def shrunk(default: Any) -> dict[str, Any]:
     """The fields that make a config tiny, and keep each kind of layer that it has."""
     present = default.to_dict()
@@ -116,13 +132,13 @@ async def follow(folder: str, model: Any) -> bool:
         return bool(worker._engine.runner.decoder.capturable)
 
 
-def try_small(family: str, folder: str) -> Outcome:
+def try_small(family: str, folder: str, seed: int) -> Outcome:
     try:
         config = AutoConfig.for_model(family, **shrunk(AutoConfig.for_model(family)) | SPECIAL.get(family, {}))
         with torch.device("meta"):
             if AutoModelForCausalLM.from_config(config).num_parameters() > MOST_PARAMETERS:
                 return Outcome("not built", "it has sizes that this script does not know")
-        save_random(folder, config)
+        save_random(folder, config, seed=seed)
         model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")  # which may alter weights
         with torch.no_grad():
             model(torch.arange(2, 100)[None])
@@ -141,8 +157,12 @@ def try_small(family: str, folder: str) -> Outcome:
 
 
 def sweep(family: str) -> Outcome:
-    with tempfile.TemporaryDirectory() as folder:
-        outcome = try_small(family, folder)
+    for seed in (0, 1):
+        with tempfile.TemporaryDirectory() as folder, Ties() as ties:
+            outcome = try_small(family, folder, seed)
+        if not (outcome.verdict == "FAILED" and ties.found):
+            break
+        print(f"{family} differs with seed {seed}, where its router has a tie", file=sys.stderr)
     try:
         default = AutoConfig.for_model(family)
     except Exception:

@@ -47,9 +47,9 @@ def small_config(family="llama", **overrides):
     return AutoConfig.for_model(family, **fields | overrides)
 
 
-def save_random(folder, config, kind=AutoModelForCausalLM, **save_options):
+def save_random(folder, config, kind=AutoModelForCausalLM, seed=0, **save_options):
     """Weights are large enough that attention is sharp, and no bias or gain has its neutral value."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     reference = {"attn_implementation": "eager"} if config.model_type == "gemma2" else {}  # the others ignore its cap
     model = kind.from_config(config, dtype=torch.float32, **reference).eval()
     with torch.no_grad():
