@@ -45,7 +45,7 @@ def _add_norm(
 
 def gated(gate_up: Tensor, gelu: bool) -> Tensor:
     tokens, width = len(gate_up), gate_up.shape[1] // 2
-    out, block = gate_up.new_empty(tokens, width), 1024 if tokens <= 64 else 2048
+    out, block = gate_up.new_empty(tokens, width), 1024
     _gated[(tokens, triton.cdiv(width, block))](gate_up, out, gelu, width, block, **overlapped(out.device))
     return out
 
