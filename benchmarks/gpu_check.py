@@ -77,7 +77,7 @@ async def main(tokenizer: str, questions: list[str]) -> None:
         worker = TorchWorker(folder, cache_tokens=500_000)  # leaves room for the reference
         async with Scaffold(worker) as scaffold:
             runner = worker._engine.runner
-            print(f"{torch.cuda.get_device_name()}: {type(runner).__name__} with {len(runner.graphs)} CUDA graphs")
+            print(f"{torch.cuda.get_device_name()}: {type(runner).__name__} with CUDA graphs: {runner.graphed}")
             agree = await logits_agree(scaffold, worker, model)
             await run_methods(scaffold, questions)
     if not agree:

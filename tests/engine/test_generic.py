@@ -247,6 +247,12 @@ def test_a_model_that_reads_its_routing_is_not_capturable(tmp_path, monkeypatch)
     assert not GenericNetwork(shape, tmp_path, "it", CPU, torch.float32, plain_product).capturable
 
 
+def test_a_model_whose_head_reads_its_logits_is_not_capturable(tmp_path, monkeypatch):
+    model, head = save_random(tmp_path, config_of("gpt2")), GenericNetwork.head
+    monkeypatch.setattr(GenericNetwork, "head", lambda self, hidden: head(self, hidden) + 0 * hidden.sum().item())
+    assert not network_of(tmp_path, model).capturable
+
+
 @pytest.mark.parametrize(
     ("operation", "waits"),
     [

@@ -31,7 +31,7 @@ def test_a_long_range_whose_first_key_stands_out(outlier):
     k[slots[0]] = qkv[1, :SIZE] * outlier / (0.25 * qkv[1, :SIZE].square().sum())  # its score with the second query
 
     positions = np.arange(LENGTH - 4, LENGTH)
-    columns = [[0] * 4, [0] * 4, positions, [0] * 4, [-1] * 4, [0] * 4, [1], [0, 4, 0, LENGTH, WHOLE]]
+    columns = [positions, [0] * 4, [0] * 4, [0] * 4, [-1] * 4, [0] * 4, [1], [0, 4, 0, LENGTH, WHOLE]]
     work = Work(*(torch.tensor(column, dtype=torch.int32, device=device) for column in columns))
     for query, out, position in zip(qkv[:, :SIZE], Attention(shape, memory, 4)(qkv, 0, work), positions, strict=True):
         seen = slots[: position + 1]

@@ -5,7 +5,6 @@ import json
 import re
 import sys
 import threading
-from types import SimpleNamespace
 
 import jsonschema
 import pytest
@@ -18,7 +17,7 @@ from scaffolding.workers.engine import grammars
 from scaffolding.workers.engine.grammars import Grammars
 
 from support import need_module
-from support.models import admit_greedily, assert_matches, random_ids, reference_logits, small_tokenizer
+from support.models import admit_greedily, assert_matches, overlap, random_ids, reference_logits, small_tokenizer
 
 need_module("llguidance")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
@@ -61,12 +60,6 @@ def assert_valid(candidates, schema=SCHEMA):
     assert {candidate.finish_reason for candidate in candidates} == {"end"}
     for candidate in candidates:
         jsonschema.validate(json.loads(candidate.text), schema)
-
-
-def overlap(worker):
-    """Make the loop launch each step before it records the last one, as it does on a GPU."""
-    engine = worker._engine
-    engine.runner = SimpleNamespace(asynchronous=True, launch=engine.runner.launch)
 
 
 async def test_guided_and_free_tasks_share_a_batch(runner, make_worker, small):

@@ -13,6 +13,7 @@ from support.models import (
     admit_greedily,
     assert_matches,
     complete,
+    overlap,
     random_ids,
     reference_logits,
     run_on,
@@ -122,20 +123,15 @@ async def test_preemption_changes_nothing(overlapped, runner, make_worker, small
     admit_greedily(monkeypatch)
     prompts = [random_ids(6 + index, index) for index in range(3)]
     async with make_worker(cache_tokens=40) as worker:
-        if overlapped:  # as on a GPU: each step is scheduled before the host has seen the last one's tokens
-            worker._engine.runner = Overlapped(worker._engine.runner)
+        if overlapped:
+            overlap(worker)
         result = await complete(worker, prompts, max_tokens=12)
         assert worker._engine.batcher.counters.preemptions
+        plain = await complete(worker, prompts, max_tokens=12, logprobs=False)
+    assert [each.token_ids for each in plain.candidates] == [each.token_ids for each in result.candidates]
     for prompt, candidate in zip(prompts, result.candidates, strict=True):
         assert len(candidate.token_ids) == 12
         assert_matches(small[1], prompt, candidate)
-
-
-class Overlapped:
-    asynchronous = True
-
-    def __init__(self, runner):
-        self.launch = runner.launch
 
 
 async def test_penalties_follow_their_definitions(runner, make_worker, small):
@@ -170,6 +166,25 @@ async def test_a_sample_depends_on_its_seed_and_not_on_its_batch(runner, make_wo
             for prompts, seed in [([prompt], 1), ([prompt, random_ids(3, 2), prompt], 1), ([prompt], 2)]
         ]
     assert alone.token_ids == crowded.token_ids != other.token_ids
+
+
+async def test_asking_for_logprobs_changes_no_token(runner, make_worker, steps):
+    """Without them a GPU draws in a graph for a padded batch, and most tokens bypass their requests."""
+    options = [{"temperature": 1, "top_p": 0.8}, {"temperature": 0}, {"temperature": 2, "min_p": 0.1}] * 2
+
+    async def staggered(ctx, _):
+        candidates = await asyncio.gather(
+            *(
+                ctx.generate(Prompt(token_ids=random_ids(20, index)), max_tokens=2 + index % 4, **each)
+                for index, each in enumerate(options)
+            )
+        )
+        return candidates[0].among(candidates)
+
+    plain = await run_on(make_worker(prefill_tokens=48), staggered, logprobs=False)
+    assert any(step.chunks and step.batch.sequences for step in steps), "prefill and decode never met in a step"
+    detailed = await run_on(make_worker(), staggered)
+    assert [(c.token_ids, c.text) for c in plain.candidates] == [(c.token_ids, c.text) for c in detailed.candidates]
 
 
 async def test_top_logprobs_and_confidence_for_each_who_asks(runner, make_worker, small):

@@ -1,6 +1,7 @@
 """Small random checkpoints, and transformers as the reference for them. Nothing here needs a network."""
 
 import asyncio
+from types import SimpleNamespace
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -74,6 +75,12 @@ def save_adapter(folder, base, **options):
     return PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), folder, torch_device="cpu").eval()
 
 
+def overlap(worker):
+    """Make the loop launch each step before it records the last one, as it does on a GPU."""
+    engine = worker._engine
+    engine.runner = SimpleNamespace(asynchronous=True, graphed=True, launch=engine.runner.launch)
+
+
 def admit_greedily(monkeypatch):
     """Make the engine underestimate every answer, which forces preemption."""
     monkeypatch.setattr(Forecast, "fits", lambda self, available: len(self._steps) <= available)
@@ -122,6 +129,8 @@ async def assert_follows(worker, model, tokens=16):
     result = await complete(worker, prompts, max_tokens=tokens)
     for prompt, candidate in zip(prompts, result.candidates, strict=True):
         assert_matches(model, prompt, candidate)
+    plain = await complete(worker, prompts[:1], max_tokens=2, logprobs=False)  # on a GPU its head is in a graph
+    assert plain.candidate.token_ids == result.candidate.token_ids[:2]
 
     async def in_two_parts(ctx, _):
         return await ctx.generate(await ctx.generate(Prompt(token_ids=[*trunk, 7])))

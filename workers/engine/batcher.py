@@ -161,13 +161,13 @@ class Batcher:
         batch = self._batch
         slots = self.cache.allocate(len(batch.sequences))
         tokens, positions = self._rows.feed(batch.rows, slots)
-        for index in self._rows.exhausted(batch.rows):
+        for index in (exhausted := self._rows.exhausted(batch.rows)):
             del self._decoding[batch.sequences[index]]
         self.counters.steps += 1
         held = self.cache.capacity - self.cache.available
         self.counters.peak_cache_tokens = max(self.counters.peak_cache_tokens, held)
         self.counters.decoded_tokens += len(batch.sequences)
-        step = Step(batch, [], [], tokens, batch.rows, positions, slots, new_rows)
+        step = Step(batch, [], [], tokens, batch.rows, positions, slots, new_rows, exhausted)
         if prefills:
             _add_chunks(step, prefills)
         return step

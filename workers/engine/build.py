@@ -12,6 +12,7 @@ import torch
 from scaffolding.errors import ConfigError
 from scaffolding.workers import hub
 from scaffolding.workers.devices import Claim, pick_dtype
+from scaffolding.workers.engine.alerts import Alerts
 from scaffolding.workers.engine.architecture import Architecture, Unsupported
 from scaffolding.workers.engine.cpu.check import checked_kernels
 from scaffolding.workers.engine.cpu.compiler import Unavailable
@@ -54,6 +55,7 @@ class Model:
     tokenizer: Any
     vocabulary: Vocabulary
     eos_ids: frozenset[int]
+    alerts: Alerts
 
 
 def load(settings: Settings, claim: Claim, reward_head: RewardHead | None) -> Model:
@@ -99,7 +101,7 @@ def load(settings: Settings, claim: Claim, reward_head: RewardHead | None) -> Mo
         ) from error
     vocabulary = Vocabulary(tokenizer, path.shape.vocab, sizes.context)
     eos_ids = hub.token_ids("eos_token_id", folder, config, config.get_text_config(), tokenizer)
-    return Model(runner, tokenizer, vocabulary, frozenset(eos_ids))
+    return Model(runner, tokenizer, vocabulary, frozenset(eos_ids), Alerts(vocabulary.pieces, eos_ids))
 
 
 def _narrow(shape: Architecture, config: Any) -> int:

@@ -1,6 +1,7 @@
 """A batch's sampling options as arrays, and the parts of sampling that are the same on every device."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,15 +23,13 @@ class Options:
     """Made once for a batch. B is its size, and V the vocabulary's."""
 
     def __init__(self, batch: Batch, vocab: int, upload: Upload) -> None:
-        self.batch = batch
+        self.batch, self._upload = batch, upload
         distinct: dict[Knobs, int] = {}  # a batch has few, so each is read once
         which = np.array([distinct.setdefault(sequence.knobs, len(distinct)) for sequence in batch.sequences])
         samplings = list(distinct)
         shaping = np.array([(s.temperature, s.top_p, s.min_p) for s in samplings], np.float32)[which]
         shaping[shaping[:, 0] < GREEDY_BELOW, 0] = 0
-        self.shaping = upload(shaping)  # [B, 3]: temperature, top_p, min_p
-        self.seeds = upload(batch.seeds)
-        self.rows = upload(batch.rows)
+        self.host_shaping = shaping  # [B, 3]: temperature, top_p, min_p
         self.confidence = any(s.confidence for s in samplings)
         self.logprobs = self.confidence or any(s.logprobs for s in samplings)
         self.top_logprobs = min(vocab, max(s.top_logprobs for s in samplings))
@@ -40,9 +39,9 @@ class Options:
             self.guides = [sequence.guide for sequence in batch.sequences if sequence.guide]
             self.guided = upload(np.flatnonzero([sequence.knobs.guided for sequence in batch.sequences]))  # their rows
 
-        top_k = np.array([s.top_k if s.top_k < vocab else 0 for s in samplings])[which]
+        ks = [s.top_k if s.top_k < vocab else 0 for s in samplings]
         self._top_k = {
-            k: None if (top_k == k).all() else upload(np.flatnonzero(top_k == k)) for k in set(top_k.tolist()) - {0}
+            k: None if set(ks) == {k} else upload(np.flatnonzero(np.array(ks)[which] == k)) for k in set(ks) - {0}
         }
 
         penalties = [(s.repetition_penalty, s.presence_penalty, s.frequency_penalty) for s in samplings]
@@ -50,6 +49,21 @@ class Options:
         if set(penalties) != {(1, 0, 0)}:
             turn_starts = np.array([sequence.turn_start for sequence in batch.sequences], np.int32)
             self._penalties = upload(np.array(penalties, np.float32)[which]), upload(turn_starts)
+
+        # The draw needs only `shaping`, and nobody wants more than the token.
+        self.plain = not (self.logprobs or self.guides or self._top_k or self._penalties)
+
+    @cached_property
+    def shaping(self) -> Tensor:
+        return self._upload(self.host_shaping)
+
+    @cached_property
+    def seeds(self) -> Tensor:
+        return self._upload(self.batch.seeds)
+
+    @cached_property
+    def rows(self) -> Tensor:
+        return self._upload(self.batch.rows)
 
     def penalized(self, logits: Tensor, memory: Memory, positions: Tensor, longest: int) -> Tensor:
         """The history comes from the device, since the host does not have its newest token yet."""

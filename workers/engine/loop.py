@@ -4,13 +4,16 @@ import atexit
 import logging
 import threading
 import time
+from array import array
 from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext
+from itertools import compress
 from typing import TypeAlias
 
 from scaffolding.errors import WorkerError, WorkerLost
 from scaffolding.tasks import Delta
+from scaffolding.workers.engine.alerts import Alerts
 from scaffolding.workers.engine.batcher import Batcher
 from scaffolding.workers.engine.choice import NOT_FINITE
 from scaffolding.workers.engine.host import responsive_host
@@ -18,6 +21,7 @@ from scaffolding.workers.engine.request import Request
 from scaffolding.workers.engine.rota import Rota
 from scaffolding.workers.engine.runner import Launched, Runner
 from scaffolding.workers.engine.sequence import Sequence
+from scaffolding.workers.engine.turns import end_turn, take_turn
 
 log = logging.getLogger("scaffolding")
 
@@ -37,9 +41,10 @@ _LONGEST_JOIN_SECONDS = 0.1
 class Engine:
     """`submit`, `abort`, `wake` and `stop` are for other threads. `deliver` is called here, about once a step."""
 
-    def __init__(self, batcher: Batcher, runner: Runner, deliver: Callable[[News], None]) -> None:
+    def __init__(self, batcher: Batcher, runner: Runner, alerts: Alerts, deliver: Callable[[News], None]) -> None:
         self.batcher = batcher
         self.runner = runner
+        self._alerts = alerts
         self._deliver = deliver
         self._requests: dict[Sequence, Request] = {}
         self._news: News = []
@@ -91,6 +96,8 @@ class Engine:
             self._fail_all(f"The engine crashed, and needs a new worker: {type(error).__name__}: {error}", error)
         else:
             self._fail_all("The worker was closed with work in flight.", None)
+        finally:
+            end_turn()
 
     def _loop(self) -> None:
         while not self._stopping:
@@ -107,8 +114,14 @@ class Engine:
             else:
                 self._report()
             if not (self._requests or self._arrivals or self._unrecorded):
-                self._awake.wait()
+                self._wait(self._awake.wait)
                 self._awake.clear()
+
+    def _wait(self, wait: Callable[[], object]) -> None:
+        end_turn()
+        wait()
+        if self.runner.graphed:  # other runners would keep the turn for most of a step
+            take_turn()
 
     def _read_mail(self) -> None:
         aborts = [self._aborts.popleft() for _ in range(len(self._aborts))]  # first, so that each has also arrived
@@ -133,16 +146,24 @@ class Engine:
         launched, self._unrecorded = self._unrecorded, None
         if launched:
             self._record(launched)
+        end_turn()  # the grammars' masks come next, which take long and need no GIL
 
     def _record(self, launched: Launched) -> None:
-        for sequence, token, details in launched.results():
-            request = self._requests.get(sequence)
+        if launched.done:
+            self._wait(launched.done.synchronize)  # the step's one wait for the device
+        (tokens, details), batch = launched.results(), launched.step.batch
+        alerted = self._alerts.raised(tokens, batch.watches)
+        alerted[launched.step.exhausted] = True
+        quiet = ~alerted
+        deque(map(array.append, compress(batch.histories, quiet.tolist()), tokens[quiet].tolist()), maxlen=0)  # in C
+        for index, token in zip(alerted.nonzero()[0].tolist(), tokens[alerted].tolist(), strict=True):
+            request = self._requests.get(batch.sequences[index])
             if request is None:  # it ended while this step ran
                 continue
             try:
                 if token == NOT_FINITE:
                     raise WorkerError("The model's logits are not finite: try dtype='float32'.")
-                if request.accept(token, details):
+                if request.accept(token, details[index]):
                     self._retire(request, request.report())
             except WorkerError as error:
                 self._news.append((request, request.report()))

@@ -32,6 +32,11 @@ class Memory:
         self.slot_tokens[slots] = tokens
         return tokens
 
+    def keep_sampled(self, rows: Tensor, tokens: Tensor) -> Tensor:
+        """For the next step to feed. It is launched before anyone has seen a `NOT_FINITE`, which so becomes a 0."""
+        self.last_tokens[rows] = valid = tokens.clamp(min=0)
+        return valid
+
 
 def _rotation(rope: Rope, context: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Cosines and sines, each [context, D / 2]."""

@@ -45,7 +45,7 @@ class Network(Protocol):
     device: torch.device
     dtype: torch.dtype
     judges: bool  # `head` gives [B] log-probabilities that a step is good, in place of logits
-    capturable: bool  # `hidden_states` never waits for the device or reads the host, so a CUDA graph can replay it
+    capturable: bool  # neither method waits for the device or reads the host, so a CUDA graph can replay them
 
     def hidden_states(self, tokens: Tensor, ops: Ops) -> Tensor:
         """[T] int32 to [T, E]. On a GPU some tokens are padding, whose rows may hold anything, NaN included."""

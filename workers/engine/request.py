@@ -5,26 +5,28 @@ from typing import Any
 
 from scaffolding.candidate import FinishReason
 from scaffolding.tasks import Delta, GenerateTask
+from scaffolding.workers.engine.alerts import EVERY_TOKEN, watch_for
 from scaffolding.workers.engine.cache import packed
 from scaffolding.workers.engine.sequence import Details, Sequence
 from scaffolding.workers.engine.text import Transcript, Vocabulary, spell
 
 
 class Request:
-    """Built on the caller's thread, and the engine's alone once it is submitted."""
+    """Built on the caller's thread, and the engine's alone once it is submitted.
 
-    # `accept` runs for every token, and its cost is in the objects that it must fetch from memory.
+    A token that its sequence `watches` for, or that reaches the limit, must go through `accept`. Any other may simply
+    be appended to the sequence's tokens.
+    """
+
     __slots__ = (
         "_details",
         "_eos_ids",
         "_first_report",
-        "_left",
         "_pieces",
         "_prefix_ids",
         "_reported",
-        "_tokens",
+        "_transcribed",
         "_transcript",
-        "_watched",
         "finish_reason",
         "sequence",
         "stream",
@@ -40,22 +42,20 @@ class Request:
         kept = hint[:-1] if hint and hint[-1] in self._eos_ids else hint
         prefix, self._transcript = self._resume(task, kept, vocabulary)
         tokens = packed(prompt) + packed(prefix)
+        self._details: list[Details] | None = [] if sampling.logprobs or sampling.confidence else None
         self.sequence = Sequence(
             tokens=tokens,
             limit=min(len(tokens) + sampling.max_tokens, context),
             sampling=sampling,
             seed=task.seed % 2**63,
             turn_start=len(prompt),
+            watches=watch_for(sampling.stop, end=not sampling.ignore_eos) if self._details is None else EVERY_TOKEN,
         )
-        self._tokens, self._left = tokens, self.sequence.limit - len(tokens)  # what it may yet sample
         self.stream = task.stream
         self.finish_reason: FinishReason | None = "length" if len(tokens) >= context else None
         self._pieces = vocabulary.pieces
-        # With no stop string or tool call to look for, tokens are spelled only when they are reported.
-        self._watched = bool(sampling.stop or task.prompt.tools)
-        self._details: list[Details] | None = [] if sampling.logprobs or sampling.confidence else None
         self._prefix_ids = None if prefix == hint else prefix
-        self._reported = len(tokens)
+        self._reported = self._transcribed = len(tokens)
         self._first_report = True
 
     def _resume(
@@ -70,15 +70,12 @@ class Request:
 
     def accept(self, token: int, details: Details) -> bool:
         """Take a sampled token, and say whether it was the last."""
-        self._tokens.append(token)
-        self._left -= 1
-        if self._details is not None:
-            self._details.append(details)
+        self._append(token, details)
         if token in self._eos_ids:
             self.finish_reason = "end"
-        elif self._watched and self._transcript.push(token):
+        elif self._transcript.push(token):
             self.finish_reason = "stop"
-        elif not self._left:
+        elif len(self.sequence.tokens) == self.sequence.limit:
             self.finish_reason = "length"
         return self.finish_reason is not None
 
@@ -86,8 +83,7 @@ class Request:
         """All that is new since the last report."""
         sequence = self.sequence
         new, self._reported = sequence.tokens[self._reported :].tolist(), len(sequence.tokens)
-        if not self._watched:
-            self._transcript.write(spell(self._pieces, new[:-1] if self.finish_reason == "end" else new))
+        self._transcribe()
         prompt_tokens = cached_tokens = 0
         if self._first_report:
             # A decode feeds the last token of the input. One that never got that far counts only what it computed.
@@ -104,6 +100,22 @@ class Request:
             finish_reason=self.finish_reason,
             **self._take_details(new),
         )
+
+    def _append(self, token: int, details: Details) -> None:
+        """The caller sees to the token's text."""
+        tokens = self.sequence.tokens
+        if self._transcribed < len(tokens):
+            self._transcribe()
+        tokens.append(token)
+        self._transcribed += 1
+        if self._details is not None:
+            self._details.append(details)
+
+    def _transcribe(self) -> None:
+        """Spell the tokens that did not go through `accept`."""
+        tokens = self.sequence.tokens
+        self._transcript.write(spell(self._pieces, tokens[self._transcribed :]))
+        self._transcribed = len(tokens)
 
     def _take_details(self, tokens: list[int]) -> dict[str, Any]:
         """The batch may have computed more than this request asked for."""

@@ -1,10 +1,9 @@
 """Runs a step on the device: the forward pass, and then sampling."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,18 +13,19 @@ from torch import Tensor
 
 from scaffolding.sampling import CONFIDENCE_TOKENS
 from scaffolding.workers.engine.batcher import Sizes
+from scaffolding.workers.engine.cache import Ints
 from scaffolding.workers.engine.choice import Options
 from scaffolding.workers.engine.linear import Packer, linear
 from scaffolding.workers.engine.lora.bank import Bank
 from scaffolding.workers.engine.lora.product import Adapted
 from scaffolding.workers.engine.memory import Memory
 from scaffolding.workers.engine.network import Network
-from scaffolding.workers.engine.sequence import Details, Sequence
+from scaffolding.workers.engine.sequence import Details
 from scaffolding.workers.engine.step import Step
 
 
 class Chosen(NamedTuple):
-    """For a batch of B. All but the tokens are there only if some sequence asked for them."""
+    """For a batch of B, which padding may follow. All but the tokens are there only if some sequence asked for them."""
 
     tokens: Tensor
     logprobs: Tensor | None = None
@@ -38,22 +38,25 @@ class Chosen(NamedTuple):
 class Launched:
     """A step that the device may still be running."""
 
-    sequences: list[Sequence]
+    step: Step
     chosen: Chosen  # on the host, and valid once `done`
     done: torch.cuda.Event | None
 
-    def results(self) -> Iterator[tuple[Sequence, int, Details]]:
-        if self.done:
-            self.done.synchronize()  # the step's one wait for the device
-        tokens, *details = (repeat(None) if tensor is None else tensor.tolist() for tensor in self.chosen)
-        rest = repeat(None) if self.chosen.logprobs is None else zip(*details, strict=False)
-        return zip(self.sequences, tokens, rest, strict=False)  # type: ignore[arg-type]
+    def results(self) -> tuple[Ints, list[Details]]:
+        """For each sequence of the batch, once `done`. Only those that asked for details have any worth reading."""
+        tokens, *details = self.chosen
+        nothing: list[Any] = [None] * len(self.step.batch.sequences)
+        if self.chosen.logprobs is None:
+            return tokens.numpy()[: len(nothing)], nothing
+        columns = (nothing if column is None else column.tolist() for column in details)
+        return tokens.numpy()[: len(nothing)], list(zip(*columns, strict=False))
 
 
 class Runner(ABC):
     """What the runners have in common. On a GPU, `launch` never waits for its own step."""
 
     adapted: type[Adapted] = Adapted  # a product that has LoRA adapters
+    graphed = False  # it replays CUDA graphs, so launching a step is brief
 
     def __init__(self, decoder: Network, adapters: Bank, sizes: Sizes) -> None:
         self.decoder = decoder
@@ -82,7 +85,7 @@ class Runner(ABC):
 
     @abstractmethod
     def forward(self, step: Step) -> tuple[Tensor, Tensor]:
-        """The hidden states [T, E] and the positions [T] of the step's tokens. Rows past T may follow."""
+        """The hidden states [B, E] and the positions [B] of the batch's tokens. Other rows may follow."""
 
     @abstractmethod
     def sample(self, logits: Tensor, floors: Tensor | None, options: Options, step: Step, positions: Tensor) -> Tensor:
@@ -104,9 +107,7 @@ class Runner(ABC):
             hidden, positions = self.forward(step)
             chosen = self._choose(step, hidden, positions, catch_up)
             on_host = (None if each is None else each.to("cpu", non_blocking=self.asynchronous) for each in chosen)
-            return Launched(
-                step.batch.sequences, Chosen._make(on_host), self.stream.record_event() if self.stream else None
-            )
+            return Launched(step, Chosen._make(on_host), self.stream.record_event() if self.stream else None)
 
     def stage(self, array: NDArray[Any]) -> Tensor:
         """As a host tensor that the device can copy without making us wait."""
@@ -128,10 +129,19 @@ class Runner(ABC):
         if not size:
             return Chosen(torch.empty(0, dtype=torch.int32))
         if self.decoder.judges:
-            return Chosen(torch.zeros(size, dtype=torch.int32), self.decoder.head(hidden[:size]))
+            return Chosen(torch.zeros(size, dtype=torch.int32), self._judge(hidden, size))
         if self._options is None or self._options.batch is not step.batch:
             self._options = Options(step.batch, self.shape.vocab, self.upload)
-        options, positions = self._options, positions[:size]
+        return self._draw(step, self._options, hidden, positions, catch_up)
+
+    def _judge(self, hidden: Tensor, size: int) -> Tensor:
+        return self.decoder.head(hidden[:size])
+
+    def _draw(
+        self, step: Step, options: Options, hidden: Tensor, positions: Tensor, catch_up: Callable[[], None]
+    ) -> Chosen:
+        size = len(step.batch.sequences)
+        positions = positions[:size]
         logits = self.decoder.head(hidden[:size])
         penalized = options.penalized(logits, self.memory, positions, int(step.positions[:size].max()))
         if options.guides:
@@ -141,8 +151,7 @@ class Runner(ABC):
             allowed = options.guides[0].grammars.allowed(options.guides, pinned=self.asynchronous)
             self.forbid(penalized, options.guided, allowed)
         tokens = self.sample(penalized, options.floors(penalized), options, step, positions)
-        valid = tokens.clamp(min=0)  # the next step is launched before anyone has seen NOT_FINITE
-        self.memory.last_tokens[options.rows] = valid
+        valid = self.memory.keep_sampled(options.rows, tokens)
         if not options.logprobs:
             return Chosen(tokens)
         logprobs = self.logprobs(logits, valid)

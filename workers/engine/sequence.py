@@ -43,6 +43,7 @@ class Sequence:
     sampling: Sampling
     seed: int
     turn_start: int  # where the prompt ends, for the penalties that leave it out
+    watches: int = 0  # the flags of the tokens that its request must see as they come; see alerts.py
     namespace: Hashable = None  # it shares cached tokens only with sequences that have the same
 
     # While it runs, tokens[: node.end] are in the prefix tree, and the later ones in the slots of its row.

@@ -82,7 +82,7 @@ class Sizing:
         picks = shape.mixture.active * 2 * (shape.mixture.intermediate + shape.hidden) if shape.mixture else 0
         if on_gpu:
             memory -= (
-                batch * shape.vocab * 12  # logits, and two float32 copies under penalties
+                batch * shape.vocab * 14  # logits in the graphs and outside, and two float32 copies under penalties
                 + batch * (context * 4 + shape.heads * shape.head_dim * 32 * width)  # the table; partial attention
                 + (batch + prefill) * (6 * shape.intermediate + 24 * shape.hidden + picks) * width  # activations
             )

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from scaffolding.workers.engine.cache import Ints
+from scaffolding.workers.engine.cache import Ints, Tokens
 from scaffolding.workers.engine.sequence import Sequence
 
 ON_DEVICE = -1  # as a token: the one that the step before sampled for this row
@@ -68,6 +68,14 @@ class Batch:
     def seeds(self) -> NDArray[np.int64]:
         return np.array([sequence.seed for sequence in self.sequences], np.int64)
 
+    @cached_property
+    def watches(self) -> NDArray[np.int64]:
+        return np.array([sequence.watches for sequence in self.sequences], np.int64)
+
+    @cached_property
+    def histories(self) -> list[Tokens]:
+        return [sequence.tokens for sequence in self.sequences]
+
 
 @dataclass(eq=False)
 class Step:
@@ -85,6 +93,7 @@ class Step:
     positions: Ints
     slots: Ints  # where each token's keys and values go
     new_rows: list[tuple[int, Ints]]  # table rows to fill first, each with the slots of its prefix
+    exhausted: list[int]  # indices into the batch of those that reach their limit with this step
 
     def spans(self, window: int | None) -> list[Shared]:
         """All that the decodes attend to, shared spans first. Each sequence of a span sees the whole of it."""

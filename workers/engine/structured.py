@@ -5,6 +5,7 @@ from collections.abc import Collection
 from scaffolding.prompt import ToolCall
 from scaffolding.sampling import forces_call
 from scaffolding.tasks import Delta, GenerateTask, call_id
+from scaffolding.workers.engine.alerts import EVERY_TOKEN
 from scaffolding.workers.engine.calls import CallReader
 from scaffolding.workers.engine.request import Request
 from scaffolding.workers.engine.sequence import Details
@@ -21,6 +22,7 @@ class StructuredRequest(Request):
         self._reader: CallReader | None = None
         self._calls: list[ToolCall] = []
         super().__init__(prompt, task, vocabulary, eos_ids, context)
+        self.sequence.watches = EVERY_TOKEN
 
     def _resume(
         self, task: GenerateTask, hint: tuple[int, ...], vocabulary: Vocabulary
@@ -49,17 +51,14 @@ class StructuredRequest(Request):
             self.sequence.guide.advance(token)
         if self._reader is None:
             return super().accept(token, details)
-        tokens = self.sequence.tokens
-        tokens.append(token)
-        if self._details is not None:
-            self._details.append(details)
+        self._append(token, details)
         ended = token in self._eos_ids
         # Stop strings see only the text, so none can cut a call in two.
         stopped = self._transcript.write(self._reader.flush() if ended else self._reader.push(self._marked[token]))
         if ended or stopped:
             self._calls = self._reader.calls()
             self.finish_reason = "tool" if self._calls else "stop" if stopped else "end"
-        elif len(tokens) == self.sequence.limit:
+        elif len(self.sequence.tokens) == self.sequence.limit:
             self.finish_reason = "length"
         return self.finish_reason is not None
 

@@ -19,6 +19,7 @@ from scaffolding.workers.engine.build import Model, RewardHead, Settings, load
 from scaffolding.workers.engine.loop import Engine, News
 from scaffolding.workers.engine.request import Request
 from scaffolding.workers.engine.sizing import Limits
+from scaffolding.workers.engine.turns import give_way
 
 # In one turn of the event loop. The first of a large batch then give the GPU more work while the rest wait, where
 # otherwise all would go through each stage of their controllers before any reached the next.
@@ -67,7 +68,7 @@ class EngineWorker(Worker):
         runner = self._model.runner
         batcher = Batcher(runner.sizes)
         batcher.share_attention = not runner.decoder.judges  # a verdict is one decode, which no plan would repay
-        self._engine = Engine(batcher, runner, self._deliver)
+        self._engine = Engine(batcher, runner, self._model.alerts, self._deliver)
         self.capacity = runner.sizes.max_batch
 
     async def close(self) -> None:
@@ -92,7 +93,9 @@ class EngineWorker(Worker):
                 engine.wake()
             else:
                 loop.call_soon(engine.wake)
+            give_way()  # before and after, since a busy event loop is mostly starting and finishing requests
             await caller.ended
+            give_way()
         except asyncio.CancelledError:
             engine.abort(request)
             # Within one step the engine has freed the memory, and says what the request used.

@@ -36,9 +36,7 @@ class DecodedVocabulary(Vocabulary):
 
 
 class DecodedRequest(Request):
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._watched = True  # or its text would be joined from the pieces
+    """Each of its tokens must go through `accept`, or its text would be joined from the pieces."""
 
     def _resume(
         self, task: GenerateTask, hint: tuple[int, ...], vocabulary: Vocabulary

@@ -42,10 +42,13 @@ class GenericNetwork:
             skip_checks(model)
             with projections.called_by_token(model, len(probe.tokens), dtype) as called, host_use(device) as waits:
                 self._halves.hidden_states(probe.tokens, probe.positions, probe.attend)
-            self.capturable = not waits
             taken = projections.take_over(model, called)
-            hidden = self._halves.hidden_states(probe.tokens, probe.positions, probe.attend)
-            if not _agree(self.head(hidden[probe.rows]), expected, dtype):
+            hidden = self._halves.hidden_states(probe.tokens, probe.positions, probe.attend)[probe.rows]
+            with host_use(device) as head_waits:
+                logits = self.head(hidden)
+            waits |= head_waits
+            self.capturable = not waits
+            if not _agree(logits, expected, dtype):
                 raise Unsupported("its logits on the engine differ from its own")
         for projection in taken:
             projection.hand_over(project)

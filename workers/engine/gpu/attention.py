@@ -32,9 +32,9 @@ _MAX_PARTS = tl.constexpr(layout.MAX_PARTS + 1)  # with that of a sequence's own
 class Work:
     """A step's int32 inputs on the device. T counts padding too."""
 
-    tokens: Tensor  # [T], as are the next five
+    positions: Tensor  # [T], as are the next five
+    tokens: Tensor
     rows: Tensor
-    positions: Tensor
     slots: Tensor
     own_start: Tensor  # -1 for a token that is not a decode
     parts: Tensor
@@ -102,7 +102,6 @@ def _attend_tiles(
     H: tl.constexpr, KV: tl.constexpr, D: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
     SKIMS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    follow(EARLY)
     G: tl.constexpr = H // KV
     m, d = tl.arange(0, M), tl.arange(0, D)[None, :]
     for index in range(tl.program_id(0) // KV, tl.load(tile_count), tl.num_programs(0) // KV):
@@ -110,9 +109,10 @@ def _attend_tiles(
         first, size, start, stop = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
         part = tl.load(tile + 4)
         token, head, live = (first + m) // G, tl.program_id(0) % KV * G + (first + m) % G, m < size
-        q = tl.load(qkv + (token * (H + 2 * KV) + head)[:, None] * D + d, live[:, None], other=0.0)
         own = tl.load(positions + token, live, other=CONTEXT)
         slots = table + tl.load(rows + first // G).to(tl.int64) * CONTEXT
+        follow(EARLY)  # only now, since all that was read so far was written before the first layer
+        q = tl.load(qkv + (token * (H + 2 * KV) + head)[:, None] * D + d, live[:, None], other=0.0)
         if SKIMS:
             top, total, acc = skim(q, keys, values, slots, start, stop, own, SCALE, KV, D, M, N)
         else:
@@ -124,6 +124,7 @@ def _attend_tiles(
             at = (token * _MAX_PARTS + part) * H + head
             tl.store(partials + at[:, None] * D + d, result, live[:, None])
             tl.store(sums + at, top + tl.log2(total), live)
+    follow(EARLY)  # for a program that had no tile
 
 
 @triton.jit

@@ -1,6 +1,6 @@
-"""A step as one upload, one CUDA graph, and sampling."""
+"""A step as one upload and two CUDA graphs: the forward pass, and its ending."""
 
-import bisect
+from collections.abc import Callable
 from itertools import accumulate
 
 import numpy as np
@@ -13,6 +13,8 @@ from scaffolding.workers.engine.cache import SCRATCH_SLOT, Ints, packed
 from scaffolding.workers.engine.choice import Options
 from scaffolding.workers.engine.gpu import fused, sampling
 from scaffolding.workers.engine.gpu.attention import Attention, Work
+from scaffolding.workers.engine.gpu.ending import Ending
+from scaffolding.workers.engine.gpu.graphs import Graphs, padded_sizes
 from scaffolding.workers.engine.gpu.linear import Product
 from scaffolding.workers.engine.gpu.lora import FusedAdapted
 from scaffolding.workers.engine.gpu.ops import TritonOps
@@ -20,7 +22,7 @@ from scaffolding.workers.engine.gpu.tiles import FIELDS, MAX_PARTS, DecodePlan, 
 from scaffolding.workers.engine.linear import Packer
 from scaffolding.workers.engine.lora.bank import Bank
 from scaffolding.workers.engine.network import Network
-from scaffolding.workers.engine.runner import Runner
+from scaffolding.workers.engine.runner import Chosen, Runner
 from scaffolding.workers.engine.sequence import Sequence
 from scaffolding.workers.engine.step import Step
 
@@ -35,15 +37,16 @@ class TritonRunner(Runner):
     def __init__(self, decoder: Network, adapters: Bank, sizes: Sizes) -> None:
         super().__init__(decoder, adapters, sizes)
         self._attention = Attention(self.shape, self.memory, sizes.max_batch)
-        self._padded_sizes = _padded_sizes(self.most_tokens)
+        self._graphs = Graphs[Tensor](self.most_tokens)
         most_tiles = (sizes.max_batch * MAX_PARTS + sizes.prefill_tokens) * len(self._attention.tiling.cut(0, 1))
         # Every graph reads its inputs from the start of this one buffer.
-        length = _tiles_offset(self._padded_sizes[-1]) + most_tiles * FIELDS
+        length = _tiles_offset(self.most_tokens) + most_tiles * FIELDS
         self._inputs = torch.zeros(length, dtype=torch.int32, device=self.device)
-        self._work = {size: self._view(size) for size in self._padded_sizes}
+        self._work = {size: self._view(size) for size in self._graphs.sizes}
+        self._positions = self._work[self.most_tokens].positions  # they come first, whatever the size
+        self._ending = Ending(decoder, self.memory, self._positions, sizes.max_batch)
         self._plan: DecodePlan | None = None
         self._plan_age = 0
-        self.graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}  # with the hidden states that each writes
         if self.asynchronous:
             torch.cuda.synchronize(self.device)
             if decoder.capturable:
@@ -52,22 +55,18 @@ class TritonRunner(Runner):
 
     @property
     def most_tokens(self) -> int:
-        return _padded_sizes(super().most_tokens)[-1]
+        return padded_sizes(super().most_tokens)[-1]
 
     @staticmethod
     def packer() -> Packer:
         return Product
 
     def forward(self, step: Step) -> tuple[Tensor, Tensor]:
-        size = self._padded_sizes[bisect.bisect_left(self._padded_sizes, len(step.tokens))]
+        size = self._graphs.padded(len(step.tokens))
         plan = self._decode_plan(step)
         tiles = np.concatenate([plan_prefill(step, self._attention.tiling), plan.tiles]) if step.chunks else plan.tiles
-        self._write(size, tiles, step.tokens, step.rows, step.positions, step.slots, plan.own_start, plan.parts)
-        if not self.graphs:
-            return self._run(size), self._work[size].positions
-        graph, hidden = self.graphs[size]
-        graph.replay()
-        return hidden, self._work[size].positions
+        self._write(size, tiles, step.positions, step.tokens, step.rows, step.slots, plan.own_start, plan.parts)
+        return self._graphs.run(self._run, size), self._positions
 
     def sample(self, logits: Tensor, floors: Tensor | None, options: Options, step: Step, positions: Tensor) -> Tensor:
         return sampling.sample(logits, floors, options.shaping, options.seeds, positions)
@@ -77,6 +76,16 @@ class TritonRunner(Runner):
 
     def logprobs(self, logits: Tensor, tokens: Tensor) -> Tensor:
         return sampling.logprobs(logits, tokens)
+
+    def _judge(self, hidden: Tensor, size: int) -> Tensor:
+        return self._ending.verdicts(size)
+
+    def _draw(
+        self, step: Step, options: Options, hidden: Tensor, positions: Tensor, catch_up: Callable[[], None]
+    ) -> Chosen:
+        if options.plain:
+            return Chosen(self._ending.tokens(options, self.stage))
+        return super()._draw(step, options, hidden, positions, catch_up)
 
     def _fill_rows(self, step: Step) -> None:
         """One upload holds each distinct prefix once, after a header that says which row gets which."""
@@ -106,7 +115,7 @@ class TritonRunner(Runner):
         offset = _tiles_offset(size)
         joined = np.empty(offset + tiles.size, np.int32)
         table = joined[: 6 * size].reshape(6, size)
-        table[:] = [[0], [self.memory.scratch_row], [0], [SCRATCH_SLOT], [-1], [0]]
+        table[:] = [[0], [0], [self.memory.scratch_row], [SCRATCH_SLOT], [-1], [0]]
         for line, column in zip(table, columns, strict=False):
             line[: len(column)] = column
         joined[6 * size : offset] = len(tiles)
@@ -116,21 +125,16 @@ class TritonRunner(Runner):
     def _run(self, size: int) -> Tensor:
         work = self._work[size]
         tokens = self.memory.enter(work.tokens, work.rows, work.positions, work.slots)
-        return self.decoder.hidden_states(tokens, TritonOps(self.shape, self.memory, self._attention, work))
+        ops = TritonOps(self.shape, self.memory, self._attention, work)
+        return self._ending.keep(self.decoder.hidden_states(tokens, ops))
 
     @torch.inference_mode()
     def _capture(self) -> None:
         pool = torch.cuda.graph_pool_handle()
         with torch.cuda.stream(self.stream):
-            for size in reversed(self._padded_sizes):  # largest first, so that the others fit in its memory
-                self._write(size, np.empty((0, FIELDS), np.int32))
-                self._run(size)  # compiling and choosing algorithms cannot happen inside a capture
-                graph = torch.cuda.CUDAGraph()
-                graph.capture_begin(pool, capture_error_mode="thread_local")  # other models may be at work
-                try:
-                    self.graphs[size] = graph, self._run(size)
-                finally:
-                    graph.capture_end()
+            self._graphs.capture(self._run, pool, lambda size: self._write(size, np.empty((0, FIELDS), np.int32)))
+            self._ending.capture(pool)
+        self.graphed = True
 
     def _warm_up(self) -> None:
         """Sample for a full batch, so that compiling, and any lack of memory, come now and not in the first run."""
@@ -140,21 +144,13 @@ class TritonRunner(Runner):
             batcher.add(Sequence(packed([0]), 2, Sampling(top_p=0.9, logprobs=True), seed=0, turn_start=0))
         step = batcher.schedule()
         assert step is not None
-        self.launch(step).results()
+        self.launch(step)
+        torch.cuda.synchronize(self.device)
         if not self.decoder.judges:
             for dtype in {self.dtype, torch.float32}:  # penalties widen the logits
                 logits = torch.zeros((1, self.shape.vocab), dtype=dtype, device=self.device)
                 rows = torch.zeros(1, dtype=torch.int64, device=self.device)
                 self.forbid(logits, rows, torch.zeros((1, self.shape.vocab), dtype=torch.uint8))
-
-
-def _padded_sizes(most: int) -> list[int]:
-    """Multiples of 4 tokens, which keeps every input aligned alike, so that each kernel compiles once."""
-    sizes = [4, 8, 16]
-    while sizes[-1] < most:
-        last = sizes[-1]
-        sizes.append(last + (16 if last < 64 else 32 if last < 256 else 64 if last < 1024 else 256))
-    return sizes
 
 
 def _tiles_offset(size: int) -> int:
