@@ -65,10 +65,10 @@ def steps_of(prompts, memory, sizes):
 def test_attention_over_a_tree(sized, group, size, window, cap):
     attention = {"patterns": (Pattern(size**-0.5, window, cap),), "ropes": (Rope(torch.zeros(size // 2)),)}
     shape = dataclasses.replace(check._SHAPE, heads=2 * group, head_dim=size, **attention)
-    sizes = Sizes(cache_tokens=4000, context=700, max_batch=40, prefill_tokens=250)
+    sizes = Sizes(cache_tokens=4000, context=1200, max_batch=40, prefill_tokens=250)
     memory = Memory(shape, sizes, torch.device("cpu"), torch.float32)
     memory.keys[:] = memory.values[:] = torch.nan  # reading a slot that is not ours shows
-    trunk = [0] * 530
+    trunk = [0] * 1033  # long enough to be cut in two
     prompts = [trunk + [1] * 70] * 33 + [trunk + [2] * 67] * 4 + [trunk[:65], [3] * 130, [4]]
     for step in steps_of(prompts, memory, sizes):
         qkv = torch.randn(len(step.tokens), shape.heads + 4, size) * 2

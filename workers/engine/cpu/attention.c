@@ -42,16 +42,18 @@ INLINE vec capped(vec scores, float cap) {
     return choose(scores < 0, -size, size);
 }
 
-// Copies the block at position `start` to [BLOCK, width] in float32, padded with zeros to a multiple of HEIGHT keys.
-static void read_block(vec *restrict out, const void *cache, const Job *job, long start) {
+// Points `rows` at the heads of the block at position `start`, as whole float32 vectors, with the last repeated up to
+// a multiple of HEIGHT. Where the cache holds them otherwise, they are converted into `spare` [BLOCK, width].
+static void read_block(const vec **rows, vec *restrict spare, const void *cache, const Job *job, long start) {
     long size = job->work->size, width = job->width, stride = job->work->kv_heads * size;
     long count = least(job->tile.stop - start, BLOCK);
-    bool bf16 = job->work->bf16;
-    for (long key = 0; key < count; key++) {
+    bool bf16 = job->work->bf16, in_place = !bf16 && size % LANES == 0;
+    for (long key = 0; key < count; key++, spare += width) {
         long at = job->slots[start + key] * stride + job->kv_head * size;
-        for (long i = 0; i < width; i++) out[key * width + i] = load(cache, at + i * LANES, size - i * LANES, bf16);
+        rows[key] = in_place ? (const vec *)((const float *)cache + at) : spare;
+        for (long i = 0; !in_place && i < width; i++) spare[i] = load(cache, at + i * LANES, size - i * LANES, bf16);
     }
-    memset(out + count * width, 0, (-count & (HEIGHT - 1)) * width * sizeof(vec));
+    for (long key = count; key % HEIGHT; key++) rows[key] = rows[count - 1];
 }
 
 // Slots are scattered, so the processor cannot guess the next block. We ask for it amid the arithmetic, HEIGHT keys at
@@ -67,14 +69,15 @@ INLINE void fetch(const void *cache, const Job *job, long start) {
 // With few queries, as for a sequence's own tokens, the lanes run along the head.
 static void attend_few(const Job *job) {
     long width = job->width, queries = job->queries, size = job->work->size;
-    vec q[queries][width], out[queries][width], k[BLOCK][width], v[BLOCK][width], sums[queries];
+    vec q[queries][width], out[queries][width], spare[2][BLOCK * width], sums[queries];
+    const vec *k[BLOCK], *v[BLOCK];
     float tops[queries];
     memset(out, 0, sizeof out);
     for (long j = 0; j < queries; j++) read_query(q[j], job, j), tops[j] = LOWEST, sums[j] = splat(0);
 
     for (long start = job->tile.start; start < job->tile.stop; start += BLOCK) {
-        read_block(k[0], job->keys, job, start);
-        read_block(v[0], job->values, job, start);
+        read_block(k, spare[0], job->keys, job, start);
+        read_block(v, spare[1], job->values, job, start);
         for (long j = 0; j < queries; j++) {
             int32_t count = least(least(job->tile.stop, position_of(job, j) + 1) - start, BLOCK);
             vec scores[BLOCK / LANES] = {0}, best = splat(tops[j]);
@@ -121,22 +124,20 @@ typedef struct {
     bool fetches_keys, fetches_values;
 } Strip;
 
-// sums[h] += the sum over i < depth of scalars[h across + i down] vectors[i]
-INLINE void accumulate(vec sums[HEIGHT][STRIP], const float *scalars, long across, long down, vec (*vectors)[STRIP],
-                       long depth, const int used) {
-    _Pragma("GCC unroll 2") for (long i = 0; i < depth; i++)
-        UNROLL for (int h = 0; h < HEIGHT; h++)
-            UNROLL for (int s = 0; s < used; s++) sums[h][s] += scalars[h * across + i * down] * vectors[i][s];
+// sums += element d of `row` times vectors
+INLINE void accumulate(vec sums[STRIP], const vec *row, long d, const vec vectors[STRIP], const int used) {
+    UNROLL for (int s = 0; s < used; s++) sums[s] += ((const float *)row)[d] * vectors[s];
 }
 
-INLINE void attend_strip(const Job *job, Strip *strip, const float *k, const float *v, int32_t start, const int used) {
-    long size = job->work->size, stride = job->width * LANES, count = least(job->tile.stop - start, BLOCK);
+INLINE void attend_strip(const Job *job, Strip *strip, const vec **k, const vec **v, int32_t start, const int used) {
+    long size = job->work->size, count = least(job->tile.stop - start, BLOCK);
     vec scores[BLOCK][STRIP], decay[STRIP];
     for (long key = 0; key < count; key += HEIGHT) {
         if (strip->fetches_keys) fetch(job->keys, job, start + BLOCK + key);
         if (strip->fetches_values) fetch(job->values, job, start + BLOCK + key);
         vec dots[HEIGHT][STRIP] = {0};
-        accumulate(dots, k + key * stride, stride, 1, strip->q, size, used);
+        _Pragma("GCC unroll 2") for (long d = 0; d < size; d++)
+            UNROLL for (int h = 0; h < HEIGHT; h++) accumulate(dots[h], k[key + h], d, strip->q[d], used);
         UNROLL for (int h = 0; h < HEIGHT; h++)
             UNROLL for (int s = 0; s < used; s++) scores[key + h][s] = dots[h][s];
     }
@@ -160,7 +161,8 @@ INLINE void attend_strip(const Job *job, Strip *strip, const float *k, const flo
         vec mix[HEIGHT][STRIP];
         UNROLL for (int h = 0; h < HEIGHT; h++)
             UNROLL for (int s = 0; s < used; s++) mix[h][s] = strip->out[d + h][s] * decay[s];
-        accumulate(mix, v + d, 1, stride, scores, count, used);
+        _Pragma("GCC unroll 2") for (long key = 0; key < count; key++)
+            UNROLL for (int h = 0; h < HEIGHT; h++) accumulate(mix[h], v[key], d + h, scores[key], used);
         UNROLL for (int h = 0; h < HEIGHT; h++)
             UNROLL for (int s = 0; s < used; s++) strip->out[d + h][s] = mix[h][s];
     }
@@ -169,7 +171,8 @@ INLINE void attend_strip(const Job *job, Strip *strip, const float *k, const flo
 static void attend_many(const Job *job) {
     long width = job->width, stride = width * LANES, size = job->work->size;
     long vectors = ceil_div(job->queries, LANES), count = ceil_div(vectors, STRIP);
-    vec q[count][stride][STRIP], out[count][stride][STRIP], k[BLOCK][width], v[BLOCK][width];
+    vec q[count][stride][STRIP], out[count][stride][STRIP], spare[2][BLOCK * width];
+    const vec *k[BLOCK], *v[BLOCK];
     Strip strips[count];
     memset(q, 0, sizeof q), memset(out, 0, sizeof out);
     for (long i = 0; i < count; i++) {
@@ -178,18 +181,18 @@ static void attend_many(const Job *job) {
     }
     for (long j = 0; j < job->queries; j++) {
         long i = j / LANES / STRIP, s = j / LANES % STRIP, lane = j % LANES;
-        read_query(k[0], job, j);
-        for (long d = 0; d < size; d++) ((float *)&q[i][d][s])[lane] = ((float *)k)[d];
+        read_query(spare[0], job, j);
+        for (long d = 0; d < size; d++) ((float *)&q[i][d][s])[lane] = ((float *)spare[0])[d];
         strips[i].last[s][lane] = position_of(job, j);
     }
 
     for (long start = job->tile.start; start < job->tile.stop; start += BLOCK) {
-        read_block(k[0], job->keys, job, start);
-        read_block(v[0], job->values, job, start);
+        read_block(k, spare[0], job->keys, job, start);
+        read_block(v, spare[1], job->values, job, start);
         for (long i = 0; i < count; i++) switch (vectors - i * STRIP) {  // a copy each, so that sums are registers
-            case 1: attend_strip(job, strips + i, (float *)k, (float *)v, start, 1); break;
-            case 2: attend_strip(job, strips + i, (float *)k, (float *)v, start, 2); break;
-            default: attend_strip(job, strips + i, (float *)k, (float *)v, start, STRIP);
+            case 1: attend_strip(job, strips + i, k, v, start, 1); break;
+            case 2: attend_strip(job, strips + i, k, v, start, 2); break;
+            default: attend_strip(job, strips + i, k, v, start, STRIP);
         }
     }
     for (long j = 0; j < job->queries; j++) {
@@ -217,18 +220,29 @@ static void merge(void *out, const Work *w, long token, long head) {
     }
 }
 
+INLINE Job job_at(long index, const void *qkv, const void *keys, const void *values, const Work *work) {
+    Tile tile = work->tiles[index / work->kv_heads];
+    long group = work->heads / work->kv_heads, width = ceil_div(work->size, LANES);
+    const int32_t *slots = work->table + work->rows[tile.first] * work->context;
+    return (Job){work, qkv, keys, values, tile, index % work->kv_heads, group, tile.size * group, width, slots};
+}
+
 // out [T, H D] for the rotated queries in qkv, against one layer's cache.
 void attend(void *out, const void *qkv, const void *keys, const void *values, const Work *work, long threads) {
-    long group = work->heads / work->kv_heads, width = ceil_div(work->size, LANES);
+    long jobs = work->tile_count * work->kv_heads;
 #pragma omp parallel num_threads(threads)
     {
-#pragma omp for schedule(dynamic)
-        for (long index = 0; index < work->tile_count * work->kv_heads; index++) {
-            Tile tile = work->tiles[index / work->kv_heads];
-            const int32_t *slots = work->table + work->rows[tile.first] * work->context;
-            Job job = {work, qkv, keys, values, tile, index % work->kv_heads, group, tile.size * group, width, slots};
+#pragma omp for schedule(dynamic) nowait
+        for (long index = 0; index < jobs; index++) {
+            Job job = job_at(index, qkv, keys, values, work);
+            if (job.queries > LANES) attend_many(&job);
+        }
+        // These wait for memory, where a token's heads lie side by side, so a thread takes a run of them.
+        // They come last because they are small, and even out the threads.
+#pragma omp for schedule(guided)
+        for (long index = 0; index < jobs; index++) {
+            Job job = job_at(index, qkv, keys, values, work);
             if (job.queries <= LANES) attend_few(&job);
-            else attend_many(&job);
         }
 #pragma omp for nowait
         for (long token = 0; token < work->attending; token++)

@@ -1,7 +1,9 @@
 """Nobody has tested the kernels as this compiler built them for this processor, so each process tries them first."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
+from itertools import product
 
 import numpy as np
 import torch
@@ -35,6 +37,7 @@ _SHAPE = Architecture(
     ropes=(Rope(0.7 ** torch.arange(19, dtype=torch.float32)),),
     parameters=0,
 )
+_ALIGNED = replace(_SHAPE, head_dim=32, ropes=(Rope(_SHAPE.ropes[0].frequencies[:16]),))  # read in place, in float32
 _SIZES = Sizes(cache_tokens=128, context=64, max_batch=8, prefill_tokens=64)
 _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.06}
 
@@ -43,21 +46,21 @@ _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.06}
 def checked_kernels() -> Kernels:
     """Raises `Unavailable`."""
     kernels = Kernels(load_library())
-    for dtype in DTYPES:
-        for name, ours, expected in _trials(kernels, dtype):
+    for shape, dtype in product((_SHAPE, _ALIGNED), DTYPES):
+        for name, ours, expected in _trials(kernels, shape, dtype):
             if not torch.allclose(ours.float(), expected.float(), rtol=_TOLERANCES[dtype], atol=_TOLERANCES[dtype]):
                 raise Unavailable(f"the CPU kernel for {name} gave a wrong result in {dtype}")
     return kernels
 
 
-def _trials(kernels: Kernels, dtype: torch.dtype) -> Iterator[tuple[str, Tensor, Tensor]]:
+def _trials(kernels: Kernels, shape: Architecture, dtype: torch.dtype) -> Iterator[tuple[str, Tensor, Tensor]]:
     """Each kernel's result, and that of plain torch."""
     generator = torch.Generator().manual_seed(0)
 
     def random(*size: int) -> Tensor:
         return torch.randn(size, generator=generator, dtype=torch.float32).bfloat16().to(dtype)
 
-    shape, step = _SHAPE, _step()
+    step = _step()
     memory, other = (Memory(shape, _SIZES, torch.device("cpu"), dtype) for _ in range(2))
     tokens, rows, positions, slots = map(torch.from_numpy, (step.tokens, step.rows, step.positions, step.slots))
     for each in memory, other:

@@ -1,6 +1,7 @@
 """Cuts a step's attention into the tiles that attention.c takes, and lays them out as work.h declares."""
 
 import ctypes
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,8 +13,7 @@ from scaffolding.workers.engine.memory import Memory
 from scaffolding.workers.engine.step import Step
 
 _TILE_QUERIES = 96  # of one key head; a tile keeps them and their outputs on the stack
-_TILE_KEYS = 512  # in a decode, so that one long sequence has work for several threads
-
+_TILE_KEYS = 512  # up to twice this in a decode, so that one long sequence has work for several threads
 
 _POINTERS = "tiles", "table", "rows", "positions", "slots", "parts", "bounds", "cos", "sin", "partials", "log_sums"
 _NUMBERS = "tile_count", "tokens", "attending", "context", "heads", "kv_heads", "size", "bf16"
@@ -57,11 +57,11 @@ class Plan:
 
 
 def _decode_tiles(step: Step, window: int | None, tile_tokens: int) -> Iterator[tuple[int, int, int, int]]:
-    """The shared spans come first, so that the small tiles even out the threads at the end."""
     for first, size, start, stop in step.spans(window):
+        length = max(_TILE_KEYS, math.ceil((stop - start) / max(1, (stop - start) // _TILE_KEYS)))
         for token in range(first, first + size, tile_tokens):
-            for key in range(start, stop, _TILE_KEYS):
-                yield token, min(tile_tokens, first + size - token), key, min(key + _TILE_KEYS, stop)
+            for key in range(start, stop, length):
+                yield token, min(tile_tokens, first + size - token), key, min(key + length, stop)
 
 
 def _prefill_tiles(step: Step, tile_tokens: int) -> Iterator[tuple[int, int, int, int]]:
