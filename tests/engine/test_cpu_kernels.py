@@ -103,3 +103,11 @@ def test_a_seed_draws_the_same_token_as_in_plain_torch(sized, dtype):
     for floors in None, logits.topk(50).values.amin(1).float():
         draws = logits, floors, shaping, np.arange(rows) - 2**62, np.arange(rows, dtype=np.int32)
         assert sized.sample(*draws).tolist() == sample(*draws).tolist()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_kth_highest_logit(sized, dtype):
+    logits = (torch.randn(5, 1003) * 3 - 20).to(dtype)  # all below the zeros that pad a vector
+    logits[1], logits[2], logits[3, 7:] = logits[1].sort().values, logits[2].round(), -torch.inf
+    for k in 1, 2, 7, 8, 50, 1002:
+        assert torch.equal(sized.kth_highest(logits, k), logits.sort(descending=True).values[:, k - 1].float())

@@ -10,6 +10,7 @@ from scaffolding import Sampling
 from scaffolding.workers.engine.choice import NOT_FINITE, Options
 from scaffolding.workers.engine.cpu.check import checked_kernels
 from scaffolding.workers.engine.portable import sampling as portable
+from scaffolding.workers.engine.runner import Runner
 from scaffolding.workers.engine.sequence import Sequence
 from scaffolding.workers.engine.step import Batch
 
@@ -27,7 +28,8 @@ def draw(runner, monkeypatch):
     def draw(logits, samplings, seeds, positions):
         batch = Batch([Sequence([0], 2, each, seed, 0) for each, seed in zip(samplings, seeds, strict=True)], [])
         options, logits = Options(batch, logits.shape[1], upload), logits.to(device).contiguous()
-        floors, positions = options.floors(logits), np.array(positions, np.int32)
+        kth_highest = (checked_kernels() if runner == "compiled" else Runner).kth_highest
+        floors, positions = options.floors(logits, kth_highest), np.array(positions, np.int32)
         if runner == "portable":
             return portable.sample(logits, floors, options.shaping, batch.seeds, positions).cpu()
         if runner == "compiled":

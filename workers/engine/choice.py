@@ -82,12 +82,12 @@ class Options:
         seen = torch.where(seen > 0, seen / repetition, seen * repetition) - presence * (uses > 0) - frequency * uses
         return logits.scatter_(1, history, seen)
 
-    def floors(self, logits: Tensor) -> Tensor | None:
-        """[B]: the lowest logit that `top_k` keeps, found by selection. Ties with it are kept too."""
+    def floors(self, logits: Tensor, kth_highest: Callable[[Tensor, int], Tensor]) -> Tensor | None:
+        """[B]: the lowest logit that `top_k` keeps. Ties with it are kept too."""
         if not self._top_k:
             return None
         floors = torch.full(logits.shape[:1], -torch.inf, device=logits.device)
         for k, rows in self._top_k.items():
             which = slice(None) if rows is None else rows
-            floors[which] = logits[which].topk(k, sorted=False).values.amin(1).float()
+            floors[which] = kth_highest(logits[which], k)
         return floors

@@ -91,6 +91,11 @@ class Runner(ABC):
     def sample(self, logits: Tensor, floors: Tensor | None, options: Options, step: Step, positions: Tensor) -> Tensor:
         """[B] int32. The draw depends on the sequence's seed and position, and on nothing else in the batch."""
 
+    @staticmethod
+    def kth_highest(logits: Tensor, k: int) -> Tensor:
+        """[B] float32."""
+        return logits.topk(k, sorted=False).values.amin(1).float()
+
     @abstractmethod
     def logprobs(self, logits: Tensor, tokens: Tensor) -> Tensor: ...
 
@@ -150,7 +155,7 @@ class Runner(ABC):
             catch_up()  # only now, so that the device runs this step's forward pass while the host makes the masks
             allowed = options.guides[0].grammars.allowed(options.guides, pinned=self.asynchronous)
             self.forbid(penalized, options.guided, allowed)
-        tokens = self.sample(penalized, options.floors(penalized), options, step, positions)
+        tokens = self.sample(penalized, options.floors(penalized, self.kth_highest), options, step, positions)
         valid = self.memory.keep_sampled(options.rows, tokens)
         if not options.logprobs:
             return Chosen(tokens)

@@ -85,6 +85,7 @@ def _trials(kernels: Kernels, shape: Architecture, dtype: torch.dtype) -> Iterat
 
     shaping = torch.tensor([[0, 1, 0], [1, 1, 0], [0.7, 0.5, 0], [2, 1, 0.3]], dtype=torch.float32)
     draws = random(4, shape.vocab), torch.zeros(4, dtype=torch.float32), shaping, np.arange(4), step.positions[:4]
+    yield "top-k", kernels.kth_highest(draws[0], 20), draws[0].topk(20).values[:, -1]
     yield "sampling", kernels.sample(*draws) == sample(*draws), torch.tensor(True)
 
 

@@ -21,6 +21,7 @@ _SIGNATURES: dict[str, list[type]] = {
     "gated": [c_void_p, c_void_p, c_long, c_long, c_bool, c_bool],
     "rotate_and_cache": [*[c_void_p] * 6, c_float],
     "attend": [c_void_p] * 5,
+    "highest": [c_void_p, c_void_p, *[c_long] * 3, c_bool],
     "sample": [*[c_void_p] * 7, c_long, c_long, c_bool],
 }
 
@@ -62,6 +63,11 @@ class Kernels:
             return out
 
         return multiply
+
+    def kth_highest(self, logits: Tensor, k: int) -> Tensor:
+        heaps = torch.full((len(logits), k), -torch.inf, dtype=torch.float32)
+        self.library.highest(*map(address, (heaps, logits)), *logits.shape, k, is_bf16(logits), torch.get_num_threads())
+        return heaps[:, 0]
 
     def sample(
         self, logits: Tensor, floors: Tensor | None, shaping: Tensor, seeds: NDArray[np.int64], positions: Ints

@@ -12,6 +12,8 @@ from scaffolding.workers.engine.network import Network, Ops
 from scaffolding.workers.engine.portable.runner import PortableRunner
 from scaffolding.workers.engine.step import Step
 
+_LARGEST_HEAP = 1000  # for a larger `top_k`, torch's selection is faster than our heap
+
 
 class CompiledRunner(PortableRunner):
     def __init__(self, decoder: Network, adapters: Bank, sizes: Sizes) -> None:
@@ -24,6 +26,10 @@ class CompiledRunner(PortableRunner):
 
     def ops(self, step: Step, positions: Tensor, slots: Tensor) -> Ops:
         return CompiledOps(self._kernels, step, self.shape, self.memory, positions)
+
+    @staticmethod
+    def kth_highest(logits: Tensor, k: int) -> Tensor:
+        return (checked_kernels() if k <= _LARGEST_HEAP else PortableRunner).kth_highest(logits, k)
 
     def sample(self, logits: Tensor, floors: Tensor | None, options: Options, step: Step, positions: Tensor) -> Tensor:
         return self._kernels.sample(logits, floors, options.shaping, step.batch.seeds, step.positions)

@@ -77,6 +77,30 @@ static int32_t draw(const void *logits, float *weights, long vocab, float floor,
     }
 }
 
+static void replace_least(float *heap, long size, float x) {
+    long at = 0;
+    for (long child; (child = 2 * at + 1) < size; at = child) {
+        child += child + 1 < size && heap[child + 1] < heap[child];
+        if (heap[child] >= x) break;
+        heap[at] = heap[child];
+    }
+    heap[at] = x;
+}
+
+// `heaps` [B, k] begin as minus infinity, and end with the k highest of each row of logits [B, V], the least first.
+void highest(float *heaps, const void *logits, long rows, long vocab, long k, bool bf16, long threads) {
+#pragma omp parallel for num_threads(threads)
+    for (long row = 0; row < rows; row++) {
+        float *heap = heaps + row * k;
+        for (long i = 0; i < vocab; i += LANES) {
+            vec x = load(logits, row * vocab + i, vocab - i, bf16);
+            if (!sum_lanes(choose(x > heap[0], splat(1), splat(0)))) continue;  // as nearly all do
+            for (long lane = 0; lane < least(LANES, vocab - i); lane++)
+                if (x[lane] > heap[0]) replace_least(heap, k, x[lane]);
+        }
+    }
+}
+
 // tokens [B] from logits [B, V]. `floors` may be null, `shaping` is [B, 3], and `scratch` is [threads, V].
 void sample(int32_t *tokens, const void *logits, const float *floors, const float *shaping, const int64_t *seeds,
             const int32_t *positions, float *scratch, long rows, long vocab, bool bf16, long threads) {
