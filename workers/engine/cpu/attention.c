@@ -42,21 +42,23 @@ INLINE vec capped(vec scores, float cap) {
     return choose(scores < 0, -size, size);
 }
 
+INLINE bool in_place(const Job *job) { return !job->work->bf16 && job->work->size % LANES == 0; }
+
 // Points `rows` at the heads of the block at position `start`, as whole float32 vectors, with the last repeated up to
 // a multiple of HEIGHT. Where the cache holds them otherwise, they are converted into `spare` [BLOCK, width].
 static void read_block(const vec **rows, vec *restrict spare, const void *cache, const Job *job, long start) {
     long size = job->work->size, width = job->width, stride = job->work->kv_heads * size;
     long count = least(job->tile.stop - start, BLOCK);
-    bool bf16 = job->work->bf16, in_place = !bf16 && size % LANES == 0;
+    bool bf16 = job->work->bf16, converts = !in_place(job);
     for (long key = 0; key < count; key++, spare += width) {
         long at = job->slots[start + key] * stride + job->kv_head * size;
-        rows[key] = in_place ? (const vec *)((const float *)cache + at) : spare;
-        for (long i = 0; !in_place && i < width; i++) spare[i] = load(cache, at + i * LANES, size - i * LANES, bf16);
+        rows[key] = converts ? spare : (const vec *)((const float *)cache + at);
+        for (long i = 0; converts && i < width; i++) spare[i] = load(cache, at + i * LANES, size - i * LANES, bf16);
     }
     for (long key = count; key % HEIGHT; key++) rows[key] = rows[count - 1];
 }
 
-// Slots are scattered, so the processor cannot guess the next block. We ask for it amid the arithmetic, HEIGHT keys at
+// Slots are scattered, so the processor cannot guess the next rows. We ask for them amid the arithmetic, HEIGHT at
 // a time, since a larger burst would stall.
 INLINE void fetch(const void *cache, const Job *job, long start) {
     long bytes = job->work->size * (job->work->bf16 ? 2 : 4);
@@ -66,46 +68,57 @@ INLINE void fetch(const void *cache, const Job *job, long start) {
     }
 }
 
-// With few queries, as for a sequence's own tokens, the lanes run along the head.
+INLINE void fetch_both(const Job *job, long start) { fetch(job->keys, job, start), fetch(job->values, job, start); }
+
+// With few queries, as for a sequence's own tokens, the lanes run along the head. This waits for memory, so all the
+// queries use a row while it is at hand, from end to end: rows are far apart, and evict each other from the cache.
 static void attend_few(const Job *job) {
     long width = job->width, queries = job->queries, size = job->work->size;
-    vec q[queries][width], out[queries][width], spare[2][BLOCK * width], sums[queries];
+    vec q[queries][width], out[queries][width], spare[2][BLOCK * width], sums[queries], scores[queries][BLOCK / LANES];
     const vec *k[BLOCK], *v[BLOCK];
     float tops[queries];
-    memset(out, 0, sizeof out);
+    long lead = in_place(job) ? HEIGHT : BLOCK;  // a conversion reads its whole block at once
+    fetch_both(job, job->tile.start);
+    memset(out, 0, sizeof out), memset(scores, 0, sizeof scores);
     for (long j = 0; j < queries; j++) read_query(q[j], job, j), tops[j] = LOWEST, sums[j] = splat(0);
 
     for (long start = job->tile.start; start < job->tile.stop; start += BLOCK) {
+        long count = least(job->tile.stop - start, BLOCK);
         read_block(k, spare[0], job->keys, job, start);
         read_block(v, spare[1], job->values, job, start);
-        for (long j = 0; j < queries; j++) {
-            int32_t count = least(least(job->tile.stop, position_of(job, j) + 1) - start, BLOCK);
-            vec scores[BLOCK / LANES] = {0}, best = splat(tops[j]);
-            float *score = (float *)scores;
-            for (long key = 0; key < count; key += HEIGHT) {
-                if (j == 0) fetch(job->keys, job, start + BLOCK + key);
-                if (j == queries - 1) fetch(job->values, job, start + BLOCK + key);
+        for (long key = 0; key < count; key += HEIGHT) {
+            fetch_both(job, start + key + lead);
+            for (long j = 0; j < queries; j++) {
                 vec dots[HEIGHT] = {0};
                 for (long i = 0; i < width; i++)
                     UNROLL for (int h = 0; h < HEIGHT; h++) dots[h] += q[j][i] * k[key + h][i];
-                UNROLL for (int h = 0; h < HEIGHT; h++) score[key + h] = sum_lanes(dots[h]);
+                UNROLL for (int h = 0; h < HEIGHT; h++) ((float *)scores[j])[key + h] = sum_lanes(dots[h]);
             }
-            UNROLL for (int i = 0; i < BLOCK / LANES; i++) {
-                if (job->work->cap) scores[i] = capped(scores[i], job->work->cap);
-                scores[i] = choose(lane_numbers() + i * LANES < count, scores[i], splat(-INFINITY));
-                best = larger(best, scores[i]);
+        }
+        for (long j = 0; j < queries; j++) {
+            int32_t seen = least(position_of(job, j) + 1 - start, count);
+            vec *score = scores[j], best = splat(tops[j]);
+            for (int32_t i = 0; i * LANES < count; i++) {
+                if (job->work->cap) score[i] = capped(score[i], job->work->cap);
+                score[i] = choose(lane_numbers() + i * LANES < seen, score[i], splat(-INFINITY));
+                best = larger(best, score[i]);
             }
             float top = largest_lane(best);
             vec decay = exp_negative(splat(tops[j] - top));
             tops[j] = top, sums[j] *= decay;
-            UNROLL for (int i = 0; i < BLOCK / LANES; i++) sums[j] += scores[i] = exp_negative(scores[i] - top);
-            for (long i = 0; i < width; i++) {
-                vec mix[HEIGHT] = {out[j][i] * decay};
-                for (long key = 0; key < count; key += HEIGHT)
-                    UNROLL for (int h = 0; h < HEIGHT; h++) mix[h] += score[key + h] * v[key + h][i];
-                out[j][i] = (mix[0] + mix[1]) + (mix[2] + mix[3]);
-            }
+            for (long i = 0; i * LANES < count; i++) sums[j] += score[i] = exp_negative(score[i] - top);
+            for (long i = 0; i < width; i++) out[j][i] *= decay;
         }
+        for (long key = 0; key < count; key += HEIGHT)
+            for (long j = 0; j < queries; j++) {
+                vec shares[HEIGHT];
+                UNROLL for (int h = 0; h < HEIGHT; h++) shares[h] = splat(((float *)scores[j])[key + h]);
+                for (long i = 0; i < width; i++) {
+                    vec mix = out[j][i];
+                    UNROLL for (int h = 0; h < HEIGHT; h++) mix += shares[h] * v[key + h][i];
+                    out[j][i] = mix;
+                }
+            }
     }
     for (long j = 0; j < queries; j++) {
         long part = part_of(job, j);
@@ -143,13 +156,14 @@ INLINE void attend_strip(const Job *job, Strip *strip, const vec **k, const vec 
     }
     for (long key = 0; job->work->cap && key < count; key++)
         UNROLL for (int s = 0; s < used; s++) scores[key][s] = capped(scores[key][s], job->work->cap);
+    bool diagonal = start + count - 1 > position_of(job, 0);  // else every query sees the whole block
+    for (int32_t key = 0; diagonal && key < count; key++)
+        UNROLL for (int s = 0; s < used; s++)
+            scores[key][s] = choose(start + key > strip->last[s], splat(-INFINITY), scores[key][s]);
     vec top[STRIP], sum[STRIP];
     UNROLL for (int s = 0; s < used; s++) top[s] = strip->top[s];
-    for (int32_t key = 0; key < count; key++)
-        UNROLL for (int s = 0; s < used; s++) {
-            scores[key][s] = choose(start + key > strip->last[s], splat(-INFINITY), scores[key][s]);
-            top[s] = larger(top[s], scores[key][s]);
-        }
+    for (long key = 0; key < count; key++)
+        UNROLL for (int s = 0; s < used; s++) top[s] = larger(top[s], scores[key][s]);
     UNROLL for (int s = 0; s < used; s++) {
         decay[s] = exp_negative(strip->top[s] - top[s]);
         sum[s] = strip->sum[s] * decay[s];
