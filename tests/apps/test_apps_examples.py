@@ -16,7 +16,9 @@ from scaffolding.testing import ScriptedWorker
 from support import ROOT, SMOL, need_module
 
 EXAMPLES = sorted(path.stem for path in (ROOT / "examples").glob("*.py"))
-EASY = "What is 2 + 2?"
+# Rounding differs by processor, and with it the samples, so no seed can be relied on. Asked this, the model mostly
+# ends within a few tokens, and with a number; asked for a sum, it mostly rambles, is cut off, and so abstains.
+EASY = "Rewrite this sentence: I have 4 apples."
 
 
 @pytest.fixture
