@@ -130,6 +130,30 @@ def test_eviction_takes_the_tail_of_what_was_used_longest_ago():
     assert [cached_length(cache, tokens) for tokens in (old, touched, new)] == [1, 4, 4]
 
 
+def test_eviction_keeps_at_least_seven_eighths_of_what_it_could():
+    cache, texts = PrefixCache(1600), [[index] * 16 for index in range(300)]
+    for done, tokens in enumerate(texts, 1):
+        cache_text(cache, tokens)
+        kept = sum(len(node.tokens) for node in cache.root.children.values())
+        assert kept >= min(16 * done, 1600 * 7 // 8)
+
+
+def test_prompts_still_get_their_slots_in_a_row_when_the_cache_has_turned_over_many_times():
+    rng, batcher, in_a_row = random.Random(0), Batcher(Sizes(40_000, 512, 32, 128)), []
+    while batcher.counters.prefilled_tokens + batcher.counters.decoded_tokens < 8 * 40_000:
+        if len(batcher.waiting) < 8:
+            prompt = [rng.randrange(10**9) for _ in range(rng.randint(150, 300))]  # more than one chunk
+            for _ in range(8):
+                batcher.add(Sequence(packed(prompt), len(prompt) + rng.randint(8, 64), Sampling(), 0, len(prompt)))
+        for sequence in batcher.schedule().batch.sequences:
+            sequence.tokens.append(rng.randrange(10**9))
+            if len(sequence.tokens) == sequence.limit:
+                in_a_row.append((np.diff(sequence.node.path_slots()) == 1).all())
+                batcher.remove(sequence)
+    batcher.audit()
+    assert np.mean(in_a_row[-500:]) > 0.9
+
+
 def test_the_audit_sees_a_leak():
     cache = PrefixCache(8)
     cache_text(cache, [1, 2, 3])

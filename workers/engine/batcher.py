@@ -131,7 +131,7 @@ class Batcher:
                 self.cache.release(node)
                 return None
             if count := min(missing, tokens_left):
-                tokens, slots = sequence.tokens[node.end : node.end + count], self.cache.allocate(count)
+                tokens, slots = sequence.tokens[node.end : node.end + count], self.cache.allocate(count, in_a_row=True)
                 node = self.cache.extend(node, tokens[:], slots, sequence.namespace)
                 prefills.append(_Prefill(sequence, row, node, tokens, slots))
                 tokens_left -= count

@@ -14,11 +14,16 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from scaffolding.workers.engine.free import FreeSlots
+
 Ints = NDArray[np.int32]
 # Not a list, whose every token is an object that copying, comparing and the garbage collector must each fetch.
 Tokens: TypeAlias = "array[int]"
 
 SCRATCH_SLOT = 0  # never handed out: padding reads and writes it
+# Free slots are kept between one and two times this share of the idle ones. If each were reused as soon as it is
+# evicted, none would ever be free beside its neighbours, and every prompt would end up scattered.
+_RESERVE = 1 / 16
 
 
 def packed(tokens: Iterable[int] = ()) -> Tokens:
@@ -56,28 +61,31 @@ class PrefixCache:
     """Every slot is free, in the tree, or owned by whoever allocated it.
 
     `match` and `extend` return a held node. Its whole path stays in memory until it is given to `release`. Paths that
-    nobody holds stay too, until `allocate` needs their slots.
+    nobody holds stay too, until `allocate` runs short of free slots.
     """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.root = Node(None, packed(), np.empty(0, np.int32), 0, None)
-        self._free = np.arange(capacity, SCRATCH_SLOT, -1, dtype=np.int32)  # a stack, with low slots on top
-        self._free_count = capacity
+        self._free = FreeSlots(np.arange(SCRATCH_SLOT + 1, capacity + 1, dtype=np.int32))
         # Least recently used first. A release goes from leaf to root, so the first of these is always a leaf.
         self._idle: OrderedDict[Node, None] = OrderedDict()
         self._idle_count = 0
 
     @property
     def available(self) -> int:
-        return self._free_count + self._idle_count
+        return len(self._free) + self._idle_count
 
-    def allocate(self, count: int) -> Ints:
+    def allocate(self, count: int, in_a_row: bool = False) -> Ints:
+        """`in_a_row` is a wish, which holds as far as the free slots allow."""
         assert count <= self.available
-        while self._free_count < count:
-            self._evict(count - self._free_count)
-        self._free_count -= count
-        return self._free[self._free_count : self._free_count + count][::-1].copy()
+        reserve = int(self._idle_count * _RESERVE)
+        if len(self._free.arranged) < count + reserve:
+            wanted = min(count + 2 * reserve, self.available)
+            while len(self._free) < wanted:
+                self._evict(wanted - len(self._free))
+            self._free.arrange()
+        return self._free.take(count, in_a_row)
 
     def match(self, tokens: Tokens, stop: int, namespace: Hashable = None) -> Node:
         """Hold the longest cached prefix of `tokens[:stop]`."""
@@ -115,7 +123,7 @@ class PrefixCache:
         stop = node.end + len(slots)
         known = self._descend(node, tokens, stop, namespace)
         repeated = known.end - node.end  # a sibling that drew the same tokens got here first
-        self._give_back(slots[:repeated])
+        self._free.give_back(slots[:repeated])
         if known.end < stop:
             known = self.extend(known, tokens[known.end : stop], slots[repeated:], namespace)
         self.release(known)
@@ -125,7 +133,7 @@ class PrefixCache:
         nodes = list(self.root.children.values())
         for node in nodes:
             nodes.extend(node.children.values())
-        slots = np.concatenate([self._free[: self._free_count], owned, *(node.slots for node in nodes)])
+        slots = np.concatenate([self._free.all(), owned, *(node.slots for node in nodes)])
         assert np.array_equal(np.sort(slots), np.arange(1, self.capacity + 1)), "a slot is lost or doubled"
         holders = dict.fromkeys(nodes, 0)
         for node in (ancestor for hold in held for ancestor in hold.lineage()):
@@ -152,17 +160,13 @@ class PrefixCache:
         leaf = next(iter(self._idle))
         assert leaf.parent is not None and not leaf.children
         count = min(wanted, len(leaf.tokens))
-        self._give_back(leaf.slots[-count:])
+        self._free.give_back(leaf.slots[-count:])
         self._idle_count -= count
         if count == len(leaf.tokens):
             del self._idle[leaf], leaf.parent.children[leaf.key]
         else:
             del leaf.tokens[-count:]
             leaf.slots, leaf.end = leaf.slots[:-count], leaf.end - count
-
-    def _give_back(self, slots: Ints) -> None:
-        self._free[self._free_count : self._free_count + len(slots)] = slots[::-1]
-        self._free_count += len(slots)
 
 
 def _common_length(ours: Tokens, theirs: Tokens) -> int:
