@@ -12,28 +12,70 @@ from support import need_module
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton", "ignore::RuntimeWarning:numpy")
 
-LENGTH, SIZE = 1000, 16
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+HEADS, KV_HEADS, CACHE = 6, 2, 4000
+PRECISIONS = [(torch.float32, 16, 1e-4)]
+if DEVICE.type == "cuda":  # the interpreter has no bfloat16 arithmetic
+    PRECISIONS += [(torch.bfloat16, size, 0.01) for size in (64, 128, 256)]
+LAYOUTS = {
+    "in a row": lambda length: torch.arange(length) + 7,
+    "scattered": lambda length: torch.randperm(CACHE)[:length] + 1,
+    "with a late gap": lambda length: torch.arange(length) + 7 + (torch.arange(length) >= length - 9),
+    "with two swapped": lambda length: torch.tensor([7, 9, 8, *range(10, length + 7)]),
+}
 
 
-@pytest.mark.parametrize("outlier", [0, 50, 500], ids=["plain", "far above the reference", "overflowing"])
-def test_a_long_range_whose_first_key_stands_out(outlier):
+@pytest.fixture(params=PRECISIONS, ids=lambda precision: f"{precision[0]}-{precision[1]}")
+def check(request):
+    """Attend with the last `tokens` of a sequence that lies in `slots`. All other slots hold NaN."""
     need_module("triton")
     from scaffolding.workers.engine.gpu.attention import Attention, Work
     from scaffolding.workers.engine.gpu.tiles import WHOLE
 
+    dtype, size, tolerance = request.param
     torch.manual_seed(0)
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    shape = Architecture(SIZE, SIZE, 1, 1, SIZE, 2, LENGTH, (Pattern(0.25),), (Rope(torch.zeros(SIZE // 2)),), 0)
-    memory = Memory(shape, Sizes(LENGTH, LENGTH, 4, 4), device, torch.float32)
-    slots = memory.table[0] = torch.randperm(LENGTH, device=device) + 1
-    qkv, k, v = torch.randn(4, 3 * SIZE, device=device), memory.keys[0, :, 0], memory.values[0, :, 0]
-    k.normal_(), v.normal_()
-    k[slots[0]] = qkv[1, :SIZE] * outlier / (0.25 * qkv[1, :SIZE].square().sum())  # its score with the second query
 
-    positions = np.arange(LENGTH - 4, LENGTH)
-    columns = [positions, [0] * 4, [0] * 4, [0] * 4, [-1] * 4, [0] * 4, [1], [0, 4, 0, LENGTH, WHOLE]]
-    work = Work(*(torch.tensor(column, dtype=torch.int32, device=device) for column in columns))
-    for query, out, position in zip(qkv[:, :SIZE], Attention(shape, memory, 4)(qkv, 0, work), positions, strict=True):
-        seen = slots[: position + 1]
-        expected = (0.25 * k[seen].double() @ query.double()).softmax(0) @ v[seen].double()
-        torch.testing.assert_close(out, expected.float(), atol=1e-4, rtol=0)
+    def check(slots, tokens=12, outlier=0, shared=False):
+        length, scale, slots = len(slots), size**-0.5, slots.to(DEVICE)
+        shape = Architecture(
+            size, size, HEADS, KV_HEADS, size, 2, length, (Pattern(scale),), (Rope(torch.zeros(size // 2)),), 0
+        )
+        memory = Memory(shape, Sizes(CACHE, length, tokens, tokens), DEVICE, dtype)
+        memory.table[0] = slots
+        qkv = torch.randn(tokens, HEADS + 2 * KV_HEADS, size).to(DEVICE, dtype)
+        k, v = torch.randn(2, length, KV_HEADS, size).to(DEVICE, dtype)
+        if outlier:  # as the score of one query with a key in the middle
+            k[length // 2, 0] = qkv[1, 0] * (outlier / (scale * qkv[1, 0].float().square().sum()))
+        for cache, content in (memory.keys, k), (memory.values, v):
+            cache.fill_(torch.nan)[0, slots] = content
+
+        positions, queries = np.arange(length - tokens, length), tokens * HEADS // KV_HEADS
+        if shared:  # two pieces, and then each token's own few
+            edges = 0, length // 2 + 3, length - tokens - 5
+            tiles, own_start, parts = [[0, queries, *edges[part : part + 2], part] for part in (0, 1)], edges[2], 2
+        else:
+            tiles, own_start, parts = [[0, queries, 0, length, WHOLE]], -1, 0
+        columns = [positions, *([each] * tokens for each in (0, 0, 0, own_start, parts)), [len(tiles)], tiles]
+        work = Work(*(torch.tensor(column, dtype=torch.int32, device=DEVICE) for column in columns))
+        out = Attention(shape, memory, tokens)(qkv.flatten(1), 0, work).view(tokens, HEADS, size)
+
+        k, v = (each.double().repeat_interleave(HEADS // KV_HEADS, 1) for each in (k, v))
+        for query, ours, position in zip(qkv[:, :HEADS].double(), out, positions, strict=True):
+            weights = (scale * torch.einsum("hd,nhd->hn", query, k[: position + 1])).softmax(1)
+            expected = torch.einsum("hn,nhd->hd", weights, v[: position + 1])
+            assert ((ours - expected).norm(dim=1) <= tolerance * expected.norm(dim=1)).all()
+
+    return check
+
+
+@pytest.mark.parametrize("shared", [False, True], ids=["prefill", "shared"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("length", [256, 581, 2100])
+def test_a_long_range_reads_its_own_slots_and_no_others(length, layout, shared, check):
+    check(LAYOUTS[layout](length), shared=shared)
+
+
+@pytest.mark.parametrize("layout", ["in a row", "scattered"])
+@pytest.mark.parametrize("outlier", [50, 500], ids=["far above the reference", "overflowing"])
+def test_a_long_range_where_one_key_stands_out(outlier, layout, check):
+    check(LAYOUTS[layout](1000), outlier=outlier)

@@ -16,16 +16,19 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from scaffolding.workers.engine.architecture import Architecture
 from scaffolding.workers.engine.gpu import tiles as layout
-from scaffolding.workers.engine.gpu.launch import follow, overlapped
-from scaffolding.workers.engine.gpu.softmax import LOWEST, scan, skim
+from scaffolding.workers.engine.gpu.launch import copies_in_bulk, follow, overlapped
+from scaffolding.workers.engine.gpu.softmax import LOWEST, OVERFLOWING, averaged, scan, skim
 from scaffolding.workers.engine.memory import Memory
 
 _FIELDS = tl.constexpr(layout.FIELDS)
 _WHOLE = tl.constexpr(layout.WHOLE)
 _MAX_PARTS = tl.constexpr(layout.MAX_PARTS + 1)  # with that of a sequence's own tokens
+_WORTH_CHECKING = tl.constexpr(256)  # positions; on fewer, bulk copies save less than looking at the slots costs
+_CHECKED_AT_ONCE = tl.constexpr(2048)
 
 
 @dataclass(frozen=True)
@@ -54,13 +57,13 @@ class Attention:
 
         gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
         # The fastest of a sweep on an H200. Keys and values are staged through shared memory, of which other GPUs have
-        # less. A tile needs five stages for three buffers, since the slots are loaded a stage or two ahead of the keys.
+        # less.
         keys = max(16, min(64, 16384 // (shape.head_dim * dtype.itemsize)))
-        shared_memory = gpu.shared_memory_per_multiprocessor if gpu else 0
-        stages = 5 if shared_memory > 200_000 else 3 if shared_memory > 160_000 else 2
+        stages = 3 if gpu and gpu.shared_memory_per_multiprocessor > 200_000 else 2
         heads = triton.next_power_of_2(shape.group)
-        self._tile_launch = {"M": 64, "N": keys, "num_warps": 4, "num_stages": stages, **overlapped(device)}
-        own = {"M": max(16, heads), "R": heads, "num_stages": min(3, stages), **overlapped(device)}
+        self._tile_launch = {"M": 64, "N": keys, "num_warps": 4, "num_stages": stages, "STAGES": stages}
+        self._tile_launch |= overlapped(device)
+        own = {"M": max(16, heads), "R": heads, "num_stages": 2, **overlapped(device)}
         # Few sequences each want many threads. Many want small programs, so that all are resident at once.
         self._few_launch = {**own, "N": keys, "num_warps": 4, "PAIRED": False}
         self._many_launch = {
@@ -73,6 +76,12 @@ class Attention:
         wave = 2 * (gpu.multi_processor_count if gpu else 4) // shape.kv_heads
         self.tiling = layout.Tiling(shape.group, self._tile_launch["M"], max(1, wave))
 
+        def blocks(cache: Tensor) -> TensorDescriptor | None:
+            bulk = copies_in_bulk(device)
+            return TensorDescriptor.from_tensor(cache.flatten(1), [keys, shape.head_dim]) if bulk else None
+
+        self._blocks = [(blocks(k), blocks(v)) for k, v in zip(memory.keys, memory.values, strict=True)]
+
     def __call__(self, qkv: Tensor, layer: int, work: Work) -> Tensor:
         shape, memory, tokens = self._shape, self._memory, len(qkv)
         out = qkv.new_empty(tokens, shape.heads * shape.head_dim)
@@ -84,8 +93,9 @@ class Attention:
         programs = max(self.tiling.wave, 2 * triton.cdiv(tokens * shape.group, self.tiling.queries))
         skims = not (window or cap) and qkv.dtype != torch.float16
         _attend_tiles[(programs * shape.kv_heads,)](
-            *tensors, work.tiles, work.tile_count, *results, *constants, SKIMS=skims, **self._tile_launch
-        )
+            *tensors, *self._blocks[layer], work.tiles, work.tile_count, *results, *constants,
+            SKIMS=skims, **self._tile_launch,
+        )  # fmt: skip
         sequences = min(tokens, self._max_batch)
         launch = self._many_launch if sequences > 2 * self.tiling.wave else self._few_launch
         _attend_own[(sequences * shape.kv_heads, 1 + launch["PAIRED"])](
@@ -97,10 +107,11 @@ class Attention:
 @triton.jit
 def _attend_tiles(
     qkv: tl.tensor, keys: tl.tensor, values: tl.tensor, table: tl.tensor, rows: tl.tensor, positions: tl.tensor,
-    tiles: tl.tensor, tile_count: tl.tensor, out: tl.tensor, partials: tl.tensor, sums: tl.tensor,
+    key_blocks: tl.tensor, value_blocks: tl.tensor, tiles: tl.tensor, tile_count: tl.tensor,
+    out: tl.tensor, partials: tl.tensor, sums: tl.tensor,
     SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr, CONTEXT: tl.constexpr,
     H: tl.constexpr, KV: tl.constexpr, D: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
-    SKIMS: tl.constexpr, EARLY: tl.constexpr,
+    STAGES: tl.constexpr, SKIMS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     G: tl.constexpr = H // KV
     m, d = tl.arange(0, M), tl.arange(0, D)[None, :]
@@ -111,13 +122,18 @@ def _attend_tiles(
         token, head, live = (first + m) // G, tl.program_id(0) % KV * G + (first + m) % G, m < size
         own = tl.load(positions + token, live, other=CONTEXT)
         slots = table + tl.load(rows + first // G).to(tl.int64) * CONTEXT
+        bulk = SKIMS and key_blocks is not None and _is_long_run(slots, start, stop)
         follow(EARLY)  # only now, since all that was read so far was written before the first layer
         q = tl.load(qkv + (token * (H + 2 * KV) + head)[:, None] * D + d, live[:, None], other=0.0)
-        if SKIMS:
-            top, total, acc = skim(q, keys, values, slots, start, stop, own, SCALE, KV, D, M, N)
-        else:
+        if SKIMS and key_blocks is not None and bulk:
+            top, total, acc = skim(
+                q, key_blocks, value_blocks, slots, start, stop, own, SCALE, KV, D, M, N, STAGES, True
+            )
+        elif SKIMS:
+            top, total, acc = skim(q, keys, values, slots, start, stop, own, SCALE, KV, D, M, N, STAGES, False)
+        if not SKIMS or tl.max(total) > OVERFLOWING:
             top, total, acc = scan(q, keys, values, slots, start, stop, own, SCALE, CAP, WINDOW, KV, D, M, N)
-        result = (acc / total[:, None]).to(q.dtype)
+        result = averaged(acc, total).to(q.dtype)
         if part == _WHOLE:
             tl.store(out + (token * H + head)[:, None] * D + d, result, live[:, None])
         else:
@@ -125,6 +141,19 @@ def _attend_tiles(
             tl.store(partials + at[:, None] * D + d, result, live[:, None])
             tl.store(sums + at, top + tl.log2(total), live)
     follow(EARLY)  # for a program that had no tile
+
+
+@triton.jit
+def _is_long_run(slots: tl.tensor, start: int, stop: int) -> tl.tensor:
+    """Whether the slots of a range lie in a row, as a prompt's mostly do. The GPU's copy engine can then fetch them."""
+    run = stop - start >= _WORTH_CHECKING
+    if run:
+        shift, strays = tl.load(slots + start) - start, tl.zeros([_CHECKED_AT_ONCE], tl.int32)
+        for at in range(start, stop, _CHECKED_AT_ONCE):
+            position = tl.minimum(at + tl.arange(0, _CHECKED_AT_ONCE), stop - 1)
+            strays |= (tl.load(slots + position) - position != shift).to(tl.int32)
+        run = tl.max(strays) == 0
+    return run
 
 
 @triton.jit
@@ -153,7 +182,7 @@ def _attend_own(
         top, total, acc = scan(q, keys, values, slots, start, position + 1, own, SCALE, CAP, WINDOW, KV, D, M, N)
         if relayed:
             at = (token * _MAX_PARTS + part_count) * H + head
-            tl.store(partials + at[:, None] * D + d, acc / total[:, None], live[:, None])
+            tl.store(partials + at[:, None] * D + d, averaged(acc, total), live[:, None])
             tl.store(sums + at, top + tl.log2(total), live)
         else:
             follow(EARLY)
@@ -184,4 +213,4 @@ def _merge(
         weight, fade = tl.exp2(log_sum - new_top), tl.exp2(top - new_top)
         acc = acc * fade[:, None] + partial * weight[:, None]
         top, total = new_top, total * fade + weight
-    tl.store(out + (token * H + head)[:, None] * D + d, acc / total[:, None], live[:, None])
+    tl.store(out + (token * H + head)[:, None] * D + d, averaged(acc, total), live[:, None])

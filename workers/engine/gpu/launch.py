@@ -1,7 +1,4 @@
-"""Lets a kernel start while the one before it is still ending, which saves a microsecond or two each time.
-
-A step has some 300 kernels, and at a small batch most of them take little longer than that.
-"""
+"""What kernels can use on a Hopper GPU or a newer one."""
 
 from functools import cache
 
@@ -12,11 +9,21 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 @cache
+def _since_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+
+
+def copies_in_bulk(device: torch.device) -> bool:
+    """Whether a copy engine serves tensor descriptors, and leaves the threads to compute. The interpreter has them."""
+    return device.type != "cuda" or _since_hopper(device)
+
+
 def overlapped(device: torch.device) -> dict[str, bool]:
-    """Launch options for a kernel that calls `follow(EARLY)`. It takes a Hopper GPU or a newer one."""
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0):
-        return {"EARLY": True, "launch_pdl": True}
-    return {"EARLY": False}
+    """Launch options for a kernel that calls `follow(EARLY)`, to start while the one before it is still ending.
+
+    That saves a microsecond or two. A step has some 300 kernels, and at a small batch most take little longer.
+    """
+    return {"EARLY": True, "launch_pdl": True} if _since_hopper(device) else {"EARLY": False}
 
 
 @triton.jit

@@ -7,9 +7,8 @@ import triton
 import triton.language as tl
 
 LOWEST = tl.constexpr(-1e30)  # a row's reference until it has seen a key: finite, so that it can be subtracted
+OVERFLOWING = tl.constexpr(1e30)  # a sum of weights, beyond which their products with values might not fit float32
 _HIDDEN = tl.constexpr(float("-inf"))
-_OVERFLOWING = tl.constexpr(1e30)  # a sum of weights, beyond which their products with values might not fit float32
-_WORTH_SKIMMING = tl.constexpr(768)  # positions; a second loop costs the wait for its first keys
 
 
 @triton.jit
@@ -25,9 +24,10 @@ def scan(
     top = tl.full([M], LOWEST, tl.float32)
     total = tl.zeros([M], tl.float32)
     acc = tl.zeros([M, D], tl.float32)
+    ahead = _slots(slots, start, stop, N)
     for at in range(start, stop, N):
-        position = tl.minimum(at + tl.arange(0, N), stop - 1)  # past the end, read the last again and hide it below
-        k, v = _read(keys, values, slots + position, KV, D)
+        k, v = _gather(keys, values, ahead, KV, D)
+        ahead = _slots(slots, at + N, stop, N)  # so that the next keys do not wait for two loads in a row
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if CAP > 0:  # CAP tanh(scaled / CAP), before the scale
             scores = (2 * tl.sigmoid(scores * (2 * SCALE / CAP)) - 1) * (CAP / SCALE)
@@ -47,30 +47,56 @@ def scan(
 def skim(
     q: tl.tensor, keys: tl.tensor, values: tl.tensor, slots: tl.tensor, start: int, stop: int, own: tl.tensor,
     SCALE: tl.constexpr, KV: tl.constexpr, D: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+    STAGES: tl.constexpr, BULK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """`scan`, with a third fewer instructions on a long range. Not for float16, whose weights would overflow.
+    """`scan` with half the instructions, where every row sees `start`. Not for float16, whose weights would overflow.
 
-    It scans only the end of the range, which needs the mask. The highest score there stays the reference for the rest,
-    so nothing is rescaled. That is as exact, unless a score is so much higher that it overflows: then it starts again.
+    The highest score among the first N keys stays the reference, so nothing is rescaled. That is as exact, unless a
+    later score is so much higher that a sum is `OVERFLOWING`: then the result is void.
+
+    In BULK, `keys` and `values` are tensor descriptors, and the range must have N or more slots, all in a row.
     """
-    plain = (tl.minimum(tl.min(own), stop - 1) - start) // N * N
-    edge = start + tl.where(plain >= _WORTH_SKIMMING, plain, 0)
-    top, total, acc = scan(q, keys, values, slots, edge, stop, own, SCALE, 0, 0, KV, D, M, N)
-    if edge > start:
-        for at in range(start, edge, N):
-            k, v = _read(keys, values, slots + at + tl.arange(0, N), KV, D)
-            weights = tl.exp2(tl.dot(q, tl.trans(k), input_precision="ieee") * SCALE - top[:, None])
-            acc = tl.dot(weights.to(v.dtype), v, acc, input_precision="ieee")
-            total += tl.sum(weights, 1)
-        if tl.max(total) > _OVERFLOWING:
-            top, total, acc = scan(q, keys, values, slots, start, stop, own, SCALE, 0, 0, KV, D, M, N)
+    last = tl.minimum(own, stop - 1)
+    plain = tl.min(last) + 1 - N  # a block that starts here or earlier needs no mask
+    shift = tl.load(slots + start) - start if BULK else 0  # from a position to its slot
+    top = tl.full([M], LOWEST, tl.float32)
+    total = tl.zeros([M], tl.float32)
+    acc = tl.zeros([M, D], tl.float32)
+    # A gather needs two stages for each buffer after the first, since its slots are loaded ahead of its keys.
+    for at in tl.range(start, stop, N, num_stages=STAGES if BULK else 2 * STAGES - 1):
+        if BULK:
+            first = tl.minimum(at, stop - N)  # the last block steps back, as the slots after the range may hold NaN
+            corner = [first + shift, tl.program_id(0) % KV * D]
+            k, v = keys.load(corner), values.load(corner)
+        else:
+            first = at
+            k, v = _gather(keys, values, _slots(slots, at, stop, N), KV, D)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if (at == start) | (at > plain):
+            n = tl.arange(0, N)[None, :]
+            scores = tl.where((n >= at - first) & (n <= (last - first)[:, None]), scores, _HIDDEN)
+            top = tl.where(at == start, tl.max(scores, 1) * SCALE, top)
+        weights = tl.exp2(scores * SCALE - top[:, None])
+        acc = tl.dot(weights.to(v.dtype), v, acc, input_precision="ieee")
+        total += tl.sum(weights, 1)
     return top, total, acc
 
 
 @triton.jit
-def _read(
+def averaged(acc: tl.tensor, total: tl.tensor) -> tl.tensor:
+    return acc * (1 / total)[:, None]  # a division is several instructions
+
+
+@triton.jit
+def _slots(slots: tl.tensor, at: int, stop: int, N: tl.constexpr) -> tl.tensor:
+    """Past the end of the range they repeat its last, for the caller to hide."""
+    return tl.load(slots + tl.minimum(at + tl.arange(0, N), stop - 1))
+
+
+@triton.jit
+def _gather(
     keys: tl.tensor, values: tl.tensor, slots: tl.tensor, KV: tl.constexpr, D: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Those of the program's key head."""
-    where = tl.load(slots).to(tl.int64)[:, None] * (KV * D) + (tl.program_id(0) % KV * D + tl.arange(0, D))[None, :]
+    where = slots.to(tl.int64)[:, None] * (KV * D) + (tl.program_id(0) % KV * D + tl.arange(0, D))[None, :]
     return tl.load(keys + where), tl.load(values + where)
