@@ -33,8 +33,8 @@ class Ops(Protocol):
     def attend(self, layer: int, qkv: Tensor, q_gain: Tensor | None = None, k_gain: Tensor | None = None) -> Tensor:
         """Rotate [T, (H + 2 KV) D] in place, write its keys and values to the cache, and attend. Returns [T, H D]."""
 
-    def gated(self, gate_up: Tensor) -> Tensor:
-        """The activation of the first half of each row, times its second half."""
+    def gated(self, gate_up: Linear, x: Tensor) -> Tensor:
+        """The activation of the first half of each row of `gate_up(x)`, times its second half."""
 
     def mix(self, experts: Experts, x: Tensor) -> Tensor:
         """The weighted sum of each token's experts, from [T, E] to [T, E]."""

@@ -11,13 +11,13 @@ class Product:
     """A `Linear`."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self._weight, self._bias = weight, bias
+        self.weight, self.bias = weight, bias
         outputs, inputs = weight.shape
         narrows = bias is None and inputs >= 2 * outputs and inputs % 32 == 0
         self._halves = weight.view(outputs, 2, -1).permute(1, 2, 0) if narrows else None
 
     def __call__(self, x: Tensor) -> Tensor:
-        return F.linear(x, self._weight, self._bias)
+        return F.linear(x, self.weight, self.bias)
 
     def unsummed(self, x: Tensor) -> Tensor:
         """[1 or 2, T, outputs], to be added up by the next kernel.

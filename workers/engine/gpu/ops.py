@@ -3,9 +3,11 @@
 from torch import Tensor
 
 from scaffolding.workers.engine.architecture import Architecture
-from scaffolding.workers.engine.gpu import fused
+from scaffolding.workers.engine.gpu import fused, gating
 from scaffolding.workers.engine.gpu.attention import Attention, Work
 from scaffolding.workers.engine.gpu.experts import mix
+from scaffolding.workers.engine.gpu.linear import Product
+from scaffolding.workers.engine.linear import Linear
 from scaffolding.workers.engine.memory import Memory
 from scaffolding.workers.engine.network import Experts
 
@@ -24,8 +26,10 @@ class TritonOps:
         fused.rotate_and_cache(qkv, layer, q_gain, k_gain, self._shape, self._memory, self.positions, self._work.slots)
         return self._attention(qkv, layer, self._work)
 
-    def gated(self, gate_up: Tensor) -> Tensor:
-        return fused.gated(gate_up, self._shape.gelu)
+    def gated(self, gate_up: Linear, x: Tensor) -> Tensor:
+        if isinstance(gate_up, Product) and gate_up.bias is None and gating.pays(x, gate_up.weight):
+            return gating.gated_product(x, gate_up.weight, self._shape.gelu)
+        return fused.gated(gate_up(x), self._shape.gelu)
 
     def mix(self, experts: Experts, x: Tensor) -> Tensor:
         return mix(self._shape, experts, x, self._work.slots)
