@@ -66,8 +66,16 @@ async def test_guided_and_free_tasks_share_a_batch(runner, make_worker, small):
     free, guided = {"temperature": 0, "ignore_eos": True}, {"regex": "[a-f]é"}
     options = free, guided | {"temperature": 0}, free, guided | {"top_k": 50, "top_p": 0.5, "presence_penalty": 1}
     async with make_worker() as worker:
+        engine, held = worker._engine, []
+
+        def submit_together(request):  # or a GPU would finish the free ones while the grammar compiles
+            held.append(request)
+            if len(held) == len(options):
+                engine._arrivals.extend(held)
+
+        engine.submit = submit_together
         result = await run(worker, each_of(*options), max_tokens=4, logprobs=True)
-        assert worker._engine.batcher.counters.steps <= 6
+        assert engine.batcher.counters.steps <= 6
     for candidate, asked in zip(result.candidates, options, strict=True):
         assert_matches(small[1], IDS, candidate, greedy=asked is free)  # log-probabilities know nothing of the mask
         assert asked is free or (re.fullmatch("[a-f]é", candidate.text) and candidate.finish_reason == "end")

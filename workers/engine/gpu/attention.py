@@ -63,13 +63,14 @@ class Attention:
         heads = triton.next_power_of_2(shape.group)
         self._tile_launch = {"M": 64, "N": keys, "num_warps": 4, "num_stages": stages, "STAGES": stages}
         self._tile_launch |= overlapped(device)
-        own = {"M": max(16, heads), "R": heads, "num_stages": 2, **overlapped(device)}
+        own = {"M": max(16, heads), "R": heads, **overlapped(device)}
         # Few sequences each want many threads. Many want small programs, so that all are resident at once.
-        self._few_launch = {**own, "N": keys, "num_warps": 4, "PAIRED": False}
+        self._few_launch = {**own, "N": keys, "num_warps": 4, "num_stages": stages, "PAIRED": False}
         self._many_launch = {
             **own,
             "N": max(16, keys // 2),
             "num_warps": 1 if shape.head_dim <= 128 else 2,
+            "num_stages": 2,
             "PAIRED": True,
             "maxnreg": 255,  # left to itself the compiler takes 168, and a long scan takes a fifth longer
         }

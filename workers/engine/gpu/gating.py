@@ -12,15 +12,14 @@ from scaffolding.workers.engine.gpu.fused import activation
 from scaffolding.workers.engine.gpu.launch import follow, overlapped
 
 _M, _N, _DEPTH = 128, 128, 64  # a tile's tokens, its outputs, and the inputs that it takes at a time
-_LEAST_WAVES = 4  # of tiles over the GPU. With fewer, cuBLAS gains more by fitting its tiles to the problem
+_LEAST_TOKENS = 1024  # with fewer, cuBLAS gains more by fitting its tiles to the problem
 
 
 def pays(x: Tensor, weight: Tensor) -> bool:
     """The tiles are tuned for Hopper, and for 16 bits. The copy engine needs rows of whole 16 bytes."""
     inner, hidden = len(weight) // 2, weight.shape[1]
-    programs = _hopper_programs(x.device)
-    suits = programs > 0 and x.itemsize == 2 and inner % 8 == hidden % 8 == 0
-    return suits and _tiles(x, weight) >= _LEAST_WAVES * programs
+    suits = _hopper_programs(x.device) > 0 and x.itemsize == 2 and inner % 8 == hidden % 8 == 0
+    return suits and len(x) >= _LEAST_TOKENS
 
 
 def gated_product(x: Tensor, weight: Tensor, gelu: bool) -> Tensor:
@@ -29,14 +28,10 @@ def gated_product(x: Tensor, weight: Tensor, gelu: bool) -> Tensor:
     out, blocks = x.new_empty(len(x), inner), TensorDescriptor.from_tensor
     _gated_product[(_hopper_programs(x.device) or 2,)](
         blocks(x, [_M, _DEPTH]), blocks(weight.view(2, inner, hidden), [2, _N, _DEPTH]), blocks(out, [_M, _N]),
-        triton.cdiv(len(x), _M), _tiles(x, weight), gelu, hidden, _M, _N, _DEPTH,
+        triton.cdiv(len(x), _M), gelu, hidden, inner, _M, _N, _DEPTH,
         num_warps=8, num_stages=4, **overlapped(x.device),
     )  # fmt: skip
     return out
-
-
-def _tiles(x: Tensor, weight: Tensor) -> int:
-    return int(triton.cdiv(len(x), _M) * triton.cdiv(len(weight) // 2, _N))
 
 
 @cache
@@ -46,14 +41,14 @@ def _hopper_programs(device: torch.device) -> int:
     return gpu.multi_processor_count if gpu and gpu.major == 9 else 0
 
 
-@triton.jit(do_not_specialize=["rows", "tiles"])
+@triton.jit(do_not_specialize=["rows"])
 def _gated_product(
-    x: tl.tensor, weight: tl.tensor, out: tl.tensor, rows: int, tiles: int,
-    GELU: tl.constexpr, E: tl.constexpr, M: tl.constexpr, N: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr,
+    x: tl.tensor, weight: tl.tensor, out: tl.tensor, rows: int, GELU: tl.constexpr, E: tl.constexpr, INNER: tl.constexpr,
+    M: tl.constexpr, N: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """Descriptors read zeros past a tensor's edges, and write nothing there."""
     follow(EARLY)
-    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
+    for tile in tl.range(tl.program_id(0), rows * tl.cdiv(INNER, N), tl.num_programs(0), flatten=True):
         token, column = tile % rows * M, tile // rows * N
         both = tl.zeros([M, 2 * N], tl.float32)
         for at in range(0, E, DEPTH):
