@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(ON_GPU and torch.cuda.get_device_capability()[0]
 @pytest.mark.parametrize("gelu", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16] if ON_GPU else [torch.float16])
 @pytest.mark.parametrize(
-    ("tokens", "hidden", "inner"), [(128, 128, 256), (4, 72, 8), (2200 if ON_GPU else 300, 200, 1208)]
+    ("tokens", "hidden", "inner"), [(128, 128, 256), (4, 72, 8), (2200 if ON_GPU else 300, 200, 1112)]
 )
 def test_whole_and_ragged_tiles_against_float64(tokens, hidden, inner, dtype, gelu):
     need_module("triton")
