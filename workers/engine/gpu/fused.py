@@ -8,6 +8,32 @@ from torch import Tensor
 from scaffolding.workers.engine.architecture import Architecture
 from scaffolding.workers.engine.gpu.launch import follow, overlapped
 from scaffolding.workers.engine.memory import Memory
+from scaffolding.workers.engine.step import ON_DEVICE
+
+_ON_DEVICE = tl.constexpr(ON_DEVICE)
+
+
+def enter(memory: Memory, tokens: Tensor, rows: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
+    """`Memory.enter`, for which torch launches eight kernels."""
+    out, block = torch.empty_like(tokens), 256
+    _enter[(triton.cdiv(len(tokens), block),)](
+        tokens, rows, positions, slots, memory.last_tokens, memory.table, memory.slot_tokens, out,
+        len(tokens), memory.table.shape[1], block,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit(do_not_specialize=["count"])
+def _enter(
+    tokens: tl.tensor, rows: tl.tensor, positions: tl.tensor, slots: tl.tensor, last_tokens: tl.tensor,
+    table: tl.tensor, slot_tokens: tl.tensor, out: tl.tensor, count: int, CONTEXT: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    at = tl.minimum(tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), count - 1)  # past the end, do the last again
+    token, row, slot = tl.load(tokens + at), tl.load(rows + at).to(tl.int64), tl.load(slots + at)
+    token = tl.where(token == _ON_DEVICE, tl.load(last_tokens + row), token)
+    tl.store(table + row * CONTEXT + tl.load(positions + at), slot)
+    tl.store(slot_tokens + slot, token)
+    tl.store(out + at, token)
 
 
 def add_norm(residual: Tensor, update: Tensor | None, gain: Tensor, eps: float) -> Tensor:

@@ -124,7 +124,7 @@ class TritonRunner(Runner):
 
     def _run(self, size: int) -> Tensor:
         work = self._work[size]
-        tokens = self.memory.enter(work.tokens, work.rows, work.positions, work.slots)
+        tokens = fused.enter(self.memory, work.tokens, work.rows, work.positions, work.slots)
         ops = TritonOps(self.shape, self.memory, self._attention, work)
         return self._ending.keep(self.decoder.hidden_states(tokens, ops))
 
