@@ -62,7 +62,8 @@ class Decoder:
             residual *= self._embedding_scale
         for index, layer in enumerate(self.layers):
             x = ops.add_norm(residual, update, layer.attention_norm)
-            update = normed(layer.out(ops.attend(index, layer.qkv(x), *layer.head_norms)), layer.attention_output_norm)
+            attended = ops.project_and_attend(index, layer.qkv, x, layer.head_norms)
+            update = normed(layer.out(attended), layer.attention_output_norm)
             x, mlp = ops.add_norm(residual, update, layer.mlp_norm), layer.mlp
             update = ops.mix(mlp, x) if isinstance(mlp, Experts) else mlp.down(ops.gated(mlp.gate_up, x))
             update = normed(update, layer.mlp_output_norm)

@@ -33,6 +33,10 @@ class Ops(Protocol):
     def attend(self, layer: int, qkv: Tensor, q_gain: Tensor | None = None, k_gain: Tensor | None = None) -> Tensor:
         """Rotate [T, (H + 2 KV) D] in place, write its keys and values to the cache, and attend. Returns [T, H D]."""
 
+    def project_and_attend(self, layer: int, qkv: Linear, x: Tensor, head_norms: tuple[Tensor, ...]) -> Tensor:
+        """For a runner that can make the product and the rotation one kernel."""
+        return self.attend(layer, qkv(x), *head_norms)
+
     def gated(self, gate_up: Linear, x: Tensor) -> Tensor:
         """The activation of the first half of each row of `gate_up(x)`, times its second half."""
 

@@ -8,13 +8,13 @@ from scaffolding.workers.engine.cpu.kernels import Kernels, address, is_bf16
 from scaffolding.workers.engine.cpu.work import Plan
 from scaffolding.workers.engine.linear import Linear
 from scaffolding.workers.engine.memory import Memory
-from scaffolding.workers.engine.network import Experts
+from scaffolding.workers.engine.network import Experts, Ops
 from scaffolding.workers.engine.portable.attention import Prefill
 from scaffolding.workers.engine.portable.ops import mix
 from scaffolding.workers.engine.step import Step
 
 
-class CompiledOps:
+class CompiledOps(Ops):
     """For one step. Python's share of a small step is felt, so all that the layers have in common is done here."""
 
     def __init__(self, kernels: Kernels, step: Step, shape: Architecture, memory: Memory, positions: Tensor) -> None:

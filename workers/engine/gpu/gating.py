@@ -4,17 +4,15 @@ The GPU works through wide tiles in waves. A last wave that is mostly empty woul
 columns are cut into narrow tiles instead.
 """
 
-from functools import cache
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from scaffolding.workers.engine.gpu.fused import activation
-from scaffolding.workers.engine.gpu.launch import follow, overlapped
+from scaffolding.workers.engine.gpu.launch import follow, hopper_programs, overlapped
 
 
 class _Tile(NamedTuple):
@@ -31,7 +29,7 @@ _SAVED_INPUTS = 450  # a separate activation costs about as much as a product wi
 
 def pays(x: Tensor, weight: Tensor) -> bool:
     """Whether it saves more than cuBLAS does by fitting its tiles to the problem. Ours are for 16 bits on Hopper."""
-    inner, hidden, programs = len(weight) // 2, weight.shape[1], _hopper_programs(x.device)
+    inner, hidden, programs = len(weight) // 2, weight.shape[1], hopper_programs(x.device)
     if not programs or x.itemsize != 2 or inner % 8 or hidden % 8:  # the copy engine needs rows of whole 16 bytes
         return False
     ideal = len(x) * inner / (_WIDE.tokens * _WIDE.columns * programs)
@@ -40,7 +38,7 @@ def pays(x: Tensor, weight: Tensor) -> bool:
 
 def gated_product(x: Tensor, weight: Tensor, gelu: bool) -> Tensor:
     """From [T, E] and the gates' rows above the others' [2 I, E], to [T, I]."""
-    inner, hidden, programs = len(weight) // 2, weight.shape[1], _hopper_programs(x.device) or 8
+    inner, hidden, programs = len(weight) // 2, weight.shape[1], hopper_programs(x.device) or 8
     out, halves, blocks = x.new_empty(len(x), inner), weight.view(2, inner, hidden), TensorDescriptor.from_tensor
     descriptors = [
         each
@@ -63,13 +61,6 @@ def _plan(tokens: int, inner: int, programs: int) -> tuple[float, int]:
     most = waves(_WIDE, inner)
     edge = (most - 1) * programs // triton.cdiv(tokens, _WIDE.tokens) * _WIDE.columns
     return min((most, inner), (most - 1 + _NARROW_TIME * waves(_NARROW, inner - edge), edge))
-
-
-@cache
-def _hopper_programs(device: torch.device) -> int:
-    """One for each multiprocessor, whose shared memory it fills. Other devices have none."""
-    gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
-    return gpu.multi_processor_count if gpu and gpu.major == 9 else 0
 
 
 @triton.jit(do_not_specialize=["tokens", "edge"])

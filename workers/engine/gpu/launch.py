@@ -13,6 +13,13 @@ def _since_hopper(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
+@cache
+def hopper_programs(device: torch.device) -> int:
+    """A wave of our matrix products, each of which fills a multiprocessor. 0 on devices that they are not tuned for."""
+    gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    return gpu.multi_processor_count if gpu and gpu.major == 9 else 0
+
+
 def copies_in_bulk(device: torch.device) -> bool:
     """Whether a copy engine serves tensor descriptors, and leaves the threads to compute. The interpreter has them."""
     return device.type != "cuda" or _since_hopper(device)

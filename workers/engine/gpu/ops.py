@@ -3,16 +3,16 @@
 from torch import Tensor
 
 from scaffolding.workers.engine.architecture import Architecture
-from scaffolding.workers.engine.gpu import fused, gating
+from scaffolding.workers.engine.gpu import fused, gating, projecting
 from scaffolding.workers.engine.gpu.attention import Attention, Work
 from scaffolding.workers.engine.gpu.experts import mix
 from scaffolding.workers.engine.gpu.linear import Product
 from scaffolding.workers.engine.linear import Linear
 from scaffolding.workers.engine.memory import Memory
-from scaffolding.workers.engine.network import Experts
+from scaffolding.workers.engine.network import Experts, Ops
 
 
-class TritonOps:
+class TritonOps(Ops):
     """For one padded size of a step."""
 
     def __init__(self, shape: Architecture, memory: Memory, attention: Attention, work: Work) -> None:
@@ -25,6 +25,15 @@ class TritonOps:
     def attend(self, layer: int, qkv: Tensor, q_gain: Tensor | None = None, k_gain: Tensor | None = None) -> Tensor:
         fused.rotate_and_cache(qkv, layer, q_gain, k_gain, self._shape, self._memory, self.positions, self._work.slots)
         return self._attention(qkv, layer, self._work)
+
+    def project_and_attend(self, layer: int, qkv: Linear, x: Tensor, head_norms: tuple[Tensor, ...]) -> Tensor:
+        if not (isinstance(qkv, Product) and projecting.pays(x, self._shape)):
+            return self.attend(layer, qkv(x), *head_norms)
+        (q_gain, k_gain), work = head_norms or (None, None), self._work
+        queries = projecting.project_and_cache(
+            qkv, x, layer, q_gain, k_gain, self._shape, self._memory, work.positions, work.slots
+        )
+        return self._attention(queries, layer, work)
 
     def gated(self, gate_up: Linear, x: Tensor) -> Tensor:
         if isinstance(gate_up, Product) and gate_up.bias is None and gating.pays(x, gate_up.weight):

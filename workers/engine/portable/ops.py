@@ -8,12 +8,12 @@ from scaffolding.workers.engine.architecture import Architecture
 from scaffolding.workers.engine.choice import Upload
 from scaffolding.workers.engine.linear import Linear
 from scaffolding.workers.engine.memory import Memory
-from scaffolding.workers.engine.network import Experts
+from scaffolding.workers.engine.network import Experts, Ops
 from scaffolding.workers.engine.portable.attention import Attention
 from scaffolding.workers.engine.step import Step
 
 
-class PortableOps:
+class PortableOps(Ops):
     """For one step."""
 
     def __init__(
