@@ -27,7 +27,7 @@ from scaffolding.workers.engine.memory import Memory
 _FIELDS = tl.constexpr(layout.FIELDS)
 _WHOLE = tl.constexpr(layout.WHOLE)
 _MAX_PARTS = tl.constexpr(layout.MAX_PARTS + 1)  # with that of a sequence's own tokens
-_WORTH_CHECKING = tl.constexpr(256)  # positions; on fewer, bulk copies save less than looking at the slots costs
+_WORTH_CHECKING = tl.constexpr(256)  # positions; a shorter range has too little to gain from the wait for its slots
 _CHECKED_AT_ONCE = tl.constexpr(2048)
 
 
@@ -56,8 +56,7 @@ class Attention:
         self._tickets = torch.zeros(max_batch * shape.kv_heads, dtype=torch.int32, device=device)  # even between steps
 
         gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
-        # The fastest of a sweep on an H200. Keys and values are staged through shared memory, of which other GPUs have
-        # less.
+        # The fastest of a sweep on an H200. Other GPUs have less shared memory to stage keys and values in.
         keys = max(16, min(64, 16384 // (shape.head_dim * dtype.itemsize)))
         stages = 3 if gpu and gpu.shared_memory_per_multiprocessor > 200_000 else 2
         heads = triton.next_power_of_2(shape.group)
@@ -72,7 +71,7 @@ class Attention:
             "num_warps": 1 if shape.head_dim <= 128 else 2,
             "num_stages": 2,
             "PAIRED": True,
-            "maxnreg": 255,  # left to itself the compiler takes 168, and a long scan takes a fifth longer
+            "maxnreg": 255,  # left to itself the compiler takes 168, which slows a long scan
         }
         wave = 2 * (gpu.multi_processor_count if gpu else 4) // shape.kv_heads
         self.tiling = layout.Tiling(shape.group, self._tile_launch["M"], max(1, wave))

@@ -1,4 +1,4 @@
-"""Matrix products by cuBLAS."""
+"""Matrix products by cuBLAS. `gating.py` and `projecting.py` take the place of some."""
 
 import torch
 import torch.nn.functional as F

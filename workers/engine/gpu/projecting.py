@@ -12,7 +12,7 @@ from scaffolding.workers.engine.memory import Memory
 
 _TOKENS = 64
 _DEPTH, _WARPS, _STAGES = 128, 4, 4
-_LEAST_WAVE = 0.5  # with fewer programs, cuBLAS's smaller tiles read the weights faster
+_LEAST_WAVE = 0.5  # with fewer programs it gains nothing on cuBLAS's smaller tiles
 
 
 def pays(x: Tensor, shape: Architecture) -> bool:

@@ -49,7 +49,7 @@ def skim(
     SCALE: tl.constexpr, KV: tl.constexpr, D: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
     STAGES: tl.constexpr, BULK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """`scan` with half the instructions, where every row sees `start`. Not for float16, whose weights would overflow.
+    """`scan` with far fewer instructions, where every row sees `start`. Not for float16, whose weights would overflow.
 
     The highest score among the first N keys stays the reference, so nothing is rescaled. That is as exact, unless a
     later score is so much higher that a sum is `OVERFLOWING`: then the result is void.
