@@ -64,6 +64,8 @@ def check(request):
             weights = (scale * torch.einsum("hd,nhd->hn", query, k[: position + 1])).softmax(1)
             expected = torch.einsum("hn,nhd->hd", weights, v[: position + 1])
             assert ((ours - expected).norm(dim=1) <= tolerance * expected.norm(dim=1)).all()
+            if dtype == torch.float32:
+                torch.testing.assert_close(ours, expected.float(), atol=1e-4, rtol=0)
 
     return check
 
