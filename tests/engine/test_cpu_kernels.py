@@ -90,7 +90,7 @@ def test_the_activation_at_every_scale(sized, dtype, rtol, gelu):
     shape = dataclasses.replace(check._SHAPE, intermediate=len(gate), gelu=gelu)
     memory = Memory(shape, check._SIZES, torch.device("cpu"), dtype)
     ops = CompiledOps(sized, next(steps_of([[0]], memory, check._SIZES)), shape, memory, None)
-    out = ops.gated(torch.clone, torch.cat([gate, torch.full_like(gate, 3)])[None])[0]
+    out = ops.gated(torch.cat([gate, torch.full_like(gate, 3)])[None])[0]
     expected = F.gelu(gate.double(), approximate="tanh") if gelu else F.silu(gate.double())
     torch.testing.assert_close(out.double(), 3 * expected, rtol=rtol, atol=1e-7 if gelu else 1e-36, equal_nan=True)
 

@@ -65,7 +65,7 @@ class Decoder:
             attended = ops.project_and_attend(index, layer.qkv, x, layer.head_norms)
             update = normed(layer.out(attended), layer.attention_output_norm)
             x, mlp = ops.add_norm(residual, update, layer.mlp_norm), layer.mlp
-            update = ops.mix(mlp, x) if isinstance(mlp, Experts) else mlp.down(ops.gated(mlp.gate_up, x))
+            update = ops.mix(mlp, x) if isinstance(mlp, Experts) else mlp.down(ops.project_and_gate(mlp.gate_up, x))
             update = normed(update, layer.mlp_output_norm)
         return ops.add_norm(residual, update, self.final_norm)
 

@@ -37,8 +37,12 @@ class Ops(Protocol):
         """For a runner that can make the product and the rotation one kernel."""
         return self.attend(layer, qkv(x), *head_norms)
 
-    def gated(self, gate_up: Linear, x: Tensor) -> Tensor:
-        """The activation of the first half of each row of `gate_up(x)`, times its second half."""
+    def gated(self, gate_up: Tensor) -> Tensor:
+        """The activation of the first half of each row, times its second half."""
+
+    def project_and_gate(self, gate_up: Linear, x: Tensor) -> Tensor:
+        """For a runner that can make the product and the activation one kernel."""
+        return self.gated(gate_up(x))
 
     def mix(self, experts: Experts, x: Tensor) -> Tensor:
         """The weighted sum of each token's experts, from [T, E] to [T, E]."""

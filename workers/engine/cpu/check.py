@@ -73,7 +73,7 @@ def _trials(kernels: Kernels, shape: Architecture, dtype: torch.dtype) -> Iterat
     (x, update), gain = random(2, len(tokens), shape.hidden), random(shape.hidden).float()
     yield "the norm", ours.add_norm(x.clone(), update, gain), plain.add_norm(x.clone(), update, gain)
     gate_up = random(len(tokens), 2 * shape.intermediate)
-    yield "the activation", ours.gated(torch.clone, gate_up), plain.gated(torch.clone, gate_up)
+    yield "the activation", ours.gated(gate_up), plain.gated(gate_up)
     if dtype == torch.float32:
         weight, bias = random(37, shape.hidden), random(37)
         yield "products", kernels.product(weight, bias)(x), F.linear(x, weight, bias)

@@ -6,7 +6,6 @@ from torch import Tensor
 from scaffolding.workers.engine.architecture import Architecture, Pattern
 from scaffolding.workers.engine.cpu.kernels import Kernels, address, is_bf16
 from scaffolding.workers.engine.cpu.work import Plan
-from scaffolding.workers.engine.linear import Linear
 from scaffolding.workers.engine.memory import Memory
 from scaffolding.workers.engine.network import Experts, Ops
 from scaffolding.workers.engine.portable.attention import Prefill
@@ -46,9 +45,8 @@ class CompiledOps(Ops):
             self._attended[-len(chunks) :] = chunks.flatten(1)
         return self._attended
 
-    def gated(self, gate_up: Linear, x: Tensor) -> Tensor:
-        shape, both = self._shape, gate_up(x)
-        tensors = self._activated.data_ptr(), address(both)
+    def gated(self, gate_up: Tensor) -> Tensor:
+        shape, tensors = self._shape, (self._activated.data_ptr(), address(gate_up))
         self._library.gated(*tensors, self._tokens, shape.intermediate, shape.gelu, self._bf16, self._threads)
         return self._activated
 

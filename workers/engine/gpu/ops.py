@@ -28,17 +28,20 @@ class TritonOps(Ops):
 
     def project_and_attend(self, layer: int, qkv: Linear, x: Tensor, head_norms: tuple[Tensor, ...]) -> Tensor:
         if not (isinstance(qkv, Product) and projecting.pays(x, self._shape)):
-            return self.attend(layer, qkv(x), *head_norms)
+            return super().project_and_attend(layer, qkv, x, head_norms)
         (q_gain, k_gain), work = head_norms or (None, None), self._work
         queries = projecting.project_and_cache(
             qkv, x, layer, q_gain, k_gain, self._shape, self._memory, work.positions, work.slots
         )
         return self._attention(queries, layer, work)
 
-    def gated(self, gate_up: Linear, x: Tensor) -> Tensor:
+    def gated(self, gate_up: Tensor) -> Tensor:
+        return fused.gated(gate_up, self._shape.gelu)
+
+    def project_and_gate(self, gate_up: Linear, x: Tensor) -> Tensor:
         if isinstance(gate_up, Product) and gate_up.bias is None and gating.pays(x, gate_up.weight):
             return gating.gated_product(x, gate_up.weight, self._shape.gelu)
-        return fused.gated(gate_up(x), self._shape.gelu)
+        return super().project_and_gate(gate_up, x)
 
     def mix(self, experts: Experts, x: Tensor) -> Tensor:
         return mix(self._shape, experts, x, self._work.slots)

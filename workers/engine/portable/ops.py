@@ -6,7 +6,6 @@ from torch import Tensor
 
 from scaffolding.workers.engine.architecture import Architecture
 from scaffolding.workers.engine.choice import Upload
-from scaffolding.workers.engine.linear import Linear
 from scaffolding.workers.engine.memory import Memory
 from scaffolding.workers.engine.network import Experts, Ops
 from scaffolding.workers.engine.portable.attention import Attention
@@ -47,8 +46,8 @@ class PortableOps(Ops):
         values.index_copy_(0, self._slots, v)
         return self._attention[pattern](qk[:, :heads], keys, values).flatten(1)
 
-    def gated(self, gate_up: Linear, x: Tensor) -> Tensor:
-        return _gated(self._shape, gate_up(x))
+    def gated(self, gate_up: Tensor) -> Tensor:
+        return _gated(self._shape, gate_up)
 
     def mix(self, experts: Experts, x: Tensor) -> Tensor:
         return mix(self._shape, experts, x)
