@@ -5,7 +5,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from scaffolding.workers.engine.architecture import Architecture
 from scaffolding.workers.engine.gpu.launch import follow, overlapped
 from scaffolding.workers.engine.memory import Memory
 from scaffolding.workers.engine.step import ON_DEVICE
@@ -97,54 +96,6 @@ def _gated(
     gate = tl.load(gate_up + token * 2 * WIDTH + column, inside).to(tl.float32)
     up = tl.load(gate_up + token * 2 * WIDTH + WIDTH + column, inside).to(tl.float32)
     tl.store(out + token * WIDTH + column, activation(gate, GELU) * up, inside)
-
-
-def rotate_and_cache(
-    qkv: Tensor, layer: int, q_gain: Tensor | None, k_gain: Tensor | None,
-    shape: Architecture, memory: Memory, positions: Tensor, slots: Tensor,
-) -> None:  # fmt: skip
-    """Normalize and rotate queries and keys. Queries stay in `qkv`; keys and values go to their slots."""
-    heads = 16  # for each program
-    _rotate_and_cache[(len(qkv), triton.cdiv(shape.heads + 2 * shape.kv_heads, heads))](
-        qkv, q_gain, k_gain, *memory.rotations[shape.patterns[layer].rope], positions, slots,
-        memory.keys[layer], memory.values[layer], shape.norm_eps,
-        shape.heads, shape.kv_heads, shape.head_dim, heads, **overlapped(qkv.device),
-    )  # fmt: skip
-
-
-@triton.jit
-def _rotate_and_cache(
-    qkv: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor, cos: tl.tensor, sin: tl.tensor,
-    positions: tl.tensor, slots: tl.tensor, keys: tl.tensor, values: tl.tensor, eps: float,
-    H: tl.constexpr, KV: tl.constexpr, D: tl.constexpr, HEADS: tl.constexpr, EARLY: tl.constexpr,
-) -> None:  # fmt: skip
-    follow(EARLY)
-    HALF: tl.constexpr = D // 2
-    token = tl.program_id(0)
-    head = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]  # queries, then keys, then values
-    d = tl.arange(0, HALF)[None, :]
-    is_q, is_k, is_v = head < H, (head >= H) & (head < H + KV), (head >= H + KV) & (head < H + 2 * KV)
-    source = qkv + (token * (H + 2 * KV) + head) * D + d
-    low = tl.load(source, head < H + 2 * KV, other=0.0)
-    high = tl.load(source + HALF, head < H + 2 * KV, other=0.0)
-    slot = tl.load(slots + token).to(tl.int64)
-    target = values + (slot * KV + head - H - KV) * D + d
-    tl.store(target, low, is_v)
-    tl.store(target + HALF, high, is_v)
-
-    a, b = low.to(tl.float32), high.to(tl.float32)
-    if q_norm is not None:
-        scale = tl.rsqrt(tl.sum(a * a + b * b, 1) / D + eps)[:, None]
-        a *= scale * tl.where(is_q, tl.load(q_norm + d), tl.load(k_norm + d)).to(tl.float32)
-        b *= scale * tl.where(is_q, tl.load(q_norm + HALF + d), tl.load(k_norm + HALF + d)).to(tl.float32)
-    angle = tl.load(positions + token) * HALF + d
-    c, s = tl.load(cos + angle), tl.load(sin + angle)
-    a, b = a * c - b * s, b * c + a * s
-    tl.store(source, a, is_q)
-    tl.store(source + HALF, b, is_q)
-    target = keys + (slot * KV + head - H) * D + d
-    tl.store(target, a, is_k)
-    tl.store(target + HALF, b, is_k)
 
 
 def fill_rows(table: Tensor, packed: Tensor, rows: int) -> None:

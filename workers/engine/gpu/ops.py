@@ -7,6 +7,7 @@ from scaffolding.workers.engine.gpu import fused, gating, projecting
 from scaffolding.workers.engine.gpu.attention import Attention, Work
 from scaffolding.workers.engine.gpu.experts import mix
 from scaffolding.workers.engine.gpu.linear import Product
+from scaffolding.workers.engine.gpu.rotary import rotate_and_cache
 from scaffolding.workers.engine.linear import Linear
 from scaffolding.workers.engine.memory import Memory
 from scaffolding.workers.engine.network import Experts, Ops
@@ -23,7 +24,7 @@ class TritonOps(Ops):
         return fused.add_norm(residual, update, gain, self._shape.norm_eps)
 
     def attend(self, layer: int, qkv: Tensor, q_gain: Tensor | None = None, k_gain: Tensor | None = None) -> Tensor:
-        fused.rotate_and_cache(qkv, layer, q_gain, k_gain, self._shape, self._memory, self.positions, self._work.slots)
+        rotate_and_cache(qkv, layer, q_gain, k_gain, self._shape, self._memory, self.positions, self._work.slots)
         return self._attention(qkv, layer, self._work)
 
     def project_and_attend(self, layer: int, qkv: Linear, x: Tensor, head_norms: tuple[Tensor, ...]) -> Tensor:

@@ -8,6 +8,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from scaffolding.workers.engine.architecture import Architecture
 from scaffolding.workers.engine.gpu.launch import follow, hopper_programs, overlapped
 from scaffolding.workers.engine.gpu.linear import Product
+from scaffolding.workers.engine.gpu.rotary import rotated
 from scaffolding.workers.engine.memory import Memory
 
 _TOKENS = 64
@@ -57,13 +58,10 @@ def _project_and_cache(
         whole = tl.dot(x.load([first, at]), weight.load([head * D, at]).T, whole)
     if bias is not None:
         whole += tl.load(bias + head * D + d).to(tl.float32)
-    if q_norm is not None and head < H + KV:
-        gain = tl.where(head < H, tl.load(q_norm + d), tl.load(k_norm + d))
-        whole *= tl.rsqrt(tl.sum(whole * whole, 1) / D + eps)[:, None] * gain
 
     a, b = whole.reshape(M, 2, HALF).permute(0, 2, 1).split()
     if head < H + KV:
-        a, b = a * c - b * s, b * c + a * s
+        a, b = rotated(a, b, c, s, head < H, q_norm, k_norm, eps, D)
     if head < H:
         target = qkv + (token.to(tl.int64) * (H + 2 * KV) + head) * D
     elif head < H + KV:
