@@ -40,7 +40,8 @@ def check(request):
         shape = Architecture(
             size, size, HEADS, KV_HEADS, size, 2, length, (Pattern(scale),), (Rope(torch.zeros(size // 2)),), 0
         )
-        memory = Memory(shape, Sizes(CACHE, length, tokens, tokens), DEVICE, dtype)
+        sizes = Sizes(CACHE, length, tokens, tokens)
+        memory = Memory(shape, sizes, DEVICE, dtype)
         memory.table[0] = slots
         qkv = torch.randn(tokens, HEADS + 2 * KV_HEADS, size).to(DEVICE, dtype)
         k, v = torch.randn(2, length, KV_HEADS, size).to(DEVICE, dtype)
@@ -57,7 +58,9 @@ def check(request):
             tiles, own_start, parts = [[0, queries, 0, length, WHOLE]], -1, 0
         columns = [positions, *([each] * tokens for each in (0, 0, 0, own_start, parts)), [len(tiles)], tiles]
         work = Work(*(torch.tensor(column, dtype=torch.int32, device=DEVICE) for column in columns))
-        out = Attention(shape, memory, tokens)(qkv.flatten(1), 0, work).view(tokens, HEADS, size)
+        attention = Attention(shape, memory, sizes)
+        attention.prepare(work)
+        out = attention(qkv.flatten(1), 0, work).view(tokens, HEADS, size)
 
         k, v = (each.double().repeat_interleave(HEADS // KV_HEADS, 1) for each in (k, v))
         for query, ours, position in zip(qkv[:, :HEADS].double(), out, positions, strict=True):
@@ -72,8 +75,8 @@ def check(request):
 
 @pytest.mark.parametrize("shared", [False, True], ids=["prefill", "shared"])
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("length", [256, 581, 2100])
-def test_a_long_range_reads_its_own_slots_and_no_others(length, layout, shared, check):
+@pytest.mark.parametrize("length", [63, 64, 130, 581, 2100])
+def test_a_range_reads_its_own_slots_and_no_others(length, layout, shared, check):
     check(LAYOUTS[layout](length), shared=shared)
 
 
@@ -81,3 +84,25 @@ def test_a_long_range_reads_its_own_slots_and_no_others(length, layout, shared, 
 @pytest.mark.parametrize("outlier", [50, 500], ids=["far above the reference", "overflowing"])
 def test_a_long_range_where_one_key_stands_out(outlier, layout, check):
     check(LAYOUTS[layout](1000), outlier=outlier)
+
+
+def test_only_tiles_with_enough_slots_in_a_row_are_runs():
+    need_module("triton")
+    from scaffolding.workers.engine.gpu.runs import NO_RUN, find_runs
+
+    def ints(values):
+        return torch.tensor(values, dtype=torch.int32, device=DEVICE)
+
+    table, rows, no = ints([[*range(7, 2107), *range(3000, 3100)], [*range(5000, 7200)]]), ints([1, 0]), NO_RUN.value
+    expected = {  # by first query, start and stop. A token has two queries
+        (0, 0, 2200): 5000,
+        (2, 0, 2200): no,
+        (2, 0, 2100): 7,
+        (3, 0, 2101): no,
+        (3, 2099, 2200): no,
+        (3, 2100, 2164): 3000,
+        (3, 2100, 2163): no,
+    }
+    tiles, out = ints([[first, 1, start, stop, 0] for first, start, stop in expected]), ints([-1] * 8)
+    find_runs(table, rows, tiles, ints([len(tiles)]), out, group=2, shortest=64)
+    assert out.tolist() == [*expected.values(), -1]

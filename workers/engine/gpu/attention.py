@@ -19,16 +19,16 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from scaffolding.workers.engine.architecture import Architecture
+from scaffolding.workers.engine.batcher import Sizes
 from scaffolding.workers.engine.gpu import tiles as layout
 from scaffolding.workers.engine.gpu.launch import copies_in_bulk, follow, overlapped
+from scaffolding.workers.engine.gpu.runs import NO_RUN, find_runs
 from scaffolding.workers.engine.gpu.softmax import LOWEST, OVERFLOWING, averaged, scan, skim
 from scaffolding.workers.engine.memory import Memory
 
 _FIELDS = tl.constexpr(layout.FIELDS)
 _WHOLE = tl.constexpr(layout.WHOLE)
 _MAX_PARTS = tl.constexpr(layout.MAX_PARTS + 1)  # with that of a sequence's own tokens
-_WORTH_CHECKING = tl.constexpr(256)  # positions; a shorter range has too little to gain from the wait for its slots
-_CHECKED_AT_ONCE = tl.constexpr(2048)
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,8 @@ class Work:
 
 
 class Attention:
-    def __init__(self, shape: Architecture, memory: Memory, max_batch: int) -> None:
+    def __init__(self, shape: Architecture, memory: Memory, sizes: Sizes) -> None:
+        max_batch = sizes.max_batch
         self._shape, self._memory, self._max_batch = shape, memory, max_batch
         device, dtype = memory.keys.device, memory.keys.dtype
         self._partials = torch.empty(
@@ -75,12 +76,20 @@ class Attention:
         }
         wave = 2 * (gpu.multi_processor_count if gpu else 4) // shape.kv_heads
         self.tiling = layout.Tiling(shape.group, self._tile_launch["M"], max(1, wave))
+        self.most_tiles = (max_batch * layout.MAX_PARTS + sizes.prefill_tokens) * len(self.tiling.cut(0, 1))
+        self._runs = torch.zeros(self.most_tiles, dtype=torch.int32, device=device)
 
         def blocks(cache: Tensor) -> TensorDescriptor | None:
             bulk = copies_in_bulk(device)
             return TensorDescriptor.from_tensor(cache.flatten(1), [keys, shape.head_dim]) if bulk else None
 
         self._blocks = [(blocks(k), blocks(v)) for k, v in zip(memory.keys, memory.values, strict=True)]
+
+    def prepare(self, work: Work) -> None:
+        """Once for all layers, when the table has the step's slots."""
+        table, group, block = self._memory.table, self._shape.group, self._tile_launch["N"]
+        if copies_in_bulk(table.device):
+            find_runs(table, work.rows, work.tiles, work.tile_count, self._runs, group=group, shortest=block)
 
     def __call__(self, qkv: Tensor, layer: int, work: Work) -> Tensor:
         shape, memory, tokens = self._shape, self._memory, len(qkv)
@@ -93,7 +102,7 @@ class Attention:
         programs = max(self.tiling.wave, 2 * triton.cdiv(tokens * shape.group, self.tiling.queries))
         skims = not (window or cap) and qkv.dtype != torch.float16
         _attend_tiles[(programs * shape.kv_heads,)](
-            *tensors, *self._blocks[layer], work.tiles, work.tile_count, *results, *constants,
+            *tensors, *self._blocks[layer], work.tiles, work.tile_count, self._runs, *results, *constants,
             SKIMS=skims, **self._tile_launch,
         )  # fmt: skip
         sequences = min(tokens, self._max_batch)
@@ -107,7 +116,7 @@ class Attention:
 @triton.jit
 def _attend_tiles(
     qkv: tl.tensor, keys: tl.tensor, values: tl.tensor, table: tl.tensor, rows: tl.tensor, positions: tl.tensor,
-    key_blocks: tl.tensor, value_blocks: tl.tensor, tiles: tl.tensor, tile_count: tl.tensor,
+    key_blocks: tl.tensor, value_blocks: tl.tensor, tiles: tl.tensor, tile_count: tl.tensor, runs: tl.tensor,
     out: tl.tensor, partials: tl.tensor, sums: tl.tensor,
     SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr, CONTEXT: tl.constexpr,
     H: tl.constexpr, KV: tl.constexpr, D: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
@@ -118,17 +127,14 @@ def _attend_tiles(
     for index in range(tl.program_id(0) // KV, tl.load(tile_count), tl.num_programs(0) // KV):
         tile = tiles + index * _FIELDS
         first, size, start, stop = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
-        part = tl.load(tile + 4)
+        part, run = tl.load(tile + 4), tl.load(runs + index)
         token, head, live = (first + m) // G, tl.program_id(0) % KV * G + (first + m) % G, m < size
         own = tl.load(positions + token, live, other=CONTEXT)
         slots = table + tl.load(rows + first // G).to(tl.int64) * CONTEXT
-        bulk = SKIMS and key_blocks is not None and _is_long_run(slots, start, stop)
         follow(EARLY)  # only now, since all that was read so far was written before the first layer
         q = tl.load(qkv + (token * (H + 2 * KV) + head)[:, None] * D + d, live[:, None], other=0.0)
-        if SKIMS and key_blocks is not None and bulk:
-            top, total, acc = skim(
-                q, key_blocks, value_blocks, slots, start, stop, own, SCALE, KV, D, M, N, STAGES, True
-            )
+        if SKIMS and key_blocks is not None and run != NO_RUN:
+            top, total, acc = skim(q, key_blocks, value_blocks, run, start, stop, own, SCALE, KV, D, M, N, STAGES, True)
         elif SKIMS:
             top, total, acc = skim(q, keys, values, slots, start, stop, own, SCALE, KV, D, M, N, STAGES, False)
         if not SKIMS or tl.max(total) > OVERFLOWING:
@@ -141,19 +147,6 @@ def _attend_tiles(
             tl.store(partials + at[:, None] * D + d, result, live[:, None])
             tl.store(sums + at, top + tl.log2(total), live)
     follow(EARLY)  # for a program that had no tile
-
-
-@triton.jit
-def _is_long_run(slots: tl.tensor, start: int, stop: int) -> tl.tensor:
-    """Whether the slots of a range lie in a row, as a prompt's mostly do. The GPU's copy engine can then fetch them."""
-    run = stop - start >= _WORTH_CHECKING
-    if run:
-        shift, strays = tl.load(slots + start) - start, tl.zeros([_CHECKED_AT_ONCE], tl.int32)
-        for at in range(start, stop, _CHECKED_AT_ONCE):
-            position = tl.minimum(at + tl.arange(0, _CHECKED_AT_ONCE), stop - 1)
-            strays |= (tl.load(slots + position) - position != shift).to(tl.int32)
-        run = tl.max(strays) == 0
-    return run
 
 
 @triton.jit

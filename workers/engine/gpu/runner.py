@@ -18,7 +18,7 @@ from scaffolding.workers.engine.gpu.graphs import Graphs, padded_sizes
 from scaffolding.workers.engine.gpu.linear import Product
 from scaffolding.workers.engine.gpu.lora import FusedAdapted
 from scaffolding.workers.engine.gpu.ops import TritonOps
-from scaffolding.workers.engine.gpu.tiles import FIELDS, MAX_PARTS, DecodePlan, plan_decode, plan_prefill
+from scaffolding.workers.engine.gpu.tiles import FIELDS, DecodePlan, plan_decode, plan_prefill
 from scaffolding.workers.engine.linear import Packer
 from scaffolding.workers.engine.lora.bank import Bank
 from scaffolding.workers.engine.network import Network
@@ -36,11 +36,10 @@ class TritonRunner(Runner):
 
     def __init__(self, decoder: Network, adapters: Bank, sizes: Sizes) -> None:
         super().__init__(decoder, adapters, sizes)
-        self._attention = Attention(self.shape, self.memory, sizes.max_batch)
+        self._attention = Attention(self.shape, self.memory, sizes)
         self._graphs = Graphs[Tensor](self.most_tokens)
-        most_tiles = (sizes.max_batch * MAX_PARTS + sizes.prefill_tokens) * len(self._attention.tiling.cut(0, 1))
         # Every graph reads its inputs from the start of this one buffer.
-        length = _tiles_offset(self.most_tokens) + most_tiles * FIELDS
+        length = _tiles_offset(self.most_tokens) + self._attention.most_tiles * FIELDS
         self._inputs = torch.zeros(length, dtype=torch.int32, device=self.device)
         self._work = {size: self._view(size) for size in self._graphs.sizes}
         self._positions = self._work[self.most_tokens].positions  # they come first, whatever the size
@@ -125,6 +124,7 @@ class TritonRunner(Runner):
     def _run(self, size: int) -> Tensor:
         work = self._work[size]
         tokens = fused.enter(self.memory, work.tokens, work.rows, work.positions, work.slots)
+        self._attention.prepare(work)
         ops = TritonOps(self.shape, self.memory, self._attention, work)
         return self._ending.keep(self.decoder.hidden_states(tokens, ops))
 

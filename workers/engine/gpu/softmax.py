@@ -54,11 +54,10 @@ def skim(
     The highest score among the first N keys stays the reference, so nothing is rescaled. That is as exact, unless a
     later score is so much higher that a sum is `OVERFLOWING`: then the result is void.
 
-    In BULK, `keys` and `values` are tensor descriptors, and the range must have N or more slots, all in a row.
+    In BULK, `keys` and `values` are tensor descriptors, and `slots` is just the first of N or more that lie in a row.
     """
     last = tl.minimum(own, stop - 1)
     plain = tl.min(last) + 1 - N  # a block that starts here or earlier needs no mask
-    shift = tl.load(slots + start) - start if BULK else 0  # from a position to its slot
     top = tl.full([M], LOWEST, tl.float32)
     total = tl.zeros([M], tl.float32)
     acc = tl.zeros([M, D], tl.float32)
@@ -66,7 +65,7 @@ def skim(
     for at in tl.range(start, stop, N, num_stages=STAGES if BULK else 2 * STAGES - 1):
         if BULK:
             first = tl.minimum(at, stop - N)  # the last block steps back, as the slots after the range may hold NaN
-            corner = [first + shift, tl.program_id(0) % KV * D]
+            corner = [slots + first - start, tl.program_id(0) % KV * D]
             k, v = keys.load(corner), values.load(corner)
         else:
             first = at
