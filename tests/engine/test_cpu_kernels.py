@@ -38,6 +38,22 @@ def test_products(sized, outputs, inputs):
         torch.testing.assert_close(sized.product(weight, added)(x), expected.float(), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 2), (17, 6), (64, 64), (203, 130)])
+def test_products_in_bfloat16_are_rounded_once(sized, outputs, inputs):
+    weight, bias = torch.randn(outputs, inputs).bfloat16(), torch.randn(outputs).bfloat16()
+    for rows in [*range(1, 15), 97, 200]:
+        x, added = torch.randn(rows, inputs).bfloat16(), bias if rows % 2 else None
+        expected = x.double() @ weight.double().T + (0 if added is None else added)
+        torch.testing.assert_close(sized.product(weight, added)(x).double(), expected, atol=1e-4, rtol=2**-8)
+
+
+@pytest.mark.parametrize(("inputs", "amx"), [(32, False), (33, False), (32, True)], ids=["ours", "odd", "AMX"])
+def test_a_bfloat16_weight_gets_a_product_that_suits_it(kernels, inputs, amx, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: amx)
+    weight = torch.randn(40, inputs).bfloat16()
+    assert torch.equal(kernels.linear(weight)(torch.eye(inputs).bfloat16()), weight.T)
+
+
 def test_weights_that_need_float32_keep_it(kernels):
     weight = torch.full((32, 32), 1 + 2**-20)
     assert torch.equal(kernels.linear(weight)(torch.eye(32)), weight)
@@ -62,16 +78,18 @@ def steps_of(prompts, memory, sizes):
 @pytest.mark.parametrize(
     ("group", "size", "window", "cap"), [(1, 6, None, None), (3, 64, None, None), (7, 20, None, 3.0), (2, 8, 100, None)]
 )
-def test_attention_over_a_tree(sized, group, size, window, cap):
+@pytest.mark.parametrize(("dtype", "rtol"), [(torch.float32, 0), (torch.bfloat16, 2**-8)])
+def test_attention_over_a_tree(sized, group, size, window, cap, dtype, rtol, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
     attention = {"patterns": (Pattern(size**-0.5, window, cap),), "ropes": (Rope(torch.zeros(size // 2)),)}
     shape = dataclasses.replace(check._SHAPE, heads=2 * group, head_dim=size, **attention)
     sizes = Sizes(cache_tokens=4000, context=1200, max_batch=40, prefill_tokens=250)
-    memory = Memory(shape, sizes, torch.device("cpu"), torch.float32)
+    memory = Memory(shape, sizes, torch.device("cpu"), dtype)
     memory.keys[:] = memory.values[:] = torch.nan  # reading a slot that is not ours shows
     trunk = [0] * 1033  # long enough to be cut in two
     prompts = [trunk + [1] * 70] * 33 + [trunk + [2] * 67] * 4 + [trunk[:65], [3] * 130, [4]]
     for step in steps_of(prompts, memory, sizes):
-        qkv = torch.randn(len(step.tokens), shape.heads + 4, size) * 2
+        qkv = torch.randn(len(step.tokens), shape.heads + 4, size).to(dtype) * 2
         out = CompiledOps(sized, step, shape, memory, None).attend(0, qkv.flatten(1).clone())
         assert torch.equal(torch.cat([memory.keys[0, step.slots], memory.values[0, step.slots]], 1), qkv[:, -4:])
         for token in [*range(len(step.batch.sequences)), *range(len(qkv) - 1, 0, -13)]:
@@ -79,8 +97,16 @@ def test_attention_over_a_tree(sized, group, size, window, cap):
             k, v = (cache[0, slots].double().transpose(0, 1) for cache in (memory.keys, memory.values))
             scores = qkv[token, :-4].double().view(2, group, size) @ k.mT / size**0.5
             expected = (cap * (scores / cap).tanh() if cap else scores).softmax(2) @ v
-            torch.testing.assert_close(out[token], expected.flatten().float(), atol=1e-4, rtol=0)
+            # Under a window, torch does the chunks, and rounds their weights too.
+            rough = window and dtype == torch.bfloat16 and token >= len(step.batch.sequences)
+            torch.testing.assert_close(out[token].double(), expected.flatten(), atol=0.02 if rough else 1e-4, rtol=rtol)
     assert max(span.size for span in step.batch.shared) == 38
+
+
+@pytest.mark.parametrize("amx", [False, True])
+def test_the_kernels_pass_their_check_with_and_without_matrix_units(kernels, amx, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: amx)
+    assert check.checked_kernels.__wrapped__().lanes == kernels.lanes
 
 
 @pytest.mark.parametrize("gelu", [False, True])

@@ -42,14 +42,12 @@ INLINE vec capped(vec scores, float cap) {
     return choose(scores < 0, -size, size);
 }
 
-INLINE bool in_place(const Job *job) { return !job->work->bf16 && job->work->size % LANES == 0; }
-
-// Points `rows` at the heads of the block at position `start`, as whole float32 vectors, with the last repeated up to
-// a multiple of HEIGHT. Where the cache holds them otherwise, they are converted into `spare` [BLOCK, width].
-static void read_block(const vec **rows, vec *restrict spare, const void *cache, const Job *job, long start) {
+// Points `rows` at up to `most` heads from position `start`, as whole float32 vectors, with the last repeated up to a
+// multiple of HEIGHT. Where the cache holds them otherwise, they are converted into `spare` [most, width].
+INLINE void read_rows(const vec **rows, vec *restrict spare, const void *cache, const Job *job, long start, long most) {
     long size = job->work->size, width = job->width, stride = job->work->kv_heads * size;
-    long count = least(job->tile.stop - start, BLOCK);
-    bool bf16 = job->work->bf16, converts = !in_place(job);
+    long count = least(job->tile.stop - start, most);
+    bool bf16 = job->work->bf16, converts = bf16 || size % LANES;
     for (long key = 0; key < count; key++, spare += width) {
         long at = job->slots[start + key] * stride + job->kv_head * size;
         rows[key] = converts ? spare : (const vec *)((const float *)cache + at);
@@ -74,24 +72,22 @@ INLINE void fetch_both(const Job *job, long start) { fetch(job->keys, job, start
 // queries use a row while it is at hand, from end to end: rows are far apart, and evict each other from the cache.
 static void attend_few(const Job *job) {
     long width = job->width, queries = job->queries, size = job->work->size;
-    vec q[queries][width], out[queries][width], spare[2][BLOCK * width], sums[queries], scores[queries][BLOCK / LANES];
-    const vec *k[BLOCK], *v[BLOCK];
+    vec q[queries][width], out[queries][width], spare[HEIGHT * width], sums[queries], scores[queries][BLOCK / LANES];
+    const vec *k[HEIGHT], *v[HEIGHT];
     float tops[queries];
-    long lead = in_place(job) ? HEIGHT : BLOCK;  // a conversion reads its whole block at once
     fetch_both(job, job->tile.start);
     memset(out, 0, sizeof out), memset(scores, 0, sizeof scores);
     for (long j = 0; j < queries; j++) read_query(q[j], job, j), tops[j] = LOWEST, sums[j] = splat(0);
 
     for (long start = job->tile.start; start < job->tile.stop; start += BLOCK) {
         long count = least(job->tile.stop - start, BLOCK);
-        read_block(k, spare[0], job->keys, job, start);
-        read_block(v, spare[1], job->values, job, start);
         for (long key = 0; key < count; key += HEIGHT) {
-            fetch_both(job, start + key + lead);
+            fetch_both(job, start + key + HEIGHT);
+            read_rows(k, spare, job->keys, job, start + key, HEIGHT);
             for (long j = 0; j < queries; j++) {
                 vec dots[HEIGHT] = {0};
                 for (long i = 0; i < width; i++)
-                    UNROLL for (int h = 0; h < HEIGHT; h++) dots[h] += q[j][i] * k[key + h][i];
+                    UNROLL for (int h = 0; h < HEIGHT; h++) dots[h] += q[j][i] * k[h][i];
                 UNROLL for (int h = 0; h < HEIGHT; h++) ((float *)scores[j])[key + h] = sum_lanes(dots[h]);
             }
         }
@@ -109,16 +105,18 @@ static void attend_few(const Job *job) {
             for (long i = 0; i * LANES < count; i++) sums[j] += score[i] = exp_negative(score[i] - top);
             for (long i = 0; i < width; i++) out[j][i] *= decay;
         }
-        for (long key = 0; key < count; key += HEIGHT)
+        for (long key = 0; key < count; key += HEIGHT) {
+            read_rows(v, spare, job->values, job, start + key, HEIGHT);
             for (long j = 0; j < queries; j++) {
                 vec shares[HEIGHT];
                 UNROLL for (int h = 0; h < HEIGHT; h++) shares[h] = splat(((float *)scores[j])[key + h]);
                 for (long i = 0; i < width; i++) {
                     vec mix = out[j][i];
-                    UNROLL for (int h = 0; h < HEIGHT; h++) mix += shares[h] * v[key + h][i];
+                    UNROLL for (int h = 0; h < HEIGHT; h++) mix += shares[h] * v[h][i];
                     out[j][i] = mix;
                 }
             }
+        }
     }
     for (long j = 0; j < queries; j++) {
         long part = part_of(job, j);
@@ -201,8 +199,8 @@ static void attend_many(const Job *job) {
     }
 
     for (long start = job->tile.start; start < job->tile.stop; start += BLOCK) {
-        read_block(k, spare[0], job->keys, job, start);
-        read_block(v, spare[1], job->values, job, start);
+        read_rows(k, spare[0], job->keys, job, start, BLOCK);
+        read_rows(v, spare[1], job->values, job, start, BLOCK);
         for (long i = 0; i < count; i++) switch (vectors - i * STRIP) {  // a copy each, so that sums are registers
             case 1: attend_strip(job, strips + i, k, v, start, 1); break;
             case 2: attend_strip(job, strips + i, k, v, start, 2); break;

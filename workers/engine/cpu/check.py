@@ -74,9 +74,8 @@ def _trials(kernels: Kernels, shape: Architecture, dtype: torch.dtype) -> Iterat
     yield "the norm", ours.add_norm(x.clone(), update, gain), plain.add_norm(x.clone(), update, gain)
     gate_up = random(len(tokens), 2 * shape.intermediate)
     yield "the activation", ours.gated(gate_up), plain.gated(gate_up)
-    if dtype == torch.float32:
-        weight, bias = random(37, shape.hidden), random(37)
-        yield "products", kernels.product(weight, bias)(x), F.linear(x, weight, bias)
+    weight, bias = random(37, shape.hidden), random(37)
+    yield "products", kernels.product(weight, bias)(x), F.linear(x.float(), weight.float(), bias.float())
 
     gains = random(2, shape.head_dim).float().tanh()
     for layer in range(shape.layers):

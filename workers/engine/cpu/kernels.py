@@ -16,7 +16,7 @@ DTYPES = (torch.float32, torch.bfloat16)
 
 # The last argument of each is the number of threads.
 _SIGNATURES: dict[str, list[type]] = {
-    "product": [*[c_void_p] * 4, *[c_long] * 3],
+    "product": [*[c_void_p] * 4, *[c_long] * 3, c_bool],
     "add_norm": [*[c_void_p] * 4, c_long, c_long, c_float, c_bool],
     "gated": [c_void_p, c_void_p, c_long, c_long, c_bool, c_bool],
     "rotate_and_cache": [*[c_void_p] * 6, c_float],
@@ -42,24 +42,31 @@ class Kernels:
         self.lanes: int = library.lanes()
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        """Ours for float32 from a bfloat16 checkpoint, on AVX2 or wider. The rest is left to torch's libraries."""
-        if weight.dtype == torch.float32 and self.lanes >= 8 and torch.equal(weight.bfloat16().float(), weight):
+        """Ours for a bfloat16 checkpoint, on AVX2 or wider. The rest is left to torch's libraries."""
+        if is_bf16(weight):
+            ours = not has_amx() and weight.shape[1] % 2 == 0
+        else:
+            ours = weight.dtype is torch.float32 and torch.equal(weight.bfloat16().float(), weight)
+        if ours and self.lanes >= 8:
             return self.product(weight, bias)
         return linear(weight, bias)
 
     def product(self, weight: Tensor, bias: Tensor | None) -> Linear:
         """See product.c for the layout. Torch aligns the panels to 64 bytes, as its loads require."""
-        outputs, inputs = weight.shape
+        (outputs, inputs), dtype, bf16 = weight.shape, weight.dtype, is_bf16(weight)
         padded = F.pad(weight.bfloat16(), (0, 0, 0, -outputs % (2 * self.lanes)))
-        panels = padded.view(-1, 2, self.lanes, inputs).permute(0, 3, 2, 1).contiguous()
+        if bf16:
+            panels = padded.view(-1, 2 * self.lanes, inputs // 2, 2).transpose(1, 2).contiguous()
+        else:
+            panels = padded.view(-1, 2, self.lanes, inputs).permute(0, 3, 2, 1).contiguous()
         product = self.library.product
 
         def multiply(x: Tensor) -> Tensor:
             rows, width = x.shape
-            assert width == inputs and x.dtype is torch.float32
+            assert width == inputs and x.dtype is dtype
             out = x.new_empty((rows, outputs))
             tensors = out.data_ptr(), address(x), panels.data_ptr(), address(bias)
-            product(*tensors, rows, inputs, outputs, torch.get_num_threads())
+            product(*tensors, rows, inputs, outputs, bf16, torch.get_num_threads())
             return out
 
         return multiply
@@ -84,3 +91,8 @@ class Kernels:
 
 def is_bf16(tensor: Tensor) -> bool:
     return tensor.dtype is torch.bfloat16
+
+
+def has_amx() -> bool:
+    """Intel's matrix units, with which torch multiplies bfloat16 at several times the rate of any vector code."""
+    return bool(getattr(torch.cpu, "_is_amx_tile_supported", lambda: False)())

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from scaffolding.workers.engine.architecture import Architecture, Pattern
-from scaffolding.workers.engine.cpu.kernels import Kernels, address, is_bf16
+from scaffolding.workers.engine.cpu.kernels import Kernels, address, has_amx, is_bf16
 from scaffolding.workers.engine.cpu.work import Plan
 from scaffolding.workers.engine.memory import Memory
 from scaffolding.workers.engine.network import Experts, Ops
@@ -54,7 +54,8 @@ class CompiledOps(Ops):
         return mix(self._shape, experts, x)
 
     def _plan(self, step: Step, pattern: Pattern) -> tuple[Plan, Prefill | None]:
-        """Chunks go to torch where it can multiply in bfloat16, or where a window needs a mask that our tiles lack."""
+        """Chunks go to torch where it has matrix units for them, or where a window needs a mask that our tiles lack."""
         windowed = pattern.window is not None and step.positions.max() >= pattern.window
-        prefill = Prefill(step, pattern, self._memory.table) if step.chunks and (self._bf16 or windowed) else None
+        to_torch = step.chunks and (windowed or (self._bf16 and has_amx()))
+        prefill = Prefill(step, pattern, self._memory.table) if to_torch else None
         return Plan(step, self._shape, pattern, self._memory, with_chunks=prefill is None), prefill

@@ -1,65 +1,77 @@
-// Matrix products in float32 from bfloat16 weights.
+// Matrix products from bfloat16 weights, summed in float32.
 //
-// The weight is cut into panels of 2 LANES outputs. For each input, a panel has one vector of 32-bit words: the low
-// halves are the weights of its first LANES outputs and the high halves those of the rest. So a shift and a mask turn
-// one load into two float32 vectors.
+// The weight is cut into panels of 2 LANES outputs, each with as many vectors of 32-bit words as there are inputs.
+// For float32 inputs, a word's low half is the weight of one of the first LANES outputs, and its high half that of one
+// of the rest. So a shift and a mask turn one load into two float32 vectors.
+// For bfloat16 inputs, a word has one output's weights for a pair of inputs, and a pair has two vectors.
 #include "vector.h"
 
 #if LANES == 16
-#define MOST_ROWS 12  // two sums a row, and four more registers
+#define MOST_ROWS 8  // a wide model's rows fall into one set of the first cache, and more would evict each other
 #else
-#define MOST_ROWS 6
+#define MOST_ROWS 6  // two sums a row, and four more registers
 #endif
 #define GROUP_ROWS 96  // of x, which stay in the cache while the weight goes by
 
 long lanes(void) { return LANES; }
 
 typedef struct {
-    const float *x, *bias;
-    float *out;
+    const void *x, *bias;
+    void *out;
     const uvec *panel;
     long inputs, outputs, column;
     const char *ahead;  // the part of the next panel to fetch meanwhile, `pace` bytes an input
     long pace;
 } Block;
 
-INLINE void multiply(Block b, const int rows) {
+INLINE void multiply(Block b, const int rows, const bool bf16) {
     long left = b.outputs - b.column;
     vec low[MOST_ROWS], high[MOST_ROWS];
     UNROLL for (int row = 0; row < rows; row++) low[row] = high[row] = splat(0);
-    _Pragma("GCC unroll 2") for (long i = 0; i < b.inputs; i++) {
-        __builtin_prefetch(b.ahead + i * b.pace, 0, 2);
-        vec first = (vec)(b.panel[i] << 16), second = (vec)(b.panel[i] & 0xffff0000);
-        UNROLL for (int row = 0; row < rows; row++) {
-            vec x = splat(b.x[row * b.inputs + i]);
-            low[row] += x * first;
-            high[row] += x * second;
+    if (bf16) {
+        for (long i = 0; i < b.inputs; i += 2) {
+            __builtin_prefetch(b.ahead + i * b.pace, 0, 2), __builtin_prefetch(b.ahead + (i + 1) * b.pace, 0, 2);
+            UNROLL for (int row = 0; row < rows; row++) {
+                uvec x = splat_pair(b.x, row * b.inputs + i);
+                low[row] = add_pairs(low[row], x, b.panel[i]);
+                high[row] = add_pairs(high[row], x, b.panel[i + 1]);
+            }
+        }
+    } else {
+        _Pragma("GCC unroll 2") for (long i = 0; i < b.inputs; i++) {
+            __builtin_prefetch(b.ahead + i * b.pace, 0, 2);
+            vec first = low_halves(b.panel[i]), second = high_halves(b.panel[i]);
+            UNROLL for (int row = 0; row < rows; row++) {
+                vec x = splat(((const float *)b.x)[row * b.inputs + i]);
+                low[row] += x * first;
+                high[row] += x * second;
+            }
         }
     }
     vec sums[MOST_ROWS][2];
     UNROLL for (int row = 0; row < rows; row++) sums[row][0] = low[row], sums[row][1] = high[row];
     for (long half = 0, at = 0; half < 2 && at < left; half++, at += LANES) {
-        vec bias = b.bias ? load(b.bias, b.column + at, left - at, false) : splat(0);
+        vec bias = b.bias ? load(b.bias, b.column + at, left - at, bf16) : splat(0);
         for (int row = 0; row < rows; row++)
-            store(b.out, row * b.outputs + b.column + at, left - at, false, sums[row][half] + bias);
+            store(b.out, row * b.outputs + b.column + at, left - at, bf16, sums[row][half] + bias);
     }
 }
 
-// A copy for each number of rows, so that the sums stay in registers.
-static __attribute__((noinline)) void multiply_rows(const Block *block, int rows) {
-#define CASE(n) case n: multiply(*block, n); break;
+// A copy for each number of rows and type, so that the sums stay in registers.
+static __attribute__((noinline)) void multiply_rows(const Block *block, int rows, bool bf16) {
+#define CASE(n) case n: bf16 ? multiply(*block, n, true) : multiply(*block, n, false); break;
     switch (rows) {
         CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6)
-#if MOST_ROWS == 12
-        CASE(7) CASE(8) CASE(9) CASE(10) CASE(11) CASE(12)
+#if MOST_ROWS == 8
+        CASE(7) CASE(8)
 #endif
     }
 }
 
 // out [rows, outputs] = x [rows, inputs] times the weight, plus `bias` unless it is null.
-void product(float *out, const float *x, const uvec *panels, const float *bias, long rows, long inputs, long outputs,
-             long threads) {
-    long groups = ceil_div(rows, GROUP_ROWS), count = ceil_div(outputs, 2 * LANES);
+void product(void *out, const void *x, const uvec *panels, const void *bias, long rows, long inputs, long outputs,
+             bool bf16, long threads) {
+    long groups = ceil_div(rows, GROUP_ROWS), count = ceil_div(outputs, 2 * LANES), bytes = bf16 ? 2 : 4;
 #pragma omp parallel num_threads(threads)
     for (long group = 0; group < groups; group++) {
         long first = rows * group / groups, size = rows * (group + 1) / groups - first;
@@ -70,9 +82,9 @@ void product(float *out, const float *x, const uvec *panels, const float *bias, 
             for (long block = 0, row = first; block < blocks; block++) {
                 int height = size / blocks + (block < size % blocks);  // even, since a low block leaves the units idle
                 const char *ahead = (const char *)(panel + inputs) + block * inputs * sizeof(uvec) / blocks;
-                Block b = {x + row * inputs, bias, out + row * outputs, panel, inputs, outputs, index * 2 * LANES,
-                           ahead, pace};
-                multiply_rows(&b, height);
+                Block b = {(const char *)x + row * inputs * bytes, bias, (char *)out + row * outputs * bytes,
+                           panel, inputs, outputs, index * 2 * LANES, ahead, pace};
+                multiply_rows(&b, height, bf16);
                 row += height;
             }
         }

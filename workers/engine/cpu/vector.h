@@ -15,6 +15,11 @@
 #define LANES 4
 #endif
 
+#if defined(__AVX512BF16__) && LANES == 16
+#define MULTIPLIES_PAIRS
+#include <immintrin.h>
+#endif
+
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")  // a loop of constant length, so that the arrays it indexes are registers
 
@@ -59,6 +64,25 @@ INLINE vec exp_negative(vec x) {
     vec series = splat(1.f / 720);
     series = ((((series * r + 1.f / 120) * r + 1.f / 24) * r + 1.f / 6) * r + .5f) * r + 1;
     return choose(x < -87, splat(0), (series * r + 1) * (vec)(((uvec)shifted + 127) << 23));
+}
+
+// A 32-bit word can hold a pair of bfloat16.
+INLINE vec low_halves(uvec pairs) { return (vec)(pairs << 16); }
+INLINE vec high_halves(uvec pairs) { return (vec)(pairs & 0xffff0000); }
+
+INLINE uvec splat_pair(const void *data, long at) {
+    uint32_t pair;
+    memcpy(&pair, (const uint16_t *)data + at, sizeof pair);
+    return pair + (uvec){0};
+}
+
+// sums + the dot products of the pairs in `a` and `b`
+INLINE vec add_pairs(vec sums, uvec a, uvec b) {
+#ifdef MULTIPLIES_PAIRS
+    return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b);
+#else
+    return sums + low_halves(a) * low_halves(b) + high_halves(a) * high_halves(b);
+#endif
 }
 
 // Tensors hold float32, or bfloat16 if `bf16`. Arithmetic is always float32.
