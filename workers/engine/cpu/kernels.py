@@ -43,13 +43,7 @@ class Kernels:
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         """Ours for a bfloat16 checkpoint, on AVX2 or wider. The rest is left to torch's libraries."""
-        if is_bf16(weight):
-            ours = not has_amx() and weight.shape[1] % 2 == 0
-        else:
-            ours = weight.dtype is torch.float32 and torch.equal(weight.bfloat16().float(), weight)
-        if ours and self.lanes >= 8:
-            return self.product(weight, bias)
-        return linear(weight, bias)
+        return self.product(weight, bias) if self.lanes >= 8 and _suits_our_product(weight) else linear(weight, bias)
 
     def product(self, weight: Tensor, bias: Tensor | None) -> Linear:
         """See product.c for the layout. Torch aligns the panels to 64 bytes, as its loads require."""
@@ -87,6 +81,12 @@ class Kernels:
         tensors = tokens, logits, floors, shaping, torch.from_numpy(seeds), torch.from_numpy(positions), scratch
         self.library.sample(*map(address, tensors), rows, vocab, is_bf16(logits), count)
         return tokens
+
+
+def _suits_our_product(weight: Tensor) -> bool:
+    if is_bf16(weight):
+        return not has_amx() and weight.shape[1] % 2 == 0
+    return weight.dtype is torch.float32 and torch.equal(weight.bfloat16().float(), weight)
 
 
 def is_bf16(tensor: Tensor) -> bool:
