@@ -22,7 +22,7 @@ from scaffolding.answers.grouping import group
 from scaffolding.answers.kinds import resolve
 from scaffolding.controllers import AdaptiveVote, EarlyStoppingVote, MajorityVote
 from scaffolding.workers import ReplayWorker
-from scaffolding.workers.replay_format import Recordings, Row
+from scaffolding.workers.replay.format import Recordings, Row
 
 
 @dataclass

@@ -19,12 +19,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from scaffolding import Candidate, Context, Controller, Prompt, Sampling, Scaffold
-from scaffolding.apps.bench.checkpoints import random_checkpoint
+from scaffolding.apps.bench.random_models import random_checkpoint
 from scaffolding.apps.bench.shapes import SHAPES
 from scaffolding.apps.bench.workloads import word
 from scaffolding.controllers import AdaptiveVote, MajorityVote
 from scaffolding.workers import TorchWorker
-from scaffolding.workers.devices import parse_device
+from scaffolding.workers.common.devices import parse_device
 
 TARGET = 1.25
 # The chance that a sample gives its question's usual answer, for each of 20 questions in turn. As on MATH-500 with a

@@ -31,9 +31,10 @@ from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from scaffolding.workers import TorchWorker, hub
-from scaffolding.workers.engine.architecture import Unsupported
-from scaffolding.workers.engine.paths import path_of
+from scaffolding.workers import TorchWorker
+from scaffolding.workers.common import hub
+from scaffolding.workers.engine.models.config import Unsupported
+from scaffolding.workers.engine.registry import path_of
 
 from support.models import VOCAB, assert_follows, complete, random_ids, save_random
 

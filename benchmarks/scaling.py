@@ -22,8 +22,8 @@ from pathlib import Path
 
 from scaffolding import Sampling, Scaffold
 from scaffolding.apps.user_code import load
-from scaffolding.cluster import Cluster
 from scaffolding.controllers import MajorityVote
+from scaffolding.scheduling.cluster import Cluster
 
 TESTS = Path(__file__).resolve().parents[1] / "tests"
 FAULTS = TESTS / "support" / "faults.py"

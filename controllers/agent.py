@@ -2,15 +2,15 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
-from scaffolding.candidate import Candidate
-from scaffolding.context import Context, Controller
-from scaffolding.controllers.fallback import UNFORMATTED
-from scaffolding.controllers.needs import need_generator
+from scaffolding.controllers.common.fallback import UNFORMATTED
+from scaffolding.controllers.common.requirements import need_generator
 from scaffolding.controllers.sample import Sample
 from scaffolding.errors import BudgetExceeded, ConfigError, PromptTooLong
-from scaffolding.prompt import Message, Prompt, ToolCall, ToolSpec
-from scaffolding.tools import Tool, ToolLike, as_sources, by_name
-from scaffolding.values import check_controller, check_count, check_type
+from scaffolding.runtime.context import Context, Controller
+from scaffolding.tools.function import Tool, ToolLike, as_sources, by_name
+from scaffolding.types.base import check_controller, check_count, check_type
+from scaffolding.types.candidate import Candidate
+from scaffolding.types.prompt import Message, Prompt, ToolCall, ToolSpec
 
 _SPENT = "Error: The budget for tools is spent. Answer with what you have."
 

@@ -1,9 +1,9 @@
 from dataclasses import dataclass
 
-from scaffolding.candidate import Candidate
-from scaffolding.context import Context
-from scaffolding.prompt import Prompt
-from scaffolding.sampling import Sampling
+from scaffolding.runtime.context import Context
+from scaffolding.types.candidate import Candidate
+from scaffolding.types.prompt import Prompt
+from scaffolding.types.sampling import Sampling
 
 
 @dataclass(frozen=True, kw_only=True)

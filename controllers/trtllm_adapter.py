@@ -13,12 +13,12 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from scaffolding.candidate import Candidate
 from scaffolding.concurrency import gather_or_cancel
-from scaffolding.context import Context
 from scaffolding.errors import ConfigError
-from scaffolding.prompt import Message, Prompt
-from scaffolding.stream import Stream
+from scaffolding.runtime.context import Context
+from scaffolding.runtime.stream import Stream
+from scaffolding.types.candidate import Candidate
+from scaffolding.types.prompt import Message, Prompt
 
 _SAMPLING = ("max_tokens", "temperature", "top_p", "top_k")  # unset when None
 _SWITCHES = ("stop", "presence_penalty", "frequency_penalty", "ignore_eos")  # unset when falsy

@@ -1,13 +1,13 @@
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
-from scaffolding.candidate import Candidate
-from scaffolding.context import Context, Controller
 from scaffolding.controllers.sample import Sample
 from scaffolding.errors import ConfigError
-from scaffolding.prompt import Prompt
-from scaffolding.sampling import Sampling
-from scaffolding.values import check_controller
+from scaffolding.runtime.context import Context, Controller
+from scaffolding.types.base import check_controller
+from scaffolding.types.candidate import Candidate
+from scaffolding.types.prompt import Prompt
+from scaffolding.types.sampling import Sampling
 
 
 @dataclass(frozen=True)

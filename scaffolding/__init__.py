@@ -1,8 +1,5 @@
 """Inference-time compute: controllers decide what to generate and keep, workers run models, a scheduler joins them."""
 
-from scaffolding.budget import Budget
-from scaffolding.candidate import Candidate
-from scaffolding.context import Context, Controller
 from scaffolding.errors import (
     BudgetExceeded,
     ConfigError,
@@ -15,15 +12,18 @@ from scaffolding.errors import (
     WorkerLost,
     WorkerUnavailable,
 )
-from scaffolding.images import Image
-from scaffolding.prompt import Message, Prompt, ToolCall, ToolSpec
-from scaffolding.result import Result
-from scaffolding.sampling import Sampling
+from scaffolding.runtime.budget import Budget
+from scaffolding.runtime.context import Context, Controller
+from scaffolding.runtime.result import Result
+from scaffolding.runtime.stream import Stream
 from scaffolding.scaffold import Scaffold
-from scaffolding.stream import Stream
-from scaffolding.tasks import Delta, GenerateTask, Score, ScoreTask
-from scaffolding.tools import Tool
-from scaffolding.trace import Trace, Usage
+from scaffolding.tools.function import Tool
+from scaffolding.tracing.trace import Trace, Usage
+from scaffolding.types.candidate import Candidate
+from scaffolding.types.image import Image
+from scaffolding.types.prompt import Message, Prompt, ToolCall, ToolSpec
+from scaffolding.types.sampling import Sampling
+from scaffolding.types.tasks import Delta, GenerateTask, Score, ScoreTask
 from scaffolding.worker import Capabilities, Emit, Worker
 
 __all__ = [

@@ -1,6 +1,6 @@
 import sys
 
-from scaffolding.apps.cli import main
+from scaffolding.apps.cli.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

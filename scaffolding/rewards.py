@@ -5,10 +5,10 @@ import math
 from collections.abc import Awaitable, Callable
 from typing import SupportsFloat, TypeAlias
 
-from scaffolding.candidate import Candidate
 from scaffolding.concurrency import in_thread
 from scaffolding.errors import ConfigError
-from scaffolding.tasks import Score, ScoreTask
+from scaffolding.types.candidate import Candidate
+from scaffolding.types.tasks import Score, ScoreTask
 from scaffolding.worker import Capabilities, Worker
 
 RewardFunction: TypeAlias = Callable[[Candidate], SupportsFloat | Awaitable[SupportsFloat]]

@@ -9,20 +9,20 @@ from typing import Any, Self, TypeAlias, TypeVar
 
 from scaffolding.answers.kinds import KindLike, resolve
 from scaffolding.blocking import BackgroundLoop
-from scaffolding.budget import Budget, Limits
-from scaffolding.candidate import Candidate
 from scaffolding.concurrency import cancel_and_wait
-from scaffolding.context import Context, Controller, Start
 from scaffolding.errors import ConfigError, ScaffoldClosed
-from scaffolding.prompt import Prompt, as_prompt, with_instruction
-from scaffolding.result import Result, result_of
 from scaffolding.rewards import FunctionReward, LogprobReward, RewardFunction
-from scaffolding.run import Run, derive_seed
-from scaffolding.sampling import Sampling
-from scaffolding.scheduler import Scheduler
-from scaffolding.telemetry import new_run
-from scaffolding.values import check_controller, check_count, check_type
-from scaffolding.window import in_order
+from scaffolding.runtime.budget import Budget, Limits
+from scaffolding.runtime.context import Context, Controller, Start
+from scaffolding.runtime.result import Result, result_of
+from scaffolding.runtime.run import Run, derive_seed
+from scaffolding.runtime.telemetry import new_run
+from scaffolding.scheduling.backpressure import in_order
+from scaffolding.scheduling.scheduler import Scheduler
+from scaffolding.types.base import check_controller, check_count, check_type
+from scaffolding.types.candidate import Candidate
+from scaffolding.types.prompt import Prompt, as_prompt, with_instruction
+from scaffolding.types.sampling import Sampling
 from scaffolding.worker import Worker
 
 T = TypeVar("T")

@@ -6,10 +6,10 @@ from functools import cached_property
 from typing import Any, Self, TypeAlias
 
 from scaffolding.errors import ConfigError
-from scaffolding.prompt import Prompt, ToolSpec
-from scaffolding.sampling import Sampling, forces_call, options_in_use
-from scaffolding.tasks import Delta, GenerateTask, Score, ScoreTask
-from scaffolding.values import Value
+from scaffolding.types.base import Value
+from scaffolding.types.prompt import Prompt, ToolSpec
+from scaffolding.types.sampling import Sampling, forces_call, options_in_use
+from scaffolding.types.tasks import Delta, GenerateTask, Score, ScoreTask
 
 Emit: TypeAlias = Callable[[Delta], None]
 

@@ -30,7 +30,7 @@ def threads_for_the_kernels(request):
 @pytest.fixture
 def steps(monkeypatch):
     """Every step that is launched."""
-    from scaffolding.workers.engine.runner import Runner
+    from scaffolding.workers.engine.runner.base import Runner
 
     seen, launch = [], Runner.launch
     monkeypatch.setattr(Runner, "launch", lambda self, step, *more: seen.append(step) or launch(self, step, *more))

@@ -108,7 +108,7 @@ def _shown(default):
 
 
 def _specs():
-    from scaffolding.apps.specs import CONTROLLERS
+    from scaffolding.apps.controller_specs import CONTROLLERS
     from scaffolding.workers import connect
 
     yield from (f"controller spec {name} is {kind.__name__}" for name, kind in CONTROLLERS.items())
@@ -117,7 +117,7 @@ def _specs():
 
 
 def _flags():
-    from scaffolding.apps.cli import _parser
+    from scaffolding.apps.cli.main import _parser
 
     def of(path, parser):
         for action in parser._actions:
@@ -143,7 +143,7 @@ def _takes(action):
 
 def _routes():
     from scaffolding import Scaffold
-    from scaffolding.apps.server.api import Api
+    from scaffolding.apps.server.app import Api
     from scaffolding.apps.server.settings import Settings
     from scaffolding.testing import ScriptedWorker
 

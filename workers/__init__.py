@@ -6,19 +6,19 @@ from typing import TYPE_CHECKING
 from scaffolding.workers.specs import connect
 
 if TYPE_CHECKING:
-    from scaffolding.workers.classifier_worker import ClassifierWorker
-    from scaffolding.workers.judge_worker import JudgeWorker
-    from scaffolding.workers.mcp_tools.source import McpTools
-    from scaffolding.workers.mqtt.worker import MqttWorker
-    from scaffolding.workers.process_reward_worker import ProcessRewardWorker
-    from scaffolding.workers.ray_replicas.worker import RayWorker
-    from scaffolding.workers.remote.openai_worker import OpenAIWorker
-    from scaffolding.workers.remote.reward_worker import RemoteRewardWorker
-    from scaffolding.workers.remote.triton import TritonWorker
-    from scaffolding.workers.replay_worker import ReplayWorker
-    from scaffolding.workers.torch_worker import TorchWorker
-    from scaffolding.workers.transformers_backend.worker import TransformersWorker
-    from scaffolding.workers.trtllm_worker import TensorRTLLMWorker
+    from scaffolding.workers.distributed.mqtt.worker import MqttWorker
+    from scaffolding.workers.distributed.ray.worker import RayWorker
+    from scaffolding.workers.engine.worker import TorchWorker
+    from scaffolding.workers.hf_generate.worker import TransformersWorker
+    from scaffolding.workers.mcp.source import McpTools
+    from scaffolding.workers.remote.openai.reward import RemoteRewardWorker
+    from scaffolding.workers.remote.openai.worker import OpenAIWorker
+    from scaffolding.workers.remote.triton.worker import TritonWorker
+    from scaffolding.workers.replay.worker import ReplayWorker
+    from scaffolding.workers.rewards.classifier import ClassifierWorker
+    from scaffolding.workers.rewards.judge import JudgeWorker
+    from scaffolding.workers.rewards.prm import ProcessRewardWorker
+    from scaffolding.workers.trtllm.worker import TensorRTLLMWorker
 
 __all__ = [
     "ClassifierWorker",
@@ -38,19 +38,19 @@ __all__ = [
 ]
 
 _MODULES = {
-    "ClassifierWorker": "classifier_worker",
-    "JudgeWorker": "judge_worker",
-    "McpTools": "mcp_tools.source",
-    "MqttWorker": "mqtt.worker",
-    "OpenAIWorker": "remote.openai_worker",
-    "ProcessRewardWorker": "process_reward_worker",
-    "RayWorker": "ray_replicas.worker",
-    "RemoteRewardWorker": "remote.reward_worker",
-    "ReplayWorker": "replay_worker",
-    "TensorRTLLMWorker": "trtllm_worker",
-    "TorchWorker": "torch_worker",
-    "TransformersWorker": "transformers_backend.worker",
-    "TritonWorker": "remote.triton",
+    "ClassifierWorker": "rewards.classifier",
+    "JudgeWorker": "rewards.judge",
+    "McpTools": "mcp.source",
+    "MqttWorker": "distributed.mqtt.worker",
+    "OpenAIWorker": "remote.openai.worker",
+    "ProcessRewardWorker": "rewards.prm",
+    "RayWorker": "distributed.ray.worker",
+    "RemoteRewardWorker": "remote.openai.reward",
+    "ReplayWorker": "replay.worker",
+    "TensorRTLLMWorker": "trtllm.worker",
+    "TorchWorker": "engine.worker",
+    "TransformersWorker": "hf_generate.worker",
+    "TritonWorker": "remote.triton.worker",
 }
 
 if not TYPE_CHECKING:  # type checkers would accept any name once they saw this

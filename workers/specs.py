@@ -29,23 +29,23 @@ def connect(spec: str, *, reward: bool = False, **options: Any) -> Worker:
         return _embedded(spec, options)
     match scheme.lower():
         case "http" | "https" if reward:
-            from scaffolding.workers.remote.reward_worker import RemoteRewardWorker
+            from scaffolding.workers.remote.openai.reward import RemoteRewardWorker
 
             return RemoteRewardWorker(spec, **options)
         case "http" | "https":
-            from scaffolding.workers.remote.openai_worker import OpenAIWorker
+            from scaffolding.workers.remote.openai.worker import OpenAIWorker
 
             return OpenAIWorker(spec, **options)
         case "mqtt" | "mqtts":
-            from scaffolding.workers.mqtt.worker import MqttWorker
+            from scaffolding.workers.distributed.mqtt.worker import MqttWorker
 
             return MqttWorker(spec, reward=reward, **options)
         case "ray":
-            from scaffolding.workers.ray_replicas.worker import RayWorker
+            from scaffolding.workers.distributed.ray.worker import RayWorker
 
             return RayWorker(spec.removeprefix(f"{scheme}:"), reward=reward, **options)
         case "replay":
-            from scaffolding.workers.replay_worker import ReplayWorker
+            from scaffolding.workers.replay.worker import ReplayWorker
 
             return ReplayWorker(spec.removeprefix(f"{scheme}:"), **options)
         case "transformers" if reward:
@@ -53,11 +53,11 @@ def connect(spec: str, *, reward: bool = False, **options: Any) -> Worker:
         case "transformers":
             return _on_transformers(spec.removeprefix(f"{scheme}:"), options)
         case "triton":
-            from scaffolding.workers.remote.triton import TritonWorker
+            from scaffolding.workers.remote.triton.worker import TritonWorker
 
             return TritonWorker(spec, **options)
         case "trtllm":
-            from scaffolding.workers.trtllm_worker import TensorRTLLMWorker
+            from scaffolding.workers.trtllm.worker import TensorRTLLMWorker
 
             return TensorRTLLMWorker(spec.removeprefix(f"{scheme}:"), **options)
     raise ConfigError(f"No worker is known for '{scheme}:' specs: give {_FORMS}.")
@@ -70,22 +70,22 @@ def scheme_of(spec: str) -> str | None:
 
 
 def _embedded(model: str, options: dict[str, Any]) -> Worker:
-    from scaffolding.workers import hub
+    from scaffolding.workers.common import hub
 
     architectures = hub.read_json(hub.fetch(model, options.get("revision")) / "config.json").get("architectures")
     judges_steps = "convention" in options or hub.process_convention(model, architectures)
     if "adapters" in options and (judges_steps or hub.is_classifier(architectures)):
         raise ConfigError(f"{model} is a reward model, and only generators take adapters.")
     if judges_steps:
-        from scaffolding.workers.process_reward_worker import ProcessRewardWorker
+        from scaffolding.workers.rewards.prm import ProcessRewardWorker
 
         return ProcessRewardWorker(model, **options)
     if hub.is_classifier(architectures):
-        from scaffolding.workers.classifier_worker import ClassifierWorker
+        from scaffolding.workers.rewards.classifier import ClassifierWorker
 
         return ClassifierWorker(model, **options)
-    from scaffolding.workers.engine.paths import obstacle
-    from scaffolding.workers.torch_worker import TorchWorker
+    from scaffolding.workers.engine.registry import obstacle
+    from scaffolding.workers.engine.worker import TorchWorker
 
     if (reason := obstacle(model, options.get("revision"))) is None:
         return TorchWorker(model, **options)
@@ -98,7 +98,7 @@ def _embedded(model: str, options: dict[str, Any]) -> Worker:
 
 
 def _on_transformers(model: str, options: dict[str, Any], why: str = "") -> Worker:
-    from scaffolding.workers.transformers_backend.worker import TransformersWorker
+    from scaffolding.workers.hf_generate.worker import TransformersWorker
 
     if not model.strip():
         raise ConfigError("Write transformers:MODEL with a Hugging Face model id or a folder after the colon.")

@@ -4,10 +4,11 @@ import asyncio
 import threading
 from collections.abc import Hashable, Sequence
 
-from scaffolding.answers import calls, symbolic
+from scaffolding.answers import tool_calls
 from scaffolding.answers.forms import Form
 from scaffolding.answers.json_values import Json
 from scaffolding.answers.kinds import BuiltinKind, Calls, Kind
+from scaffolding.answers.math import symbolic
 from scaffolding.concurrency import in_thread
 
 
@@ -35,7 +36,7 @@ async def _places(kind: Kind, distinct: list[str]) -> Sequence[Hashable]:
     if isinstance(kind, Json):
         return [kind.key(answer) for answer in distinct]
     if isinstance(kind, Calls):
-        worded = [answer for answer in distinct if not calls.is_literal(answer)]
+        worded = [answer for answer in distinct if not tool_calls.is_literal(answer)]
         place_of = dict(zip(worded, await _places(kind.text, worded), strict=True))
         return [(place_of[answer],) if answer in place_of else answer for answer in distinct]
     return await _place_in_thread(kind, distinct)

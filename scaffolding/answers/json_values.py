@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from scaffolding.answers.statements import without_reasoning
 from scaffolding.errors import ConfigError
-from scaffolding.values import encodable
+from scaffolding.types.base import encodable
 
 MAX_LENGTH = 1_000_000  # characters
 MAX_DEPTH = 100

@@ -4,11 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
-from scaffolding.answers import calls, choices, formulas, notation, phrases, statements, symbolic
+from scaffolding.answers import choice, statements
+from scaffolding.answers import text as phrases
+from scaffolding.answers import tool_calls as calls
 from scaffolding.answers.forms import Form
 from scaffolding.answers.json_values import Json
+from scaffolding.answers.math import extract as formulas
+from scaffolding.answers.math import normalize, symbolic
 from scaffolding.errors import ConfigError
-from scaffolding.prompt import ToolCall
+from scaffolding.types.prompt import ToolCall
 
 
 @runtime_checkable
@@ -76,8 +80,8 @@ class Calls:
 
 
 _BUILTIN: dict[str, Kind] = {
-    "math": BuiltinKind(formulas.from_box, formulas.from_statement, formulas.from_unmarked, notation.form),
-    "choice": BuiltinKind(choices.from_box, choices.from_statement, choices.from_unmarked, choices.form),
+    "math": BuiltinKind(formulas.from_box, formulas.from_statement, formulas.from_unmarked, normalize.form),
+    "choice": BuiltinKind(choice.from_box, choice.from_statement, choice.from_unmarked, choice.form),
     "text": BuiltinKind(phrases.from_box, phrases.from_statement, phrases.from_unmarked, phrases.form),
     "json": Json(),
 }

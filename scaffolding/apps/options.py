@@ -7,15 +7,15 @@ from typing import Any, TypeVar
 
 from scaffolding.answers.kinds import resolve
 from scaffolding.apps import user_code
-from scaffolding.apps.models import Models, adapters_from, connect_models
-from scaffolding.apps.specs import CONTROLLERS, parse_controller
+from scaffolding.apps.controller_specs import CONTROLLERS, parse_controller
 from scaffolding.apps.terminal import say
-from scaffolding.budget import Budget
-from scaffolding.context import Controller
+from scaffolding.apps.worker_flags import Models, adapters_from, connect_models
 from scaffolding.errors import ConfigError
-from scaffolding.sampling import Sampling
-from scaffolding.schemas import MAX_CHARACTERS
-from scaffolding.values import Value, check_controller
+from scaffolding.runtime.budget import Budget
+from scaffolding.runtime.context import Controller
+from scaffolding.types.base import Value, check_controller
+from scaffolding.types.json_schema import MAX_CHARACTERS
+from scaffolding.types.sampling import Sampling
 
 V = TypeVar("V", bound=Value)
 

@@ -5,15 +5,15 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from scaffolding.candidate import Candidate
 from scaffolding.errors import ConfigError
-from scaffolding.images import Image
-from scaffolding.lineage import source_of
-from scaffolding.result import Result
-from scaffolding.span import Span
-from scaffolding.values import encodable
-from scaffolding.workers.files import read_bytes
-from scaffolding.workers.replay_format import VERSION, Recording, Row
+from scaffolding.runtime.result import Result
+from scaffolding.tracing.lineage import source_of
+from scaffolding.tracing.span import Span
+from scaffolding.types.base import encodable
+from scaffolding.types.candidate import Candidate
+from scaffolding.types.image import Image
+from scaffolding.workers.common.files import read_bytes
+from scaffolding.workers.replay.format import VERSION, Recording, Row
 
 _ROW_BEGINS = f'{{"version":{VERSION},'.encode()
 

@@ -5,11 +5,11 @@ import math
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from scaffolding.candidate import Candidate
 from scaffolding.concurrency import cancel_and_wait
-from scaffolding.prompt import Prompt, PromptLike, as_prompt
-from scaffolding.sampling import Sampling, merged
-from scaffolding.tasks import Delta, GenerateTask, Score, ScoreTask
+from scaffolding.types.candidate import Candidate
+from scaffolding.types.prompt import Prompt, PromptLike, as_prompt
+from scaffolding.types.sampling import Sampling, merged
+from scaffolding.types.tasks import Delta, GenerateTask, Score, ScoreTask
 from scaffolding.worker import Worker
 
 _SECONDS = 120  # for each check: a hang must fail rather than stall the suite

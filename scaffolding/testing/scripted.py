@@ -7,11 +7,11 @@ import re
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeAlias
 
-from scaffolding.candidate import FinishReason
 from scaffolding.errors import ConfigError
-from scaffolding.prompt import ToolCall
-from scaffolding.sampling import Sampling
-from scaffolding.tasks import Delta, GenerateTask, call_id
+from scaffolding.types.candidate import FinishReason
+from scaffolding.types.prompt import ToolCall
+from scaffolding.types.sampling import Sampling
+from scaffolding.types.tasks import Delta, GenerateTask, call_id
 from scaffolding.worker import Capabilities, Emit, Worker
 
 Reply: TypeAlias = str | ToolCall | Sequence[str | ToolCall] | Exception

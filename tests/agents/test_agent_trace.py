@@ -6,7 +6,7 @@ from agent_support import add, asking, call, run
 
 from scaffolding import Trace
 from scaffolding.controllers import Agent, MajorityVote
-from scaffolding.viewer.tree import SearchTree
+from scaffolding.tracing.search_tree import SearchTree
 
 from support import ROOT
 from support.browser import browse

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from scaffolding.answers import equivalent, symbolic
+from scaffolding.answers import equivalent
+from scaffolding.answers.math import symbolic
 
 SAME_ON_SIGHT = [
     ("1,234,567", r"1\,234\,567"),

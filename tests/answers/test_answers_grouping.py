@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from scaffolding.answers import symbolic
 from scaffolding.answers.grouping import group
 from scaffolding.answers.kinds import resolve
+from scaffolding.answers.math import symbolic
 
 MATH = resolve("math")
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from scaffolding.answers import equivalent, extract, symbolic
+from scaffolding.answers import equivalent, extract
+from scaffolding.answers.math import symbolic
 
 TEXTS = {
     "boxed": [

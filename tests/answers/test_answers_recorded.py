@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from scaffolding.answers import equivalent, extract, symbolic
+from scaffolding.answers import equivalent, extract
 from scaffolding.answers.grouping import group
 from scaffolding.answers.kinds import resolve
+from scaffolding.answers.math import symbolic
 
 DATA = Path(__file__).resolve().parents[2].parent / "shared" / "data"
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from scaffolding.answers import symbolic
+from scaffolding.answers.math import symbolic
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses POSIX signals and /proc")
 

@@ -10,10 +10,10 @@ import pytest
 from transformers import AutoTokenizer
 
 from scaffolding import workers
-from scaffolding.apps.cli import main
-from scaffolding.workers import hub
-from scaffolding.workers.engine.lora.reading import read_adapter
-from scaffolding.workers.ray_replicas.worker import _anchored
+from scaffolding.apps.cli.main import main
+from scaffolding.workers.common import hub
+from scaffolding.workers.distributed.ray.worker import _anchored
+from scaffolding.workers.engine.lora.peft import read_adapter
 
 from support.models import save_adapter, save_random, small_config
 

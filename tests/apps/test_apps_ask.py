@@ -10,7 +10,7 @@ from textwrap import dedent
 import pytest
 
 from scaffolding import Scaffold, ToolCall, WorkerError, workers
-from scaffolding.apps.cli import main
+from scaffolding.apps.cli.main import main
 from scaffolding.controllers import MajorityVote
 from scaffolding.testing import ScriptedWorker
 

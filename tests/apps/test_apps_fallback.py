@@ -6,8 +6,8 @@ import pytest
 from transformers import AutoConfig
 
 from scaffolding import workers
-from scaffolding.apps.cli import main
-from scaffolding.apps.models import connect_models
+from scaffolding.apps.cli.main import main
+from scaffolding.apps.worker_flags import connect_models
 from scaffolding.testing import ScriptedWorker
 
 from support.models import VOCAB, save_random

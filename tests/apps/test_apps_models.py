@@ -8,9 +8,9 @@ import pytest
 
 from scaffolding import Capabilities, Score, workers
 from scaffolding.apps import options
-from scaffolding.apps.cli import main
+from scaffolding.apps.cli.main import main
 from scaffolding.apps.terminal import without_credentials
-from scaffolding.controllers.cascade import Cascade
+from scaffolding.controllers.reasoning.cascade import Cascade
 from scaffolding.testing import ScriptedWorker
 
 URL = "http://127.0.0.1:8000/v1"

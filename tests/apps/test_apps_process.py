@@ -19,7 +19,7 @@ PRELUDE = """
 import asyncio, os, signal, sys, threading, time
 signal.signal(signal.SIGINT, signal.default_int_handler)  # the tests may be a background job, which ignores it
 from scaffolding import ConfigError, workers
-from scaffolding.apps.cli import main
+from scaffolding.apps.cli.main import main
 from scaffolding.testing import ScriptedWorker
 
 def use(worker):

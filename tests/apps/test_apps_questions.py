@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from scaffolding import ConfigError
-from scaffolding.apps.questions import Question, read_questions
-from scaffolding.workers.files import MAX_BYTES
+from scaffolding.apps.evaluation.datasets import Question, read_questions
+from scaffolding.workers.common.files import MAX_BYTES
 
 from support import need_module
 from support.recordings import SHARED, needs_shared
@@ -279,7 +279,7 @@ def test_bombs_are_refused(read):
 
 def test_parquet_that_repeats_a_value_is_measured_unpacked(read, monkeypatch):
     data = parquet({"question": ["x" * 10_000] * 1000})
-    monkeypatch.setattr("scaffolding.apps.questions.parquet.MAX_BYTES", 2**20)
+    monkeypatch.setattr("scaffolding.apps.evaluation.datasets.parquet.MAX_BYTES", 2**20)
     assert len(data) < 2**20
     with pytest.raises(ConfigError, match="limit of 1 MiB"):
         read(data)

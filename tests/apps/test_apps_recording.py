@@ -6,12 +6,12 @@ import random
 import pytest
 
 from scaffolding import Budget, ConfigError, Delta, Sampling, Scaffold, WorkerError
-from scaffolding.apps.questions import read_questions
+from scaffolding.apps.evaluation.datasets import read_questions
 from scaffolding.apps.recording import Recorder
 from scaffolding.controllers import BeamSearch, BestOfN, MajorityVote, Sample
-from scaffolding.controllers.adaptive_vote import AdaptiveVote
-from scaffolding.controllers.deep_conf import DeepConf
-from scaffolding.controllers.online_deep_conf import OnlineDeepConf
+from scaffolding.controllers.voting.adaptive_vote import AdaptiveVote
+from scaffolding.controllers.voting.deep_conf import DeepConf
+from scaffolding.controllers.voting.online_deep_conf import OnlineDeepConf
 from scaffolding.testing import ScriptedWorker
 from scaffolding.workers import ReplayWorker, TorchWorker
 

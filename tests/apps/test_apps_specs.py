@@ -1,7 +1,7 @@
 import pytest
 
 from scaffolding import ConfigError, controllers
-from scaffolding.apps.specs import CONTROLLERS, MAX_DEPTH, MAX_LENGTH, parse_controller
+from scaffolding.apps.controller_specs import CONTROLLERS, MAX_DEPTH, MAX_LENGTH, parse_controller
 from scaffolding.controllers import ABMCTS, BeamSearch, BestOfN, MajorityVote, Sample
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from scaffolding import workers
-from scaffolding.apps.cli import main
+from scaffolding.apps.cli.main import main
 from scaffolding.testing import ScriptedWorker
 
 REPLIES = ['{"city": "Bonn", "n": 0}', '{"city": "Köln", "n": 1}', '{"n": 1.0, "city": "Köln"}']

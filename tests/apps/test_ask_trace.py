@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from scaffolding import Trace, WorkerError, workers
-from scaffolding.apps.cli import main
+from scaffolding.apps.cli.main import main
 from scaffolding.testing import ScriptedWorker
 
 from support import SMOL

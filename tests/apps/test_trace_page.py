@@ -10,7 +10,7 @@ import pytest
 from scaffolding import Budget, Candidate, ConfigError, Scaffold, Trace, WorkerError
 from scaffolding.controllers import BeamSearch, BestOfN, MajorityVote, WithAdapters
 from scaffolding.testing import ScriptedWorker
-from scaffolding.viewer.tree import SearchTree
+from scaffolding.tracing.search_tree import SearchTree
 
 from support import ROOT
 from support.browser import browse

@@ -9,12 +9,12 @@ from transformers import AutoModelForCausalLM
 
 from scaffolding import ConfigError
 from scaffolding.apps.bench import workloads
-from scaffolding.apps.bench.busy import busy_share
+from scaffolding.apps.bench.gpu_utilization import busy_share
 from scaffolding.apps.bench.report import Percentiles
 from scaffolding.apps.bench.shapes import SHAPES
 from scaffolding.apps.bench.workloads import WORKLOADS, Workload, from_file
-from scaffolding.apps.cli import main
-from scaffolding.workers.engine.runner import Runner
+from scaffolding.apps.cli.main import main
+from scaffolding.workers.engine.runner.base import Runner
 
 TINY = {
     "hidden_size": 32,

@@ -2,7 +2,7 @@ import pytest
 
 from scaffolding import Budget, Candidate, ConfigError, Prompt, Sampling, WorkerError
 from scaffolding.controllers import MajorityVote
-from scaffolding.controllers.budget_forcing import BudgetForcing
+from scaffolding.controllers.reasoning.budget_forcing import BudgetForcing
 from scaffolding.testing import ScriptedWorker
 
 from support.scripts import run, words

@@ -4,7 +4,7 @@ import pytest
 
 from scaffolding import Budget, Candidate, ConfigError, Prompt, Sampling, WorkerError
 from scaffolding.controllers import MajorityVote
-from scaffolding.controllers.cascade import Cascade
+from scaffolding.controllers.reasoning.cascade import Cascade
 from scaffolding.testing import ScriptedWorker
 
 from support.scripts import by_branch, run

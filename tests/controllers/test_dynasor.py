@@ -4,7 +4,7 @@ import pytest
 
 from scaffolding import Budget, Candidate, ConfigError, Prompt, Sampling, WorkerError
 from scaffolding.controllers import MajorityVote
-from scaffolding.controllers.dynasor import Dynasor
+from scaffolding.controllers.reasoning.dynasor import Dynasor
 from scaffolding.testing import ScriptedWorker
 
 from support.scripts import forever, run, spans, words

@@ -2,12 +2,12 @@
 
 from scaffolding import Candidate, Sampling, Scaffold, ScoreTask
 from scaffolding.controllers import BestOfN, MajorityVote, Sample
-from scaffolding.controllers.budget_forcing import BudgetForcing
-from scaffolding.controllers.cascade import Cascade
-from scaffolding.controllers.dynasor import Dynasor
-from scaffolding.controllers.refine import Refine
+from scaffolding.controllers.reasoning.budget_forcing import BudgetForcing
+from scaffolding.controllers.reasoning.cascade import Cascade
+from scaffolding.controllers.reasoning.dynasor import Dynasor
+from scaffolding.controllers.reasoning.refine import Refine
 from scaffolding.testing import check_worker
-from scaffolding.workers.judge_worker import JudgeWorker
+from scaffolding.workers.rewards.judge import JudgeWorker
 
 from support.scripts import spans
 from support.smol import worker_fixture  # noqa: F401

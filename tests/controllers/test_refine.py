@@ -2,7 +2,7 @@ import pytest
 
 from scaffolding import Budget, Candidate, ConfigError, Prompt, Sampling, WorkerError
 from scaffolding.controllers import BestOfN, MajorityVote
-from scaffolding.controllers.refine import Refine
+from scaffolding.controllers.reasoning.refine import Refine
 from scaffolding.testing import ScriptedWorker
 
 from support.scripts import run, words

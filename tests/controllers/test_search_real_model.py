@@ -6,11 +6,11 @@ import pytest
 
 from scaffolding import Prompt, Sampling, Scaffold
 from scaffolding.controllers import MajorityVote, Sample
-from scaffolding.controllers.ab_mcts import ABMCTS
-from scaffolding.controllers.dvts import DVTS
-from scaffolding.controllers.mcts import MCTS
-from scaffolding.controllers.particle_filter import ParticleFilter
-from scaffolding.controllers.rebase import Rebase
+from scaffolding.controllers.search.ab_mcts import ABMCTS
+from scaffolding.controllers.search.dvts import DVTS
+from scaffolding.controllers.search.mcts import MCTS
+from scaffolding.controllers.search.particle_filter import ParticleFilter
+from scaffolding.controllers.search.rebase import Rebase
 
 from support.scripts import spans
 from support.smol import worker_fixture  # noqa: F401

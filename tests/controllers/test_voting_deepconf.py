@@ -8,8 +8,8 @@ import pytest
 
 from scaffolding import Budget, Candidate, Capabilities, ConfigError, Delta, Sampling, Worker, WorkerError
 from scaffolding.controllers import MajorityVote
-from scaffolding.controllers.deep_conf import DeepConf
-from scaffolding.controllers.online_deep_conf import OnlineDeepConf
+from scaffolding.controllers.voting.deep_conf import DeepConf
+from scaffolding.controllers.voting.online_deep_conf import OnlineDeepConf
 
 from support.scripts import run, spans
 

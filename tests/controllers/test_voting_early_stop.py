@@ -9,8 +9,8 @@ from scipy.stats import beta
 
 from scaffolding import Budget, BudgetExceeded, Candidate, ConfigError, Sampling, WorkerError
 from scaffolding.controllers import MajorityVote
-from scaffolding.controllers.adaptive_vote import AdaptiveVote
-from scaffolding.controllers.early_stopping_vote import EarlyStoppingVote
+from scaffolding.controllers.voting.adaptive_vote import AdaptiveVote
+from scaffolding.controllers.voting.early_stopping_vote import EarlyStoppingVote
 from scaffolding.testing import ScriptedWorker
 
 from support.scripts import by_branch, forever, run, spans

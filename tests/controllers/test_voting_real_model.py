@@ -8,11 +8,11 @@ import pytest
 
 from scaffolding import Candidate, Sampling
 from scaffolding.controllers import MajorityVote
-from scaffolding.controllers.adaptive_vote import AdaptiveVote
-from scaffolding.controllers.deep_conf import DeepConf
-from scaffolding.controllers.early_stopping_vote import EarlyStoppingVote
-from scaffolding.controllers.online_deep_conf import OnlineDeepConf
-from scaffolding.controllers.weighted_vote import WeightedVote
+from scaffolding.controllers.voting.adaptive_vote import AdaptiveVote
+from scaffolding.controllers.voting.deep_conf import DeepConf
+from scaffolding.controllers.voting.early_stopping_vote import EarlyStoppingVote
+from scaffolding.controllers.voting.online_deep_conf import OnlineDeepConf
+from scaffolding.controllers.voting.weighted_vote import WeightedVote
 
 from support.scripts import run
 from support.smol import worker_fixture  # noqa: F401

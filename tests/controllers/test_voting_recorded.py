@@ -12,8 +12,8 @@ import pytest
 from scaffolding.answers.grouping import group
 from scaffolding.answers.kinds import resolve
 from scaffolding.controllers import MajorityVote
-from scaffolding.controllers.adaptive_vote import AdaptiveVote
-from scaffolding.workers.replay_format import Recordings
+from scaffolding.controllers.voting.adaptive_vote import AdaptiveVote
+from scaffolding.workers.replay.format import Recordings
 
 from support import ROOT
 

@@ -5,7 +5,7 @@ import pytest
 
 from scaffolding import Budget, Capabilities, ConfigError, Delta, Sampling, Worker, WorkerError
 from scaffolding.controllers import DVTS, MajorityVote
-from scaffolding.controllers.weighted_vote import WeightedVote
+from scaffolding.controllers.voting.weighted_vote import WeightedVote
 from scaffolding.testing import ScriptedWorker
 
 from support.scripts import by_branch, run

@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 
 from scaffolding import ConfigError, Sampling, Scaffold
-from scaffolding.apps.specs import parse_controller
+from scaffolding.apps.controller_specs import parse_controller
 from scaffolding.controllers import Cascade, MajorityVote, Refine, Sample, WithAdapters
 from scaffolding.testing import ScriptedWorker
 

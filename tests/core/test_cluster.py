@@ -4,20 +4,12 @@ import random
 
 import pytest
 
-from scaffolding import (
-    Capabilities,
-    ConfigError,
-    GenerateTask,
-    Prompt,
-    Scaffold,
-    WorkerLost,
-    WorkerUnavailable,
-    scheduler,
-)
-from scaffolding.cluster import Cluster
+from scaffolding import Capabilities, ConfigError, GenerateTask, Prompt, Scaffold, WorkerLost, WorkerUnavailable
 from scaffolding.controllers import BestOfN, MajorityVote, Sample
+from scaffolding.scheduling import scheduler
+from scaffolding.scheduling.backpressure import room_for_another
+from scaffolding.scheduling.cluster import Cluster
 from scaffolding.testing import ScriptedWorker
-from scaffolding.window import room_for_another
 from scaffolding.workers import JudgeWorker
 
 from support import need_module, until
@@ -226,7 +218,7 @@ async def test_random_comings_and_goings_leak_no_slot_and_hang_no_run(seed):
 
 async def test_a_server_admits_more_when_a_member_joins():
     need_module("aiohttp")
-    from scaffolding.apps.server.api import Api
+    from scaffolding.apps.server.app import Api
     from scaffolding.apps.server.errors import ApiError
     from scaffolding.apps.server.settings import Settings
 

@@ -3,9 +3,9 @@
 import pytest
 
 from scaffolding import Capabilities, ConfigError, Prompt, Sampling, Scaffold, Score, Worker
-from scaffolding.cluster import Cluster
 from scaffolding.controllers import BestOfN, Sample
 from scaffolding.rewards import FunctionReward
+from scaffolding.scheduling.cluster import Cluster
 from scaffolding.testing import ScriptedWorker
 
 from support.images import solid

@@ -1,7 +1,8 @@
 import asyncio
 
-from scaffolding import Scaffold, WorkerUnavailable, scheduler
+from scaffolding import Scaffold, WorkerUnavailable
 from scaffolding.controllers import MajorityVote, Sample
+from scaffolding.scheduling import scheduler
 from scaffolding.testing import ScriptedWorker
 
 from support import until

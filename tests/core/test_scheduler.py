@@ -3,8 +3,9 @@ import random
 
 import pytest
 
-from scaffolding import Overloaded, Scaffold, WorkerError, WorkerLost, WorkerUnavailable, scheduler
+from scaffolding import Overloaded, Scaffold, WorkerError, WorkerLost, WorkerUnavailable
 from scaffolding.controllers import MajorityVote, Sample
+from scaffolding.scheduling import scheduler
 from scaffolding.testing import ScriptedWorker
 
 from support import until

@@ -17,8 +17,8 @@ from scaffolding import (
     ToolSpec,
 )
 from scaffolding.controllers import MajorityVote, Sample
-from scaffolding.sampling import merged
 from scaffolding.testing import ScriptedWorker
+from scaffolding.types.sampling import merged
 
 
 class Point(BaseModel):

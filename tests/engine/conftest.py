@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from scaffolding.workers import TorchWorker
-from scaffolding.workers.engine import build
-from scaffolding.workers.engine.cpu.check import checked_kernels
-from scaffolding.workers.engine.cpu.runner import CompiledRunner
-from scaffolding.workers.engine.portable.runner import PortableRunner
+from scaffolding.workers.engine import loader
+from scaffolding.workers.engine.runner.cpu.runner import CompiledRunner
+from scaffolding.workers.engine.runner.cpu.self_check import checked_kernels
+from scaffolding.workers.engine.runner.reference.runner import PortableRunner
 
 from support import need_module, need_program
 from support.models import save_random, small_config
@@ -31,8 +31,8 @@ def runner(request, monkeypatch):
         kind = CompiledRunner
     if request.param == "triton":
         need_module("triton")
-        from scaffolding.workers.engine.gpu.runner import TritonRunner as kind
-    monkeypatch.setattr(build, "_runner_type", lambda *_: kind)
+        from scaffolding.workers.engine.runner.cuda.runner import TritonRunner as kind
+    monkeypatch.setattr(loader, "_runner_type", lambda *_: kind)
     return request.param
 
 

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from scaffolding import GenerateTask, Prompt, Sampling
-from scaffolding.workers.engine.alerts import Alerts, watch_for
-from scaffolding.workers.engine.choice import NOT_FINITE
+from scaffolding.workers.common.tokenizer import Vocabulary
 from scaffolding.workers.engine.request import Request
-from scaffolding.workers.engine.text import Vocabulary
+from scaffolding.workers.engine.runner.sampling_batch import NOT_FINITE
+from scaffolding.workers.engine.stop_filter import Alerts, watch_for
 
 from support import SMOL
 

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from scaffolding import Sampling
-from scaffolding.workers.engine.batcher import Batcher, Sizes
-from scaffolding.workers.engine.cache import PrefixCache, packed
-from scaffolding.workers.engine.gpu.tiles import MAX_PARTS, WHOLE, Tiling, plan_decode, plan_prefill
-from scaffolding.workers.engine.sequence import Sequence
-from scaffolding.workers.engine.step import ON_DEVICE
+from scaffolding.workers.engine.runner.cuda.attention_plan import MAX_PARTS, WHOLE, Tiling, plan_decode, plan_prefill
+from scaffolding.workers.engine.scheduler.batch import ON_DEVICE
+from scaffolding.workers.engine.scheduler.radix_cache import PrefixCache, packed
+from scaffolding.workers.engine.scheduler.scheduler import Batcher, Sizes
+from scaffolding.workers.engine.scheduler.sequence import Sequence
 
 from support.models import admit_greedily
 

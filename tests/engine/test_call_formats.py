@@ -9,12 +9,12 @@ from tokenizers import AddedToken
 
 from scaffolding import ConfigError, GenerateTask, Message, Prompt, Sampling, Scaffold, ToolCall, ToolSpec
 from scaffolding.answers.kinds import resolve
-from scaffolding.candidate import Candidate
 from scaffolding.controllers import MajorityVote, Sample
-from scaffolding.run import Draft
-from scaffolding.workers.engine.calls import MARKERS, CallReader
-from scaffolding.workers.engine.structured import StructuredRequest
-from scaffolding.workers.engine.text import Vocabulary
+from scaffolding.runtime.run import Draft
+from scaffolding.types.candidate import Candidate
+from scaffolding.workers.common.tokenizer import Vocabulary
+from scaffolding.workers.common.tool_parser import MARKERS, CallReader
+from scaffolding.workers.engine.structured.request import StructuredRequest
 
 from support import need_module
 from support.models import TEMPLATE, VOCAB, save_random, small_config, small_tokenizer

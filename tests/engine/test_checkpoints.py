@@ -12,9 +12,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 
 from scaffolding import ConfigError, Sampling, Scaffold, WorkerError
 from scaffolding.controllers import Sample
-from scaffolding.workers import ClassifierWorker, TorchWorker, TransformersWorker, connect, hub
-from scaffolding.workers.engine.decoder import Decoder
-from scaffolding.workers.engine.generic import survey
+from scaffolding.workers import ClassifierWorker, TorchWorker, TransformersWorker, connect
+from scaffolding.workers.common import hub
+from scaffolding.workers.engine.models.decoder import Decoder
+from scaffolding.workers.engine.models.hf import inspection
 
 from support.models import VOCAB, assert_matches, complete, random_ids, save_adapter, save_random, small_config
 
@@ -181,8 +182,8 @@ def test_rope_settings_that_transformers_would_drop(name, fields, message, tmp_p
 
 
 async def test_connect_and_its_worker_survey_a_model_once(tmp_path, monkeypatch):
-    surveyed, real = [], survey.survey
-    monkeypatch.setattr(survey, "survey", lambda config: surveyed.append(config.rms_norm_eps) or real(config))
+    surveyed, real = [], inspection.survey
+    monkeypatch.setattr(inspection, "survey", lambda config: surveyed.append(config.rms_norm_eps) or real(config))
     for eps in (1e-5, 1e-2):
         model = save_random(tmp_path, small_config("olmo2", rms_norm_eps=eps))
         await assert_runs_as(model, connect(str(tmp_path), dtype="float32", cache_tokens=512))

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from scaffolding.workers.engine.cpu import compiler
-from scaffolding.workers.engine.cpu.check import checked_kernels
-from scaffolding.workers.engine.cpu.runner import CompiledRunner
-from scaffolding.workers.engine.portable.runner import PortableRunner
+from scaffolding.workers.engine.runner.cpu import compiler
+from scaffolding.workers.engine.runner.cpu.runner import CompiledRunner
+from scaffolding.workers.engine.runner.cpu.self_check import checked_kernels
+from scaffolding.workers.engine.runner.reference.runner import PortableRunner
 
 from support.models import assert_matches, complete, random_ids
 

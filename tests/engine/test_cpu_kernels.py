@@ -8,15 +8,15 @@ import torch
 import torch.nn.functional as F
 
 from scaffolding import Sampling
-from scaffolding.workers.engine.architecture import Pattern, Rope
-from scaffolding.workers.engine.batcher import Batcher, Sizes
-from scaffolding.workers.engine.cache import packed
-from scaffolding.workers.engine.cpu import check, compiler
-from scaffolding.workers.engine.cpu.kernels import Kernels
-from scaffolding.workers.engine.cpu.ops import CompiledOps
-from scaffolding.workers.engine.memory import Memory
-from scaffolding.workers.engine.portable.sampling import sample
-from scaffolding.workers.engine.sequence import Sequence
+from scaffolding.workers.engine.models.config import Pattern, Rope
+from scaffolding.workers.engine.runner.cpu import compiler, self_check
+from scaffolding.workers.engine.runner.cpu.bindings import Kernels
+from scaffolding.workers.engine.runner.cpu.ops import CompiledOps
+from scaffolding.workers.engine.runner.kv_cache import Memory
+from scaffolding.workers.engine.runner.reference.sampling import sample
+from scaffolding.workers.engine.scheduler.radix_cache import packed
+from scaffolding.workers.engine.scheduler.scheduler import Batcher, Sizes
+from scaffolding.workers.engine.scheduler.sequence import Sequence
 
 
 @pytest.fixture(params=[4, 8, 16])
@@ -82,7 +82,7 @@ def steps_of(prompts, memory, sizes):
 def test_attention_over_a_tree(sized, group, size, window, cap, dtype, rtol, monkeypatch):
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
     attention = {"patterns": (Pattern(size**-0.5, window, cap),), "ropes": (Rope(torch.zeros(size // 2)),)}
-    shape = dataclasses.replace(check._SHAPE, heads=2 * group, head_dim=size, **attention)
+    shape = dataclasses.replace(self_check._SHAPE, heads=2 * group, head_dim=size, **attention)
     sizes = Sizes(cache_tokens=4000, context=1200, max_batch=40, prefill_tokens=250)
     memory = Memory(shape, sizes, torch.device("cpu"), dtype)
     memory.keys[:] = memory.values[:] = torch.nan  # reading a slot that is not ours shows
@@ -106,16 +106,16 @@ def test_attention_over_a_tree(sized, group, size, window, cap, dtype, rtol, mon
 @pytest.mark.parametrize("amx", [False, True])
 def test_the_kernels_pass_their_check_with_and_without_matrix_units(kernels, amx, monkeypatch):
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: amx)
-    assert check.checked_kernels.__wrapped__().lanes == kernels.lanes
+    assert self_check.checked_kernels.__wrapped__().lanes == kernels.lanes
 
 
 @pytest.mark.parametrize("gelu", [False, True])
 @pytest.mark.parametrize(("dtype", "rtol"), [(torch.float32, 2e-6), (torch.bfloat16, 2**-8)])
 def test_the_activation_at_every_scale(sized, dtype, rtol, gelu):
     gate = torch.cat([torch.linspace(-80, 80, 999), torch.tensor([-1e30, -100, 0, 100, 1e30, torch.nan])]).to(dtype)
-    shape = dataclasses.replace(check._SHAPE, intermediate=len(gate), gelu=gelu)
-    memory = Memory(shape, check._SIZES, torch.device("cpu"), dtype)
-    ops = CompiledOps(sized, next(steps_of([[0]], memory, check._SIZES)), shape, memory, None)
+    shape = dataclasses.replace(self_check._SHAPE, intermediate=len(gate), gelu=gelu)
+    memory = Memory(shape, self_check._SIZES, torch.device("cpu"), dtype)
+    ops = CompiledOps(sized, next(steps_of([[0]], memory, self_check._SIZES)), shape, memory, None)
     out = ops.gated(torch.cat([gate, torch.full_like(gate, 3)])[None])[0]
     expected = F.gelu(gate.double(), approximate="tanh") if gelu else F.silu(gate.double())
     torch.testing.assert_close(out.double(), 3 * expected, rtol=rtol, atol=1e-7 if gelu else 1e-36, equal_nan=True)

@@ -6,8 +6,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText, Gemma3Config
 
 from scaffolding import ConfigError, WorkerError
-from scaffolding.workers.engine.decoder import Decoder
-from scaffolding.workers.engine.families import architecture_of
+from scaffolding.workers.engine.models.decoder import Decoder
+from scaffolding.workers.engine.models.hf_config import architecture_of
 
 from support.models import assert_follows, assert_matches, complete, random_ids, save_random, small_config
 

@@ -11,13 +11,13 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from scaffolding import ConfigError, PromptError
-from scaffolding.workers.engine.architecture import Pattern, Unsupported
-from scaffolding.workers.engine.generic.network import GenericNetwork
-from scaffolding.workers.engine.generic.probe import Probe
-from scaffolding.workers.engine.generic.survey import survey
-from scaffolding.workers.engine.generic.watch import host_use
-from scaffolding.workers.engine.linear import linear
-from scaffolding.workers.engine.paths import obstacle
+from scaffolding.workers.engine.models.config import Pattern, Unsupported
+from scaffolding.workers.engine.models.hf.dispatch_modes import host_use
+from scaffolding.workers.engine.models.hf.inspection import survey
+from scaffolding.workers.engine.models.hf.model import GenericNetwork
+from scaffolding.workers.engine.models.hf.probe import Probe
+from scaffolding.workers.engine.models.linear import linear
+from scaffolding.workers.engine.registry import obstacle
 
 from support.models import VOCAB, assert_follows, assert_matches, complete, random_ids, save_random
 
@@ -128,7 +128,7 @@ async def test_longrope_is_served_as_far_as_its_angles_hold(make_worker, tmp_pat
 
 
 def test_a_rope_that_changes_within_the_context_is_noticed(monkeypatch):
-    monkeypatch.setattr("scaffolding.workers.engine.generic.survey._exact_context", lambda config: 256)
+    monkeypatch.setattr("scaffolding.workers.engine.models.hf.inspection._exact_context", lambda config: 256)
     with pytest.raises(Unsupported, match="angles depend on the longest sequence"):
         survey(config_of("phi3", rope_parameters=dict(LONGROPE), original_max_position_embeddings=64))
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from scaffolding.workers.engine.architecture import Architecture, Pattern, Rope
-from scaffolding.workers.engine.batcher import Sizes
-from scaffolding.workers.engine.memory import Memory
+from scaffolding.workers.engine.models.config import Architecture, Pattern, Rope
+from scaffolding.workers.engine.runner.kv_cache import Memory
+from scaffolding.workers.engine.scheduler.scheduler import Sizes
 
 from support import need_module
 
@@ -29,8 +29,8 @@ LAYOUTS = {
 def check(request):
     """Attend with the last `tokens` of a sequence that lies in `slots`. All other slots hold NaN."""
     need_module("triton")
-    from scaffolding.workers.engine.gpu.attention import Attention, Work
-    from scaffolding.workers.engine.gpu.tiles import WHOLE
+    from scaffolding.workers.engine.runner.cuda.attention_plan import WHOLE
+    from scaffolding.workers.engine.runner.cuda.kernels.attention import Attention, Work
 
     dtype, size, tolerance = request.param
     torch.manual_seed(0)
@@ -88,7 +88,7 @@ def test_a_long_range_where_one_key_stands_out(outlier, layout, check):
 
 def test_only_tiles_with_enough_slots_in_a_row_are_runs():
     need_module("triton")
-    from scaffolding.workers.engine.gpu.runs import NO_RUN, find_runs
+    from scaffolding.workers.engine.runner.cuda.kernels.contiguous import NO_RUN, find_runs
 
     def ints(values):
         return torch.tensor(values, dtype=torch.int32, device=DEVICE)

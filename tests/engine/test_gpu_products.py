@@ -4,9 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from scaffolding.workers.engine.architecture import Architecture, Pattern, Rope
-from scaffolding.workers.engine.batcher import Sizes
-from scaffolding.workers.engine.memory import Memory
+from scaffolding.workers.engine.models.config import Architecture, Pattern, Rope
+from scaffolding.workers.engine.runner.kv_cache import Memory
+from scaffolding.workers.engine.scheduler.scheduler import Sizes
 
 from support import need_module
 from support.models import assert_matches, complete, random_ids, save_random, small_config
@@ -34,7 +34,7 @@ def random_product(tokens, inputs, outputs, dtype):
     ids=["whole tiles", "less than a tile", "wide and narrow tiles, ragged"],
 )
 def test_the_gated_product_against_float64(tokens, hidden, inner, dtype, gelu):
-    from scaffolding.workers.engine.gpu.gating import gated_product
+    from scaffolding.workers.engine.runner.cuda.kernels.swiglu import gated_product
 
     x, weight = random_product(tokens, hidden, 2 * inner, dtype)
     gate, up = (x.double() @ weight.double().T).chunk(2, 1)
@@ -45,8 +45,8 @@ def test_the_gated_product_against_float64(tokens, hidden, inner, dtype, gelu):
 @each_dtype
 @pytest.mark.parametrize(("size", "biased", "normed"), [(128, False, False), (128, True, False), (64, True, True)])
 def test_the_rotating_product_against_float64(size, biased, normed, dtype):
-    from scaffolding.workers.engine.gpu.linear import Product
-    from scaffolding.workers.engine.gpu.projecting import project_and_cache
+    from scaffolding.workers.engine.runner.cuda.kernels.linear import Product
+    from scaffolding.workers.engine.runner.cuda.kernels.qkv_rope import project_and_cache
 
     tokens, hidden, heads, kv_heads, rope = 100, 200, 4, 2, Rope(0.9 ** torch.arange(size // 2))
     shape = Architecture(hidden, 8, heads, kv_heads, size, 2, 300, (Pattern(1.0),), (rope,), 1e-6)
@@ -71,8 +71,8 @@ def test_the_rotating_product_against_float64(size, biased, normed, dtype):
 @pytest.mark.parametrize("runner", ["triton"], indirect=True)
 @pytest.mark.parametrize("family", ["qwen2", "qwen3"])
 async def test_a_model_that_takes_them_in_every_step(family, runner, make_worker, tmp_path, monkeypatch):
-    for module in "gating", "projecting":
-        monkeypatch.setattr(f"scaffolding.workers.engine.gpu.{module}.pays", lambda *_: True)
+    for module in "swiglu", "qkv_rope":
+        monkeypatch.setattr(f"scaffolding.workers.engine.runner.cuda.kernels.{module}.pays", lambda *_: True)
     model, prompt = save_random(tmp_path, small_config(family, head_dim=64)), random_ids(70, 1)
     result = await complete(make_worker(tmp_path, dtype="float16"), [prompt], max_tokens=3)
     assert_matches(model, prompt, result.candidates[0], greedy=False, tolerance=0.05)

@@ -13,8 +13,8 @@ from pydantic import BaseModel
 
 from scaffolding import ConfigError, Prompt, PromptError, Sampling, Scaffold, WorkerError
 from scaffolding.controllers import BeamSearch, MajorityVote, Sample
-from scaffolding.workers.engine import grammars
-from scaffolding.workers.engine.grammars import Grammars
+from scaffolding.workers.engine.structured import matcher
+from scaffolding.workers.engine.structured.matcher import Grammars
 
 from support import need_module
 from support.models import admit_greedily, assert_matches, overlap, random_ids, reference_logits, small_tokenizer
@@ -238,7 +238,7 @@ async def test_compiling_is_cached_bounded_and_holds_nobody_up(make_worker, monk
         return original(self, rules)
 
     monkeypatch.setattr(Grammars, "_compile", held_up)
-    monkeypatch.setattr(grammars, "KEPT", 2)
+    monkeypatch.setattr(matcher, "KEPT", 2)
     async with make_worker() as worker:
         waiting = asyncio.create_task(run(worker, MajorityVote(n=4), regex="a"))
         assert (await run(worker, Sample(), max_tokens=5, ignore_eos=True)).usage.completion_tokens == 5

@@ -12,7 +12,8 @@ from transformers import AutoTokenizer
 from scaffolding import Candidate, ConfigError, PromptError, Sampling, Scaffold, ScoreTask
 from scaffolding.controllers import BeamSearch
 from scaffolding.testing import check_worker
-from scaffolding.workers import ProcessRewardWorker, connect, piece_encoder
+from scaffolding.workers import ProcessRewardWorker, connect
+from scaffolding.workers.rewards import piece_encoder
 
 from support.models import save_random, small_config, small_tokenizer
 

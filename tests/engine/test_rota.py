@@ -1,4 +1,4 @@
-from scaffolding.workers.engine.rota import Rota
+from scaffolding.workers.engine.throttle import Rota
 
 
 def test_everyone_is_due_once_a_round_at_the_given_pace():

@@ -7,12 +7,12 @@ from scipy.stats import chisquare
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from scaffolding import Sampling
-from scaffolding.workers.engine.choice import NOT_FINITE, Options
-from scaffolding.workers.engine.cpu.check import checked_kernels
-from scaffolding.workers.engine.portable import sampling as portable
-from scaffolding.workers.engine.runner import Runner
-from scaffolding.workers.engine.sequence import Sequence
-from scaffolding.workers.engine.step import Batch
+from scaffolding.workers.engine.runner.base import Runner
+from scaffolding.workers.engine.runner.cpu.self_check import checked_kernels
+from scaffolding.workers.engine.runner.reference import sampling as portable
+from scaffolding.workers.engine.runner.sampling_batch import NOT_FINITE, Options
+from scaffolding.workers.engine.scheduler.batch import Batch
+from scaffolding.workers.engine.scheduler.sequence import Sequence
 
 GPU = torch.cuda.is_available()
 LOGITS = torch.randn(41, generator=torch.Generator().manual_seed(0)) * 1.5
@@ -34,7 +34,7 @@ def draw(runner, monkeypatch):
             return portable.sample(logits, floors, options.shaping, batch.seeds, positions).cpu()
         if runner == "compiled":
             return checked_kernels().sample(logits, floors, options.shaping, batch.seeds, positions)
-        from scaffolding.workers.engine.gpu import sampling as kernel
+        from scaffolding.workers.engine.runner.cuda.kernels import sampling as kernel
 
         monkeypatch.setattr(kernel, "_BLOCK", 16)  # several blocks, the last of them partly filled
         return kernel.sample(logits, floors, options.shaping, options.seeds, upload(positions)).cpu()

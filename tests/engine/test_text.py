@@ -5,8 +5,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from scaffolding import ConfigError, GenerateTask, Prompt, PromptError, PromptTooLong, Sampling
+from scaffolding.workers.common.tokenizer import Transcript, Vocabulary
 from scaffolding.workers.engine.request import Request
-from scaffolding.workers.engine.text import Transcript, Vocabulary
 
 from support import SMOL
 

@@ -24,9 +24,10 @@ from scaffolding import (
     WorkerLost,
 )
 from scaffolding.controllers import BeamSearch, MajorityVote, Sample
-from scaffolding.workers import TorchWorker, connect, devices
-from scaffolding.workers.engine import linear
-from scaffolding.workers.engine.portable import attention
+from scaffolding.workers import TorchWorker, connect
+from scaffolding.workers.common import devices
+from scaffolding.workers.engine.models import linear
+from scaffolding.workers.engine.runner.reference import attention
 
 from support import SST2, until
 from support.models import admit_greedily, assert_matches, complete, random_ids, run_on, save_random, small_config

@@ -133,7 +133,7 @@ def test_a_failed_question_is_not_a_wrong_one_and_is_tried_again(evaluate, error
 
 
 def test_a_vote_thinned_by_an_outage_fails_and_one_thinned_for_good_is_flagged(evaluate, monkeypatch):
-    monkeypatch.setattr("scaffolding.scheduler.FIRST_REST", 0.001)
+    monkeypatch.setattr("scaffolding.scheduling.scheduler.FIRST_REST", 0.001)
     faults = {(1, 0): WorkerUnavailable("busy"), (2, 0): WorkerError("refused")}
     ended = evaluate(script=lambda t: faults.get((number_of(t), t.path[0])) or right(t), methods=["vote(n=3)"])
     rows = {row["index"]: (row["status"], row["samples"], row["correct_samples"]) for row in stored()}

@@ -8,9 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import binomtest
 
-from scaffolding.apps.evaluation import chart, statistics
+from scaffolding.apps.evaluation import statistics
 from scaffolding.apps.evaluation.clock import SharedClock
 from scaffolding.apps.evaluation.outcome import Outcome
+from scaffolding.apps.evaluation.report import chart
 from scaffolding.apps.evaluation.summary import Summary, comparisons
 
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from scaffolding import Capabilities, ConfigError, Prompt, PromptError, Score, ToolCall, Trace, Worker, workers
-from scaffolding.apps.cli import main
+from scaffolding.apps.cli.main import main
 from scaffolding.controllers import Agent, BestOfN, MajorityVote, Refine, Sample
 from scaffolding.testing import ScriptedWorker
 from scaffolding.workers import JudgeWorker, ReplayWorker

@@ -11,8 +11,8 @@ import pytest
 from pydantic import ValidationError
 
 from scaffolding import Candidate, ConfigError, GenerateTask, Image, Message, Prompt, PromptError
-from scaffolding.images import plain
-from scaffolding.prompt import as_prompt, with_instruction
+from scaffolding.types.image import plain
+from scaffolding.types.prompt import as_prompt, with_instruction
 
 from support.images import PIL, chunk, claiming, noise, part, saved, solid
 

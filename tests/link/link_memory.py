@@ -3,8 +3,8 @@
 import asyncio
 import random
 
-from scaffolding.cluster import Cluster
-from scaffolding.workers.link import MAX_BYTES, Hello, Host, Proxy, Timing
+from scaffolding.scheduling.cluster import Cluster
+from scaffolding.workers.distributed.rpc import MAX_BYTES, Hello, Host, Proxy, Timing
 
 QUICK = Timing(beat=0.02, silence=0.3, client_silence=0.6, cancel=1)
 

@@ -1,7 +1,7 @@
 import pytest
 from link_memory import MemoryCluster
 
-from scaffolding import scheduler
+from scaffolding.scheduling import scheduler
 from scaffolding.testing import ScriptedWorker, check_worker
 
 from support.faults import FaultRun, SteadyWorker

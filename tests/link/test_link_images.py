@@ -8,8 +8,8 @@ from link_memory import Member, MemoryCluster
 from scaffolding import Capabilities, GenerateTask, Message, Prompt, PromptTooLong, Sampling
 from scaffolding.controllers import Sample
 from scaffolding.testing import ScriptedWorker
-from scaffolding.workers.link import Hello, Timing
-from scaffolding.workers.link.messages import Generate, encode
+from scaffolding.workers.distributed.rpc import Hello, Timing
+from scaffolding.workers.distributed.rpc.messages import Generate, encode
 
 from support.images import colour_of, noise, solid
 from support.scripts import run

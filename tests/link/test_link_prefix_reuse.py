@@ -7,10 +7,11 @@ import pytest
 import torch
 from link_memory import MemoryCluster
 
-from scaffolding import Prompt, Sampling, Scaffold, scheduler
+from scaffolding import Prompt, Sampling, Scaffold
 from scaffolding.controllers import BeamSearch
+from scaffolding.scheduling import scheduler
 from scaffolding.workers import TorchWorker
-from scaffolding.workers.link import Timing
+from scaffolding.workers.distributed.rpc import Timing
 
 from support.models import random_ids, save_random, small_config
 

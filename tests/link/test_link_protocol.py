@@ -26,9 +26,9 @@ from scaffolding import (
 )
 from scaffolding.controllers import BeamSearch, MajorityVote
 from scaffolding.testing import ScriptedWorker
-from scaffolding.workers.link import Hello, Malformed, Proxy, Timing
-from scaffolding.workers.link.messages import REPLY
-from scaffolding.workers.remote.faults import NoAccess, NotFound
+from scaffolding.workers.distributed.rpc import Hello, Malformed, Proxy, Timing
+from scaffolding.workers.distributed.rpc.messages import REPLY
+from scaffolding.workers.remote.errors import NoAccess, NotFound
 
 from support import ROOT, until
 from support.faults import SteadyWorker

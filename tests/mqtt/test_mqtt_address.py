@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from scaffolding import ConfigError
-from scaffolding.workers.mqtt.address import CA_FILE, CERT_FILE, KEY_FILE, PASSWORD, USERNAME, parse_address
+from scaffolding.workers.distributed.mqtt.address import CA_FILE, CERT_FILE, KEY_FILE, PASSWORD, USERNAME, parse_address
 
 from support import need_program
 

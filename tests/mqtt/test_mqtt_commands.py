@@ -12,11 +12,11 @@ import pytest
 from mqtt_programs import REWARD, WORKER
 
 from scaffolding import ConfigError, Prompt, Sampling, Scaffold, workers
-from scaffolding.apps.cli import main
+from scaffolding.apps.cli.main import main
 from scaffolding.apps.options import add_worker_flags
 from scaffolding.controllers import MajorityVote
 from scaffolding.testing import check_worker
-from scaffolding.workers.mqtt.address import CA_FILE, PASSWORD, USERNAME
+from scaffolding.workers.distributed.mqtt.address import CA_FILE, PASSWORD, USERNAME
 
 from support import ROOT, SMOL
 from support.broker import Broker
@@ -117,7 +117,7 @@ def test_a_mistake_in_join_exits_2(broker, flags, advice, capsys):
 
 
 def test_a_missing_extra_is_named(held_port):
-    code = "import sys; sys.modules['aiomqtt'] = None; from scaffolding.apps.cli import main; sys.exit(main())"
+    code = "import sys; sys.modules['aiomqtt'] = None; from scaffolding.apps.cli.main import main; sys.exit(main())"
     url = f"mqtt://127.0.0.1:{held_port}/fleet"
     for arguments in (["join", url, "--worker", WORKER], ["ask", "Q", "--worker", url]):
         done = subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True)

@@ -11,9 +11,9 @@ need_module("aiomqtt")
 
 from scaffolding import ConfigError, WorkerUnavailable  # noqa: E402
 from scaffolding.concurrency import cancel_and_wait  # noqa: E402
-from scaffolding.workers.mqtt import topics  # noqa: E402
-from scaffolding.workers.mqtt.address import CA_FILE, CERT_FILE, KEY_FILE, parse_address  # noqa: E402
-from scaffolding.workers.mqtt.connection import Connection  # noqa: E402
+from scaffolding.workers.distributed.mqtt import topics  # noqa: E402
+from scaffolding.workers.distributed.mqtt.address import CA_FILE, CERT_FILE, KEY_FILE, parse_address  # noqa: E402
+from scaffolding.workers.distributed.mqtt.connection import Connection  # noqa: E402
 
 LONG = 3600  # a wait that would outlast the test: an error under it did not come from waiting
 

@@ -21,9 +21,9 @@ from scaffolding import (
 )
 from scaffolding.concurrency import cancel_and_wait
 from scaffolding.controllers import BestOfN, MajorityVote, Sample
-from scaffolding.prompt import as_prompt
 from scaffolding.testing import check_worker
-from scaffolding.workers.link import Hello
+from scaffolding.types.prompt import as_prompt
+from scaffolding.workers.distributed.rpc import Hello
 
 from support import until
 from support.broker import Broker
@@ -199,7 +199,7 @@ async def test_a_member_with_another_model_is_refused_and_told(broker, join, cap
 
 
 async def test_the_model_of_the_earliest_member_is_the_default(broker, monkeypatch):
-    monkeypatch.setattr("scaffolding.workers.mqtt.worker._ROLL_CALL", 1)
+    monkeypatch.setattr("scaffolding.workers.distributed.mqtt.worker._ROLL_CALL", 1)
     async with outsider(broker) as wire:
         await wire.subscribe("scaffolding/fleet/clients/+")
         fleet = client(broker)

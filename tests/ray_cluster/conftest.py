@@ -13,7 +13,7 @@ def no_other_cluster(monkeypatch):
 def address():
     """Of a cluster on loopback, which this process has joined as a user's program would have."""
     need_module("ray")
-    from scaffolding.workers.ray_replicas.connection import joined_to, local_cluster
+    from scaffolding.workers.distributed.ray.connection import joined_to, local_cluster
 
     with local_cluster(CPUS) as address, joined_to(address):
         yield address

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from scaffolding import ConfigError, WorkerError
-from scaffolding.cluster import Cluster
+from scaffolding.scheduling.cluster import Cluster
 
 from support import need_module, until
 
@@ -37,7 +37,7 @@ def actor_that_loads(outcome):
     ids=["a capability", "a version", "a failure", "odd text", "anything else"],
 )
 async def test_an_odd_answer_is_reported_and_not_waited_for(outcome, kind, words, monkeypatch):
-    from scaffolding.workers.ray_replicas import keeper as module
+    from scaffolding.workers.distributed.ray import supervisor as module
 
     killed, reports = [], []
     monkeypatch.setattr(module, "ray", SimpleNamespace(is_initialized=lambda: True, kill=killed.append))

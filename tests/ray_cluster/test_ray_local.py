@@ -11,9 +11,9 @@ import pytest
 from ray_support import CODE, alive, factory, marked
 
 from scaffolding import ConfigError, workers
-from scaffolding.apps.cli import main
+from scaffolding.apps.cli.main import main
 from scaffolding.testing import ScriptedWorker
-from scaffolding.workers.ray_replicas.demand import Demand, Node, plan
+from scaffolding.workers.distributed.ray.resources import Demand, Node, plan
 
 from support import need_module, until
 from support.servers import free_port
@@ -22,7 +22,8 @@ need_module("ray")
 
 # The tests may be a background job, which ignores Ctrl-C.
 PROGRAM = (
-    "from scaffolding.apps.cli import main; import signal as s; s.signal(s.SIGINT, s.default_int_handler); exit(main())"
+    "from scaffolding.apps.cli.main import main; import signal as s; "
+    "s.signal(s.SIGINT, s.default_int_handler); exit(main())"
 )
 
 

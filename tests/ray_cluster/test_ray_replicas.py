@@ -13,7 +13,7 @@ import pytest
 from ray_support import CODE, CPUS, alive, factory, marked, pid_of, pids
 
 from scaffolding import ConfigError, Sampling, Scaffold, WorkerError, WorkerUnavailable, workers
-from scaffolding.apps.cli import main
+from scaffolding.apps.cli.main import main
 from scaffolding.apps.user_code import load
 from scaffolding.controllers import MajorityVote, Sample
 from scaffolding.testing import ScriptedWorker, check_worker

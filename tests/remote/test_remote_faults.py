@@ -10,7 +10,7 @@ from remote_stub import drop, in_turn, piece, refusal, stub
 
 from scaffolding import Budget, ConfigError, PromptError, Sampling, Scaffold, WorkerError, WorkerUnavailable
 from scaffolding.controllers import BestOfN, MajorityVote, Sample
-from scaffolding.run import derive_seed
+from scaffolding.runtime.run import derive_seed
 from scaffolding.workers import OpenAIWorker
 
 from support import until

@@ -17,9 +17,9 @@ from remote_stub import encoded, exchange, piece, pieces_of, refusal, stub, task
 from scaffolding import ConfigError, PromptError, Scaffold, WorkerError, WorkerUnavailable
 from scaffolding.controllers import MajorityVote
 from scaffolding.workers import OpenAIWorker
-from scaffolding.workers.remote import http
-from scaffolding.workers.remote.discovery import endpoint_for
-from scaffolding.workers.remote.faults import retry_after
+from scaffolding.workers.remote import client
+from scaffolding.workers.remote.errors import retry_after
+from scaffolding.workers.remote.openai.discovery import endpoint_for
 
 from support import need_program
 from support.servers import free_port
@@ -48,7 +48,7 @@ async def raw(reply):
 
 
 async def get(url, **options):
-    endpoint = http.Endpoint(url, **options)
+    endpoint = client.Endpoint(url, **options)
     await endpoint.open()
     try:
         return await endpoint.get("models")
@@ -159,7 +159,7 @@ async def test_large_replies_and_streams_are_read_whole():
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_reply_without_end_is_refused(stream, monkeypatch):
-    monkeypatch.setattr(http, "MAX_REPLY_BYTES", 2**20)
+    monkeypatch.setattr(client, "MAX_REPLY_BYTES", 2**20)
     with pytest.raises(WorkerError, match="more than 1 MiB"):
         await exchange([b"data: ", *[b"x" * 2**16] * 10_000], task(stream=stream))
 

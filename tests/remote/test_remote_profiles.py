@@ -8,9 +8,9 @@ from remote_stub import exchange, pieces_of, stub, task, whole
 
 from scaffolding import Candidate, ConfigError, Message, Prompt, Sampling, Scaffold
 from scaffolding.controllers import BeamSearch, Sample
-from scaffolding.prompt import ToolCall
+from scaffolding.types.prompt import ToolCall
 from scaffolding.workers import OpenAIWorker, connect
-from scaffolding.workers.remote.profiles import PROFILES
+from scaffolding.workers.remote.openai.profiles import PROFILES
 
 from support import SMOL
 

@@ -10,9 +10,9 @@ from remote_stub import counts_of, encoded, exchange, piece, pieces_of, stub, ta
 
 from scaffolding import ConfigError, Prompt, PromptTooLong, WorkerError, WorkerUnavailable
 from scaffolding.workers import OpenAIWorker
-from scaffolding.workers.remote.faults import BadRequest
-from scaffolding.workers.remote.profiles import PROFILES
-from scaffolding.workers.remote.reply import Reply
+from scaffolding.workers.remote.errors import BadRequest
+from scaffolding.workers.remote.openai.profiles import PROFILES
+from scaffolding.workers.remote.openai.response import Reply
 from scaffolding.workers.remote.sse import EventParser
 
 from support import until

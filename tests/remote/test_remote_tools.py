@@ -8,7 +8,7 @@ from remote_stub import counts_of, exchange, piece, refusal, stub, task, text_of
 from scaffolding import ConfigError, Message, Prompt, Sampling, Scaffold, ToolCall, ToolSpec, WorkerError
 from scaffolding.controllers import BeamSearch, MajorityVote
 from scaffolding.workers import OpenAIWorker
-from scaffolding.workers.remote.grammars import lost_on_llama_cpp
+from scaffolding.workers.remote.openai.structured import lost_on_llama_cpp
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}}
 CLOSED = SCHEMA | {"required": ["a"], "additionalProperties": False}

@@ -8,8 +8,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from scaffolding import Scaffold, Worker
 from scaffolding.apps.server import address
-from scaffolding.apps.server.api import Api
-from scaffolding.apps.server.hosting import serving
+from scaffolding.apps.server.app import Api
+from scaffolding.apps.server.lifecycle import serving
 from scaffolding.apps.server.settings import Settings
 from scaffolding.testing import ScriptedWorker
 

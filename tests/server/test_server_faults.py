@@ -22,9 +22,9 @@ from scaffolding import (
     WorkerUnavailable,
 )
 from scaffolding.apps.server import protocol_log
-from scaffolding.apps.server.bodies import ChatBody, CompletionBody
 from scaffolding.apps.server.errors import ApiError
 from scaffolding.apps.server.jobs import plan
+from scaffolding.apps.server.protocol.requests import ChatBody, CompletionBody
 from scaffolding.apps.server.settings import Settings
 from scaffolding.controllers import MajorityVote
 from scaffolding.errors import ConfigError

@@ -11,7 +11,7 @@ import openai
 import pytest
 
 from scaffolding import ConfigError, workers
-from scaffolding.apps.cli import main
+from scaffolding.apps.cli.main import main
 from scaffolding.apps.server import address
 
 from support import ROOT
@@ -158,7 +158,9 @@ async def test_a_name_cannot_be_both_the_model_and_a_controller(serve):
 
 
 def test_without_the_extra_it_says_what_to_install():
-    code = "import sys; sys.modules['prometheus_client'] = None; from scaffolding.apps.cli import main; exit(main())"
+    code = (
+        "import sys; sys.modules['prometheus_client'] = None; from scaffolding.apps.cli.main import main; exit(main())"
+    )
     done = subprocess.run([sys.executable, "-c", code, "serve", "--port", "0"], capture_output=True, text=True)
     assert (done.returncode, '".[serve]"' in done.stderr) == (2, True)
 

@@ -1,6 +1,6 @@
 """Download the models that many test files share. Else the first to load one would find a progress bar on stderr."""
 
-from scaffolding.workers.hub import fetch
+from scaffolding.workers.common.hub import fetch
 
 from support import SMOL, SST2
 

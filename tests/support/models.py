@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from scaffolding import Prompt, Sampling, Scaffold
-from scaffolding.workers.engine.forecast import Forecast
+from scaffolding.workers.engine.scheduler.admission import Forecast
 
 CORPUS = ["The sea was calm, and the boat came home.\n\nThen the storm came, and the sea was not calm. Yes."] * 4
 TEMPLATE = (

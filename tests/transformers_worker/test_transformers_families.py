@@ -16,7 +16,7 @@ from transformers_support import (
 )
 
 from scaffolding.workers import TransformersWorker
-from scaffolding.workers.transformers_backend import trials
+from scaffolding.workers.hf_generate import batching_checks
 
 from support.models import VOCAB, random_ids, save_random, small_config
 
@@ -32,7 +32,7 @@ async def check_batch(worker, model):
     return answers
 
 
-@pytest.mark.parametrize("family", sorted(FAMILIES.keys() | trials.MASKS_ITS_STATE))
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() | batching_checks.MASKS_ITS_STATE))
 async def test_a_batch_equals_generate_alone(tmp_path, family):
     model = save_family(tmp_path, family)
     async with worker_for(tmp_path) as worker:
@@ -66,10 +66,10 @@ async def test_a_cache_that_cannot_be_copied_is_not_shared(tmp_path, monkeypatch
 async def test_rounding_does_not_fail_the_trials_but_bars_padding_of_an_untested_state(tmp_path, monkeypatch):
     save_family(tmp_path, "lfm2")
     async with TransformersWorker(tmp_path, device="cpu", dtype="bfloat16") as worker:
-        assert traits_of(worker) == trials.Traits(True, True, True, True)
-    monkeypatch.setattr(trials, "MASKS_ITS_STATE", frozenset())
+        assert traits_of(worker) == batching_checks.Traits(True, True, True, True)
+    monkeypatch.setattr(batching_checks, "MASKS_ITS_STATE", frozenset())
     async with worker:
-        assert traits_of(worker) == trials.Traits(batches=True, pads=False, shares=True, continues=True)
+        assert traits_of(worker) == batching_checks.Traits(batches=True, pads=False, shares=True, continues=True)
 
 
 def test_the_trials_allow_for_the_rounding_of_large_logits():
@@ -77,7 +77,9 @@ def test_the_trials_allow_for_the_rounding_of_large_logits():
     logits = 2 * logits - 100  # like GPT-2's
     rounded, nudged, wrong = ((logits + size * noise).bfloat16().float() for size in (0, 0.1, 1))
     assert (
-        trials._error(nudged, rounded, torch.bfloat16) < trials._ROUNDED < trials._error(wrong, rounded, torch.bfloat16)
+        batching_checks._error(nudged, rounded, torch.bfloat16)
+        < batching_checks._ROUNDED
+        < batching_checks._error(wrong, rounded, torch.bfloat16)
     )
 
 

@@ -20,10 +20,10 @@ from transformers_support import (
 from scaffolding import ConfigError, Image, Prompt, PromptError, PromptTooLong, Sampling, Scaffold
 from scaffolding.controllers import MajorityVote
 from scaffolding.workers import TransformersWorker
-from scaffolding.workers.transformers_backend import trials
+from scaffolding.workers.hf_generate import batching_checks
 
 
-@pytest.fixture(scope="module", params=sorted(trials.TRIED_WITH_IMAGES))
+@pytest.fixture(scope="module", params=sorted(batching_checks.TRIED_WITH_IMAGES))
 def checkpoint(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     return folder, *save_vision(folder, request.param)
@@ -49,10 +49,10 @@ async def test_a_batch_of_images_equals_generate_alone(checkpoint, monkeypatch):
         (picture(3), " and then ", picture(0)),
         ("The boat came home.",),
     ]
-    monkeypatch.setattr(trials, "TRIED_WITH_IMAGES", frozenset())
+    monkeypatch.setattr(batching_checks, "TRIED_WITH_IMAGES", frozenset())
     async with worker_for(folder) as worker:
         assert worker.capabilities.images
-        assert traits_of(worker) == trials.Traits(True, True, True, True)
+        assert traits_of(worker) == batching_checks.Traits(True, True, True, True)
         shapes = watch(worker)
         answers = await together(worker, [task(asked(*q), max_tokens=6 - at) for at, q in enumerate(questions)])
         head = await answer(worker, task(asked(*questions[0]), max_tokens=2))

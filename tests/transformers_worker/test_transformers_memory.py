@@ -3,10 +3,10 @@
 import pytest
 from transformers_support import FAMILIES, save_family, save_vision
 
-from scaffolding.workers import hub
-from scaffolding.workers.transformers_backend.memory import _count
-from scaffolding.workers.transformers_backend.trials import TRIED_WITH_IMAGES
-from scaffolding.workers.transformers_backend.weights import model_class
+from scaffolding.workers.common import hub
+from scaffolding.workers.common.hf_loading import model_class
+from scaffolding.workers.hf_generate.batching_checks import TRIED_WITH_IMAGES
+from scaffolding.workers.hf_generate.memory_plan import _count
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, *sorted(TRIED_WITH_IMAGES)])

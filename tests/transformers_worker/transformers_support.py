@@ -10,7 +10,7 @@ import transformers as hf
 
 from scaffolding import GenerateTask, Prompt, Sampling
 from scaffolding.workers import TransformersWorker
-from scaffolding.workers.transformers_backend.vision import without_video
+from scaffolding.workers.hf_generate.vision import without_video
 
 from support.models import VOCAB, save_random, small_config, small_tokenizer
 

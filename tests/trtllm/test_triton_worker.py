@@ -13,8 +13,8 @@ from scaffolding import Budget, ConfigError, GenerateTask, Prompt, Sampling, Wor
 from scaffolding.controllers import BeamSearch, MajorityVote, Sample
 from scaffolding.testing import check_worker
 from scaffolding.workers import TritonWorker, connect
-from scaffolding.workers.remote.triton_gate import Gate
-from scaffolding.workers.remote.triton_text import Text
+from scaffolding.workers.remote.triton.batch_gate import Gate
+from scaffolding.workers.remote.triton.text import Text
 
 from support import missing, until
 from support.models import CORPUS, TEMPLATE, small_config, small_tokenizer

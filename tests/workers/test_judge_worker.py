@@ -5,7 +5,7 @@ import pytest
 from scaffolding import Candidate, Capabilities, ConfigError, Delta, Prompt, ScoreTask, Worker, WorkerUnavailable
 from scaffolding.controllers import BestOfN, MajorityVote
 from scaffolding.testing import ScriptedWorker, check_worker
-from scaffolding.workers.judge_worker import JudgeWorker
+from scaffolding.workers.rewards.judge import JudgeWorker
 
 from support.scripts import run, words
 

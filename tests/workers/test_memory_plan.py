@@ -10,9 +10,10 @@ import torch
 from transformers import AutoConfig, LlamaForCausalLM
 
 from scaffolding import ConfigError
-from scaffolding.workers import ProcessRewardWorker, TorchWorker, TransformersWorker, devices, hub
-from scaffolding.workers.engine import build
-from scaffolding.workers.transformers_backend.memory import check_fit
+from scaffolding.workers import ProcessRewardWorker, TorchWorker, TransformersWorker
+from scaffolding.workers.common import devices, hub
+from scaffolding.workers.engine import loader
+from scaffolding.workers.hf_generate.memory_plan import check_fit
 
 from support.models import save_adapter, save_random, small_config, small_tokenizer
 
@@ -154,8 +155,8 @@ async def test_of_two_models_that_fit_only_alone_the_second_is_refused(gpu, fetc
     loaded = []
     monkeypatch.setattr(devices, "free_bytes", lambda _: (23 - 15 * len(loaded)) * GIB)
     monkeypatch.setattr(hub, "load_tokenizer", lambda *_: small_tokenizer())
-    monkeypatch.setattr(build, "_native", lambda sizing, *_: loaded.append(sizing.name))
-    monkeypatch.setattr(build, "_runner_type", lambda *_: build.PortableRunner)
+    monkeypatch.setattr(loader, "_native", lambda sizing, *_: loaded.append(sizing.name))
+    monkeypatch.setattr(loader, "_runner_type", lambda *_: loader.PortableRunner)
     monkeypatch.setattr(devices.Claim, "share", lambda claim: claim._cohort.loaded.wait() and 0)
     first, second = (
         TorchWorker(folder_of("Llama-3.1-8B", tmp_path / name), device="cuda:0", dtype="bfloat16") for name in "ab"

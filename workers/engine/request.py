@@ -3,12 +3,12 @@
 from collections.abc import Collection
 from typing import Any
 
-from scaffolding.candidate import FinishReason
-from scaffolding.tasks import Delta, GenerateTask
-from scaffolding.workers.engine.alerts import EVERY_TOKEN, watch_for
-from scaffolding.workers.engine.cache import packed
-from scaffolding.workers.engine.sequence import Details, Sequence
-from scaffolding.workers.engine.text import Transcript, Vocabulary, spell
+from scaffolding.types.candidate import FinishReason
+from scaffolding.types.tasks import Delta, GenerateTask
+from scaffolding.workers.common.tokenizer import Transcript, Vocabulary, spell
+from scaffolding.workers.engine.scheduler.radix_cache import packed
+from scaffolding.workers.engine.scheduler.sequence import Details, Sequence
+from scaffolding.workers.engine.stop_filter import EVERY_TOKEN, watch_for
 
 
 class Request:

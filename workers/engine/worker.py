@@ -1,40 +1,37 @@
-"""The bridge between the event loop and the engine's thread."""
+"""The embedded engine as a generator."""
 
-import asyncio
 import os
-from collections import defaultdict
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 
 from scaffolding.concurrency import in_thread
-from scaffolding.errors import WorkerError, WorkerLost
-from scaffolding.tasks import Delta
-from scaffolding.worker import Emit, Worker
-from scaffolding.workers.devices import Claim, parse_device, parse_dtype
-from scaffolding.workers.engine.batcher import Batcher
-from scaffolding.workers.engine.build import Model, RewardHead, Settings, load
-from scaffolding.workers.engine.loop import Engine, News
+from scaffolding.errors import ConfigError, WorkerLost
+from scaffolding.types.sampling import Sampling
+from scaffolding.types.tasks import Delta, GenerateTask
+from scaffolding.worker import Capabilities, Emit
+from scaffolding.workers.engine.client import EngineWorker
+from scaffolding.workers.engine.lora.peft import read_adapter
+from scaffolding.workers.engine.lora.versions import Editions
 from scaffolding.workers.engine.request import Request
-from scaffolding.workers.engine.sizing import Limits
-from scaffolding.workers.engine.turns import give_way
-
-# In one turn of the event loop. The first of a large batch then give the GPU more work while the rest wait, where
-# otherwise all would go through each stage of their controllers before any reached the next.
-_WAKES_AT_ONCE = 32
+from scaffolding.workers.engine.structured.grammar import rules_of
+from scaffolding.workers.engine.structured.matcher import Grammars
+from scaffolding.workers.engine.structured.request import StructuredRequest
 
 
-@dataclass(slots=True)
-class _Caller:
-    emit: Emit
-    ended: asyncio.Future[None]  # cancelled along with its task, and then replaced
-    last: Delta | WorkerError | None = None
+class TorchWorker(EngineWorker):
+    """Generates in this process with an attention-only language model: a hub id or a folder.
 
+    By default it takes the GPU if there is one, computes in bfloat16 where the hardware does, and sizes the rest from
+    the free memory: `max_batch` sequences at once, `max_context` tokens in each, `cache_tokens` in the KV cache, and
+    `prefill_tokens` of prompts in one step.
 
-class EngineWorker(Worker):
-    """What the generator and the process reward model have in common."""
+    `adapters` maps names to PEFT LoRA adapters, each a hub id or a folder. A task picks one by `Sampling.adapter`.
+    """
+
+    capabilities = Capabilities(generate=True, continuation=True, tools=True, sampling=frozenset(Sampling.model_fields))
+    _grammars: Grammars | None = None
 
     def __init__(
         self,
@@ -47,99 +44,73 @@ class EngineWorker(Worker):
         max_context: int | None = None,
         cache_tokens: int | None = None,
         prefill_tokens: int | None = None,
+        adapters: Mapping[str, str | os.PathLike[str]] | None = None,
     ) -> None:
-        limits = Limits(max_batch, max_context, cache_tokens, prefill_tokens)
-        self._settings = Settings(os.fspath(model), revision, parse_dtype(dtype), limits, adapters={})
-        self._device = parse_device(device)
-        self._reward_head: RewardHead | None = None
-        self._model: Model | None = None
-        self._engine: Engine | None = None
-        self._callers: dict[Request, _Caller] = {}
-
-    @property
-    def name(self) -> str:
-        return self._settings.model
+        super().__init__(
+            model,
+            device=device,
+            dtype=dtype,
+            revision=revision,
+            max_batch=max_batch,
+            max_context=max_context,
+            cache_tokens=cache_tokens,
+            prefill_tokens=prefill_tokens,
+        )
+        adapters = {} if adapters is None else adapters
+        if not isinstance(adapters, Mapping) or not all(
+            name and isinstance(name, str) and isinstance(source, str | os.PathLike) and os.fspath(source)
+            for name, source in adapters.items()
+        ):
+            raise ConfigError(f"adapters must map names to folders or hub ids, got {adapters!r:.60}")
+        self._settings = replace(self._settings, adapters={name: os.fspath(each) for name, each in adapters.items()})
+        self.capabilities = self.capabilities.model_copy(update={"adapters": tuple(adapters)})
+        self._editions: dict[str, Editions] = {}
 
     async def start(self) -> None:
-        if self._engine:
-            return
-        claim = Claim(self._device, wants_cache=True)
-        self._model = await in_thread(partial(load, self._settings, claim, self._reward_head))
-        runner = self._model.runner
-        batcher = Batcher(runner.sizes)
-        batcher.share_attention = not runner.decoder.judges  # a verdict is one decode, which no plan would repay
-        self._engine = Engine(batcher, runner, self._model.alerts, self._deliver)
-        self.capacity = runner.sizes.max_batch
+        if not self._engine:
+            self._editions = {name: Editions() for name in self._settings.adapters}
+        await super().start()
+        model, _ = self._running
+        on_cpu = model.runner.device.type == "cpu"
+        self._grammars = self._grammars or await in_thread(
+            lambda: Grammars(model.tokenizer, model.vocabulary, model.eos_ids, on_cpu=on_cpu)
+        )
 
     async def close(self) -> None:
-        engine, self._engine, self._model = self._engine, None, None
-        if engine:
-            # Not `in_thread`: this may free the weights, and a daemon thread caught doing so at exit aborts Python.
-            await asyncio.to_thread(engine.stop)
+        grammars, self._grammars = self._grammars, None
+        if grammars:
+            grammars.close()
+        await super().close()
 
-    @property
-    def _running(self) -> tuple[Model, Engine]:
-        if self._model is None or self._engine is None:
-            raise WorkerLost(f"{self.name} is not running: use it inside a Scaffold, or in `async with`.")
-        return self._model, self._engine
+    async def generate(self, task: GenerateTask, emit: Emit) -> Delta:
+        model, _ = self._running
+        prompt, rules = model.vocabulary.encode_prompt(task.prompt), rules_of(task)
+        kind = StructuredRequest if rules or task.prompt.tools else Request
+        request = kind(prompt, task, model.vocabulary, model.eos_ids, model.runner.sizes.context)
+        if request.finish_reason:  # the turn so far fills the context
+            return request.report()
+        if rules:
+            if self._grammars is None:
+                raise WorkerLost(f"{self.name} is starting or closing: use it inside a Scaffold, or in `async with`.")
+            request.sequence.follow(await self._grammars.guide(rules, request.sequence.tokens[len(prompt) :].tolist()))
+        if task.sampling.adapter is None:
+            return await self._serve(request, emit)
+        async with self._adapter(task.sampling.adapter).current() as request.sequence.namespace:
+            return await self._serve(request, emit)
 
-    async def _serve(self, request: Request, emit: Emit) -> Delta:
-        _, engine = self._running
-        loop = asyncio.get_running_loop()
-        caller = self._callers[request] = _Caller(emit, loop.create_future())
-        try:
-            engine.submit(request)
-            if engine.runner.asynchronous:  # a GPU can prefill the first prompt while we are still sending the rest
-                engine.wake()
-            else:
-                loop.call_soon(engine.wake)
-            give_way()  # before and after, since a busy event loop is mostly starting and finishing requests
-            await caller.ended
-            give_way()
-        except asyncio.CancelledError:
-            engine.abort(request)
-            # Within one step the engine has freed the memory, and says what the request used.
-            while caller.last is None:
-                caller.ended = loop.create_future()
-                with suppress(asyncio.CancelledError):
-                    await caller.ended
-            if isinstance(caller.last, Delta):
-                emit(caller.last.model_copy(update={"finish_reason": None}))
-            raise
-        finally:
-            del self._callers[request]
-        assert caller.last is not None
-        if isinstance(caller.last, WorkerError):
-            raise caller.last
-        return caller.last
+    async def replace_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
+        """Give an adapter new weights, such as its next checkpoint, for the same modules and at no higher rank.
 
-    def _deliver(self, news: News) -> None:
-        """On the engine's thread: one wake-up for each event loop that has callers, which is nearly always one."""
-        by_loop: defaultdict[asyncio.AbstractEventLoop, list[tuple[_Caller, Delta | WorkerError]]] = defaultdict(list)
-        for request, item in news:
-            if caller := self._callers.get(request):
-                by_loop[caller.ended.get_loop()].append((caller, item))
-        for loop, items in by_loop.items():
-            with suppress(RuntimeError):  # the loop has closed, and its callers are gone
-                loop.call_soon_threadsafe(_hand_over, items)
+        Its generations in flight end on the old weights first. Later ones find nothing of theirs in the cache.
+        """
+        bank, editions = self._running[0].runner.adapters, self._adapter(name)
+        adapter = await in_thread(lambda: read_adapter(os.fspath(source)))
+        bank.check(name, adapter)
+        async with editions.replacing():
+            bank.write(name, adapter)  # on this thread, so that no cancellation can leave it half done
+            self._settings = replace(self._settings, adapters={**self._settings.adapters, name: adapter.source})
 
-
-def _hand_over(items: list[tuple[_Caller, Delta | WorkerError]]) -> None:
-    ended = []
-    for caller, item in items:
-        if caller.last is not None:
-            continue
-        if isinstance(item, Delta) and item.finish_reason is None:
-            caller.emit(item)
-        else:
-            caller.last = item
-            ended.append(caller)
-    _wake(ended)
-
-
-def _wake(callers: list[_Caller]) -> None:
-    for caller in callers[:_WAKES_AT_ONCE]:
-        if not caller.ended.done():
-            caller.ended.set_result(None)
-    if rest := callers[_WAKES_AT_ONCE:]:
-        asyncio.get_running_loop().call_soon(_wake, rest)
+    def _adapter(self, name: str) -> Editions:
+        if name not in self._editions:
+            raise ConfigError(f"{self.name} has no adapter {name!r:.60}: name it in adapters= when making the worker.")
+        return self._editions[name]

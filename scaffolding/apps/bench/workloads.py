@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from scaffolding.errors import ConfigError
-from scaffolding.prompt import Prompt
-from scaffolding.values import check_count
+from scaffolding.types.base import check_count
+from scaffolding.types.prompt import Prompt
 
 # Ordinary tokens in any real vocabulary. Odd, since some even ones of a random checkpoint are more than their `word`.
 _TOKEN_IDS = range(1001, 30000, 2)

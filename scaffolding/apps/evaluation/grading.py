@@ -9,7 +9,7 @@ from functools import partial
 from scaffolding.answers.grouping import group
 from scaffolding.answers.kinds import Kind, resolve
 from scaffolding.apps import user_code
-from scaffolding.apps.questions import Question
+from scaffolding.apps.evaluation.datasets import Question
 from scaffolding.concurrency import in_thread
 from scaffolding.errors import ConfigError
 

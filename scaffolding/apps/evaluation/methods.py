@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from scaffolding.apps import options, user_code
-from scaffolding.context import Controller
 from scaffolding.controllers import BestOfN, MajorityVote, Sample
-from scaffolding.controllers.weighted_vote import WeightedVote
+from scaffolding.controllers.voting.weighted_vote import WeightedVote
 from scaffolding.errors import ConfigError
+from scaffolding.runtime.context import Controller
 
 MAX_METHODS = 26  # the report names each by a letter
 

@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
-from scaffolding.trace import Usage
+from scaffolding.tracing.trace import Usage
 
 
 class Outcome(BaseModel):

@@ -7,14 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from scaffolding.apps.evaluation.clock import SharedClock
+from scaffolding.apps.evaluation.datasets import Question
 from scaffolding.apps.evaluation.grading import Grader
 from scaffolding.apps.evaluation.methods import Method
 from scaffolding.apps.evaluation.outcome import Outcome
-from scaffolding.apps.questions import Question
 from scaffolding.apps.terminal import say, without_credentials
-from scaffolding.candidate import Candidate
 from scaffolding.concurrency import cancel_and_wait
-from scaffolding.context import Context
 from scaffolding.errors import (
     BudgetExceeded,
     ConfigError,
@@ -24,12 +22,14 @@ from scaffolding.errors import (
     WorkerLost,
     WorkerUnavailable,
 )
-from scaffolding.prompt import Prompt
-from scaffolding.result import Result
-from scaffolding.run import derive_seed
+from scaffolding.runtime.context import Context
+from scaffolding.runtime.result import Result
+from scaffolding.runtime.run import derive_seed
 from scaffolding.scaffold import Scaffold
-from scaffolding.trace import Usage
-from scaffolding.window import room_for_another
+from scaffolding.scheduling.backpressure import room_for_another
+from scaffolding.tracing.trace import Usage
+from scaffolding.types.candidate import Candidate
+from scaffolding.types.prompt import Prompt
 
 MOST_FAILURES_IN_A_ROW = 20
 

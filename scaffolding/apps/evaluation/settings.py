@@ -11,11 +11,11 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from scaffolding.apps import options, user_code
-from scaffolding.apps.models import adapters_from
-from scaffolding.apps.questions import Question
+from scaffolding.apps.evaluation.datasets import Question
 from scaffolding.apps.terminal import without_credentials
+from scaffolding.apps.worker_flags import adapters_from
 from scaffolding.errors import ConfigError
-from scaffolding.sampling import Sampling
+from scaffolding.types.sampling import Sampling
 
 VERSION = 1
 
@@ -123,7 +123,7 @@ def _adapters(flags: dict[str, Any]) -> list[str]:
 
 def _adapter_digest(source: str) -> str:
     """Training often writes its next checkpoint over the last one."""
-    from scaffolding.workers import hub
+    from scaffolding.workers.common import hub
 
     folder = hub.fetch_adapter(source)
     files = [folder / name for name in (hub.ADAPTER_CONFIG, *hub.ADAPTER_WEIGHTS)]

@@ -17,7 +17,7 @@ from scaffolding.errors import (
     ScaffoldingError,
     WorkerUnavailable,
 )
-from scaffolding.workers.remote.faults import NoAccess
+from scaffolding.workers.remote.errors import NoAccess
 
 
 class ApiError(Exception):

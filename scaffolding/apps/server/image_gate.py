@@ -3,14 +3,14 @@
 import asyncio
 from collections.abc import Callable, Sequence
 
-from scaffolding import pixels
 from scaffolding.apps.server.errors import ApiError, invalid
-from scaffolding.apps.server.parts import Turn
+from scaffolding.apps.server.protocol.parts import Turn
 from scaffolding.apps.server.settings import Settings
-from scaffolding.candidate import Candidate
 from scaffolding.errors import PromptError
-from scaffolding.images import Image
-from scaffolding.prompt import Prompt
+from scaffolding.types import image_io
+from scaffolding.types.candidate import Candidate
+from scaffolding.types.image import Image
+from scaffolding.types.prompt import Prompt
 
 _AT_ONCE = 2  # requests being decoded: an image at the default limit takes 128 MB, and more while it is converted
 
@@ -33,7 +33,7 @@ class ImageGate:
 
     def _check(self, images: Sequence[Image]) -> None:
         """Every header comes before any pixel, so that a bomb is refused at once wherever it is."""
-        _each(images, lambda image: pixels.check_size(image.data, self._settings.max_image_pixels))
+        _each(images, lambda image: image_io.check_size(image.data, self._settings.max_image_pixels))
         _each(images, Image.to_pil)
 
 

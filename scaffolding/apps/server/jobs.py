@@ -6,16 +6,16 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from scaffolding.answers import Calls, Json, Kind
-from scaffolding.apps.server.bodies import ChatBody, GenerationBody
+from scaffolding.apps.controller_specs import CONTROLLERS, parse_controller
 from scaffolding.apps.server.errors import ApiError, invalid
+from scaffolding.apps.server.protocol.requests import ChatBody, GenerationBody
 from scaffolding.apps.server.settings import Settings
-from scaffolding.apps.specs import CONTROLLERS, parse_controller
-from scaffolding.candidate import Candidate
-from scaffolding.context import Controller
 from scaffolding.controllers import Agent, Refine
 from scaffolding.errors import ConfigError
-from scaffolding.prompt import Prompt, ToolCall, with_instruction
-from scaffolding.sampling import Sampling, merged
+from scaffolding.runtime.context import Controller
+from scaffolding.types.candidate import Candidate
+from scaffolding.types.prompt import Prompt, ToolCall, with_instruction
+from scaffolding.types.sampling import Sampling, merged
 
 
 @dataclass(frozen=True)

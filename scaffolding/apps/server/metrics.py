@@ -3,7 +3,7 @@
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from scaffolding.apps.server.admission import Admission
-from scaffolding.trace import Usage
+from scaffolding.tracing.trace import Usage
 
 _BUCKETS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)  # seconds
 _USAGE = {

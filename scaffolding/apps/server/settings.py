@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from scaffolding.answers.kinds import Kind, resolve
-from scaffolding.context import Controller
-from scaffolding.sampling import Sampling
+from scaffolding.runtime.context import Controller
+from scaffolding.types.sampling import Sampling
 
 BODY_BYTES = 4 * 2**20
 BODY_BYTES_WITH_IMAGES = 20 * 2**20  # a phone's photo alone is past the other

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 
 from aiohttp import web
 
+from scaffolding.apps.server.choices import Piece
 from scaffolding.apps.server.errors import translated
-from scaffolding.apps.server.pieces import Piece
-from scaffolding.apps.server.replies import Json, Reply
-from scaffolding.apps.server.runs import Runner
+from scaffolding.apps.server.protocol.responses import Json, Reply
+from scaffolding.apps.server.runner import Runner
 from scaffolding.apps.server.settings import Settings
 from scaffolding.concurrency import cancel_and_wait
 

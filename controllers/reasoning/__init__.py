@@ -1,0 +1,1 @@
+"""Methods that lengthen, shorten, revise or escalate one line of reasoning."""

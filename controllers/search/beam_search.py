@@ -1,0 +1,42 @@
+from dataclasses import dataclass
+from itertools import cycle, islice
+
+from scaffolding.controllers.common.step_search import Paths, StepSearch
+from scaffolding.runtime.context import Context
+from scaffolding.types.base import check_count
+from scaffolding.types.candidate import Candidate, best
+from scaffolding.types.prompt import Prompt
+
+
+@dataclass(frozen=True, kw_only=True)
+class BeamSearch(StepSearch):
+    """Grow answers a step at a time, and keep the paths that the reward scores highest (Snell et al., 2024).
+
+    Each round samples `n` steps from the surviving paths, sets finished paths aside, and keeps the best
+    `n // branching` of the distinct others. It ends when `n` paths have finished or none is live, and returns the
+    finished path with the highest score.
+
+    `controller` writes a step, which ends at the string `step` or after `step_tokens`. The last of `max_steps` rounds
+    runs to the end of the answer. The run's `max_tokens` limits a whole path.
+    """
+
+    branching: int = 4
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("branching", self.branching)
+
+    async def __call__(self, ctx: Context, prompt: Prompt | Candidate) -> Candidate:
+        paths = Paths(self, ctx, prompt)
+        beams = [paths.root]
+        while beams and len(paths.finished) < self.n:
+            grown = await paths.grow(list(islice(cycle(beams), self.n)))
+            beams = _distinct(paths.live(grown))[: max(1, self.n // self.branching)]
+        return best(paths.answers())
+
+
+def _distinct(paths: list[Candidate]) -> list[Candidate]:
+    first: dict[object, Candidate] = {}
+    for path in paths:
+        first.setdefault(path.text or path.token_ids, path)
+    return list(first.values())

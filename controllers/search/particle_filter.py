@@ -1,0 +1,44 @@
+from dataclasses import dataclass
+
+from scaffolding.controllers.common.requirements import unit_score
+from scaffolding.controllers.common.step_search import Paths, StepSearch
+from scaffolding.runtime.context import Context
+from scaffolding.types.candidate import Candidate, best
+from scaffolding.types.prompt import Prompt
+
+_MARGIN = 1e-7  # keeps the odds of the scores 0 and 1 above zero and finite
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParticleFilter(StepSearch):
+    """Particle filtering (Puri et al., 2025, arXiv:2502.01618), with the weights of the authors' its_hub.
+
+    Each round grows the unfinished ones of `n` particles by a step, then draws `n` with replacement from all of them,
+    in proportion to score / (1 - score). When all have finished, the heaviest wins. Scores are from 0 to 1.
+    """
+
+    max_steps: int = 32
+
+    async def __call__(self, ctx: Context, prompt: Prompt | Candidate) -> Candidate:
+        paths = Paths(self, ctx, prompt)
+        live, finished = [paths.root] * self.n, list[Candidate]()
+        while grown := await paths.grow(live):
+            particles = finished + grown
+            weights = [_odds(unit_score(ctx, particle, self)) for particle in particles]
+            if not any(weights):
+                break
+            if paths.live(grown):
+                draws = ctx.random.choices(range(len(particles)), weights, k=self.n)
+                particles = [particles[index] for index in sorted(draws)]  # sorted, so ties go to the first launched
+            finished = [particle for particle in particles if not paths.can_grow(particle)]
+            live = [particle for particle in particles if paths.can_grow(particle)]
+            if not paths.live(live):
+                return best(finished)
+        return best(paths.answers())
+
+
+def _odds(score: float | None) -> float:
+    if score is None:
+        return 0.0
+    score = min(max(score, _MARGIN), 1 - _MARGIN)
+    return score / (1 - score)

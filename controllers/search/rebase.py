@@ -1,0 +1,50 @@
+import math
+from dataclasses import dataclass
+from itertools import accumulate
+
+from scaffolding.controllers.common.arguments import check_number
+from scaffolding.controllers.common.requirements import unit_score
+from scaffolding.controllers.common.step_search import Paths, StepSearch
+from scaffolding.controllers.common.tally import weighted_winner
+from scaffolding.runtime.context import Context
+from scaffolding.types.candidate import Candidate
+from scaffolding.types.prompt import Prompt
+
+_ROUNDING = 1e-9  # a share that is a whole number but for float error must not be rounded up
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rebase(StepSearch):
+    """Reward balanced search (Wu et al., 2024, arXiv:2408.00724), with the rounding of the authors' code.
+
+    Each round samples as many steps as there are answers still missing from `n`, and shares them among the live paths
+    in proportion to exp(score / `balance`). The finished paths hold a vote weighted by score. Scores are from 0 to 1.
+    """
+
+    max_steps: int = 25
+    balance: float = 0.2
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number("balance", self.balance)
+
+    async def __call__(self, ctx: Context, prompt: Prompt | Candidate) -> Candidate:
+        paths = Paths(self, ctx, prompt)
+        parents = [paths.root] * self.n
+        while parents:
+            grown = await paths.grow(parents)
+            scores = {id(path): unit_score(ctx, path, self) or 0.0 for path in grown}
+            live = paths.live(grown)
+            shares = self._shares([scores[id(path)] for path in live], self.n - len(paths.finished))
+            parents = [path for path, share in zip(live, shares, strict=True) for _ in range(share)]
+        return await weighted_winner(ctx, paths.answers())
+
+    def _shares(self, scores: list[float], width: int) -> list[int]:
+        """`scores` descend. Each takes its part of the width that is left, rounded up, so that all of it is used."""
+        weights = [math.exp((score - scores[0]) / self.balance) for score in scores]
+        remaining = reversed(list(accumulate(reversed(weights))))
+        shares = []
+        for weight, total in zip(weights, remaining, strict=True):
+            shares.append(math.ceil(width * weight / total - _ROUNDING) if width else 0)
+            width -= shares[-1]
+        return shares

@@ -1,0 +1,1 @@
+"""Methods that draw whole samples and choose among them."""

@@ -1,0 +1,81 @@
+"""The time that no engine built on this device's matrix products can beat.
+
+It is each step's products, plus reading each distinct byte of keys and values once a step at the device's bandwidth,
+plus each prompt's products once at the device's peak. All three are measured here.
+"""
+
+import statistics
+import time
+from collections.abc import Callable
+from itertools import pairwise
+
+import torch
+
+from scaffolding.apps.bench.workloads import Question
+from scaffolding.workers.engine.models.decoder import Decoder, Mlp
+from scaffolding.workers.engine.runner.base import Runner
+
+
+@torch.inference_mode()
+def floor_seconds(runner: Runner, questions: list[Question], samples: int) -> float | None:
+    """None unless all samples have one length and fit one batch, since a floor would depend on the schedule.
+
+    It is defined only for a dense model with full attention, on our own decoder.
+    """
+    shape, batch, steps = runner.shape, len(questions) * samples, questions[0].new_tokens
+    if batch > runner.sizes.max_batch or any(
+        each.new_tokens != steps or not each.prompt.token_ids for each in questions
+    ):
+        return None
+    decoder = runner.decoder
+    if not isinstance(decoder, Decoder) or shape.mixture or any(pattern.window for pattern in shape.patterns):
+        return None
+    prompt_tokens = sum(len(each.prompt.token_ids or ()) for each in questions)
+
+    def random(*size: int) -> torch.Tensor:
+        return torch.randn(size, device=runner.device, dtype=runner.dtype)
+
+    x, attended, inner = (
+        random(batch, width) for width in (shape.hidden, shape.heads * shape.head_dim, shape.intermediate)
+    )
+
+    def products() -> None:
+        for layer in decoder.layers:
+            assert isinstance(layer.mlp, Mlp)
+            layer.qkv(x), layer.out(attended), layer.mlp.gate_up(x), layer.mlp.down(inner)
+        decoder.head(x)
+
+    side = 8192 if runner.asynchronous else 1024
+    source, target, square = random(2**14, side), random(2**14, side), random(side, side)
+    bandwidth = 2 * source.nbytes / _seconds(lambda: target.copy_(source), runner)
+    product = runner.packer()(square.bfloat16().to(runner.dtype), None)  # like a 16-bit checkpoint's weight
+    peak = 2 * side**3 / _seconds(lambda: product(square), runner)
+
+    projections = (2 * shape.heads + 2 * shape.kv_heads) * shape.head_dim + 3 * shape.intermediate
+    prefill = 2 * shape.layers * shape.hidden * projections * prompt_tokens / peak
+    kv_bytes = (prompt_tokens + batch * steps / 2) * shape.kv_bytes(runner.dtype)  # in the middle step
+    return prefill + steps * (_seconds(products, runner) + kv_bytes / bandwidth)
+
+
+def _seconds(work: Callable[[], object], runner: Runner) -> float:
+    """The median of several runs. On a GPU they are of a CUDA graph, which leaves out the cost of launching."""
+    if not runner.asynchronous:
+        return statistics.median(_wall(work) for _ in range(7))
+    with torch.cuda.stream(runner.stream):
+        work()
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(capture_error_mode="thread_local")
+        work()
+        graph.capture_end()
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(32)]
+        for event in events:
+            graph.replay()
+            event.record()
+        events[-1].synchronize()
+    return statistics.median(float(start.elapsed_time(end)) for start, end in pairwise(events)) / 1000
+
+
+def _wall(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began

@@ -1,0 +1,1 @@
+"""The `scaffolding` command. `main.py` picks a subcommand, and each subcommand has a module of its name."""

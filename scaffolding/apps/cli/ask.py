@@ -1,0 +1,109 @@
+"""`scaffolding ask`: one question, one run, one report."""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any, TextIO
+
+from scaffolding.apps import options, vote_summary
+from scaffolding.apps.cli import process
+from scaffolding.apps.cli.progress import watched
+from scaffolding.apps.cli.trace_file import TraceFile
+from scaffolding.apps.recording import Recorder
+from scaffolding.apps.terminal import say, without_credentials, write_json
+from scaffolding.apps.worker_flags import Models
+from scaffolding.controllers import MajorityVote
+from scaffolding.errors import ConfigError, PromptError, ScaffoldingError
+from scaffolding.runtime.context import Controller
+from scaffolding.runtime.result import Result
+from scaffolding.tracing.files import checked_path
+from scaffolding.types.image import Image
+from scaffolding.types.prompt import Prompt, as_prompt
+
+SUMMARY = "Answer one question, and show how the samples fell."
+
+# Programs depend on these, so a new field of `Result` does not reach the JSON by itself.
+_JSON_FIELDS: dict[str, Any] = {
+    "answer": True,
+    "text": True,
+    "candidates": {"__all__": {"text", "answer", "score", "finish_reason"}},
+    "errors": True,
+    "usage": {"samples", "prompt_tokens", "cached_tokens", "completion_tokens", "seconds"},
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("question", metavar="QUESTION", help="the question, or - to read it from stdin")
+    parser.add_argument(
+        "--image", action="append", default=[], metavar="FILE", help="show the model this image; repeat for more"
+    )
+    options.add_json_flag(parser)
+    parser.add_argument("--trace", metavar="FILE", help="write the run's tree to FILE.html, or its data to FILE.json")
+    parser.add_argument("--record", metavar="FILE", help="add the run's samples to a file that replay:FILE reads")
+    options.add_worker_flags(parser, adapters=options.FIRST_ADAPTER)
+    options.add_run_flags(parser)
+
+
+def run(args: argparse.Namespace, out: TextIO) -> None:
+    run_options = options.run_options_from(args)
+    controller = options.controller_from(args.controller)
+    prompt = _prompt(args.question, [_image(file) for file in args.image])
+    trace = TraceFile(args.trace)
+    recorder = None if args.record is None else Recorder(args.record)
+    if recorder and args.trace and Path(args.record).expanduser().resolve() == checked_path(args.trace):
+        raise ConfigError("--trace would overwrite the file of --record: give each its own.")
+    if sys.stderr.isatty():
+        say(f"Loading {', '.join(dict.fromkeys(options.worker_specs(args)))}")
+    models = options.models_from(args)
+    result = process.run_interruptibly(_answer(models, controller, prompt, run_options, trace))
+    faults = [trace.fault] if trace.fault else []  # they wait, so that the answer is not lost with a file
+    if recorder:
+        try:
+            recorder.add(prompt.question, None, None, result, prompt.images)
+        except ScaffoldingError as error:
+            faults.append(error)
+
+    if args.json:
+        write_json(out, result.model_dump(include=_JSON_FIELDS))
+        for remark in vote_summary.remarks(result):
+            say(remark)
+        if args.seed is None:
+            say(f"Repeat this run with --seed {result.seed}.")
+    else:
+        voted = isinstance(controller, MajorityVote) or result.score is None
+        vote_summary.show(process.run_interruptibly(vote_summary.count(result, run_options["kind"], voted=voted)), out)
+    if args.reward and not any(span.kind == "score" for span in result.trace.spans):
+        say("The controller scored nothing, so --reward had no effect: best_of_n and beam use it.")
+    options.say_unused_adapters(models, {span.adapter for span in result.trace.spans})
+    if faults:
+        raise ScaffoldingError(" ".join(map(str, faults)))
+
+
+async def _answer(
+    models: Models, controller: Controller, prompt: Prompt, run_options: dict[str, Any], trace: TraceFile
+) -> Result:
+    async with models.scaffold() as scaffold:
+        models.check()
+        # Progress shows only now, since a download draws its own bar. The trace is written before the workers close,
+        # which may take longer than Ctrl-C allows.
+        with trace.following(controller) as follower, watched(follower) as watcher:
+            return await scaffold.run(watcher, prompt, **run_options)
+
+
+def _image(file: str) -> Image:
+    """Decoded once here, so that a damaged file is refused before any model loads."""
+    try:
+        image = Image(file)
+        image.to_pil()
+    except PromptError as error:
+        raise PromptError(f"--image {without_credentials(file)!r:.200}: {error}") from None
+    return image
+
+
+def _prompt(question: str, images: list[Image]) -> Prompt:
+    try:
+        # Python hands over undecodable bytes of an argument as surrogates, which do not encode.
+        data = sys.stdin.buffer.read().strip() if question == "-" else question.encode()
+        return as_prompt(Prompt(data.decode("utf-8-sig"), images=images))
+    except UnicodeError:
+        raise PromptError("The question is not valid UTF-8: convert it to that encoding.") from None

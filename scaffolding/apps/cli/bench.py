@@ -1,0 +1,108 @@
+"""`scaffolding bench`: its flags, and the order of its work."""
+
+import argparse
+import tempfile
+import time
+from pathlib import Path
+from typing import TextIO
+
+from scaffolding import ConfigError, Sampling
+from scaffolding.apps import options
+from scaffolding.apps.bench import report, targets
+from scaffolding.apps.bench.runner import Bench
+from scaffolding.apps.bench.shapes import SHAPES
+from scaffolding.apps.bench.workloads import WORKLOADS, Workload, from_file, probe
+from scaffolding.apps.cli import process
+from scaffolding.apps.terminal import say, write_json
+from scaffolding.controllers import Sample
+from scaffolding.types.base import check_count
+
+SUMMARY = "Time whole jobs, on random weights at a real model's shape or on any worker."
+
+_COMPARISONS = {
+    "floor": "the least that the hardware allows",
+    "generate": "transformers",
+    "unshared": "shared-prefix attention off",
+    "uncached": "the prefix caches off",
+    "adapters": "the samples dealt to 8 LoRA adapters of rank 16",
+    "idle": "how much of the time the GPU is busy",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--workload",
+        nargs="+",
+        action="extend",
+        choices=WORKLOADS,
+        metavar="NAME",
+        help=f"any of {', '.join(WORKLOADS)} (default: one, vote and long; on a CPU, cpu-a and cpu-b)",
+    )
+    add("--dataset", type=Path, metavar="FILE", help="a job in trtllm-bench's format")
+    add("--shape", choices=SHAPES, help="of the random weights (default: 1.5B; on a CPU, 135M)")
+    add("--layers", type=int, metavar="N", help="of the random weights, for a smaller memory (default: the shape's)")
+    ways = "; ".join(f"{name}: {meaning}" for name, meaning in _COMPARISONS.items())
+    add("--compare", nargs="+", action="extend", default=[], choices=_COMPARISONS, metavar="WAY", help=ways)
+    add("--repeats", type=int, default=3, metavar="N", help="runs of each job; the median counts (default: 3)")
+    add("--cache-tokens", type=int, metavar="N", help="the size of the engine's KV cache (default: what fits)")
+    add("--weights-dir", type=Path, metavar="DIR", help="keeps random weights for the next run (default: not kept)")
+    options.add_json_flag(parser)
+    options.add_worker_flags(parser, default="the embedded engine, with random weights")
+
+
+def run(args: argparse.Namespace, out: TextIO) -> None:
+    if args.adapter:
+        raise ConfigError("bench takes no --adapter: --compare adapters times a job on random ones.")
+    check_count("--repeats", args.repeats)
+    if args.cache_tokens is not None:
+        check_count("--cache-tokens", args.cache_tokens, least=2)
+    if args.layers is not None:
+        check_count("--layers", args.layers)
+    if args.worker and (args.shape or args.layers or args.weights_dir):
+        raise ConfigError("--shape, --layers and --weights-dir are for random weights: drop them, or drop --worker.")
+    workloads = [WORKLOADS[name] for name in dict.fromkeys(args.workload or ())]
+    workloads += [from_file(args.dataset)] if args.dataset else []
+    with tempfile.TemporaryDirectory(prefix="scaffolding-bench-") as scratch:
+        found = process.run_interruptibly(_measure(args, workloads, Path(scratch)))
+    if args.json:
+        write_json(out, found.model_dump())
+    else:
+        report.show(found, out)
+
+
+async def _measure(args: argparse.Namespace, workloads: list[Workload], scratch: Path) -> report.Report:
+    subject = targets.choose(args, searches=any(each.step_tokens for each in workloads), scratch=scratch)
+    workloads = workloads or [WORKLOADS[name] for name in subject.usual_workloads]
+    began = time.perf_counter()
+    async with subject.models.scaffold() as scaffold:
+        subject.models.check()
+        await scaffold.run(Sample(), probe(), sampling=Sampling(max_tokens=1))
+        startup = time.perf_counter() - began
+        bench, measurements = Bench(scaffold, subject.engines(), args.repeats), []
+        for workload in workloads:
+            say(f"Timing {workload.name}")
+            measurements.append(await bench.measure(workload, args.compare))
+            say(f"  {measurements[-1].seconds:.2f} s")
+        hardware, peak_memory = subject.hardware(), subject.peak_memory()
+        baseline = subject.baseline() if "generate" in args.compare else None
+    del bench  # and with it the engine, whose memory the baseline needs
+    if "adapters" in args.compare:
+        from scaffolding.apps.bench.lora import adapted_seconds
+
+        say("Timing adapters")
+        settings = {name: getattr(args, name) for name in ("device", "dtype", "cache_tokens")}
+        times = await adapted_seconds(subject.models.generators[0].name, settings, workloads, args.repeats, scratch)
+        for measurement, seconds in zip(measurements, times, strict=True):
+            measurement.compared["adapters"] = seconds
+    if baseline:
+        say("Timing transformers")
+        for workload, measurement in zip(workloads, measurements, strict=True):
+            measurement.compared["generate"] = baseline.seconds(workload)
+    return report.Report(
+        model=subject.name,
+        hardware=hardware,
+        startup_seconds=startup,
+        peak_memory_bytes=peak_memory,
+        measurements=measurements,
+    )

@@ -1,0 +1,143 @@
+"""`scaffolding eval`: its flags, and the order of its steps."""
+
+import argparse
+import secrets
+import sys
+from collections.abc import Sequence
+from contextlib import aclosing
+from pathlib import Path
+from string import ascii_uppercase
+from typing import Any, TextIO
+
+from scaffolding.apps import options
+from scaffolding.apps.cli import process
+from scaffolding.apps.evaluation.datasets import Question, read_questions
+from scaffolding.apps.evaluation.grading import Grader
+from scaffolding.apps.evaluation.methods import Method, methods_from
+from scaffolding.apps.evaluation.progress import progress
+from scaffolding.apps.evaluation.recorder import Tape
+from scaffolding.apps.evaluation.report import csv_export, html, terminal
+from scaffolding.apps.evaluation.runner import Runner
+from scaffolding.apps.evaluation.settings import settings_from
+from scaffolding.apps.evaluation.store import REPORT, RESULTS, SETTINGS, TABLE, Folder, locked
+from scaffolding.apps.evaluation.summary import Summary
+from scaffolding.apps.terminal import counted, say
+from scaffolding.apps.worker_flags import Models
+from scaffolding.errors import ConfigError, ScaffoldingError
+from scaffolding.runtime.run import derive_seed
+from scaffolding.types.base import check_count
+
+SUMMARY = "Compare methods on a file of questions: accuracy against tokens and seconds."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="questions as JSONL, JSON, CSV, TSV or Parquet, gzipped or not")
+    parser.add_argument("--out", required=True, metavar="DIR", help="a new folder for the results, or one to resume")
+    parser.add_argument("--record", metavar="FILE", help="add the samples to a file that replay:FILE reads")
+    options.add_json_flag(parser)
+    add = parser.add_argument_group("questions").add_argument
+    add("--limit", type=int, metavar="N", help="only the first N")
+    add("--question-column", metavar="NAME", help="(default: found by its name)")
+    add("--answer-column", metavar="NAME", help="the gold answers (default: found by its name, if there is one)")
+    add("--id-column", metavar="NAME", help="(default: found by its name, if there is one)")
+    add("--grader", metavar="file.py:name", help="a function (question, answer, gold) -> bool (default: equals gold)")
+    options.add_worker_flags(parser, adapters=options.FIRST_ADAPTER)
+    options.add_run_flags(parser, several_controllers=True)
+
+
+def run(args: argparse.Namespace, out: TextIO) -> None:
+    if args.limit is not None:
+        check_count("--limit", args.limit)
+    if not args.out:
+        raise ConfigError("--out is empty: give it a folder.")
+    run_options = options.run_options_from(args)
+    methods = methods_from(args.controller or [options.DEFAULT_CONTROLLER])
+    if args.record is not None:
+        _check_record(args, methods)
+    grader = Grader(run_options["kind"], args.grader)
+    columns = {name: getattr(args, name) for name in ("question_column", "answer_column", "id_column")}
+    everything = read_questions(Path(args.file), **columns)
+    questions = everything[: args.limit]
+    if doubt := grader.doubt(everything):
+        say(doubt)
+
+    with locked(Path(args.out).expanduser()) as folder:
+        if args.seed is None:
+            run_options["seed"] = folder.settings.seed if folder.settings else secrets.randbits(31)
+        keys = [method.key for method in methods]
+        settings = settings_from(args, run_options["sampling"], everything, keys, run_options["seed"])
+        tape = None if args.record is None else Tape(Path(args.record).expanduser())  # it may be in the folder
+        folder.adopt(settings, keys)
+        if tape and (count := _unrecorded(tape, folder, methods[0], questions, settings.seed)):
+            say(f"{tape.path} lacks {counted(count, 'question')} that finished earlier: a new --out would record all.")
+        if unfinished := [method for method in methods if any(folder.left(method.key, len(questions)))]:
+            if sys.stderr.isatty():
+                say(f"Loading {', '.join(dict.fromkeys(options.worker_specs(args)))}")
+            models = options.models_from(args)
+            process.run_interruptibly(_evaluate(models, unfinished, questions, grader, run_options, folder, tape))
+
+        summaries = [
+            Summary(method.spec, letter, [folder.outcomes[method.key, index] for index in range(len(questions))])
+            for method, letter in zip(methods, ascii_uppercase, strict=False)
+        ]
+        disputed = process.run_interruptibly(html.disagreements(summaries, run_options["kind"]))
+        folder.write(TABLE, csv_export.as_csv(questions, summaries))
+        folder.write(REPORT, html.as_html(Path(args.file).name, questions, summaries, disputed, settings))
+
+    (terminal.show_json if args.json else terminal.show)(summaries, out)
+    for summary in summaries:
+        for remark in summary.remarks():
+            say(f"{summary.name}: {remark}")
+    if args.reward and not any(outcome.usage.scores for summary in summaries for outcome in summary.outcomes):
+        say("No controller scored anything, so --reward had no effect.")
+    if others := [key for key in folder.controllers if key not in keys]:
+        say(f"The folder also holds results of {', '.join(others)}. The report has those that --controller names.")
+    say(f"Report: {folder.path / REPORT} (seed {settings.seed})")
+    if failed := sum(summary.failed for summary in summaries):
+        raise ScaffoldingError(f"{counted(failed, 'question')} failed. The same command tries again.")
+
+
+async def _evaluate(
+    models: Models,
+    methods: Sequence[Method],
+    questions: Sequence[Question],
+    grader: Grader,
+    run_options: dict[str, Any],
+    folder: Folder,
+    tape: Tape | None,
+) -> None:
+    used: set[str | None] = set()
+    resumed = bool(folder.outcomes)  # which adapters the earlier results used is not stored
+    async with models.scaffold() as scaffold:
+        models.check()
+        try:
+            for method in methods:  # one at a time, so that each has the models to itself and seconds compare
+                runner = Runner(scaffold, method, questions, grader, run_options)
+                with progress(method.spec, len(questions), folder.finished(method.key, len(questions))) as advance:
+                    async with aclosing(runner.attempts(*folder.left(method.key, len(questions)))) as attempts:
+                        async for attempt in attempts:
+                            if tape and attempt.result:
+                                tape.add(questions[attempt.outcome.index], attempt.result)
+                            if attempt.result:
+                                used.update(span.adapter for span in attempt.result.trace.spans)
+                            folder.add(attempt.outcome)
+                            advance(attempt.outcome)
+        except BaseException:
+            if kept := sum(not outcome.failed for outcome in folder.outcomes.values()):
+                say(f"{folder.path} keeps {counted(kept, 'finished result')}, and the same command resumes.")
+            raise
+    if not resumed:
+        options.say_unused_adapters(models, used)
+
+
+def _check_record(args: argparse.Namespace, methods: Sequence[Method]) -> None:
+    if len(methods) > 1:  # a replay would pool their samples, greedy ones and all
+        raise ConfigError("--record takes one --controller. Record the widest, and replay the others from that file.")
+    taken = [Path(args.file), *(Path(args.out, name) for name in (SETTINGS, RESULTS, REPORT, TABLE))]
+    if Path(args.record).expanduser().resolve() in [path.expanduser().resolve() for path in taken]:
+        raise ConfigError(f"--record {args.record} is a file that this command already uses: name another.")
+
+
+def _unrecorded(tape: Tape, folder: Folder, method: Method, questions: Sequence[Question], seed: int) -> int:
+    sampled = [outcome.index for outcome in folder.finished(method.key, len(questions)) if outcome.samples]
+    return sum(not tape.holds(questions[index], derive_seed(seed, index)) for index in sampled)

@@ -1,0 +1,143 @@
+"""`scaffolding serve`: its flags, and the process around the server."""
+
+import argparse
+import asyncio
+import math
+import os
+import re
+import signal
+from typing import TextIO
+
+from scaffolding.apps import options, user_code
+from scaffolding.apps.cli import process
+from scaffolding.apps.server import address
+from scaffolding.apps.server.settings import BODY_BYTES, BODY_BYTES_WITH_IMAGES, Settings
+from scaffolding.apps.terminal import counted, printable, say, write
+from scaffolding.apps.worker_flags import Models
+from scaffolding.errors import ConfigError
+from scaffolding.extras import needs_extra
+from scaffolding.runtime.context import Controller
+from scaffolding.types.base import check_count
+from scaffolding.types.image_io import MAX_PIXELS
+
+SUMMARY = "Serve a model, and controllers on top of it, behind the OpenAI API."
+
+_BINDING = re.compile(r"([\w.:/-]+)=(.*)", re.DOTALL)
+_LIMITS = {  # the least value, and the help
+    "max_body_bytes": (1, "the largest request body"),
+    "max_images": (0, "the most images in one request"),
+    "max_image_pixels": (1, "the most pixels in one image"),
+    "max_depth": (0, "the most controllers nested in a request's spec; 0 allows bound names only"),
+    "max_samples": (1, "the most samples in one request, where nested counts multiply"),
+    "max_queue": (0, "the most samples that wait for the workers"),
+    "budget_tokens": (1, "the most completion tokens in one request"),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    usual = Settings()
+    add = parser.add_argument_group("address and access").add_argument
+    add("--host", default="127.0.0.1", help="any but loopback needs a key, or --no-auth (default: %(default)s)")
+    add("--port", type=int, default=8000, help="0 takes a free one (default: %(default)s)")
+    add("--api-key", metavar="KEY", help=f"what clients must send (default: ${address.KEY_VARIABLE})")
+    add("--no-auth", action="store_true", help="let other machines in without a key")
+    options.add_worker_flags(parser, adapters=options.EACH_ADAPTER)
+
+    add = parser.add_argument_group("what is served").add_argument
+    add("--name", help="the model's name in requests (default: the first worker's)")
+    add(
+        "--controller",
+        action="append",
+        default=[],
+        metavar="[NAME=]SPEC",
+        help="serve a controller spec, or file.py:name, as the model NAME; repeat for more",
+    )
+    add("--kind", default="math", help="how answers are compared: math (default), choice, text, json or json:FIELD")
+    add("--instruction", metavar="TEXT", help="appended to the last user turn of chats that a controller answers")
+    add(
+        "--max-tokens", type=int, metavar="N", help=f"where a request gives none (default: {usual.sampling.max_tokens})"
+    )
+    add("--temperature", type=float, metavar="T", help=f"likewise (default: {usual.sampling.temperature})")
+
+    add = parser.add_argument_group("limits").add_argument
+    for name, (_, text) in _LIMITS.items():
+        default = getattr(usual, name)
+        shown = default or f"{BODY_BYTES}, or {BODY_BYTES_WITH_IMAGES} if the model takes images"
+        add(options.flag(name), type=int, default=default, metavar="N", help=f"{text} (default: {shown})")
+    add("--budget-seconds", type=float, metavar="S", help="the longest that one request generates")
+    add(
+        "--drain-seconds",
+        type=float,
+        default=usual.drain_seconds,
+        metavar="S",
+        help="how long requests may go on after SIGTERM (default: %(default)s)",
+    )
+
+
+def run(args: argparse.Namespace, out: TextIO) -> None:
+    with needs_extra("serve", "The server"):
+        from scaffolding.apps.server.jobs import check_servable
+        from scaffolding.apps.server.lifecycle import serving
+
+    settings = _settings(args)
+    check_servable(settings)
+    where = address.resolve(args.host, args.port, may_expose=bool(settings.api_key or args.no_auth))
+
+    async def serve(models: Models) -> None:
+        async with serving(models.scaffold(), settings, bound) as api:
+            models.check()
+            terminated = asyncio.Event()
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
+            write(out, printable(f"Serving {api.name} at {address.base_url(bound)}\n"))
+            await terminated.wait()
+            say(f"Draining {counted(api.admission.requests, 'request')}.")
+
+    with address.bind(where) as bound:
+        process.run_interruptibly(serve(options.models_from(args)))
+    process.abandon_threads(0)
+
+
+def _settings(args: argparse.Namespace) -> Settings:
+    for name, (least, _) in _LIMITS.items():
+        if (limit := getattr(args, name)) is not None:
+            check_count(options.flag(name), limit, least=least)
+    if args.max_image_pixels > MAX_PIXELS:
+        raise ConfigError(f"--max-image-pixels must be at most {MAX_PIXELS:,}, got {args.max_image_pixels:,}")
+    if not 0 <= args.drain_seconds < math.inf:
+        raise ConfigError(f"--drain-seconds must be 0 or more, got {args.drain_seconds}")
+    left_to_requests = dict.fromkeys(("top_p", "seed", "adapter"))
+    run_options = options.run_options_from(argparse.Namespace(**vars(args) | left_to_requests))
+    return Settings(
+        name=args.name,
+        controllers=_controllers(args.controller),
+        sampling=run_options["sampling"],
+        kind=run_options["kind"],
+        instruction=args.instruction,
+        api_key=_key(args),
+        budget_seconds=args.budget_seconds,
+        drain_seconds=args.drain_seconds,
+        **{name: getattr(args, name) for name in _LIMITS},
+    )
+
+
+def _key(args: argparse.Namespace) -> str | None:
+    key: str | None = os.environ.get(address.KEY_VARIABLE) if args.api_key is None else args.api_key
+    # An empty key is most often an unset shell variable, and must not leave the server open.
+    if key is not None and not re.fullmatch(r"[!-~]+", key):
+        raise ConfigError(f"The key in --api-key or {address.KEY_VARIABLE} must be one word of printable ASCII.")
+    if key and args.no_auth:
+        raise ConfigError(f"--no-auth contradicts the key in --api-key or {address.KEY_VARIABLE}: drop one of them.")
+    return key
+
+
+def _controllers(bindings: list[str]) -> dict[str, Controller]:
+    controllers: dict[str, Controller] = {}
+    for binding in bindings:
+        if named := _BINDING.fullmatch(binding):
+            name, spec = named.groups()
+        else:  # clients have no need to know the path of a file
+            name, spec = binding.rpartition(":")[2] if user_code.names_a_file(binding) else binding, binding
+        if name in controllers:
+            raise ConfigError(f"--controller binds the name {name!r:.60} twice.")
+        controllers[name] = options.controller_from(spec)
+    return controllers

@@ -1,0 +1,119 @@
+"""A controller from a call expression such as `vote(best_of_n(n=4), n=8)`.
+
+A spec is parsed and never evaluated, and can name only what `CONTROLLERS` lists: it cannot run code or read a file.
+"""
+
+import ast
+import inspect
+from collections.abc import Callable, Collection
+from difflib import get_close_matches
+
+from scaffolding import controllers
+from scaffolding.errors import ConfigError
+from scaffolding.runtime.context import Controller
+
+CONTROLLERS: dict[str, Callable[..., Controller]] = {
+    "sample": controllers.Sample,
+    "vote": controllers.MajorityVote,
+    "best_of_n": controllers.BestOfN,
+    "weighted_vote": controllers.WeightedVote,
+    "adaptive": controllers.AdaptiveVote,
+    "esc": controllers.EarlyStoppingVote,
+    "deepconf": controllers.DeepConf,
+    "deepconf_online": controllers.OnlineDeepConf,
+    "dynasor": controllers.Dynasor,
+    "budget_forcing": controllers.BudgetForcing,
+    "beam": controllers.BeamSearch,
+    "dvts": controllers.DVTS,
+    "rebase": controllers.Rebase,
+    "particles": controllers.ParticleFilter,
+    "mcts": controllers.MCTS,
+    "ab_mcts": controllers.ABMCTS,
+    "refine": controllers.Refine,
+    "cascade": controllers.Cascade,
+    "with_adapters": controllers.WithAdapters,
+}
+
+MAX_LENGTH = 500  # characters
+MAX_DEPTH = 8  # controllers inside each other
+MAX_N = 100_000  # of one controller; a few more digits would fill the memory before any budget was asked
+
+_INNER = "controller"  # the parameter that takes the controller to repeat
+_EXAMPLE = "such as vote(n=8) or vote(best_of_n(n=4), n=8)"
+
+
+def parse_controller(spec: str) -> Controller:
+    if len(spec) > MAX_LENGTH:
+        raise ConfigError(f"A controller spec has at most {MAX_LENGTH} characters, and this one has {len(spec):,}.")
+    try:
+        tree = ast.parse(spec.strip(), mode="eval")
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:  # the last two are the parser's own limits
+        reason = error.msg if isinstance(error, SyntaxError) else "invalid syntax"
+        raise ConfigError(
+            f"Cannot read the controller spec {spec!r:.80} ({reason}). Write a call {_EXAMPLE}."
+        ) from None
+    return _controller(tree.body, depth=1)
+
+
+def _controller(node: ast.expr, depth: int) -> Controller:
+    if depth > MAX_DEPTH:
+        raise ConfigError(f"A controller spec nests at most {MAX_DEPTH} controllers.")
+    call = node if isinstance(node, ast.Call) else ast.Call(node, [], [])
+    if not isinstance(call.func, ast.Name):
+        raise ConfigError(f"A controller is a name or a call of one, {_EXAMPLE}.")
+    name = call.func.id
+    if name not in CONTROLLERS:
+        raise ConfigError(f"There is no controller {name!r:.60}. {_hint(name, CONTROLLERS)}")
+    arguments = {
+        key: _controller(value, depth + 1) if key == _INNER else _literal(f"{name}: {key}", value)
+        for key, value in _arguments(name, call).items()
+    }
+    for key in ("n", "branching"):
+        if isinstance(count := arguments.get(key), int) and count > MAX_N:
+            raise ConfigError(f"{name}: {key} must be at most {MAX_N:,}.")
+    try:
+        return CONTROLLERS[name](**arguments)
+    except ConfigError as error:
+        raise ConfigError(f"{name}: {error}") from None
+
+
+def _arguments(name: str, call: ast.Call) -> dict[str, ast.expr]:
+    """The call's arguments by the names of their parameters."""
+    parameters = inspect.signature(CONTROLLERS[name]).parameters
+    for value in call.args:
+        if isinstance(value, ast.Constant) and type(value.value) is int:
+            first = next(key for key in parameters if key != _INNER)
+            raise ConfigError(f"{name} takes numbers by name: write {first}={value.value}.")
+    if _INNER not in parameters and call.args:
+        raise ConfigError(f"{name} takes no inner controller, and its arguments by name.")
+    if len(call.args) > 1:
+        raise ConfigError(f"{name} takes one inner controller, and its other arguments by name.")
+    arguments = dict(zip([_INNER], call.args, strict=False))
+    for keyword in call.keywords:
+        key = keyword.arg or "**"
+        if key not in parameters:
+            raise ConfigError(f"{name} has no argument {key!r:.60}. {_hint(key, parameters)}")
+        if key in arguments:
+            raise ConfigError(f"{name} is given {key} twice.")
+        arguments[key] = keyword.value
+    for key, parameter in parameters.items():
+        if parameter.default is parameter.empty and key not in arguments:
+            raise ConfigError(f"{name} needs the argument {key}.")
+    return arguments
+
+
+def _literal(what: str, node: ast.expr) -> object:
+    match node:
+        case ast.Constant(int() | float() | str() | None as value):
+            return value
+        case ast.UnaryOp(ast.USub(), ast.Constant(int() | float() as number)):
+            return -number
+        case ast.Tuple(items) | ast.List(items) if all(isinstance(item, ast.Constant) for item in items):
+            return tuple(_literal(what, item) for item in items)
+    raise ConfigError(f"{what} must be a plain number, a string in quotes, True, False, None, or a list of those.")
+
+
+def _hint(word: str, known: Collection[str]) -> str:
+    word = word.lower()
+    close = get_close_matches(word, known, n=1) or [name for name in known if len(name) > 1 and name in word]
+    return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(known)}."

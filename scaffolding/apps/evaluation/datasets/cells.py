@@ -1,0 +1,91 @@
+"""From a cell's value to the text of a question, an id or a gold answer. Faults are `ValueError`s."""
+
+import json
+import re
+from decimal import Decimal, InvalidOperation
+from string import ascii_uppercase
+
+from scaffolding import answers
+from scaffolding.apps.evaluation.datasets.table import Number
+
+_LONGEST_EXPONENT = 400  # past any float's; writing out 1e999999999 would take a gigabyte
+_FINAL_LINE = re.compile(r"####[ \t]*([^#\n]*)\Z")  # GSM8K's
+
+
+def text_of(value: object) -> str:
+    """Empty for a value that is missing."""
+    if isinstance(value, list) and len(value) < 2:
+        return text_of(value[0]) if value else ""
+    if isinstance(value, list | dict):
+        raise ValueError(f"must be text or a number, and is {value!r:.60}")
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, Number | float | Decimal):
+        return _number(str(value))
+    try:
+        data = value if isinstance(value, bytes) else ("" if value is None else str(value)).encode()
+        return data.decode().replace("\r\n", "\n").strip()
+    except UnicodeError:
+        raise ValueError("is not valid Unicode") from None
+
+
+def gold_of(value: object) -> str:
+    """A worked solution stands for its final answer."""
+    text = text_of(value)
+    if final := _FINAL_LINE.search(text):
+        return final[1]
+    return (answers.extract(text) or text) if "\\boxed" in text else text
+
+
+def choices_of(value: object) -> dict[str, str]:
+    """Choices by their label in the file: a list, an object by label, or ARC's `{"label": [], "text": []}`.
+
+    Empty ones are kept, since an index counts them.
+    """
+    if isinstance(value, str) and value.strip():
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            raise ValueError(f"must be a JSON list, and are {value!r:.60}") from None
+    if isinstance(value, dict) and isinstance(value.get("text"), list) and isinstance(value.get("label"), list):
+        value = dict(zip(map(text_of, value["label"]), value["text"], strict=False))
+    if value is None or (isinstance(value, str) and not value.strip()):
+        return {}
+    if not isinstance(value, list | dict) or len(value) > len(ascii_uppercase):
+        raise ValueError(f"must be a list of at most {len(ascii_uppercase)}, and are {value!r:.60}")
+    pairs = value.items() if isinstance(value, dict) else zip(ascii_uppercase, value, strict=False)
+    return {label: text_of(choice) for label, choice in pairs}
+
+
+def letter_of(value: object, choices: dict[str, str]) -> str:
+    """The letter of the choice that `value` names: by label, by text, or, if it is stored as a number, by index.
+
+    Empty choices are not shown, and take no letter.
+    """
+    if not (gold := text_of(value)):
+        return ""
+    labels, texts = [label.casefold() for label in choices], list(choices.values())
+    if (label := gold.strip("().").casefold()) in labels:
+        index = labels.index(label)
+    elif isinstance(value, Number | int | float) and gold in map(str, range(len(choices))):
+        index = int(gold)
+    elif not isinstance(value, Number | int | float) and gold in texts:
+        index = texts.index(gold)
+    else:
+        raise ValueError(f"{gold!r:.60} names no choice. Give its letter")
+    if not texts[index]:
+        raise ValueError(f"{gold!r:.60} names an empty choice. Fill it in")
+    return ascii_uppercase[sum(map(bool, texts[:index]))]
+
+
+def _number(written: str) -> str:
+    try:
+        number = Decimal(written)
+    except InvalidOperation:  # an exponent past Decimal's own range
+        return written
+    if number.is_nan():  # what pandas writes for an empty cell
+        return ""
+    if number.is_infinite() or abs(number.adjusted()) > _LONGEST_EXPONENT:
+        return written
+    digits = f"{number:f}"
+    return digits.rstrip("0").removesuffix(".") if "." in digits else digits

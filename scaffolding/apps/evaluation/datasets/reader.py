@@ -1,0 +1,130 @@
+"""From a file of any format to its questions."""
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from string import ascii_uppercase
+from typing import TypeVar
+
+from scaffolding.apps.evaluation.datasets import cells
+from scaffolding.apps.evaluation.datasets.columns import Columns, Wanted
+from scaffolding.apps.evaluation.datasets.decoding import decode
+from scaffolding.apps.evaluation.datasets.delimited import read_delimited
+from scaffolding.apps.evaluation.datasets.json_rows import read_json
+from scaffolding.apps.evaluation.datasets.parquet import read_parquet
+from scaffolding.apps.evaluation.datasets.table import BadFile, Table
+from scaffolding.errors import ConfigError
+from scaffolding.workers.common.files import read_bytes
+
+T = TypeVar("T")
+
+_JSON = re.compile(r'\s*(\{\s*"|\[\s*[]{"])')
+_CONTINENTAL = re.compile(r"[-+−]?(\d+|[1-9]\d{0,2}([.\s]\d{3})+)(,\d+)?")
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_DECIMAL_POINT_OR_LATEX = re.compile(r"\d\.\d|\\")
+
+
+@dataclass(frozen=True)
+class Question:
+    id: str  # unique in its file; without an id column, the question's number from 1
+    text: str
+    gold: str | None
+    line: int  # where its row begins; in a format that stores columns, the row's number
+
+
+def read_questions(
+    path: str | os.PathLike[str],
+    *,
+    question_column: str | None = None,
+    answer_column: str | None = None,
+    id_column: str | None = None,
+) -> list[Question]:
+    """All the questions of a JSONL, JSON, CSV, TSV or Parquet file, or a `ConfigError` that names the first fault."""
+    file, wanted = Path(path), Wanted(question_column, answer_column, id_column)
+    try:
+        return _questions(_table(file, wanted), wanted)
+    except BadFile as fault:
+        raise ConfigError(f"{file}{fault}") from None
+
+
+def _table(file: Path, wanted: Wanted) -> Table:
+    data = read_bytes(file)
+    if data.startswith(b"PAR1"):
+        return read_parquet(data, wanted)
+    text = decode(data)
+    named_json = file.name.lower().removesuffix(".gz").endswith((".json", ".jsonl", ".ndjson"))
+    return read_json(text, wanted) if named_json or _JSON.match(text) else read_delimited(text, wanted)
+
+
+def _questions(table: Table, wanted: Wanted) -> list[Question]:
+    rows = [(line, row) for line, row in table.rows if any(value not in (None, "") for value in row.values())]
+    if not rows:
+        raise BadFile("it holds no questions.")
+    try:
+        columns = wanted.among(list(dict.fromkeys(name for _, row in rows for name in row)))
+    except BadFile as fault:
+        raise BadFile(fault.reason, table.header_line) from None
+    questions: dict[str, Question] = {}
+    for number, (line, row) in enumerate(rows, 1):
+        try:
+            question = _question(row, columns, number, line)
+        except ValueError as error:
+            raise BadFile(f"{error}.", line, table.unit) from None
+        first = questions.setdefault(question.id, question)
+        # A recording has a row for each run, and a question may have been run several times.
+        again = isinstance(row.get("samples"), list) and first == replace(question, line=first.line)
+        if first is not question and not again:
+            reason = f"the id {question.id!r:.60} is also on {table.unit} {first.line}."
+            raise BadFile(f"{reason} Make ids unique, or choose another --id-column.", line, table.unit)
+    listed = list(questions.values())
+    if not table.decimal_commas:
+        return listed
+    return _with_decimal_points(listed, [_cell(row, columns.answer, "answer", cells.text_of) for _, row in rows])
+
+
+def _question(row: dict[str, object], columns: Columns, number: int, line: int) -> Question:
+    if not (text := _cell(row, columns.question, "question", cells.text_of)):
+        raise ValueError(f"there is no question in {columns.question[0]!r}. Fill it in, or remove the row")
+    if columns.choices:
+        choices = _cell(row, columns.choices, "choices", cells.choices_of)
+    else:
+        choices = cells.choices_of([row.get(name) for name in columns.lettered])
+    if shown := [choice for choice in choices.values() if choice]:
+        gold = _cell(row, columns.answer, "answer", lambda value: cells.letter_of(value, choices))
+        text += "\n\n" + "\n".join(map("{}. {}".format, ascii_uppercase, shown))
+    else:
+        gold = _cell(row, columns.answer, "answer", cells.gold_of)
+    name = _cell(row, columns.id, "id", cells.text_of) or (f"#{number}" if columns.id else str(number))
+    return Question(name, text, gold or None, line)
+
+
+def _cell(row: dict[str, object], spellings: list[str], role: str, read: Callable[[object], T]) -> T:
+    present = [name for name in spellings if name in row]
+    if len(present) > 1:
+        raise ValueError(f"the {role} could be in {' or '.join(map(repr, present))}. Choose with --{role}-column")
+    try:
+        return read(row[present[0]] if present else None)
+    except ValueError as error:
+        raise ValueError(f"the {role} {error}") from None
+
+
+def _with_decimal_points(questions: list[Question], written: list[str]) -> list[Question]:
+    """A spreadsheet that separates cells with semicolons writes 1234.5 as 1234,5 or 1.234,5, and some programs do not.
+
+    The whole answer column decides which of them wrote this file.
+    """
+    numbers = {q.id: q for q, cell in zip(questions, written, strict=True) if _CONTINENTAL.fullmatch(cell)}
+    with_comma = [question for question in numbers.values() if "," in (question.gold or "")]
+    others = (cell for cell in written if not _CONTINENTAL.fullmatch(cell))
+    if not with_comma or any(map(_DECIMAL_POINT_OR_LATEX.search, others)):
+        return questions
+    if all(_THOUSANDS.fullmatch(question.gold or "") for question in with_comma):
+        first = with_comma[0]
+        readings = " or ".join((first.gold or "").replace(",", mark) for mark in ("", "."))
+        raise BadFile(f"the answer {first.gold} could be {readings}. Write it as one of these.", first.line)
+    return [
+        replace(q, gold=re.sub(r"[.\s]", "", q.gold or "").replace(",", ".")) if q.id in numbers else q
+        for q in questions
+    ]

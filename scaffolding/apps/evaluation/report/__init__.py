@@ -1,0 +1,1 @@
+"""An evaluation's results for people and programs: terminal, HTML and CSV."""

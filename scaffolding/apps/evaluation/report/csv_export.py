@@ -1,0 +1,53 @@
+"""The results as CSV, in which no text turns into a formula."""
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+
+from scaffolding.apps.evaluation.datasets import Question
+from scaffolding.apps.evaluation.summary import Summary
+from scaffolding.apps.terminal import printable
+
+_HEADER = "controller id status correct answer gold samples completion_tokens seconds errors question text"
+_LONGEST = 32_000  # UTF-16 units; Excel breaks a row at a cell of more than 32,767
+_FORMULA = re.compile(r"[\s\u200b\ufeff]*[-+=@－＋＝＠]|\t")
+_NUMBER = re.compile(r"-?(\d+(\.\d*)?|\.\d+)", re.ASCII)
+# Excel reads 1/2 and 3-4 as dates and 4:30 as a time, drops leading zeros, and keeps 15 digits.
+_CONVERTED = re.compile(r"\d+([-/:]\d+)+|0\d+|-?\d{16,}", re.ASCII)
+
+
+def as_csv(questions: Sequence[Question], summaries: Sequence[Summary]) -> bytes:
+    sheet = io.StringIO()
+    writer = csv.writer(sheet)
+    writer.writerow(_HEADER.split())
+    for summary in summaries:
+        for question, outcome in zip(questions, summary.outcomes, strict=True):
+            writer.writerow(
+                [
+                    _text(summary.name),
+                    _text(question.id),
+                    outcome.status,
+                    "" if outcome.correct is None else int(outcome.correct),
+                    _answer(outcome.answer or ""),
+                    _answer(question.gold or ""),
+                    outcome.samples,
+                    outcome.usage.completion_tokens,
+                    f"{outcome.seconds:.6f}",
+                    _text("\n".join(dict.fromkeys(outcome.errors))),
+                    _text(question.text),
+                    _text(outcome.text),
+                ]
+            )
+    return sheet.getvalue().encode("utf-8-sig")  # without the mark, Excel assumes the system's code page
+
+
+def _text(text: str) -> str:
+    text = printable(text)
+    if len(units := text.encode("utf-16-le")) > 2 * _LONGEST:
+        text = units[: 2 * _LONGEST].decode("utf-16-le", "ignore") + " [cut]"
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+
+
+def _answer(text: str) -> str:
+    return _text(f"'{text}" if _CONVERTED.fullmatch(text) else text)

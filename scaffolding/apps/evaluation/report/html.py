@@ -1,0 +1,87 @@
+"""The HTML report: one file with no script, which loads nothing."""
+
+import base64
+import hashlib
+from collections.abc import Sequence
+from importlib.resources import files
+
+from jinja2 import Environment, StrictUndefined
+from markupsafe import Markup
+
+from scaffolding.answers.grouping import group
+from scaffolding.answers.kinds import Kind
+from scaffolding.apps.evaluation.datasets import Question
+from scaffolding.apps.evaluation.report import chart, format
+from scaffolding.apps.evaluation.settings import Settings, shown
+from scaffolding.apps.evaluation.summary import Summary, comparisons
+from scaffolding.apps.options import flag
+from scaffolding.apps.terminal import counted, printable
+
+# These bound the page however many questions there are. The CSV has the rest.
+MOST_QUESTIONS = 200
+_MOST_TEXTS = 1200  # of the models, over all listed questions
+_MOST_FAILURES = 50
+
+
+async def disagreements(summaries: Sequence[Summary], kind: Kind) -> list[int]:
+    """The questions that one method got right and another wrong or, without grades, that they answer differently."""
+    found = []
+    for index, outcomes in enumerate(zip(*(summary.outcomes for summary in summaries), strict=True)):
+        finished = [outcome for outcome in outcomes if not outcome.failed]
+        grades, answers = {outcome.correct for outcome in finished}, list({each.answer: 0 for each in finished})
+        if grades != {None}:
+            differ = len(grades) > 1
+        else:
+            differ = len(answers) > 1 and (None in answers or len(await group(kind, answers)) > 1)
+        if differ:
+            found.append(index)
+    return found
+
+
+def as_html(
+    title: str, questions: Sequence[Question], summaries: Sequence[Summary], disputed: Sequence[int], settings: Settings
+) -> bytes:
+    environment = Environment(
+        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_visible
+    )
+    for function in (format.percent, format.percent_range, format.points, format.points_range, format.amount):
+        environment.filters[function.__name__] = function
+    environment.filters.update(p_value=format.p_value, counted=counted, clipped=_clipped)
+    here = files(__package__)
+    style = here.joinpath("report.css").read_text("utf-8")
+    charts = [
+        chart.chart("Completion tokens", summaries, [summary.tokens for summary in summaries]),
+        chart.chart("Seconds", summaries, [summary.seconds for summary in summaries]),
+    ]
+    failures = [(summary, outcome) for summary in summaries for outcome in summary.outcomes if outcome.failed]
+    page = environment.from_string(here.joinpath("report.html.jinja").read_text("utf-8")).render(
+        title=title,
+        style=Markup(style),
+        style_hash=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
+        questions=questions,
+        summaries=summaries,
+        letters=[summary.letter for summary in summaries],
+        graded=any(summary.graded for summary in summaries),
+        plot=chart,
+        charts=[each for each in charts if each],
+        comparisons=comparisons(summaries),
+        ks=sorted({k for summary in summaries for k in summary.pass_at}),
+        disputed=len(disputed),
+        listed=disputed[: min(MOST_QUESTIONS, _MOST_TEXTS // len(summaries))],
+        failed=len(failures),
+        failures=failures[:_MOST_FAILURES],
+        flags={flag(name): shown(value) for name, value in (settings.flags | {"seed": settings.seed}).items()},
+    )
+    return page.encode()
+
+
+def _visible(value: object) -> object:
+    """Text with its control characters spelt out, so that none can reorder the page or fail to encode."""
+    return printable(value) if type(value) is str else value
+
+
+def _clipped(text: str, most: int) -> str:
+    """The start and the end of a long text: its answer is at the end."""
+    if len(text) <= most:
+        return text
+    return f"{text[: most // 2]} [… {len(text) - most:,} characters …] {text[-most // 2 :]}"

@@ -1,0 +1,64 @@
+"""The summary on stdout, for people or for programs."""
+
+from collections.abc import Sequence
+from typing import TextIO
+
+from rich.table import Table
+from rich.text import Text
+
+from scaffolding.apps.evaluation.report import format
+from scaffolding.apps.evaluation.summary import Summary, comparisons
+from scaffolding.apps.terminal import console_for, printable, write, write_json
+
+
+def show_json(summaries: Sequence[Summary], out: TextIO) -> None:
+    runs = [
+        {
+            "controller": summary.name,
+            "questions": len(summary.outcomes),
+            "failed": summary.failed,
+            "accuracy": summary.accuracy,
+            "mean_samples": summary.mean(summary.samples),
+            "completion_tokens": summary.tokens,
+            "seconds": summary.seconds,
+        }
+        for summary in summaries
+    ]
+    write_json(out, {"runs": runs})
+
+
+def show(summaries: Sequence[Summary], out: TextIO) -> None:
+    console = console_for(out)
+    if not out.isatty():
+        console.width = 200  # a log has no edge to fold rows at
+    with console.capture() as page:
+        console.print(_table(summaries))
+        for pair in comparisons(summaries):
+            if pair.baseline is summaries[0]:
+                line = (
+                    f"{pair.method.name} against {pair.baseline.name}: {format.points(pair.difference)} points "
+                    f"({format.points_range(pair.interval)}), p {'' if pair.p < 0.001 else '= '}"
+                    f"{format.p_value(pair.p)}"
+                )
+                console.print(printable(line), soft_wrap=True)
+    write(out, "".join(f"{line.rstrip()}\n" for line in page.get().splitlines()))
+
+
+def _table(summaries: Sequence[Summary]) -> Table:
+    columns = {
+        "Accuracy": [format.percent(each.accuracy) for each in summaries],
+        "95% interval": [format.percent_range(each.interval) if each.graded else "-" for each in summaries],
+        "Any right": [format.percent(max(each.pass_at.values(), default=None)) for each in summaries],
+        "Failed": [f"{each.failed:,}" if each.failed else "-" for each in summaries],
+        "Samples": [format.amount(each.mean(each.samples)) for each in summaries],
+        "Tokens": [f"{each.tokens:,}" for each in summaries],
+        "Seconds": [f"{each.seconds:,.1f}" for each in summaries],
+    }
+    columns = {heading: cells for heading, cells in columns.items() if set(cells) != {"-"}}
+    table = Table(box=None, pad_edge=False)
+    table.add_column("Controller", overflow="fold")
+    for heading in columns:
+        table.add_column(heading, justify="right", overflow="fold")
+    for summary, *cells in zip(summaries, *columns.values(), strict=True):
+        table.add_row(Text(printable(summary.name)), *cells)
+    return table

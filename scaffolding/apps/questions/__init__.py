@@ -1,5 +1,0 @@
-"""Question files, as people really save them."""
-
-from scaffolding.apps.questions.reader import Question, read_questions
-
-__all__ = ["Question", "read_questions"]

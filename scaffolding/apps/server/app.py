@@ -1,0 +1,205 @@
+"""The routes."""
+
+import asyncio
+import hmac
+import math
+import sys
+import time
+from functools import partial
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from prometheus_client.exposition import choose_encoder
+
+from scaffolding.apps.server.admission import Admission
+from scaffolding.apps.server.choices import Piece, joined
+from scaffolding.apps.server.errors import ApiError, shutting_down, translated
+from scaffolding.apps.server.image_gate import ImageGate
+from scaffolding.apps.server.jobs import check_names, controller_named, plan, widths
+from scaffolding.apps.server.metrics import Metrics
+from scaffolding.apps.server.protocol.requests import ChatBody, CompletionBody, GenerationBody, ScoreBody
+from scaffolding.apps.server.protocol.responses import ChatReply, CompletionReply, Json, Reply
+from scaffolding.apps.server.runner import Runner
+from scaffolding.apps.server.settings import BODY_BYTES, BODY_BYTES_WITH_IMAGES, Settings
+from scaffolding.apps.server.streaming import EventStream
+from scaffolding.errors import WorkerError
+from scaffolding.rewards import LogprobReward
+from scaffolding.runtime.context import Controller
+from scaffolding.scaffold import Scaffold
+from scaffolding.types.sampling import Sampling
+from scaffolding.worker import check_scorable, check_supported
+
+_DISCONNECTED = 499  # as nginx logs it
+
+
+class Api:
+    """The HTTP face of a scaffold that has started."""
+
+    def __init__(self, scaffold: Scaffold, settings: Settings) -> None:
+        self._settings = settings
+        self._generators, self._rewards = (scaffold._scheduler.pool(role) for role in ("generator", "reward"))
+        self._workers = self._generators.workers
+        self._scores = not isinstance(self._rewards.workers[0], LogprobReward)
+        self._created = int(time.time())
+        self.name = settings.name or self._workers[0].name
+        first, *others = [worker.capabilities.adapters for worker in self._workers]
+        self._adapters = [name for name in first if all(name in names for names in others)]
+        check_names(settings, self.name, self._adapters)
+        sees = all(worker.capabilities.images for worker in self._workers)
+        self._max_body_bytes = settings.max_body_bytes or (BODY_BYTES_WITH_IMAGES if sees else BODY_BYTES)
+        self._images = ImageGate(settings)
+        for worker in self._workers:
+            check_supported(worker, settings.sampling, continues=False)
+        self.admission = Admission(lambda: self._generators.capacity + settings.max_queue)
+        self._metrics = Metrics(self.admission)
+        self._runner = Runner(scaffold, settings, self._metrics.count_usage)
+
+    def application(self) -> web.Application:
+        @web.middleware
+        async def around(request: web.Request, handler: Handler) -> web.StreamResponse:
+            return await self._handle(request, handler)
+
+        app = web.Application(middlewares=[around], client_max_size=self._max_body_bytes + 1)
+        app.router.add_post("/v1/chat/completions", self._chat)
+        app.router.add_post("/v1/completions", self._completions)
+        app.router.add_post("/v1/score", self._score)
+        app.router.add_get("/v1/models", self._models)
+        app.router.add_get("/v1/models/{model:.+}", self._model)
+        app.router.add_get("/health", self._health)
+        app.router.add_get("/metrics", self._export)
+        return app
+
+    async def _handle(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        resource = request.match_info.route.resource
+        route = resource.canonical if resource else "unknown"
+        began, status = time.perf_counter(), _DISCONNECTED
+        try:
+            try:
+                if route != "/health":
+                    self._authorize(request)
+                response = await handler(request)
+            except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
+                message = f"There is no route {request.method} {request.path!r:.80}."
+                response = ApiError(error.status, "unknown_route", message).response()
+                response.headers.extend(("Allow", methods) for methods in error.headers.getall("Allow", ()))
+            except Exception as error:
+                response = translated(error).response()
+            status = response.outcome if isinstance(response, EventStream) else response.status
+            return response
+        finally:
+            self._metrics.count_request(route, status, time.perf_counter() - began)
+
+    def _authorize(self, request: web.Request) -> None:
+        if key := self._settings.api_key:
+            scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+            if not (scheme.lower() == "bearer" and given.isascii() and hmac.compare_digest(given, key)):
+                raise ApiError(401, "invalid_api_key", "Send the server's key as 'Authorization: Bearer KEY'.")
+        elif "Origin" in request.headers:  # any web page can make its visitor's browser post to loopback
+            raise ApiError(403, "browser_request", "A server without an API key does not answer web pages.")
+
+    async def _chat(self, request: web.Request) -> web.StreamResponse:
+        return await self._generate(request, ChatBody, ChatReply)
+
+    async def _completions(self, request: web.Request) -> web.StreamResponse:
+        return await self._generate(request, CompletionBody, CompletionReply)
+
+    async def _generate(
+        self, request: web.Request, body: type[GenerationBody], form: type[Reply]
+    ) -> web.StreamResponse:
+        with self.admission.place() as resize:
+            asked = body.parse(await self._read(request))
+            if isinstance(asked, ChatBody):
+                self._images.count(asked.messages)
+            job = plan(asked, self._settings, self.name, self._adapters)
+            resize(job.samples)
+            await self._images.check(job.starts[0])  # a chat's choices all have one prompt
+            if job.body.stream:
+                stream = EventStream(request, self._settings)
+                await stream.relay(self._runner, form(job))
+                return stream
+            choices: list[list[Piece]] = [[] for _ in job.starts]
+            usages = await self._runner.generate(job, lambda piece: choices[piece.index].append(piece))
+            return web.json_response(form(job).document([joined(pieces) for pieces in choices], usages))
+
+    async def _score(self, request: web.Request) -> web.Response:
+        if not self._scores:
+            raise ApiError(400, "no_reward", "This server has nothing to score with: start it with --reward.")
+        with self.admission.place():
+            body = ScoreBody.parse(await self._read(request))
+            if body.model is not None:
+                self._named(body.model)
+            self._images.count(body.messages or ())
+            candidate = body.candidate()
+            for worker in self._rewards.workers:
+                check_scorable(worker, candidate.prompt)
+            await self._images.check(candidate)
+            result = await self._runner.score(candidate)
+        if result.score is None or math.isnan(result.score):
+            raise WorkerError(f"The reward {result.scored_by} scored this text NaN.")
+        score = max(-sys.float_info.max, min(result.score, sys.float_info.max))  # JSON has no infinities
+        return web.json_response({"score": score, "usage": {"prompt_tokens": result.usage.reward_tokens}})
+
+    async def _read(self, request: web.Request) -> bytes:
+        limit = self._max_body_bytes
+        too_large = partial(ApiError, 413, "body_too_large", f"A request's body has at most {limit:,} bytes.")
+        if (request.content_length or 0) > limit:
+            raise too_large()
+        try:
+            async with asyncio.timeout(self._settings.patience_seconds):
+                data = await request.read()
+        except web.HTTPRequestEntityTooLarge:
+            raise too_large() from None
+        except TimeoutError:
+            raise ApiError(408, "body_timeout", "The request's body did not arrive in time.") from None
+        except (web.RequestPayloadError, ConnectionError):
+            raise ApiError(400, "invalid_request", "The request's body is cut short or wrongly encoded.") from None
+        if len(data) > limit:
+            raise too_large()
+        return data
+
+    async def _models(self, _: web.Request) -> web.Response:
+        cards = [self._card(name) for name in (self.name, *self._adapters, *self._settings.controllers)]
+        return web.json_response({"object": "list", "data": cards})
+
+    async def _model(self, request: web.Request) -> web.Response:
+        self._named(request.match_info["model"])
+        return web.json_response(self._card(request.match_info["model"]))
+
+    def _named(self, model: str) -> Controller | None:
+        return controller_named(model, self._settings, self.name, self._adapters)
+
+    def _card(self, name: str) -> Json:
+        """What every replica can do, since a request may reach any."""
+        controller = self._named(name)
+        able = [worker.capabilities for worker in self._workers]
+        sampling = (Sampling.model_fields.keys() - {"confidence", "adapter"}).intersection(
+            *(each.sampling | {"max_tokens"} for each in able)
+        )
+        samples = math.prod(widths(controller))
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "scaffolding",
+            **({"parent": self.name} if name in self._adapters else {}),
+            "capacity": max(1, self._generators.capacity // samples),
+            "capabilities": {
+                "continuation": all(each.continuation for each in able),
+                "score": self._scores,
+                "tools": all(each.tools for each in able),
+                "images": all(each.images for each in able),
+                "score_images": self._scores and all(worker.capabilities.images for worker in self._rewards.workers),
+                "sampling": sorted(sampling - {"logprobs", "top_logprobs"} if controller else sampling),
+            },
+        }
+
+    async def _health(self, _: web.Request) -> web.Response:
+        if self.admission.closed:
+            raise shutting_down()
+        if self._generators.lost or self._rewards.lost:
+            raise ApiError(503, "worker_lost", "Every replica of a model is lost: restart the server.")
+        return web.json_response({"status": "ok"})
+
+    async def _export(self, request: web.Request) -> web.Response:
+        encode, content_type = choose_encoder(request.headers.get("Accept", ""))
+        return web.Response(body=encode(self._metrics.registry), headers={"Content-Type": content_type})

@@ -1,0 +1,169 @@
+"""The JSON that clients send to each route."""
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
+
+from scaffolding.apps.server.errors import invalid
+from scaffolding.apps.server.protocol.base import Body, Many, TokenIds
+from scaffolding.apps.server.protocol.parts import ResponseFormat, Tool, Turn, tool_choice_of
+from scaffolding.errors import ConfigError
+from scaffolding.types.candidate import Candidate
+from scaffolding.types.prompt import Prompt, as_prompt
+from scaffolding.types.sampling import Sampling
+
+MAX_MESSAGES = 4096
+MAX_TOOLS = 128
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 256  # characters
+
+
+class _StreamOptions(Body):
+    include_usage: bool = False
+
+
+class GenerationBody(Body):
+    """What both generation routes take."""
+
+    model: str
+    n: int = Field(default=1, ge=1)
+    seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
+    stream: bool = False
+    stream_options: _StreamOptions = _StreamOptions()
+    user: str | None = None  # names the end user, and asks for nothing
+
+    # `Sampling` checks the rest. These bounds lie past any use, and keep a model's arithmetic from overflowing.
+    max_tokens: int | None = None
+    temperature: float | None = Field(default=None, le=100)
+    top_p: float | None = None
+    top_k: int | None = Field(default=None, lt=2**31)
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    ignore_eos: bool | None = None
+    stop: Many[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]] = Field(default=[], max_length=MAX_STOPS)
+    regex: str | None = None
+    adapter: str | None = None
+    response_format: ResponseFormat | None = None
+
+    include_stop_str_in_output: bool = False
+    return_token_ids: bool = False
+    prefix_token_ids: TokenIds | None = None
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_or_many(cls, stop: object) -> object:
+        return [stop] if isinstance(stop, str) else stop
+
+    # The fields for log-probabilities differ by route, and depend on each other.
+    @field_validator(*Sampling.model_fields.keys() - {"logprobs", "top_logprobs"}, check_fields=False)
+    @classmethod
+    def _as_sampling_allows(cls, value: Any, info: ValidationInfo) -> Any:
+        """One option at a time, so that the error's `param` names it."""
+        try:
+            Sampling(**{str(info.field_name): value})
+        except ConfigError as error:
+            raise invalid(f"{str(error).removeprefix('Sampling.')}.", info.field_name) from None
+        return value
+
+    def sampling(self) -> dict[str, Any]:
+        """The fields of `Sampling` that the request sets."""
+        fields = {name: getattr(self, name) for name in self.model_fields_set & Sampling.model_fields.keys()}
+        schema = self.response_format.wanted() if self.response_format else None
+        return fields if schema is None else fields | {"json_schema": schema}
+
+    @property
+    def choices(self) -> int:
+        return self.n
+
+    def starts(self) -> list[Prompt | Candidate]:
+        """The prompts to answer, or the turns to continue."""
+        raise NotImplementedError
+
+    def _start(self, prompt: Prompt, prefix: str | None) -> Prompt | Candidate:
+        prompt, ids = as_prompt(prompt), self.prefix_token_ids
+        if prefix is None and ids:
+            raise invalid("prefix_token_ids needs the text of the turn that it continues.", "prefix_token_ids")
+        if not (prefix or ids):
+            return prompt
+        return Candidate(prompt=prompt, text=prefix or "", token_ids=tuple(ids) if ids else None, tokens=len(ids or ()))
+
+
+class ChatBody(GenerationBody):
+    messages: Many[Turn] = Field(min_length=1, max_length=MAX_MESSAGES)
+    max_completion_tokens: int | None = Field(default=None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = 0
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+    tools: Many[Tool] = Field(default=[], max_length=MAX_TOOLS)
+    tool_choice: Annotated[str, BeforeValidator(tool_choice_of)] = "auto"
+    parallel_tool_calls: bool = True
+
+    def sampling(self) -> dict[str, Any]:
+        fields = super().sampling()
+        if self.tool_choice == "none" and not self.tools:  # asks for nothing, so any worker can serve it
+            del fields["tool_choice"]
+        if self.max_completion_tokens is None:
+            return fields
+        if self.max_tokens not in (None, self.max_completion_tokens):
+            raise invalid("max_tokens and max_completion_tokens disagree: send one of them.", "max_tokens")
+        return fields | {"max_tokens": self.max_completion_tokens}
+
+    def starts(self) -> list[Prompt | Candidate]:
+        if self.add_generation_prompt == self.continue_final_message:
+            message = "add_generation_prompt must be false with continue_final_message, and true without."
+            raise invalid(message, "add_generation_prompt")
+        messages = [turn.message() for turn in self.messages]
+        tools = [tool.spec() for tool in self.tools]
+        if not self.continue_final_message:
+            return [self._start(Prompt(messages, tools=tools), None)]
+        last = messages.pop()
+        if last.role != "assistant" or last.tool_calls:
+            raise invalid("continue_final_message needs a last message of the assistant, in text alone.", "messages")
+        return [self._start(Prompt(messages, tools=tools), last.content)]
+
+
+class CompletionBody(GenerationBody):
+    prompt: str | TokenIds | Many[str] | Many[TokenIds]
+    prefix: str | None = None
+    logprobs: int | None = Field(default=None, ge=0, le=20)
+
+    def sampling(self) -> dict[str, Any]:
+        asked = {} if self.logprobs is None else {"logprobs": True, "top_logprobs": self.logprobs}
+        return super().sampling() | asked
+
+    @property
+    def choices(self) -> int:
+        return self.n * len(self._prompts())
+
+    def starts(self) -> list[Prompt | Candidate]:
+        prompts = self._prompts()
+        if len(prompts) > 1 and (self.prefix or self.prefix_token_ids):
+            raise invalid("A prefix continues one prompt, and this request has several.", "prefix")
+        return [self._start(_raw(prompt), self.prefix) for prompt in prompts]
+
+    def _prompts(self) -> list[Any]:
+        prompt = self.prompt
+        return prompt if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else [prompt]
+
+
+class ScoreBody(Body):
+    messages: Many[Turn] | None = Field(default=None, max_length=MAX_MESSAGES)
+    prompt: str | TokenIds | None = None
+    text: str
+    model: str | None = None
+
+    def candidate(self) -> Candidate:
+        if self.messages is not None and self.prompt is None:
+            prompt = Prompt([turn.message() for turn in self.messages])
+        elif self.prompt is not None and self.messages is None:
+            prompt = _raw(self.prompt)
+        else:
+            raise invalid("Send exactly one of messages and prompt.", "messages")
+        return Candidate(prompt=as_prompt(prompt), text=self.text)
+
+
+def _raw(prompt: str | list[int]) -> Prompt:
+    return Prompt(text=prompt) if isinstance(prompt, str) else Prompt(token_ids=prompt)

@@ -1,0 +1,130 @@
+"""Runs the work of requests on the scaffold."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeAlias
+
+from scaffolding.answers.kinds import KindLike
+from scaffolding.apps import vote_summary
+from scaffolding.apps.server.choices import Piece, added, piece_of
+from scaffolding.apps.server.jobs import Job
+from scaffolding.apps.server.settings import Settings
+from scaffolding.apps.server.stops import StopTrimmer
+from scaffolding.concurrency import gather_or_cancel
+from scaffolding.runtime.budget import Budget
+from scaffolding.runtime.context import Context, Controller
+from scaffolding.runtime.result import Result
+from scaffolding.runtime.run import derive_seed
+from scaffolding.scaffold import Scaffold
+from scaffolding.tracing.trace import Usage
+from scaffolding.types.candidate import Candidate, ranked
+from scaffolding.types.prompt import Prompt
+from scaffolding.types.tasks import Delta
+
+Send: TypeAlias = Callable[[Piece], None]
+
+
+class Runner:
+    """`count` is told what each run used, however it ended."""
+
+    def __init__(self, scaffold: Scaffold, settings: Settings, count: Callable[[Usage], None]) -> None:
+        self._scaffold = scaffold
+        self._settings = settings
+        self._count = count
+
+    async def generate(self, job: Job, send: Send) -> list[Usage]:
+        """Send every choice, or raise: a reply never has fewer choices than were asked for."""
+        choices = range(len(job.starts))
+        if job.controller:
+            return await gather_or_cancel(self._search(job, job.controller, index, send) for index in choices)
+
+        async def plain(ctx: Context, _: Prompt | Candidate) -> Candidate:  # one run, so that siblings share a replica
+            return (await gather_or_cancel(_sample(ctx, job, index, send) for index in choices))[0]
+
+        budget = Budget(seconds=self._settings.budget_seconds)
+        result = await self._run(plain, job.starts[0], "text", sampling=job.sampling, seed=job.seed, budget=budget)
+        return [result.usage]
+
+    async def score(self, candidate: Candidate) -> Result:
+        async def score(ctx: Context, _: Prompt | Candidate) -> Candidate:
+            return await ctx.score(candidate)
+
+        budget = Budget(seconds=self._settings.budget_seconds)
+        return await self._run(score, candidate, self._settings.kind, budget=budget)
+
+    async def _search(self, job: Job, controller: Controller, index: int, send: Send) -> Usage:
+        settings, start = self._settings, job.starts[index]
+        winners: list[Candidate] = []
+
+        async def search(ctx: Context, x: Prompt | Candidate) -> Candidate:
+            winners.append(await controller(ctx, x))  # not `ctx.run`: a seed must mean what it does in process
+            return winners[0]
+
+        budget = Budget(tokens=settings.budget_tokens // len(job.starts), seconds=settings.budget_seconds)
+        seed = derive_seed(job.seed, index) >> 10 if index else job.seed
+        result = await self._run(search, start, job.kind, sampling=job.sampling, seed=seed, budget=budget)
+        piece = _pieces(job, index)(added(start, winners[0]))
+        piece.tally = _tally(await vote_summary.count(result, job.kind, voted=False))
+        send(piece)
+        return result.usage
+
+    async def _run(self, controller: Controller, x: Prompt | Candidate, kind: KindLike, **options: Any) -> Result:
+        contexts: list[Context] = []
+
+        async def request(ctx: Context, x: Prompt | Candidate) -> Candidate:
+            contexts.append(ctx)
+            return await controller(ctx, x)
+
+        try:
+            return await self._scaffold.run(request, x, kind=kind, **options)
+        finally:
+            if contexts:
+                self._count(contexts.pop().usage)
+
+
+async def _sample(ctx: Context, job: Job, index: int, send: Send) -> Candidate:
+    start, cut = job.starts[index], _pieces(job, index)
+    if not (job.body.stream or job.body.return_token_ids or job.sampling.logprobs):
+        candidate = await ctx.generate(start)  # unlike a stream, it can be tried again after its first token
+        send(cut(added(start, candidate)))
+        return candidate
+    last = Delta(finish_reason="end")
+    async with ctx.stream(start) as stream:
+        async for delta in stream:
+            if delta.finish_reason:
+                last = delta  # sent only once the generation is known not to have failed
+            elif not (piece := cut(delta)).empty:
+                send(piece)
+    candidate = stream.candidate
+    if last.token_ids is None and candidate.token_ids is not None:  # null would say that the worker gives none
+        last = last.model_copy(update={"token_ids": ()})
+    send(cut(last))
+    return candidate
+
+
+def _pieces(job: Job, index: int) -> Callable[[Delta], Piece]:
+    trimmer = StopTrimmer(job.sampling.stop, keep=job.body.include_stop_str_in_output)
+    return partial(piece_of, index, trimmer=trimmer, ids=job.body.return_token_ids, most_calls=job.most_calls)
+
+
+def _tally(counted: vote_summary.Tally) -> dict[str, Any]:
+    result = counted.result
+    return {
+        "answer": result.answer,
+        "votes": [
+            {"answer": members[0].answer, "count": len(members), "score": _best_score(members)}
+            for members in counted.groups
+        ],
+        "abstained": sum(candidate.answer is None for candidate in result.candidates),
+        "errors": result.model_dump(include={"errors"})["errors"],
+        "samples": result.usage.samples,
+        "scored_by": result.scored_by,
+        "stop_reason": result.stop_reason,
+        "seed": result.seed,
+    }
+
+
+def _best_score(candidates: list[Candidate]) -> float | None:
+    score = next((candidate.score for candidate in ranked(candidates)), None)
+    return score if score is not None and math.isfinite(score) else None

@@ -1,0 +1,118 @@
+"""A result for people to read: the winning text, how the answers fell, and what it cost."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TextIO
+
+from rich.table import Table
+from rich.text import Text
+
+from scaffolding.answers.grouping import group
+from scaffolding.answers.kinds import Kind
+from scaffolding.apps.terminal import console_for, counted, printable, write
+from scaffolding.runtime.result import Result
+from scaffolding.types.candidate import Candidate, ranked
+
+_MOST_ROWS = 12
+_MOST_ERRORS = 3
+_ANSWER_WIDTH = 40  # characters
+_BAR_WIDTH = 24
+
+
+@dataclass(frozen=True)
+class Tally:
+    result: Result
+    groups: list[list[Candidate]]  # by equivalent answer: largest first, then in launch order
+    voted: bool  # whether votes, rather than scores, chose the winner
+
+
+async def count(result: Result, kind: Kind, *, voted: bool) -> Tally:
+    indices = await group(kind, [candidate.answer for candidate in result.candidates])
+    groups = [[result.candidates[index] for index in members] for members in indices]
+    return Tally(result, sorted(groups, key=len, reverse=True), voted)
+
+
+def show(tally: Tally, out: TextIO) -> None:
+    result, console = tally.result, console_for(out)
+    with console.capture() as page:
+        console.print(printable(result.text.strip()) or "(no text)", end="\n\n", soft_wrap=True)
+        console.print(_table(tally, bar="#" if console.options.ascii_only else "█"))
+        console.print()
+        answer = "none" if result.answer is None else printable(result.answer)
+        console.print(f"Answer: {answer}", style="bold", soft_wrap=True)
+        for line in (*_tie(tally), *_failures(result), *remarks(result)):
+            console.print(printable(line), soft_wrap=True)
+        console.print(f"{_cost(result)}, seed {result.seed}", style="dim", soft_wrap=True)
+    write(out, "".join(f"{line.rstrip()}\n" for line in page.get().splitlines()))
+
+
+def remarks(result: Result) -> Iterator[str]:
+    """What a reader must know of how the result came about."""
+    if result.stop_reason == "budget":
+        yield "The budget ran out: this is the best so far."
+    if result.scored_by == "logprobs":
+        yield "Scored by logprobs, the model's own mean log-probability, as there is no --reward."
+    elif result.scored_by:
+        yield f"Scored by {result.scored_by}."
+
+
+def _table(tally: Tally, bar: str) -> Table:
+    candidates = tally.result.candidates
+    scored = any(candidate.score is not None for candidate in candidates)
+    table = Table(box=None, pad_edge=False)
+    table.add_column("  Answer", overflow="fold")
+    for heading in ("Votes", "Best score") if scored else ("Votes",):
+        table.add_column(heading, justify="right", overflow="fold")
+    table.add_column(overflow="crop")
+
+    def add(label: str, members: list[Candidate], *, style: str, mark: str = " ", votes: bool = True) -> None:
+        order = ranked(members)
+        score = [f"{order[0].score:.4g}" if order else "-"] if scored else []
+        length = max(1, round(len(members) * min(1, _BAR_WIDTH / len(candidates)))) if votes else 0
+        table.add_row(Text(f"{mark} {label}"), str(len(members)), *score, bar * length, style=style)
+
+    rest = []
+    for place, members in enumerate(tally.groups):
+        if any(member.answer == tally.result.answer for member in members):
+            add(_label(members), members, style="green", mark="*")
+        elif place < _MOST_ROWS:
+            add(_label(members), members, style="none")
+        else:
+            rest.append(members)
+    if rest:
+        others = [member for members in rest for member in members]
+        add(f"({counted(len(rest), 'other answer')})", others, style="dim", votes=False)
+    silent = [candidate for candidate in candidates if candidate.answer is None]
+    for label, cut_off in (("(no answer)", False), ("(cut off)", True)):
+        if members := [c for c in silent if (c.finish_reason in ("length", "pruned")) == cut_off]:
+            add(label, members, style="dim", votes=False)
+    return table
+
+
+def _label(members: list[Candidate]) -> str:
+    label = printable(" ".join((members[0].answer or "").split()))
+    return label if len(label) <= _ANSWER_WIDTH else f"{label[: _ANSWER_WIDTH - 3]}..."
+
+
+def _tie(tally: Tally) -> Iterator[str]:
+    leaders = [members for members in tally.groups if len(members) == len(tally.groups[0])]
+    if tally.voted and len(leaders) > 1:
+        yield f"A tie: {len(leaders)} answers have {counted(len(leaders[0]), 'vote')} each."
+
+
+def _failures(result: Result) -> Iterator[str]:
+    causes = Counter(f"{type(error).__name__}: {error}" for error in result.errors).most_common()
+    of_tools = {span.error for span in result.trace.spans if span.kind == "tool"}
+    for cause, times in causes[:_MOST_ERRORS]:
+        yield f"{counted(times, 'tool call' if cause in of_tools else 'sample')} failed with {cause}"
+    if others := sum(times for _, times in causes[_MOST_ERRORS:]):
+        yield f"{others:,} more failed: --json lists every error."
+
+
+def _cost(result: Result) -> str:
+    usage = result.usage
+    return (
+        f"{counted(usage.samples, 'sample')}, {counted(usage.completion_tokens, 'token')}, "
+        f"{usage.cached_tokens:,} of {counted(usage.prompt_tokens, 'prompt token')} reused, {usage.seconds:.1f} s"
+    )

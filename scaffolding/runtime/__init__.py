@@ -1,0 +1,1 @@
+"""One run: the contexts that its controllers use, its budgets, and its result."""

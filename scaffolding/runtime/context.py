@@ -1,0 +1,276 @@
+"""A controller's whole view of the world."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from contextlib import suppress
+from functools import cached_property
+from random import Random
+from typing import Any, TypeAlias
+
+from scaffolding.answers.grouping import group
+from scaffolding.concurrency import cancel_and_wait
+from scaffolding.errors import BudgetExceeded, ConfigError, ScaffoldingError, WorkerError
+from scaffolding.rewards import LogprobReward
+from scaffolding.runtime.budget import Budget, Limits
+from scaffolding.runtime.run import Draft, Run, answer_of, derive_seed
+from scaffolding.runtime.scopes import Callers, Traced
+from scaffolding.runtime.stream import Stream
+from scaffolding.runtime.tool_calls import call_tool, open_tools
+from scaffolding.tools.function import ToolLike, as_sources
+from scaffolding.tracing.trace import Usage
+from scaffolding.types.base import check_controller, check_type
+from scaffolding.types.candidate import Candidate, FinishReason
+from scaffolding.types.prompt import Prompt, PromptLike, ToolCall, ToolSpec
+from scaffolding.types.sampling import Sampling, merged
+from scaffolding.types.tasks import GenerateTask
+from scaffolding.worker import check_supported
+
+Controller: TypeAlias = Callable[["Context", Prompt | Candidate], Awaitable[Candidate]]
+Start: TypeAlias = PromptLike | Candidate
+
+_LAUNCHES_AT_ONCE = 256  # a very wide gather then lets other runs have the event loop
+
+
+class Context:
+    """One controller's place in a run, with the sampling options and the budgets that hold there.
+
+    `generate`, `stream`, `run` and `gather` take their place in the call tree, and with it their seed, when they are
+    called rather than when they are awaited. So timing cannot change a sample, as long as each concurrent branch of
+    several steps has a context of its own from `run` or `gather`.
+    """
+
+    def __init__(self, run: Run, sampling: Sampling, limits: Limits, role: str, path: tuple[int, ...]) -> None:
+        self._run = run
+        self._sampling = sampling
+        self._limits = limits
+        self._role = role  # the role that stands in for "generator" here
+        self._path = path
+        self._span: int | None = None
+        self._launched = 0
+        self._callers = Callers()
+
+    @property
+    def sampling(self) -> Sampling:
+        return self._sampling
+
+    @property
+    def ordinal(self) -> int:
+        """0 at the root, and a child's is its parent's plus the launches before it, generations included.
+
+        So siblings count off, also where a method wraps each in a context of its own. Cousins may share a number.
+        """
+        return sum(self._path)
+
+    @property
+    def usage(self) -> Usage:
+        """What the whole run has used so far."""
+        return self._run.usage
+
+    @cached_property
+    def random(self) -> Random:
+        """For a controller's own draws. It is seeded by the run's seed and this context's place, so runs repeat."""
+        return Random(derive_seed(self._run.seed, ("random", self._path)))
+
+    @property
+    def for_scoring(self) -> dict[str, Any]:
+        """Sampling options for candidates that will be scored: log-probabilities, if there is no reward."""
+        reward = self._run.scheduler.pool("reward").workers[0]
+        return {"logprobs": True} if isinstance(reward, LogprobReward) else {}
+
+    def generate(self, x: Start, *, role: str = "generator", **sampling: Any) -> Coroutine[Any, Any, Candidate]:
+        """Sample an answer to a prompt, or continue a candidate."""
+        return self._generate(self._draft(x, role, sampling, stream=False), role)
+
+    def stream(self, x: Start, *, role: str = "generator", **sampling: Any) -> Stream:
+        """`generate`, readable as it goes: `async with ctx.stream(x) as stream: async for delta in stream: ...`."""
+        draft = self._draft(x, role, sampling, stream=True)
+        return Stream(draft, self._run.kind, lambda: self._generate(draft, role))
+
+    async def score(self, candidate: Candidate, *, role: str = "reward") -> Candidate:
+        """The candidate with its `score` set."""
+        check_type("What ctx.score scores", candidate, Candidate)
+        with self._callers, Traced(self._run, self._span, "score", role, self._path) as span:
+            return await self._run.score(self._answered(candidate), span, self._limits)
+
+    async def list_tools(self, tools: Sequence[ToolLike]) -> tuple[ToolSpec, ...]:
+        """What to offer in `Prompt(tools=...)`. Servers among `tools` start if they have not yet."""
+        sources = as_sources(tools)
+        with self._callers:
+            await open_tools(self._run, sources, self._limits)
+        return tuple(spec for source in sources for spec in source.specs)
+
+    async def call_tool(self, call: ToolCall, tools: Sequence[ToolLike]) -> str:
+        """Run a model's call on the one of `tools` that it names, and return the text to reply with.
+
+        A call that fails is recorded, and its text begins with "Error:". A spent budget raises `BudgetExceeded`.
+        """
+        check_type("What ctx.call_tool calls", call, ToolCall)
+        with self._callers:
+            owners = await open_tools(self._run, as_sources(tools), self._limits)
+            with suppress(WorkerError), Traced(self._run, self._span, "tool", call.name[:128], self._path) as span:
+                await call_tool(self._run, call, owners, span, self._limits)
+            return span.text
+
+    def run(
+        self,
+        controller: Controller,
+        x: Start,
+        *,
+        role: str | None = None,
+        budget: Budget | None = None,
+        **sampling: Any,
+    ) -> Coroutine[Any, Any, Candidate]:
+        """Run a controller in a child context, where `role` is the generator and `sampling` overrides ours."""
+        return self._branch(controller, *self._child(x, role, budget, sampling))
+
+    def gather(
+        self,
+        controller: Controller,
+        xs: Iterable[Start],
+        *,
+        role: str | None = None,
+        budget: Budget | None = None,
+        **sampling: Any,
+    ) -> Coroutine[Any, Any, list[Candidate]]:
+        """`run` on each of `xs` at once, with `budget` for each. Results come in launch order.
+
+        Branches that fail or run out of budget are dropped; if none is left, the cause is raised. A bug or a
+        `ConfigError` in one cancels the others.
+        """
+        if isinstance(xs, str | Prompt | Candidate):
+            raise ConfigError("ctx.gather takes a list of prompts or candidates, such as [prompt] * 8.")
+        return self._gather(controller, [self._child(x, role, budget, sampling) for x in xs])
+
+    async def group(self, candidates: Iterable[Candidate]) -> list[list[Candidate]]:
+        """Candidates by equivalent answer, in order of first appearance. Those without an answer are left out."""
+        pool = list(candidates)
+        groups = await group(self._run.kind, [candidate.answer for candidate in pool])
+        return [[pool[index] for index in indices] for indices in groups]
+
+    def finish(self, candidate: Candidate, reason: FinishReason) -> Candidate:
+        """The candidate ended for `reason`. After `length` or `pruned`, only an answer stated outright counts."""
+        answer = answer_of(self._run.kind, candidate.text, reason)
+        return candidate.model_copy(update={"finish_reason": reason, "answer": answer})
+
+    def require(self, role: str = "generator", *, continues: bool = False, **sampling: Any) -> None:
+        """Raise now the `ConfigError` that a later generation by `role` would, so that no work is spent first."""
+        for worker in self._run.scheduler.pool(self._resolve(role)).workers:
+            check_supported(worker, self._sampling_for(role, sampling), continues=continues)
+
+    def _sampling_for(self, role: str | None, overrides: dict[str, Any]) -> Sampling:
+        """An adapter belongs to one model, so another role does not inherit it."""
+        if self._sampling.adapter is not None and self._resolve(role) != self._role:
+            overrides = {"adapter": None} | overrides
+        return merged(self._sampling, overrides)
+
+    def _next_path(self) -> tuple[int, ...]:
+        if self._callers.closed:
+            raise ConfigError("This context's controller has returned: use the ctx that the running controller got.")
+        self._launched += 1
+        return (*self._path, self._launched - 1)
+
+    def _draft(self, x: Start, role: str, overrides: dict[str, Any], *, stream: bool) -> Draft:
+        start = x if isinstance(x, Candidate) else self._run.opening(x)
+        path = self._next_path()
+        task = GenerateTask(
+            prompt=start.prompt,
+            sampling=self._sampling_for(role, overrides),
+            seed=derive_seed(self._run.seed, path),
+            prefix=start.text,
+            prefix_ids=start.token_ids,
+            stream=stream,
+            path=path,
+        )
+        return Draft(start, task)
+
+    def _child(
+        self, x: Start, role: str | None, budget: Budget | None, overrides: dict[str, Any]
+    ) -> tuple["Context", Prompt | Candidate]:
+        check_type("budget", budget, Budget, optional=True)
+        sampling, limits = self._sampling_for(role, overrides), self._limits.within(budget)
+        child = Context(self._run, sampling, limits, self._resolve(role), self._next_path())
+        return child, x if isinstance(x, Candidate) else self._run.opening(x).prompt
+
+    def _resolve(self, role: str | None) -> str:
+        return self._role if role is None or role == "generator" else role
+
+    def _answered(self, candidate: Candidate) -> Candidate:
+        """Read the answer of a candidate that a controller built or appended to, which no generation has read."""
+        if candidate.finish_reason is not None or candidate.answer is not None:
+            return candidate
+        return candidate.model_copy(update={"answer": answer_of(self._run.kind, candidate.text, "end")})
+
+    async def _generate(self, draft: Draft, role: str) -> Candidate:
+        with self._callers, Traced(self._run, self._span, "generate", self._resolve(role), draft.task.path) as span:
+            return await self._run.generate(draft, span, self._limits)
+
+    async def _branch(self, controller: Controller, child: "Context", x: Prompt | Candidate) -> Candidate:
+        with self._callers:
+            return await child._drive(controller, x, self._span)
+
+    async def _drive(self, controller: Controller, x: Prompt | Candidate, parent: int | None) -> Candidate:
+        """Run `controller` as the owner of this context."""
+        check_controller(controller)
+        if parent is None:
+            self._run.prompt = x.prompt if isinstance(x, Candidate) else x
+        function = getattr(controller, "func", controller)  # a partial goes by its function's name
+        name = getattr(function, "__name__", type(function).__name__).lstrip("_")
+        with Traced(self._run, parent, "controller", name, self._path) as span:
+            self._span = span.id
+            try:
+                pending = controller(self, x)
+                if not hasattr(pending, "__await__"):
+                    raise ConfigError(f"The controller {name} must be an async function.")
+                winner = await pending
+            except ExceptionGroup as errors:
+                cause = _unwrapped(errors)
+                raise cause from cause.__cause__
+            finally:
+                self._callers.closed = True
+                if self._callers.tasks:
+                    await cancel_and_wait(self._callers.tasks)
+            if type(winner) is not Candidate:  # spares each branch the making of the message
+                check_type(f"What the controller {name} returns", winner, Candidate)
+            winner = self._answered(winner)
+            span.answer, span.score, span.finish_reason = winner.answer, winner.score, winner.finish_reason
+            self._run.lineage.record_choice(span, winner)
+            return winner
+
+    async def _gather(
+        self, controller: Controller, branches: list[tuple["Context", Prompt | Candidate]]
+    ) -> list[Candidate]:
+        async def survive(child: Context, x: Prompt | Candidate) -> Candidate | ScaffoldingError:
+            try:
+                return await child._drive(controller, x, self._span)
+            except ConfigError:
+                raise
+            except ScaffoldingError as error:
+                return error
+
+        tasks: list[asyncio.Task[Candidate | ScaffoldingError]] = []
+        with self._callers:
+            try:
+                for branch in branches:
+                    tasks.append(asyncio.create_task(survive(*branch)))
+                    if not len(tasks) % _LAUNCHES_AT_ONCE:
+                        await asyncio.sleep(0)
+                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION) if tasks else ((), ())
+                outcomes = [task.result() for task in tasks if task in done]
+            except BaseException:
+                await cancel_and_wait(tasks)
+                raise
+        survivors = [outcome for outcome in outcomes if isinstance(outcome, Candidate)]
+        if outcomes and not survivors:
+            raise _cause([outcome for outcome in outcomes if isinstance(outcome, Exception)])
+        return survivors
+
+
+def _cause(errors: list[Exception]) -> Exception:
+    """The error that explains the most: a mistake before a failure, and a failure before a spent budget."""
+    return min(errors, key=lambda error: (not isinstance(error, ConfigError), isinstance(error, BudgetExceeded)))
+
+
+def _unwrapped(errors: ExceptionGroup[Exception]) -> Exception:
+    """A `TaskGroup`'s group of our own errors as one of them, so that callers can catch it by type."""
+    leaves = [_unwrapped(error) if isinstance(error, ExceptionGroup) else error for error in errors.exceptions]
+    return _cause(leaves) if all(isinstance(leaf, ScaffoldingError) for leaf in leaves) else errors

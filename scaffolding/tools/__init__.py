@@ -1,0 +1,1 @@
+"""Tools that a model can call: Python functions, and the interface that MCP servers also implement."""

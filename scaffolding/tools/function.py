@@ -1,0 +1,128 @@
+"""A Python function as a tool, and the lists of tools that users give."""
+
+import asyncio
+import inspect
+import re
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache, partial
+from typing import Any, TypeAlias
+
+from pydantic_core import to_json
+
+from scaffolding.concurrency import in_thread
+from scaffolding.errors import ConfigError, WorkerError, WorkerUnavailable
+from scaffolding.tools.signature import Signature
+from scaffolding.tools.source import CONCURRENCY, MAX_OUTPUT, TIMEOUT, Attempt, ToolSource
+from scaffolding.types.base import check_type
+from scaffolding.types.prompt import ToolSpec
+
+ToolLike: TypeAlias = ToolSource | Callable[..., Any]
+
+_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")  # what OpenAI's API accepts
+_POLL = 0.02  # seconds
+
+
+class Tool(ToolSource):
+    """A typed function, sync or async, with other options than it would get as a tool by itself.
+
+    `timeout` is in seconds and `max_output` in characters. `concurrency` limits its calls at once, over all runs. Only
+    a `repeatable` tool is tried again, after it raises `ConnectionError`, `TimeoutError` or `WorkerUnavailable`.
+    """
+
+    needs_start = False
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        timeout: float = TIMEOUT,
+        max_output: int = MAX_OUTPUT,
+        concurrency: int = CONCURRENCY,
+        repeatable: bool = False,
+    ) -> None:
+        super().__init__(timeout, max_output, concurrency)
+        if not callable(function):
+            raise ConfigError(f"A tool is a function, a Tool or an McpTools, got a {type(function).__name__}.")
+        check_type("repeatable", repeatable, bool)
+        inner = function.func if isinstance(function, partial) else function
+        name = getattr(inner, "__name__", type(inner).__name__) if name is None else name
+        if not (isinstance(name, str) and _NAME.fullmatch(name)):
+            raise ConfigError(f"A tool's name is 1 to 64 letters, digits, _ or -, got {name!r:.80}: use Tool(name=).")
+        self._function, self._repeatable, self._signature = function, repeatable, Signature(name, function)
+        self._is_async = inspect.iscoroutinefunction(inner) or inspect.iscoroutinefunction(type(inner).__call__)
+        self._threads = threading.Semaphore(concurrency)
+        description = inspect.getdoc(inner) or "" if description is None else description
+        self.specs = (ToolSpec(name=name, description=description, parameters=self._signature.schema),)
+
+    @property
+    def name(self) -> str:
+        return self.specs[0].name
+
+    def may_repeat(self, name: str) -> bool:
+        return self._repeatable
+
+    def prepare(self, name: str, arguments: str) -> Attempt:
+        return partial(self._run, self._signature.bind(self._function, arguments))
+
+    async def _run(self, call: Callable[[], Any]) -> str:
+        try:
+            value = call() if self._is_async else await self._in_thread(call)
+            if inspect.isawaitable(value):
+                value = await value
+            return value if isinstance(value, str) else to_json(value, fallback=str).decode()
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise WorkerError(f"{self.name} was cancelled.") from None  # by something that it waited for
+        except (Exception, SystemExit) as error:  # a library that exits on bad input must not take the loop with it
+            message = f"{self.name} raised {type(error).__name__}: {error}"
+            if isinstance(error, ConnectionError | TimeoutError | WorkerUnavailable):
+                raise WorkerUnavailable(message, retry_after=getattr(error, "retry_after", None)) from error
+            raise WorkerError(message) from error
+
+    async def _in_thread(self, call: Callable[[], Any]) -> Any:
+        # An abandoned call gives its slot back but runs on, so the threads need a count of their own. It is polled,
+        # since the thread that frees a place may have outlived the loop that started it.
+        while not self._threads.acquire(blocking=False):  # noqa: ASYNC110
+            await asyncio.sleep(_POLL)
+
+        def counted() -> Any:
+            try:
+                return call()
+            finally:
+                self._threads.release()
+
+        return await in_thread(counted)
+
+
+def as_sources(tools: Sequence[ToolLike]) -> tuple[ToolSource, ...]:
+    if not isinstance(tools, list | tuple):
+        raise ConfigError(f"tools must be a list, such as tools=[calculator], got a {type(tools).__name__}.")
+    return tuple(tool if isinstance(tool, ToolSource) else _as_tool(tool) for tool in tools)
+
+
+def by_name(sources: Iterable[ToolSource]) -> dict[str, ToolSource]:
+    owners: dict[str, ToolSource] = {}
+    for source in sources:
+        for spec in source.specs:
+            if spec.name in owners:
+                raise ConfigError(
+                    f"Two tools are named {spec.name!r}, from {owners[spec.name]!r} and {source!r}: "
+                    "rename one with Tool(name=...) or McpTools(prefix=...)."
+                )
+            owners[spec.name] = source
+    return owners
+
+
+def _as_tool(function: Callable[..., Any]) -> Tool:
+    try:
+        hash(function)
+    except TypeError:
+        return Tool(function)
+    return _shared_tool(function)
+
+
+_shared_tool = lru_cache(maxsize=256)(Tool)  # so that all who list a function share its schema and its concurrency

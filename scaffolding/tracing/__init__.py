@@ -1,0 +1,1 @@
+"""The record of a run, and the HTML page that shows it."""

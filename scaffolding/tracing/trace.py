@@ -1,0 +1,76 @@
+"""The record of a run: one span for each controller, generation, score and tool call."""
+
+import os
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, SerializerFunctionWrapHandler, model_serializer
+
+from scaffolding.tracing.files import checked_path, write_whole
+from scaffolding.tracing.html import page_of
+from scaffolding.tracing.span import Span
+from scaffolding.types.base import encodable
+from scaffolding.types.image import Image
+
+
+class Trace(BaseModel):
+    """Store it with `save` or `model_dump_json()`, and read the JSON back with `Trace.model_validate_json()`."""
+
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings")
+
+    version: Literal[1] = 1
+    question: str = ""
+    seed: int | None = None
+    spans: tuple[Span, ...] = ()
+    images: tuple[Image, ...] = ()  # of the run's prompt; no span holds any
+
+    @model_serializer(mode="wrap")
+    def _without_unused(self, dump: SerializerFunctionWrapHandler) -> Any:
+        return {name: value for name, value in dump(self).items() if value or name != "images"}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a self-contained page if `path` ends in `.html`, or this trace itself if it ends in `.json`."""
+        target = checked_path(path)
+        if os.fspath(path).lower().endswith(".json"):
+            texts = {"question": encodable(self.question), "spans": tuple(map(_with_encodable_text, self.spans))}
+            write_whole(target, self.model_copy(update=texts).model_dump_json() + "\n")
+        else:
+            seconds = max((span.end or span.start for span in self.spans), default=0.0)
+            usage = dict(usage_of(self.spans, seconds))
+            write_whole(target, page_of(self.question, self.images, self.seed, self.spans, usage))
+
+
+class Usage(BaseModel):
+    """Everything that a run launched, whether it was kept, pruned, cancelled or failed."""
+
+    model_config = ConfigDict(frozen=True)
+
+    samples: int = 0  # generations that reached a worker; each step of a search is one
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # the part of `prompt_tokens` that was not computed again
+    completion_tokens: int = 0
+    scores: int = 0
+    reward_tokens: int = 0  # computed by reward models
+    tool_calls: int = 0  # that reached a tool, each once however often it was tried
+    seconds: float = 0.0
+
+
+def usage_of(spans: Iterable[Span], seconds: float) -> Usage:
+    launched = [span for span in spans if span.attempts]
+    kinds = [span.kind for span in launched]
+    return Usage(
+        samples=kinds.count("generate"),
+        prompt_tokens=sum(span.prompt_tokens for span in launched),
+        cached_tokens=sum(span.cached_tokens for span in launched),
+        completion_tokens=sum(span.completion_tokens for span in launched),
+        scores=kinds.count("score"),
+        reward_tokens=sum(span.reward_tokens for span in launched),
+        tool_calls=kinds.count("tool"),
+        seconds=seconds,
+    )
+
+
+def _with_encodable_text(span: Span) -> Span:
+    values = {name: getattr(span, name) for name in Span.__dataclass_fields__}
+    texts: dict[str, Any] = {name: encodable(value) for name, value in values.items() if isinstance(value, str)}
+    return Span(**values | texts)

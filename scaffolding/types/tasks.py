@@ -1,0 +1,62 @@
+"""What crosses between the scheduler and a worker. Everything here survives a round trip through JSON."""
+
+import hashlib
+
+from pydantic import BaseModel, ConfigDict
+
+from scaffolding.types.candidate import Candidate, FinishReason
+from scaffolding.types.prompt import Prompt, ToolCall
+from scaffolding.types.sampling import Sampling
+
+
+class _Wire(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="strings")
+
+
+class GenerateTask(_Wire):
+    """Write the model's turn, or more of it."""
+
+    prompt: Prompt
+    sampling: Sampling = Sampling()
+    seed: int = 0  # below 2**63; the same on every retry
+    prefix: str = ""  # the turn so far, when continuing
+    # The tokens that produced `prefix`, as a hint: text may have been appended since, or another model wrote them.
+    prefix_ids: tuple[int, ...] | None = None
+    stream: bool = False  # someone is reading, so emit text as it comes
+    path: tuple[int, ...] = ()  # the task's place in its run's call tree, which no timing can change
+    draw: int | None = None  # for a replay: which of the recordings of this input to serve
+
+
+class Delta(_Wire):
+    """A piece of a generation. Each piece holds only what is new: texts join and counts add up."""
+
+    text: str = ""
+    token_ids: tuple[int, ...] | None = None
+    logprobs: tuple[float, ...] | None = None
+    confidences: tuple[float, ...] | None = None
+    # With `logprobs`, where known: how each token is spelled, with \xNN for a byte that is only part of a character.
+    token_texts: tuple[str, ...] | None = None
+    top_logprobs: tuple[tuple[tuple[str, float], ...], ...] | None = None  # for each token, likeliest first
+    prompt_tokens: int = 0  # the prompt and the prefix
+    cached_tokens: int = 0  # the part of `prompt_tokens` that was not computed again
+    completion_tokens: int = 0
+    prefix_ids: tuple[int, ...] | None = None  # the tokens used for the prefix, where they differ from the task's
+    finish_reason: FinishReason | None = None  # on the last piece, where None means "end"
+    tool_calls: tuple[ToolCall, ...] = ()  # all the turn's calls, whole, on a last piece that finishes with "tool"
+
+
+def call_id(task: GenerateTask, index: int) -> str:
+    """For a call that came without one. It repeats with the seed, and has the nine characters that Mistral demands."""
+    return hashlib.blake2b(f"{task.seed}/{index}".encode(), digest_size=5).hexdigest()[:9]
+
+
+class ScoreTask(_Wire):
+    """Judge a candidate, which may be unfinished."""
+
+    candidate: Candidate
+    recorded: float | None = None  # for a replay: the score of the very recording that was served
+
+
+class Score(_Wire):
+    value: float  # higher is better
+    tokens: int = 0  # computed by the reward model

@@ -1,1 +1,0 @@
-"""A trace as a page. `Trace.save` is the way in."""

@@ -1,0 +1,1 @@
+"""What the backends share: fetching and reading checkpoints, tokenizers, chat templates and devices."""

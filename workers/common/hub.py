@@ -1,0 +1,234 @@
+"""Checkpoints from a folder or the Hugging Face hub, with short errors. No code from a checkpoint is ever run."""
+
+import fnmatch
+import json
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.utils.tqdm import tqdm
+
+from scaffolding.errors import ConfigError
+from scaffolding.workers.common.hub_view import in_utf8
+
+loading = threading.RLock()  # transformers' lazy imports and its loaders are not thread-safe
+
+Patterns: TypeAlias = list[str]  # of files' names, to be fetched together
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+_WEIGHTS = ["model*.safetensors", "pytorch_model*.bin"]  # many reward models predate safetensors
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_TOKENIZER_FILES = ["tokenizer.json", "vocab.json", "vocab.txt", "*.model"]
+
+
+class _Silent(tqdm):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Without transformers' progress bars and warnings. Hold `loading`, since both are settings of the process."""
+    from transformers.utils import logging
+
+    bars, verbosity = logging.is_progress_bar_enabled(), logging.get_verbosity()
+    logging.disable_progress_bar()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
+def fetch(model: str, revision: str | None = None, *, weights: bool = False) -> Path:
+    """The folder with the model's config and tokenizer, and its weights if asked for."""
+    folder = _download("model", model, revision, _SMALL_FILES, _weight_choices if weights else lambda _: ())
+    adapter = (folder / ADAPTER_CONFIG).is_file()  # some come with a copy of their base model's config
+    weightless = weights and adapter and not any(_has(folder, choice) for choice in _weight_choices(folder))
+    if (folder / "config.json").is_file() and not weightless:
+        return in_utf8(folder)
+    if adapter:
+        base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
+        named = f", {base!r:.200}," if base else ""
+        raise ConfigError(
+            f"{model!r} is a LoRA adapter: give its base model{named} as the model, and this with "
+            "--adapter NAME=SOURCE, or adapters= in Python."
+        )
+    raise ConfigError(f"{model!r} has no config.json: give a checkpoint in the transformers format.")
+
+
+def fetch_adapter(source: str) -> Path:
+    """The folder with a PEFT adapter's config and weights."""
+    folder = _download("adapter", source, None, [ADAPTER_CONFIG], lambda _: [[file] for file in ADAPTER_WEIGHTS])
+    if not (folder / ADAPTER_CONFIG).is_file():
+        raise ConfigError(f"{source!r} has no {ADAPTER_CONFIG}: give an adapter as PEFT's save_pretrained writes it.")
+    return folder
+
+
+def named_weights(folder: Path) -> str | None:
+    """A config may name a file of weights or their index, which transformers then reads instead of the usual ones."""
+    config = folder / "config.json"
+    return str(named) if config.is_file() and (named := read_json(config).get("transformers_weights")) else None
+
+
+def _weight_choices(folder: Path) -> list[Patterns]:
+    if (named := named_weights(folder)) is None:
+        return [[pattern] for pattern in _WEIGHTS]
+    shards = read_json(folder / named).get("weight_map") if named.endswith(".index.json") else None
+    return [sorted({str(file) for file in shards.values()}) if isinstance(shards, dict) else [named]]
+
+
+def _has(folder: Path, patterns: Patterns) -> bool:
+    names = [path.name for path in folder.iterdir()]
+    return all(fnmatch.filter(names, pattern) for pattern in patterns)
+
+
+def _download(
+    what: str, source: str, revision: str | None, small: Patterns, weights: Callable[[Path], Sequence[Patterns]]
+) -> Path:
+    """A folder as it is. Of a hub id, the `small` files, and the first that it has of the `weights` that they imply."""
+    folder = Path(os.path.expanduser(source))  # unlike `Path.expanduser`, it does not raise for an unknown user
+    if folder.is_dir():
+        return folder
+    if folder.exists() or source.startswith((".", "/", "~")) or source.count("/") > 1:
+        raise ConfigError(f"{source!r} is not a folder: give the {what}'s folder, or its Hugging Face id.")
+    try:
+        download = partial(snapshot_download, source, revision=revision, ignore_patterns="*/*")
+        folder = Path(download(allow_patterns=small, tqdm_class=_Silent))
+        for choice in weights(folder):  # a progress bar, unless they are there already
+            download(allow_patterns=choice, tqdm_class=_Silent if _has(folder, choice) else None)
+            if _has(folder, choice):
+                break
+    except ConfigError:
+        raise
+    except Exception as error:  # the hub's client raises the errors of whichever HTTP library it uses
+        raise ConfigError(
+            f"Cannot fetch the {what} {source!r} ({type(error).__name__}): check its spelling and the connection, "
+            f"and for a private or gated {what} run `hf auth login`."
+        ) from error
+    return folder
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"Cannot read {path}: {error}") from error
+    if not isinstance(content, dict):
+        raise ConfigError(f"{path} must hold a JSON object.")
+    return content
+
+
+def generation_config(folder: Path) -> dict[str, Any]:
+    path = folder / "generation_config.json"
+    return read_json(path) if path.exists() else {}
+
+
+def token_ids(field: str, folder: Path, *owners: Any) -> list[int]:
+    """All that the generation config names as `field`, and then `owners`: configs, their fields, or a tokenizer.
+
+    Chat models often end a turn with another token than the one in their config, so no one source is enough. But a
+    config may keep its family's default, which in another vocabulary is plain text. So if the generation config names
+    any, the others count only where the tokenizer has them as added tokens.
+    """
+
+    def named(source: Any) -> list[int]:
+        given = source.get(field) if isinstance(source, dict) else getattr(source, field, None)
+        ids = [token for token in (given if isinstance(given, list) else [given]) if token is not None]
+        if not all(isinstance(token, int) for token in ids):
+            raise ConfigError(f"In {folder}, {field} must be a token's id or a list of them, got {given!r:.60}")
+        return ids
+
+    stated, others = named(generation_config(folder)), [token for owner in owners for token in named(owner)]
+    added = next((each.added_tokens_decoder for each in owners if hasattr(each, "added_tokens_decoder")), None)
+    return stated + [token for token in others if not stated or not added or token in added]
+
+
+def is_classifier(architectures: list[str] | None) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in architectures or ())
+
+
+def process_convention(model: str, architectures: list[str] | None) -> str | None:
+    """Of a process reward model. Two of them are plain language models by their config, and known only by name."""
+    declared, name = (architectures or [""])[0], "/".join(Path(model).parts[-2:]).casefold()
+    signs = {
+        "qwen": declared == "Qwen2ForProcessRewardModel",
+        "skywork": declared == "Qwen2ForPrmModel" or "skywork-o1-open-prm" in name,
+        "math-shepherd": "math-shepherd" in name and "prm" in name,
+        "rlhflow": "llama3.1-8b-prm" in name,
+    }
+    return next((convention for convention, seen in signs.items() if seen), None)
+
+
+def load_config(folder: Path, model: str) -> Any:
+    from transformers import CONFIG_MAPPING, AutoConfig
+
+    fields = read_json(folder / "config.json")
+    if (family := str(fields.get("model_type"))) not in CONFIG_MAPPING:
+        raise ConfigError(
+            f"{model} has the model type {family!r}, which transformers does not know: use another model."
+        )
+    try:
+        # Not the class that the model type names: Ministral calls itself a Mistral, and only this tells them apart.
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:
+        raise ConfigError(f"Cannot use the config of {model}: {first_line(error)}") from error
+    if advice := _lost_rope(fields.get("text_config") or fields, config.get_text_config()):
+        raise ConfigError(f"transformers would drop a rope setting of {model}: in its config.json, {advice}.")
+    return config
+
+
+def _lost_rope(fields: dict[str, Any], config: Any) -> str | None:
+    """What to change, where transformers misreads a mix of its old and new spellings."""
+    ropes, written = getattr(config, "rope_parameters", None) or {}, fields.get("rope_parameters") or {}
+    if fields.get("rope_scaling") and "rope_theta" in written and ropes.get("rope_theta") != written["rope_theta"]:
+        return "move rope_scaling's fields into rope_parameters"
+    full = ropes.get("full_attention") or {}
+    if full.get("rope_type") == "default" and full.get("type", "default") != "default" and "factor" in full:
+        return 'write "rope_type" for "type" in rope_scaling'
+    return None
+
+
+def check_stock_code(config: Any, model: str) -> None:
+    """A checkpoint with a class of its own may borrow a family's config and tensors, and compute something else."""
+    import transformers
+
+    if config.architectures and getattr(config, "auto_map", None):
+        declared = config.architectures[0]
+        if declared.casefold() not in map(str.casefold, dir(transformers)):  # it respells some classes that it takes in
+            raise ConfigError(
+                f"{model} is a {declared:.100}, which needs the checkpoint's own code, and that is never run: "
+                "serve it elsewhere, and give its URL."
+            )
+
+
+def load_tokenizer(folder: Path, model: str) -> Any:
+    from transformers import AutoTokenizer
+
+    # Without these files transformers makes an empty tokenizer, and says nothing.
+    if not any(path for pattern in _TOKENIZER_FILES for path in folder.glob(pattern)) and not _reads_bytes(folder):
+        raise ConfigError(f"{model} has no tokenizer: save the model's tokenizer into the same folder.")
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:
+        raise ConfigError(f"Cannot load the tokenizer of {model}: {first_line(error)}") from error
+
+
+def _reads_bytes(folder: Path) -> bool:
+    """ByT5's tokenizer has no vocabulary to save."""
+    path = folder / "tokenizer_config.json"
+    return path.is_file() and read_json(path).get("tokenizer_class") == "ByT5Tokenizer"
+
+
+def first_line(error: Exception) -> str:
+    """With the second, if the first only announces it."""
+    first, second, *_ = *str(error).strip().splitlines(), "", ""
+    return (f"{first} {second.strip()}".strip() if first.endswith(":") else first) or type(error).__name__

@@ -1,0 +1,1 @@
+"""Replicas in other processes: one RPC protocol, carried by Ray or by MQTT."""

@@ -1,0 +1,145 @@
+"""The bridge between the event loop and the engine's thread."""
+
+import asyncio
+import os
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from scaffolding.concurrency import in_thread
+from scaffolding.errors import WorkerError, WorkerLost
+from scaffolding.types.tasks import Delta
+from scaffolding.worker import Emit, Worker
+from scaffolding.workers.common.devices import Claim, parse_device, parse_dtype
+from scaffolding.workers.engine.engine import Engine, News
+from scaffolding.workers.engine.gil import give_way
+from scaffolding.workers.engine.loader import Model, RewardHead, Settings, load
+from scaffolding.workers.engine.request import Request
+from scaffolding.workers.engine.runner.memory_plan import Limits
+from scaffolding.workers.engine.scheduler.scheduler import Batcher
+
+# In one turn of the event loop. The first of a large batch then give the GPU more work while the rest wait, where
+# otherwise all would go through each stage of their controllers before any reached the next.
+_WAKES_AT_ONCE = 32
+
+
+@dataclass(slots=True)
+class _Caller:
+    emit: Emit
+    ended: asyncio.Future[None]  # cancelled along with its task, and then replaced
+    last: Delta | WorkerError | None = None
+
+
+class EngineWorker(Worker):
+    """What the generator and the process reward model have in common."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        device: str | torch.device | None = None,
+        dtype: str | torch.dtype | None = None,
+        revision: str | None = None,
+        max_batch: int | None = None,
+        max_context: int | None = None,
+        cache_tokens: int | None = None,
+        prefill_tokens: int | None = None,
+    ) -> None:
+        limits = Limits(max_batch, max_context, cache_tokens, prefill_tokens)
+        self._settings = Settings(os.fspath(model), revision, parse_dtype(dtype), limits, adapters={})
+        self._device = parse_device(device)
+        self._reward_head: RewardHead | None = None
+        self._model: Model | None = None
+        self._engine: Engine | None = None
+        self._callers: dict[Request, _Caller] = {}
+
+    @property
+    def name(self) -> str:
+        return self._settings.model
+
+    async def start(self) -> None:
+        if self._engine:
+            return
+        claim = Claim(self._device, wants_cache=True)
+        self._model = await in_thread(partial(load, self._settings, claim, self._reward_head))
+        runner = self._model.runner
+        batcher = Batcher(runner.sizes)
+        batcher.share_attention = not runner.decoder.judges  # a verdict is one decode, which no plan would repay
+        self._engine = Engine(batcher, runner, self._model.alerts, self._deliver)
+        self.capacity = runner.sizes.max_batch
+
+    async def close(self) -> None:
+        engine, self._engine, self._model = self._engine, None, None
+        if engine:
+            # Not `in_thread`: this may free the weights, and a daemon thread caught doing so at exit aborts Python.
+            await asyncio.to_thread(engine.stop)
+
+    @property
+    def _running(self) -> tuple[Model, Engine]:
+        if self._model is None or self._engine is None:
+            raise WorkerLost(f"{self.name} is not running: use it inside a Scaffold, or in `async with`.")
+        return self._model, self._engine
+
+    async def _serve(self, request: Request, emit: Emit) -> Delta:
+        _, engine = self._running
+        loop = asyncio.get_running_loop()
+        caller = self._callers[request] = _Caller(emit, loop.create_future())
+        try:
+            engine.submit(request)
+            if engine.runner.asynchronous:  # a GPU can prefill the first prompt while we are still sending the rest
+                engine.wake()
+            else:
+                loop.call_soon(engine.wake)
+            give_way()  # before and after, since a busy event loop is mostly starting and finishing requests
+            await caller.ended
+            give_way()
+        except asyncio.CancelledError:
+            engine.abort(request)
+            # Within one step the engine has freed the memory, and says what the request used.
+            while caller.last is None:
+                caller.ended = loop.create_future()
+                with suppress(asyncio.CancelledError):
+                    await caller.ended
+            if isinstance(caller.last, Delta):
+                emit(caller.last.model_copy(update={"finish_reason": None}))
+            raise
+        finally:
+            del self._callers[request]
+        assert caller.last is not None
+        if isinstance(caller.last, WorkerError):
+            raise caller.last
+        return caller.last
+
+    def _deliver(self, news: News) -> None:
+        """On the engine's thread: one wake-up for each event loop that has callers, which is nearly always one."""
+        by_loop: defaultdict[asyncio.AbstractEventLoop, list[tuple[_Caller, Delta | WorkerError]]] = defaultdict(list)
+        for request, item in news:
+            if caller := self._callers.get(request):
+                by_loop[caller.ended.get_loop()].append((caller, item))
+        for loop, items in by_loop.items():
+            with suppress(RuntimeError):  # the loop has closed, and its callers are gone
+                loop.call_soon_threadsafe(_hand_over, items)
+
+
+def _hand_over(items: list[tuple[_Caller, Delta | WorkerError]]) -> None:
+    ended = []
+    for caller, item in items:
+        if caller.last is not None:
+            continue
+        if isinstance(item, Delta) and item.finish_reason is None:
+            caller.emit(item)
+        else:
+            caller.last = item
+            ended.append(caller)
+    _wake(ended)
+
+
+def _wake(callers: list[_Caller]) -> None:
+    for caller in callers[:_WAKES_AT_ONCE]:
+        if not caller.ended.done():
+            caller.ended.set_result(None)
+    if rest := callers[_WAKES_AT_ONCE:]:
+        asyncio.get_running_loop().call_soon(_wake, rest)

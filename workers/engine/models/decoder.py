@@ -1,0 +1,139 @@
+"""The Llama family's decoder and its relatives, once for every device. Shapes are as in network.py."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from scaffolding.workers.common.checkpoint import Weights
+from scaffolding.workers.engine.models.config import Architecture, Mixture
+from scaffolding.workers.engine.models.interface import Experts, Ops
+from scaffolding.workers.engine.models.linear import Linear, Projector, unsummed
+
+
+@dataclass(frozen=True)
+class Mlp:
+    gate_up: Linear
+    down: Linear
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: Tensor
+    qkv: Linear
+    head_norms: tuple[Tensor, ...]  # of the queries and the keys, or none
+    out: Linear
+    attention_output_norm: Tensor | None
+    mlp_norm: Tensor
+    mlp: Mlp | Experts
+    mlp_output_norm: Tensor | None
+
+
+class Decoder:
+    """A `Network`. A reward model brings its own head."""
+
+    capturable = True
+
+    def __init__(
+        self, shape: Architecture, weights: Weights, project: Projector, reward_head: Linear | None = None
+    ) -> None:
+        self.shape, self.judges = shape, reward_head is not None
+        embedding = "model.embed_tokens.weight"
+        if shape.tied_head and embedding not in weights and "lm_head.weight" in weights:
+            embedding = "lm_head.weight"  # the one name that safetensors' own `save_model` keeps
+        self.embedding = weights.take(embedding, shape.vocab, shape.hidden)
+        self.device, self.dtype = self.embedding.device, self.embedding.dtype
+        self._embedding_scale = torch.tensor(shape.hidden**0.5).to(self.dtype).item()  # rounded, as it was trained
+        reader = _Reader(shape, weights, project)
+        self.layers = [reader.layer(f"model.layers.{index}", index) for index in range(shape.layers)]
+        self.final_norm = reader.gain("model.norm", shape.hidden)
+        tied = shape.tied_head and "lm_head.weight" not in weights
+        self._head = reward_head or project(
+            {"lm_head": self.embedding if tied else weights.take("lm_head.weight", shape.vocab, shape.hidden)}, None
+        )
+
+    def hidden_states(self, tokens: Tensor, ops: Ops) -> Tensor:
+        def normed(output: Tensor, gain: Tensor | None) -> Tensor:
+            return output if gain is None else ops.add_norm(output, None, gain)
+
+        residual, update = F.embedding(tokens, self.embedding), None
+        if self.shape.gemma:
+            residual *= self._embedding_scale
+        for index, layer in enumerate(self.layers):
+            x = ops.add_norm(residual, update, layer.attention_norm)
+            attended = ops.project_and_attend(index, layer.qkv, x, layer.head_norms)
+            update = normed(layer.out(attended), layer.attention_output_norm)
+            x, mlp = ops.add_norm(residual, update, layer.mlp_norm), layer.mlp
+            update = ops.mix(mlp, x) if isinstance(mlp, Experts) else mlp.down(ops.project_and_gate(mlp.gate_up, x))
+            update = normed(update, layer.mlp_output_norm)
+        return ops.add_norm(residual, update, self.final_norm)
+
+    def head(self, hidden: Tensor) -> Tensor:
+        logits, cap = self._head(hidden), self.shape.logit_cap
+        return logits if cap is None or self.judges else logits.div_(cap).tanh_().mul_(cap)
+
+
+@dataclass(frozen=True)
+class _Reader:
+    """Knows what checkpoints call things."""
+
+    shape: Architecture
+    weights: Weights
+    project: Projector
+
+    def layer(self, name: str, index: int) -> Layer:
+        shape, attention = self.shape, f"{name}.self_attn"
+        q, kv = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+        head_norms = ("q_norm", "k_norm") if shape.head_norms else ()
+
+        def norm(role: str) -> Tensor:
+            return self.gain(f"{name}.{role}_layernorm", shape.hidden)
+
+        return Layer(
+            attention_norm=norm("input"),
+            qkv=self._fused(attention, shape.hidden, q_proj=q, k_proj=kv, v_proj=kv),
+            head_norms=tuple(self.gain(f"{attention}.{each}", shape.head_dim) for each in head_norms),
+            out=self._fused(attention, q, o_proj=shape.hidden),
+            attention_output_norm=norm("post_attention") if shape.gemma else None,
+            mlp_norm=norm("pre_feedforward" if shape.gemma else "post_attention"),
+            mlp=self._experts(name, shape.mixture)
+            if shape.mixture and index in shape.mixture.layers
+            else self._mlp(f"{name}.mlp"),
+            mlp_output_norm=norm("post_feedforward") if shape.gemma else None,
+        )
+
+    def gain(self, name: str, size: int) -> Tensor:
+        return self.weights.take(f"{name}.weight", size).float() + float(self.shape.gemma)
+
+    def _mlp(self, name: str) -> Mlp:
+        hidden, inner = self.shape.hidden, self.shape.intermediate
+        gate_up, down = (
+            self._fused(name, hidden, gate_proj=inner, up_proj=inner),
+            self._fused(name, inner, down_proj=hidden),
+        )
+        return Mlp(gate_up, down if self.shape.gemma else unsummed(down))
+
+    def _experts(self, layer: str, mixture: Mixture) -> Experts:
+        """Published checkpoints have a tensor for each expert, and transformers can also save them stacked."""
+        take, count, hidden, inner = self.weights.take, mixture.experts, self.shape.hidden, mixture.intermediate
+        mixtral = f"{layer}.block_sparse_moe.gate.weight" in self.weights
+        name = f"{layer}.block_sparse_moe" if mixtral else f"{layer}.mlp"
+        router = self._fused(name, hidden, gate=count)
+        if f"{name}.experts.gate_up_proj" in self.weights:
+            gate_up = take(f"{name}.experts.gate_up_proj", count, 2 * inner, hidden)
+            return Experts(router, gate_up, take(f"{name}.experts.down_proj", count, hidden, inner))
+
+        def stacked(parts: list[str], *size: int) -> Tensor:
+            tensors = [take(f"{name}.experts.{index}.{part}.weight", *size) for index in range(count) for part in parts]
+            return torch.cat(tensors).view(count, -1, size[1])
+
+        gate, up, down = ("w1", "w3", "w2") if mixtral else ("gate_proj", "up_proj", "down_proj")
+        return Experts(router, stacked([gate, up], inner, hidden), stacked([down], hidden, inner))
+
+    def _fused(self, block: str, inputs: int, **outputs: int) -> Linear:
+        take = self.weights.take
+        parts = {f"{block}.{name}": take(f"{block}.{name}.weight", size, inputs) for name, size in outputs.items()}
+        if self.shape.biased.isdisjoint(outputs):
+            return self.project(parts, None)
+        return self.project(parts, torch.cat([take(f"{block}.{name}.bias", size) for name, size in outputs.items()]))

@@ -1,0 +1,76 @@
+"""A `Network` made of transformers' own code for a model. Shapes are as in ../network.py."""
+
+import logging
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from scaffolding.errors import ConfigError
+from scaffolding.workers.common.checkpoint import check_unquantized
+from scaffolding.workers.common.pretrained import load_whole
+from scaffolding.workers.engine.models.config import Architecture, Unsupported
+from scaffolding.workers.engine.models.hf import linear
+from scaffolding.workers.engine.models.hf.attention import EAGER
+from scaffolding.workers.engine.models.hf.backbone import Halves
+from scaffolding.workers.engine.models.hf.dispatch_modes import host_use
+from scaffolding.workers.engine.models.hf.probe import LENGTH, Probe, own_logits, sequence, trial
+from scaffolding.workers.engine.models.hf.settings import for_inference, skip_checks
+from scaffolding.workers.engine.models.interface import Ops
+from scaffolding.workers.engine.models.linear import Projector
+
+log = logging.getLogger("scaffolding")
+
+
+class GenericNetwork:
+    judges = False
+
+    def __init__(
+        self, shape: Architecture, folder: Path, name: str, device: torch.device, dtype: torch.dtype, project: Projector
+    ) -> None:
+        self.shape, self.device, self.dtype = shape, device, dtype
+        check_unquantized(folder, name)
+        with trial():
+            model = load_whole(AutoModelForCausalLM, folder, name, dtype=dtype, attn_implementation=EAGER)
+            model = for_inference(model).to(device)
+            tokens, probe = sequence(shape.vocab).to(device), Probe(shape, device, LENGTH)
+            expected = own_logits(model, tokens)
+            if not expected.isfinite().all():
+                raise ConfigError(f"{name} gives logits that are not finite in {dtype}: use another dtype.")
+            self._halves = Halves(model, shape, dtype, tokens)
+            skip_checks(model)
+            with linear.called_by_token(model, len(probe.tokens), dtype) as called, host_use(device) as waits:
+                self._halves.hidden_states(probe.tokens, probe.positions, probe.attend)
+            taken = linear.take_over(model, called)
+            hidden = self._halves.hidden_states(probe.tokens, probe.positions, probe.attend)[probe.rows]
+            with host_use(device) as head_waits:
+                logits = self.head(hidden)
+            waits |= head_waits
+            self.capturable = not waits
+            if not _agree(logits, expected, dtype):
+                raise Unsupported("its logits on the engine differ from its own")
+        for projection in taken:
+            projection.hand_over(project)
+        if waits and device.type == "cuda":
+            log.warning("Running %s without CUDA graphs, which is slower, since it calls %s.", name, min(waits))
+        if shape.context < model.config.max_position_embeddings:
+            log.warning(
+                "%s is limited to %d tokens, past which its rope changes: for more, use TransformersWorker.",
+                name,
+                shape.context,
+            )
+
+    def hidden_states(self, tokens: Tensor, ops: Ops) -> Tensor:
+        return self._halves.hidden_states(tokens, ops.positions, ops.attend)
+
+    def head(self, hidden: Tensor, /) -> Tensor:
+        return self._halves.head(hidden).to(self.dtype)
+
+
+def _agree(ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> bool:
+    """By the median row, since rounding alone can send a token to another expert."""
+    ours, theirs = ours.float(), theirs.float()
+    rounding = 2 * torch.finfo(dtype).eps * theirs.square().mean(1).sqrt()  # GPT-2's logits are all near -100
+    allowed = (5e-3 if dtype.itemsize > 2 else 0.15) * theirs.std(1) + rounding
+    return bool(((ours - theirs).std(1) - allowed).median() <= 0)

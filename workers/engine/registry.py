@@ -1,0 +1,80 @@
+"""Which code runs a checkpoint on the engine, if any. It is decided from the config, before weights are fetched."""
+
+import copy
+from dataclasses import dataclass, replace
+from typing import Any
+
+from scaffolding.errors import ConfigError
+from scaffolding.workers.common import hub
+from scaffolding.workers.common.tokenizer import spelling_of
+from scaffolding.workers.engine.models.config import Architecture, Unsupported
+from scaffolding.workers.engine.models.hf_config import FAMILIES, architecture_of
+
+# By name and config. A survey takes seconds, and both `connect` and the worker that it picks need the outcome.
+_surveyed: dict[tuple[str, str], Architecture] = {}
+
+
+@dataclass(frozen=True)
+class Path:
+    shape: Architecture
+    native: bool  # our own decoder runs it, and not transformers' code
+
+
+def path_of(config: Any, name: str, *, generates: bool = True) -> Path:
+    """A reward model has a head of its own, which only our decoder takes."""
+    if hub.is_classifier(config.architectures):
+        raise ConfigError(f"{name} is a classifier and cannot generate: use it as a reward, with ClassifierWorker.")
+    if generates:
+        hub.check_stock_code(config, name)
+    if getattr(config, "quantization_config", None):
+        raise Unsupported("its weights are quantized")
+    if config.model_type == "gemma3":  # the text model of a checkpoint that also sees
+        text = copy.copy(config.text_config)  # the head is the outer model's, which never caps its logits
+        text.final_logit_softcapping, text.tie_word_embeddings = None, config.tie_word_embeddings
+        return Path(architecture_of(text), native=True)
+    if generates and config.architectures and config.model_type in FAMILIES:
+        _check_class(config.architectures[0], config.model_type, name)
+    try:
+        shape = architecture_of(config)
+        unused = 0 if generates or shape.tied_head else shape.vocab * shape.hidden  # the language model's head
+        return Path(replace(shape, parameters=shape.parameters - unused), native=True)
+    except Unsupported:
+        if not generates:
+            raise
+    from scaffolding.workers.engine.models.hf.inspection import survey
+
+    if (key := (name, config.to_json_string(use_diff=False))) not in _surveyed:
+        _surveyed[key] = survey(config)
+    return Path(_surveyed[key], native=False)
+
+
+def _check_class(declared: str, family: str, name: str) -> None:
+    """Training with FSDP puts that before the class's name. For Ministral, see `hub.load_config`."""
+    usual = [FAMILIES[family], *[FAMILIES["mistral"]] * (family == "ministral")]
+    if declared.removeprefix("FSDP").casefold() in map(str.casefold, usual):
+        return
+    if not declared.endswith(("ForCausalLM", "ForConditionalGeneration")):
+        raise ConfigError(f"{name} is a {declared}, which cannot generate: use a language model.")
+    raise ConfigError(
+        f"{name} has the model_type {family!r} and the class {declared:.100}, which may compute something else: "
+        f'if it is a {usual[0]}, write that under "architectures" in its config.json.'
+    )
+
+
+def check_tokenizer(tokenizer: Any) -> None:
+    if spelling_of(tokenizer) is None:
+        raise Unsupported("its tokenizer is neither byte-level nor SentencePiece")
+
+
+def obstacle(model: str, revision: str | None = None, *, text_only: bool = False) -> str | None:
+    """Why the engine is not the worker for all that this checkpoint does, or for its text, as a clause; else None."""
+    with hub.loading:
+        config = hub.load_config(folder := hub.fetch(model, revision), model)
+        if getattr(config, "vision_config", None) is not None and not text_only:
+            return "it is a vision-language model"
+        try:
+            if not path_of(config, model).native:  # our own families' tokenizers are known, and slow to load
+                check_tokenizer(hub.load_tokenizer(folder, model))
+        except Unsupported as error:
+            return error.reason
+    return None

@@ -1,0 +1,98 @@
+"""The C functions' signatures, and those that need no step. C checks nothing: every tensor must be on the CPU."""
+
+import ctypes
+from ctypes import c_bool, c_float, c_long, c_void_p
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from scaffolding.workers.engine.models.linear import Linear, linear
+from scaffolding.workers.engine.scheduler.radix_cache import Ints
+
+DTYPES = (torch.float32, torch.bfloat16)
+
+# The last argument of each is the number of threads.
+_SIGNATURES: dict[str, list[type]] = {
+    "product": [*[c_void_p] * 4, *[c_long] * 3, c_bool],
+    "add_norm": [*[c_void_p] * 4, c_long, c_long, c_float, c_bool],
+    "gated": [c_void_p, c_void_p, c_long, c_long, c_bool, c_bool],
+    "rotate_and_cache": [*[c_void_p] * 6, c_float],
+    "attend": [c_void_p] * 5,
+    "highest": [c_void_p, c_void_p, *[c_long] * 3, c_bool],
+    "sample": [*[c_void_p] * 7, c_long, c_long, c_bool],
+}
+
+
+def address(tensor: Tensor | None) -> int | None:
+    if tensor is None:
+        return None
+    assert tensor.is_contiguous()
+    return tensor.data_ptr()
+
+
+class Kernels:
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self.library = library
+        for name, arguments in _SIGNATURES.items():
+            function = getattr(library, name)
+            function.argtypes, function.restype = [*arguments, c_long], None
+        self.lanes: int = library.lanes()
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        """Ours for a bfloat16 checkpoint, on AVX2 or wider. The rest is left to torch's libraries."""
+        return self.product(weight, bias) if self.lanes >= 8 and _suits_our_product(weight) else linear(weight, bias)
+
+    def product(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        """See linear.c for the layout. Torch aligns the panels to 64 bytes, as its loads require."""
+        (outputs, inputs), dtype, bf16 = weight.shape, weight.dtype, is_bf16(weight)
+        padded = F.pad(weight.bfloat16(), (0, 0, 0, -outputs % (2 * self.lanes)))
+        if bf16:
+            panels = padded.view(-1, 2 * self.lanes, inputs // 2, 2).transpose(1, 2).contiguous()
+        else:
+            panels = padded.view(-1, 2, self.lanes, inputs).permute(0, 3, 2, 1).contiguous()
+        product = self.library.product
+
+        def multiply(x: Tensor) -> Tensor:
+            rows, width = x.shape
+            assert width == inputs and x.dtype is dtype
+            out = x.new_empty((rows, outputs))
+            tensors = out.data_ptr(), address(x), panels.data_ptr(), address(bias)
+            product(*tensors, rows, inputs, outputs, bf16, torch.get_num_threads())
+            return out
+
+        return multiply
+
+    def kth_highest(self, logits: Tensor, k: int) -> Tensor:
+        heaps = torch.full((len(logits), k), -torch.inf, dtype=torch.float32)
+        self.library.highest(*map(address, (heaps, logits)), *logits.shape, k, is_bf16(logits), torch.get_num_threads())
+        return heaps[:, 0]
+
+    def sample(
+        self, logits: Tensor, floors: Tensor | None, shaping: Tensor, seeds: NDArray[np.int64], positions: Ints
+    ) -> Tensor:
+        """As `portable.sampling.sample`."""
+        rows, vocab = logits.shape
+        count = min(torch.get_num_threads(), rows)
+        tokens, scratch = torch.empty(rows, dtype=torch.int32), torch.empty((count, vocab), dtype=torch.float32)
+        floors = None if floors is None else floors.float()  # it was made in torch's default dtype
+        tensors = tokens, logits, floors, shaping, torch.from_numpy(seeds), torch.from_numpy(positions), scratch
+        self.library.sample(*map(address, tensors), rows, vocab, is_bf16(logits), count)
+        return tokens
+
+
+def _suits_our_product(weight: Tensor) -> bool:
+    if is_bf16(weight):
+        return not has_amx() and weight.shape[1] % 2 == 0
+    return weight.dtype is torch.float32 and torch.equal(weight.bfloat16().float(), weight)
+
+
+def is_bf16(tensor: Tensor) -> bool:
+    return tensor.dtype is torch.bfloat16
+
+
+def has_amx() -> bool:
+    """Intel's matrix units, with which torch multiplies bfloat16 at several times the rate of any vector code."""
+    return bool(getattr(torch.cpu, "_is_amx_tile_supported", lambda: False)())

@@ -1,0 +1,98 @@
+"""Nobody has tested the kernels as this compiler built them for this processor, so each process tries them first."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from itertools import product
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from scaffolding.types.sampling import Sampling
+from scaffolding.workers.engine.models.config import Architecture, Pattern, Rope
+from scaffolding.workers.engine.runner.cpu.bindings import DTYPES, Kernels
+from scaffolding.workers.engine.runner.cpu.compiler import Unavailable, load_library
+from scaffolding.workers.engine.runner.cpu.ops import CompiledOps
+from scaffolding.workers.engine.runner.kv_cache import Memory
+from scaffolding.workers.engine.runner.reference.ops import PortableOps
+from scaffolding.workers.engine.runner.reference.sampling import sample
+from scaffolding.workers.engine.scheduler.batch import Step
+from scaffolding.workers.engine.scheduler.radix_cache import packed
+from scaffolding.workers.engine.scheduler.scheduler import Batcher, Sizes
+from scaffolding.workers.engine.scheduler.sequence import Sequence
+
+# No size is a whole number of vectors.
+_SHAPE = Architecture(
+    hidden=50,
+    intermediate=21,
+    heads=6,
+    kv_heads=2,
+    head_dim=38,
+    vocab=300,
+    context=64,
+    norm_eps=1e-5,
+    patterns=(Pattern(0.16), Pattern(0.2, window=40, cap=2.0)),
+    ropes=(Rope(0.7 ** torch.arange(19, dtype=torch.float32)),),
+    parameters=0,
+)
+_ALIGNED = replace(_SHAPE, head_dim=32, ropes=(Rope(_SHAPE.ropes[0].frequencies[:16]),))  # read in place, in float32
+_SIZES = Sizes(cache_tokens=128, context=64, max_batch=8, prefill_tokens=64)
+_TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.06}
+
+
+@cache
+def checked_kernels() -> Kernels:
+    """Raises `Unavailable`."""
+    kernels = Kernels(load_library())
+    for shape, dtype in product((_SHAPE, _ALIGNED), DTYPES):
+        for name, ours, expected in _trials(kernels, shape, dtype):
+            if not torch.allclose(ours.float(), expected.float(), rtol=_TOLERANCES[dtype], atol=_TOLERANCES[dtype]):
+                raise Unavailable(f"the CPU kernel for {name} gave a wrong result in {dtype}")
+    return kernels
+
+
+def _trials(kernels: Kernels, shape: Architecture, dtype: torch.dtype) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """Each kernel's result, and that of plain torch."""
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*size: int) -> Tensor:
+        return torch.randn(size, generator=generator, dtype=torch.float32).bfloat16().to(dtype)
+
+    step = _step()
+    memory, other = (Memory(shape, _SIZES, torch.device("cpu"), dtype) for _ in range(2))
+    tokens, rows, positions, slots = map(torch.from_numpy, (step.tokens, step.rows, step.positions, step.slots))
+    for each in memory, other:
+        for row, prefix in step.new_rows:
+            each.table[row, : len(prefix)] = torch.from_numpy(prefix)
+        each.enter(tokens, rows, positions, slots)
+    ours = CompiledOps(kernels, step, shape, memory, positions)
+    plain = PortableOps(step, shape, other, positions, slots, torch.from_numpy)
+
+    (x, update), gain = random(2, len(tokens), shape.hidden), random(shape.hidden).float()
+    yield "the norm", ours.add_norm(x.clone(), update, gain), plain.add_norm(x.clone(), update, gain)
+    gate_up = random(len(tokens), 2 * shape.intermediate)
+    yield "the activation", ours.gated(gate_up), plain.gated(gate_up)
+    weight, bias = random(37, shape.hidden), random(37)
+    yield "products", kernels.product(weight, bias)(x), F.linear(x.float(), weight.float(), bias.float())
+
+    gains = random(2, shape.head_dim).float().tanh()
+    for layer in range(shape.layers):
+        qkv = random(len(tokens), (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
+        yield "attention", ours.attend(layer, qkv.clone(), *gains), plain.attend(layer, qkv, *gains)
+
+    shaping = torch.tensor([[0, 1, 0], [1, 1, 0], [0.7, 0.5, 0], [2, 1, 0.3]], dtype=torch.float32)
+    draws = random(4, shape.vocab), torch.zeros(4, dtype=torch.float32), shaping, np.arange(4), step.positions[:4]
+    yield "top-k", kernels.kth_highest(draws[0], 20), draws[0].topk(20).values[:, -1]
+    yield "sampling", kernels.sample(*draws) == sample(*draws), torch.tensor(True)
+
+
+def _step() -> Step:
+    """A prompt's prefill, and the first decode of its samples, which share it."""
+    batcher = Batcher(_SIZES)
+    for last in range(_SIZES.max_batch):
+        batcher.add(Sequence(packed([0] * 42 + [last] * 3), _SIZES.context, Sampling(), seed=0, turn_start=0))
+    step = batcher.schedule()
+    assert step is not None
+    return step

@@ -1,0 +1,123 @@
+"""A mixture of experts as two grouped matrix products. The host never learns which experts were chosen.
+
+A pick is one of a token's K experts, numbered token * K + k. Routing appends each pick to its expert's list. A product
+is launched with as many tiles as any routing could need, and each tile works out from the lists' lengths whose it is.
+A pick's result does not depend on its place in a list, so the order of the appends does not matter.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from scaffolding.workers.engine.models.config import Architecture
+from scaffolding.workers.engine.models.interface import Experts
+from scaffolding.workers.engine.runner.cuda.kernels.elementwise import activation
+from scaffolding.workers.engine.runner.cuda.kernels.pdl import follow, overlapped
+from scaffolding.workers.engine.scheduler.radix_cache import SCRATCH_SLOT
+
+_SCRATCH_SLOT = tl.constexpr(SCRATCH_SLOT)
+
+
+def mix(shape: Architecture, experts: Experts, x: Tensor, slots: Tensor) -> Tensor:
+    """Padding, which `slots` tells apart, picks no expert, so that no weights are read for it."""
+    assert shape.mixture is not None
+    tokens, count, active, early = len(x), shape.mixture.experts, shape.mixture.active, overlapped(x.device)
+    picks, lanes = tokens * active, triton.next_power_of_2(count)
+    lengths = torch.zeros(count, dtype=torch.int32, device=x.device)
+    lists = torch.empty((count, tokens), dtype=torch.int32, device=x.device)
+    weights = torch.empty(picks, dtype=torch.float32, device=x.device)
+    _route[(tokens,)](
+        experts.router(x), slots, lengths, lists, weights, tokens,
+        count, lanes, active, shape.mixture.normalized, num_warps=1, **early,
+    )  # fmt: skip
+
+    def product(inputs: Tensor, matrices: Tensor, outputs: int, *, gated: bool) -> Tensor:
+        out, launch = x.new_empty(picks, outputs), _launch(picks / count, x, gated)
+        tiles = (picks + min(picks, count) * (launch["M"] - 1)) // launch["M"]
+        _product[(triton.cdiv(outputs, launch["N"]), tiles)](
+            inputs, matrices, out, lengths, lists, tokens,
+            count, lanes, active, inputs.shape[1], outputs, gated, shape.gelu, **launch, **early,
+        )  # fmt: skip
+        return out
+
+    inner = product(x, experts.gate_up, shape.mixture.intermediate, gated=True)
+    by_pick, out = product(inner, experts.down, shape.hidden, gated=False), torch.empty_like(x)
+    _add_up[(tokens, triton.cdiv(shape.hidden, 512))](by_pick, weights, out, active, shape.hidden, 512, **early)
+    return out
+
+
+def _launch(picks_each: float, x: Tensor, gated: bool) -> dict[str, int]:
+    """With few picks for each expert a product only reads weights, and many small programs do that best."""
+    depth = 256 // x.itemsize
+    if picks_each <= 8:
+        return {"M": 16, "N": 32 if gated else 64, "DEPTH": depth, "num_warps": 4, "num_stages": 4}
+    return {"M": 64, "N": 64 if gated else 128, "DEPTH": depth // 2, "num_warps": 4, "num_stages": 4}
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _route(
+    logits: tl.tensor, slots: tl.tensor, lengths: tl.tensor, lists: tl.tensor, weights: tl.tensor, tokens: int,
+    EXPERTS: tl.constexpr, LANES: tl.constexpr, K: tl.constexpr, NORMALIZED: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    follow(EARLY)
+    token, expert = tl.program_id(0), tl.arange(0, LANES)
+    if tl.load(slots + token) != _SCRATCH_SLOT:
+        scores = tl.load(logits + token * EXPERTS + expert, expert < EXPERTS, other=float("-inf")).to(tl.float32)
+        shares = tl.exp(scores - tl.max(scores))
+        left = tl.where(expert < EXPERTS, tl.where(shares >= 0, shares, 0.0), -1.0)  # even NaN picks K real experts
+        place = tl.full([LANES], -1, tl.int32)  # among the token's picks
+        for k in tl.static_range(K):
+            best = expert == tl.argmax(left, 0)
+            place, left = tl.where(best, k, place), tl.where(best, -1.0, left)
+        picked, pick = place >= 0, token * K + place
+        tl.store(weights + pick, shares / tl.sum(tl.where(picked, shares, 0.0) if NORMALIZED else shares), picked)
+        tl.store(lists + expert * tokens + tl.atomic_add(lengths + expert, 1, picked, sem="relaxed"), pick, picked)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _product(
+    inputs: tl.tensor, matrices: tl.tensor, out: tl.tensor, lengths: tl.tensor, lists: tl.tensor, tokens: int,
+    EXPERTS: tl.constexpr, LANES: tl.constexpr, K: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
+    GATED: tl.constexpr, GELU: tl.constexpr, M: tl.constexpr, N: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    """M picks of one expert by N of its outputs. If GATED, from tokens to activations; else from those by pick."""
+    follow(EARLY)
+    lane, tile = tl.arange(0, LANES), tl.program_id(1)
+    tiles = tl.cdiv(tl.load(lengths + lane, lane < EXPERTS, other=0), M)
+    earlier = tl.cumsum(tiles, 0) <= tile
+    expert = tl.sum(earlier.to(tl.int32))
+    if expert < EXPERTS:
+        place = (tile - tl.sum(tl.where(earlier, tiles, 0))) * M + tl.arange(0, M)
+        live = place < tl.load(lengths + expert)
+        pick = tl.load(lists + expert * tokens + place, live, other=0)
+        column, i = tl.program_id(0) * N + tl.arange(0, N), tl.arange(0, DEPTH)
+        rows = inputs + (pick // K if GATED else pick).to(tl.int64)[:, None] * INPUTS + i[None, :]
+        first_column = expert.to(tl.int64) * (2 * OUTPUTS if GATED else OUTPUTS)
+        columns = matrices + (first_column + tl.minimum(column, OUTPUTS - 1))[None, :] * INPUTS + i[:, None]
+        result, up = tl.zeros([M, N], tl.float32), tl.zeros([M, N], tl.float32)
+        for at in range(0, INPUTS, DEPTH):
+            inside = at + i < INPUTS
+            x = tl.load(rows + at, live[:, None] & inside[None, :], other=0.0)
+            result = tl.dot(x, tl.load(columns + at, inside[:, None], other=0.0), result, input_precision="ieee")
+            if GATED:
+                matrix = tl.load(columns + OUTPUTS * INPUTS + at, inside[:, None], other=0.0)
+                up = tl.dot(x, matrix, up, input_precision="ieee")
+        if GATED:
+            result = activation(result, GELU) * up
+        target = out + pick.to(tl.int64)[:, None] * OUTPUTS + column[None, :]
+        tl.store(target, result, live[:, None] & (column < OUTPUTS)[None, :])
+
+
+@triton.jit
+def _add_up(
+    by_pick: tl.tensor, weights: tl.tensor, out: tl.tensor,
+    K: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    follow(EARLY)
+    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros([BLOCK], tl.float32)
+    for k in tl.static_range(K):
+        pick = token * K + k
+        total += tl.load(weights + pick) * tl.load(by_pick + pick * WIDTH + column, column < WIDTH).to(tl.float32)
+    tl.store(out + token * WIDTH + column, total, column < WIDTH)

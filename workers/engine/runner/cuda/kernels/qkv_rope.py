@@ -1,0 +1,72 @@
+"""The queries', keys' and values' product with `rotate_and_cache` as its end. A program makes one head of 64 tokens."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from scaffolding.workers.engine.models.config import Architecture
+from scaffolding.workers.engine.runner.cuda.kernels.linear import Product
+from scaffolding.workers.engine.runner.cuda.kernels.pdl import follow, hopper_programs, overlapped
+from scaffolding.workers.engine.runner.cuda.kernels.rope import rotated
+from scaffolding.workers.engine.runner.kv_cache import Memory
+
+_TOKENS = 64
+_DEPTH, _WARPS, _STAGES = 128, 4, 4
+_LEAST_WAVE = 0.5  # with fewer programs it gains nothing on cuBLAS's smaller tiles
+
+
+def pays(x: Tensor, shape: Architecture) -> bool:
+    """Beyond one wave over the GPU, cuBLAS's larger tiles save more than a kernel costs. For 16 bits on Hopper."""
+    wave, programs = hopper_programs(x.device), triton.cdiv(len(x), _TOKENS) * (shape.heads + 2 * shape.kv_heads)
+    suits = x.itemsize == 2 and shape.hidden % 8 == 0 and shape.head_dim in (64, 128)
+    return suits and bool(_LEAST_WAVE * wave < programs <= wave)
+
+
+def project_and_cache(
+    product: Product, x: Tensor, layer: int, q_gain: Tensor | None, k_gain: Tensor | None,
+    shape: Architecture, memory: Memory, positions: Tensor, slots: Tensor,
+) -> Tensor:  # fmt: skip
+    """[T, (H + 2 KV) D], of which only the queries are written."""
+    qkv, blocks = x.new_empty(len(x), len(product.weight)), TensorDescriptor.from_tensor
+    _project_and_cache[(triton.cdiv(len(x), _TOKENS), shape.heads + 2 * shape.kv_heads)](
+        blocks(x, [_TOKENS, _DEPTH]), blocks(product.weight, [shape.head_dim, _DEPTH]), product.bias, q_gain, k_gain,
+        *memory.rotations[shape.patterns[layer].rope], positions, slots, qkv, memory.keys[layer], memory.values[layer],
+        len(x), shape.norm_eps, shape.hidden, shape.heads, shape.kv_heads, shape.head_dim, _TOKENS, _DEPTH,
+        num_warps=_WARPS, num_stages=_STAGES, **overlapped(x.device),
+    )  # fmt: skip
+    return qkv
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _project_and_cache(
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor,
+    cos: tl.tensor, sin: tl.tensor, positions: tl.tensor, slots: tl.tensor,
+    qkv: tl.tensor, keys: tl.tensor, values: tl.tensor, tokens: int, eps: float,
+    E: tl.constexpr, H: tl.constexpr, KV: tl.constexpr, D: tl.constexpr, M: tl.constexpr, DEPTH: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    HALF: tl.constexpr = D // 2
+    first, head = tl.program_id(0) * M, tl.program_id(1)
+    token, d, half = first + tl.arange(0, M)[:, None], tl.arange(0, D)[None, :], tl.arange(0, HALF)[None, :]
+    live = token < tokens
+    angle = tl.load(positions + token, live, other=0) * HALF + half
+    c, s, slot = tl.load(cos + angle), tl.load(sin + angle), tl.load(slots + token, live, other=0).to(tl.int64)
+    follow(EARLY)  # only now, since all that was read so far was written before the first layer
+    whole = tl.zeros([M, D], tl.float32)
+    for at in range(0, E, DEPTH):
+        whole = tl.dot(x.load([first, at]), weight.load([head * D, at]).T, whole)
+    if bias is not None:
+        whole += tl.load(bias + head * D + d).to(tl.float32)
+
+    a, b = whole.reshape(M, 2, HALF).permute(0, 2, 1).split()
+    if head < H + KV:
+        a, b = rotated(a, b, c, s, head < H, q_norm, k_norm, eps, D)
+    if head < H:
+        target = qkv + (token.to(tl.int64) * (H + 2 * KV) + head) * D
+    elif head < H + KV:
+        target = keys + (slot * KV + head - H) * D
+    else:
+        target = values + (slot * KV + head - H - KV) * D
+    tl.store(target + half, a, live)
+    tl.store(target + HALF + half, b, live)

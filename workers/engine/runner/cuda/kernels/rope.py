@@ -1,0 +1,66 @@
+"""From a layer's first product to the cache: queries and keys are normalized and rotated, a half against the other."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from scaffolding.workers.engine.models.config import Architecture
+from scaffolding.workers.engine.runner.cuda.kernels.pdl import follow, overlapped
+from scaffolding.workers.engine.runner.kv_cache import Memory
+
+
+def rotate_and_cache(
+    qkv: Tensor, layer: int, q_gain: Tensor | None, k_gain: Tensor | None,
+    shape: Architecture, memory: Memory, positions: Tensor, slots: Tensor,
+) -> None:  # fmt: skip
+    """Queries stay in `qkv`; keys and values go to their slots."""
+    heads = 16  # for each program
+    _rotate_and_cache[(len(qkv), triton.cdiv(shape.heads + 2 * shape.kv_heads, heads))](
+        qkv, q_gain, k_gain, *memory.rotations[shape.patterns[layer].rope], positions, slots,
+        memory.keys[layer], memory.values[layer], shape.norm_eps,
+        shape.heads, shape.kv_heads, shape.head_dim, heads, **overlapped(qkv.device),
+    )  # fmt: skip
+
+
+@triton.jit
+def rotated(
+    a: tl.tensor, b: tl.tensor, cos: tl.tensor, sin: tl.tensor,
+    is_q: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor, eps: float, D: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """`a` and `b` are the halves [rows, D / 2] of heads, in float32. The gains are None if heads have no norm."""
+    if q_norm is not None:
+        d = tl.arange(0, D // 2)[None, :]
+        scale = tl.rsqrt(tl.sum(a * a + b * b, 1) / D + eps)[:, None]
+        a *= scale * tl.where(is_q, tl.load(q_norm + d), tl.load(k_norm + d))
+        b *= scale * tl.where(is_q, tl.load(q_norm + D // 2 + d), tl.load(k_norm + D // 2 + d))
+    return a * cos - b * sin, b * cos + a * sin
+
+
+@triton.jit
+def _rotate_and_cache(
+    qkv: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor, cos: tl.tensor, sin: tl.tensor,
+    positions: tl.tensor, slots: tl.tensor, keys: tl.tensor, values: tl.tensor, eps: float,
+    H: tl.constexpr, KV: tl.constexpr, D: tl.constexpr, HEADS: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    follow(EARLY)
+    HALF: tl.constexpr = D // 2
+    token = tl.program_id(0)
+    head = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]  # queries, then keys, then values
+    d = tl.arange(0, HALF)[None, :]
+    is_q, is_k, is_v = head < H, (head >= H) & (head < H + KV), (head >= H + KV) & (head < H + 2 * KV)
+    source = qkv + (token * (H + 2 * KV) + head) * D + d
+    low = tl.load(source, head < H + 2 * KV, other=0.0)
+    high = tl.load(source + HALF, head < H + 2 * KV, other=0.0)
+    slot = tl.load(slots + token).to(tl.int64)
+    target = values + (slot * KV + head - H - KV) * D + d
+    tl.store(target, low, is_v)
+    tl.store(target + HALF, high, is_v)
+
+    angle = tl.load(positions + token) * HALF + d
+    c, s = tl.load(cos + angle), tl.load(sin + angle)
+    a, b = rotated(low.to(tl.float32), high.to(tl.float32), c, s, is_q, q_norm, k_norm, eps, D)
+    tl.store(source, a, is_q)
+    tl.store(source + HALF, b, is_q)
+    target = keys + (slot * KV + head - H) * D + d
+    tl.store(target, a, is_k)
+    tl.store(target + HALF, b, is_k)

@@ -1,0 +1,68 @@
+"""The usual end of a step as one CUDA graph: the head, and for a generator the draw.
+
+As a dozen torch calls it would take the host longer than all else in a step, and each call gives up the GIL.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from scaffolding.workers.engine.models.interface import Network
+from scaffolding.workers.engine.runner.cuda.graphs import Graphs
+from scaffolding.workers.engine.runner.cuda.kernels import sampling
+from scaffolding.workers.engine.runner.kv_cache import Memory
+from scaffolding.workers.engine.runner.sampling_batch import Options
+
+
+class Ending:
+    """Its inputs lie at the same addresses in every step. Rows past the batch are padding, and may hold anything."""
+
+    def __init__(self, decoder: Network, memory: Memory, positions: Tensor, max_batch: int) -> None:
+        self._decoder, self._memory, self._positions = decoder, memory, positions
+        self._graphs = Graphs[Tensor](max_batch)
+        self._most = most = self._graphs.sizes[-1]
+        self._hidden: Tensor | None = None  # as wide as the model's first output shows
+        self._inputs = torch.zeros(6 * most, dtype=torch.int32, device=decoder.device)
+        seeds, shaping, self._rows = self._inputs.split([2 * most, 3 * most, most])
+        self._seeds, self._shaping = seeds.view(torch.int64), shaping.view(torch.float32)
+        self._rows.fill_(memory.scratch_row)
+        self._options: Options | None = None
+
+    def keep(self, hidden: Tensor) -> Tensor:
+        """Copy the rows of a forward pass that can be a batch's, and return where they now are."""
+        if self._hidden is None:
+            self._hidden = hidden.new_zeros(self._most, hidden.shape[1])
+        self._hidden[: len(hidden)] = hidden[: self._most]
+        return self._hidden
+
+    def capture(self, pool: Any) -> None:
+        self._graphs.capture(self._run, pool)
+
+    def verdicts(self, count: int) -> Tensor:
+        return self._graphs.run(self._run, self._graphs.padded(count))
+
+    def tokens(self, options: Options, stage: Callable[[NDArray[Any]], Tensor]) -> Tensor:
+        """For options that are `plain`."""
+        batch, most = options.batch, self._most
+        count = len(batch.sequences)
+        if options is not self._options:
+            inputs, self._options = np.zeros(6 * most, np.int32), options
+            inputs[: 2 * count] = batch.seeds.view(np.int32)
+            inputs[2 * most : 2 * most + 3 * count] = options.host_shaping.view(np.int32).ravel()
+            inputs[5 * most :] = self._memory.scratch_row
+            inputs[5 * most : 5 * most + count] = batch.rows
+            self._inputs.copy_(stage(inputs), non_blocking=True)
+        return self._graphs.run(self._run, self._graphs.padded(count))
+
+    def _run(self, size: int) -> Tensor:
+        assert self._hidden is not None
+        logits = self._decoder.head(self._hidden[:size])
+        if self._decoder.judges:
+            return logits
+        tokens = sampling.sample(logits, None, self._shaping, self._seeds, self._positions)
+        self._memory.keep_sampled(self._rows[:size], tokens)
+        return tokens

@@ -1,0 +1,158 @@
+"""Shared-prefix attention by batched matrix products.
+
+A span that several sequences share is gathered once and multiplied by all their queries. Each sequence's own tokens are
+one more span, and its partial results are merged by their log-sum-exp.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from scaffolding.workers.engine.models.config import Architecture, Pattern
+from scaffolding.workers.engine.runner.sampling_batch import Upload
+from scaffolding.workers.engine.scheduler.batch import Shared, Step
+from scaffolding.workers.engine.scheduler.radix_cache import SCRATCH_SLOT
+
+
+@dataclass(frozen=True)
+class _Stack:
+    """S spans of like size, padded to R sequences and L tokens, as S x KV matrix products."""
+
+    queries: Tensor  # [S KV R G] into the queries as [B H, D]
+    targets: NDArray[np.int64]  # the same on the host, except that padding points one past the end
+    slots: Tensor  # [S L]
+    gathered: tuple[Tensor, Tensor]  # room for their keys and values, [S L, KV, D], which every layer reuses
+    mask: Tensor  # [S, 1, 1, L]: 0, or minus infinity on padding
+
+
+class Prefill:
+    """The attention of a step's chunks."""
+
+    def __init__(self, step: Step, pattern: Pattern, table: Tensor) -> None:
+        self._pattern = pattern
+        self._chunks: list[tuple[slice, Tensor, Tensor | None]] = []  # queries, slots, and a mask unless it is causal
+        for first, length in step.chunks:
+            stop = int(step.positions[first]) + length
+            window = min(pattern.window or stop, stop)
+            slots = table[int(step.rows[first]), max(0, stop - length - window + 1) : stop]
+            earlier, visible = len(slots) - length, None
+            if earlier or window < length or pattern.cap:
+                visible = torch.ones(length, len(slots), dtype=torch.bool, device=table.device)
+                visible.tril_(earlier).triu_(earlier - window + 1)
+            self._chunks.append((slice(first, first + length), slots, visible))
+
+    def __call__(self, q: Tensor, keys: Tensor, values: Tensor) -> list[Tensor]:
+        """From the whole step's queries, each chunk's output."""
+        outputs = []
+        for queries, slots, visible in self._chunks:
+            qs, ks, vs = (x.transpose(0, 1)[None] for x in (q[queries], keys[slots], values[slots]))
+            if self._pattern.cap and visible is not None:  # torch's attention has no cap
+                grouped, mask = qs[0].unflatten(0, (keys.shape[1], -1)), torch.where(visible, 0.0, -torch.inf)
+                out = _attend(grouped, ks.transpose(0, 1), vs.transpose(0, 1), mask, self._pattern)[0].to(q.dtype)
+            else:
+                out = F.scaled_dot_product_attention(
+                    qs, ks, vs, visible, is_causal=visible is None, scale=self._pattern.scale, enable_gqa=True
+                )
+            outputs.append(out.flatten(0, 1).transpose(0, 1))
+        return outputs
+
+
+class Attention:
+    """Planned once for a step, and applied in every layer that has this pattern."""
+
+    def __init__(
+        self, step: Step, shape: Architecture, pattern: Pattern, table: Tensor, dtype: torch.dtype, upload: Upload
+    ) -> None:
+        self._shape, self._pattern, self._dtype = shape, pattern, dtype
+        self._size = size = len(step.batch.sequences)
+        alike: defaultdict[tuple[int, int], list[Shared]] = defaultdict(list)
+        for span in step.spans(pattern.window):
+            # Within a factor of two, so that padding at most doubles the work. Short spans are cheap either way.
+            alike[span.size.bit_length(), max(span.stop - span.start, 32).bit_length()].append(span)
+        self._stacks = [self._stack(spans, step, table, upload) for spans in alike.values()]
+        if size:
+            self._parts = self._find_parts(upload)
+        fused = table.device.type == "cpu" and not pattern.cap and _fused_works(dtype)
+        self._attend = _attend_fused if fused else _attend
+        self._prefill = Prefill(step, pattern, table)
+
+    def __call__(self, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """[T, H, D] against one layer's cache, [slots, KV, D]."""
+        decoded = [self._decode(q[: self._size], keys, values)] if self._size else []
+        return torch.cat([*decoded, *self._prefill(q, keys, values)])
+
+    def _decode(self, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        size, kv_heads = self._shape.head_dim, self._shape.kv_heads
+        flat, partials, sums = q.reshape(-1, size), [], []
+        for stack in self._stacks:
+            spans, (k, v) = len(stack.mask), stack.gathered
+            torch.index_select(keys, 0, stack.slots, out=k)
+            torch.index_select(values, 0, stack.slots, out=v)
+            k, v = (each.view(spans, -1, kv_heads, size).transpose(1, 2) for each in (k, v))
+            queries = flat.index_select(0, stack.queries).view(spans, kv_heads, -1, size)
+            partial, log_sum = self._attend(queries, k, v, stack.mask, self._pattern)
+            partials.append(partial.reshape(-1, size))
+            sums.append(log_sum.reshape(-1))
+        parts, absent = self._parts
+        shares = torch.cat(sums).take(parts).add_(absent).softmax(1)  # [B H, P]
+        outputs = torch.cat(partials).index_select(0, parts.view(-1)).view(len(flat), -1, size)
+        return (outputs * shares[:, :, None]).sum(1).view(q.shape).to(q.dtype)
+
+    def _find_parts(self, upload: Upload) -> tuple[Tensor, Tensor]:
+        """For each query, where its P partial results are, and minus infinity for those that it lacks."""
+        targets, queries = np.concatenate([stack.targets for stack in self._stacks]), self._size * self._shape.heads
+        order = np.argsort(targets, kind="stable")
+        counts = np.bincount(targets, minlength=queries)[:queries, None]
+        part = np.arange(counts.max())
+        parts = order[counts.cumsum(0) - counts + np.minimum(part, counts - 1)]
+        return upload(parts), upload(np.where(part < counts, 0, -np.inf).astype(np.float32))
+
+    def _stack(self, spans: list[Shared], step: Step, table: Tensor, upload: Upload) -> _Stack:
+        heads, kv_heads = self._shape.heads, self._shape.kv_heads
+        first, size, start, stop = np.array(spans).T[:, :, None]  # each [S, 1]
+        member = np.arange(size.max())
+        head = np.arange(heads).reshape(kv_heads, 1, -1)
+        queries = (first + np.minimum(member, size - 1))[:, None, :, None] * heads + head  # [S, KV, R, G]
+        targets = np.where((member < size)[:, None, :, None], queries, self._size * heads)
+
+        position = start + np.arange((stop - start).max())
+        padding = upload(position >= stop)  # [S, L]
+        slots = table[upload(step.rows[first]), upload(np.minimum(position, stop - 1))].masked_fill_(
+            padding, SCRATCH_SLOT
+        )
+        k, v = torch.empty((2, slots.numel(), kv_heads, self._shape.head_dim), dtype=self._dtype, device=table.device)
+        mask = torch.where(padding, -torch.inf, 0.0)[:, None, None]
+        return _Stack(upload(queries.reshape(-1)), targets.reshape(-1), slots.view(-1), (k, v), mask)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, pattern: Pattern) -> tuple[Tensor, Tensor]:
+    """The output and the log-sum-exp of the scores."""
+    scores = (q.float() @ k.float().mT) * pattern.scale
+    if pattern.cap:
+        scores = (scores / pattern.cap).tanh() * pattern.cap
+    scores += mask
+    return scores.softmax(-1) @ v.float(), scores.logsumexp(-1)
+
+
+def _attend_fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, pattern: Pattern) -> tuple[Tensor, Tensor]:
+    """The same in one call, by the private operator behind `scaled_dot_product_attention` on a CPU."""
+    attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+    out, log_sum = attend(q, k, v, attn_mask=mask, scale=pattern.scale)
+    return out, log_sum
+
+
+@cache
+def _fused_works(dtype: torch.dtype) -> bool:
+    x = torch.arange(128.0).sin().view(2, 1, 4, 16).to(dtype)
+    mask = torch.tensor([0, 0, 0, -torch.inf]).expand(2, 1, 1, 4)
+    try:
+        pairs = zip(_attend_fused(x, x, x, mask, Pattern(0.3)), _attend(x, x, x, mask, Pattern(0.3)), strict=True)
+        return all(torch.allclose(ours.float(), exact, atol=0.02) for ours, exact in pairs)
+    except (AttributeError, RuntimeError, TypeError, ValueError):
+        return False

@@ -1,0 +1,73 @@
+"""Sampling without a sort.
+
+Draw from the whole distribution by its inverse CDF. If the token lies outside the nucleus, so does every token that is
+no likelier: drop them all and draw again. Each round is a pass over the vocabulary, and one round is the rule.
+"""
+
+import itertools
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from scaffolding.workers.engine.runner.sampling_batch import NOT_FINITE
+from scaffolding.workers.engine.scheduler.radix_cache import Ints
+
+
+def sample(logits: Tensor, floors: Tensor | None, shaping: Tensor, seeds: NDArray[np.int64], positions: Ints) -> Tensor:
+    """`logits` is [B, V], and `shaping` [B, 3] holds temperature, top_p and min_p."""
+    if floors is None or not floors.isfinite().all():
+        return _draw(logits, floors, shaping, seeds, positions)
+    # Every row has a top_k, so gather the few tokens that are left. Their order stays, and with it each draw.
+    rows, kept = torch.nonzero(~(logits < floors[:, None])).unbind(1)
+    places = torch.arange(len(rows), device=rows.device) - torch.searchsorted(rows.contiguous(), rows.contiguous())
+    few = logits.new_full((len(logits), int(places.max()) + 1), -torch.inf).index_put_(
+        (rows, places), logits[rows, kept]
+    )
+    tokens = torch.zeros_like(few, dtype=torch.long).index_put_((rows, places), kept)
+    drawn = _draw(few, None, shaping, seeds, positions)
+    return torch.where(
+        drawn == NOT_FINITE, NOT_FINITE, tokens.gather(1, drawn.clamp(min=0)[:, None].long())[:, 0]
+    ).int()
+
+
+def _draw(logits: Tensor, floors: Tensor | None, shaping: Tensor, seeds: NDArray[np.int64], positions: Ints) -> Tensor:
+    temperature, top_p, min_p = shaping.unbind(1)
+    top, tokens = logits.max(1)
+    finite = top.isfinite()
+    rows = torch.nonzero((temperature > 0) & finite)[:, 0]  # those still to be drawn; greedy ones are done
+    weights = logits[rows].float().sub_(top[rows, None]).div_(temperature[rows, None]).exp_()  # the likeliest has 1
+    if floors is not None:
+        weights.masked_fill_(logits[rows] < floors[rows, None], 0)
+    nucleus = torch.where(top_p[rows] < 1, top_p[rows] * weights.sum(1), torch.inf)
+    for attempt in itertools.count():
+        if not len(rows):
+            break
+        on_host = rows.cpu().numpy()
+        uniform = torch.from_numpy(_uniform(seeds[on_host], positions[on_host], attempt)).to(logits.device)
+        cumulative = weights.cumsum(1)
+        drawn = torch.searchsorted(cumulative, cumulative[:, -1:] * uniform[:, None])
+        tokens[rows] = drawn[:, 0]
+        weight = weights.gather(1, drawn)
+        rejected = weight[:, 0] < min_p[rows]
+        if rejected.any() or nucleus.isfinite().any():
+            weights *= weights > weight
+            rejected |= (weights.sum(1) >= nucleus) & (weight[:, 0] < 1)
+        rows, weights, nucleus = rows[rejected], weights[rejected], nucleus[rejected]
+    return torch.where(finite, tokens, NOT_FINITE).int()
+
+
+def _uniform(seeds: NDArray[np.int64], positions: Ints, attempt: int) -> NDArray[np.float32]:
+    """In (0, 1], so that a draw never lands on a token with no weight."""
+    counter = (positions.astype(np.uint64) << np.uint64(20)) + np.uint64(attempt)
+    bits = _mix(_mix(seeds.astype(np.uint64)) + counter)
+    return ((bits >> np.uint64(40)) + np.uint64(1)).astype(np.float32) / np.float32(2**24)
+
+
+def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """The output function of SplitMix64."""
+    x = x + np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))

@@ -1,0 +1,93 @@
+"""A batch's sampling options as arrays, and the parts of sampling that are the same on every device."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from scaffolding.workers.engine.runner.kv_cache import Memory
+from scaffolding.workers.engine.scheduler.batch import Batch
+from scaffolding.workers.engine.scheduler.sequence import Knobs
+
+Upload: TypeAlias = Callable[[NDArray[Any]], Tensor]
+
+NOT_FINITE = -1  # as a sampled token: the logits held NaN or infinity
+GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow, and would change nothing
+
+
+class Options:
+    """Made once for a batch. B is its size, and V the vocabulary's."""
+
+    def __init__(self, batch: Batch, vocab: int, upload: Upload) -> None:
+        self.batch, self._upload = batch, upload
+        distinct: dict[Knobs, int] = {}  # a batch has few, so each is read once
+        which = np.array([distinct.setdefault(sequence.knobs, len(distinct)) for sequence in batch.sequences])
+        samplings = list(distinct)
+        shaping = np.array([(s.temperature, s.top_p, s.min_p) for s in samplings], np.float32)[which]
+        shaping[shaping[:, 0] < GREEDY_BELOW, 0] = 0
+        self.host_shaping = shaping  # [B, 3]: temperature, top_p, min_p
+        self.confidence = any(s.confidence for s in samplings)
+        self.logprobs = self.confidence or any(s.logprobs for s in samplings)
+        self.top_logprobs = min(vocab, max(s.top_logprobs for s in samplings))
+
+        self.guides = []
+        if any(s.guided for s in samplings):
+            self.guides = [sequence.guide for sequence in batch.sequences if sequence.guide]
+            self.guided = upload(np.flatnonzero([sequence.knobs.guided for sequence in batch.sequences]))  # their rows
+
+        ks = [s.top_k if s.top_k < vocab else 0 for s in samplings]
+        self._top_k = {
+            k: None if set(ks) == {k} else upload(np.flatnonzero(np.array(ks)[which] == k)) for k in set(ks) - {0}
+        }
+
+        penalties = [(s.repetition_penalty, s.presence_penalty, s.frequency_penalty) for s in samplings]
+        self._penalties: tuple[Tensor, Tensor] | None = None
+        if set(penalties) != {(1, 0, 0)}:
+            turn_starts = np.array([sequence.turn_start for sequence in batch.sequences], np.int32)
+            self._penalties = upload(np.array(penalties, np.float32)[which]), upload(turn_starts)
+
+        # The draw needs only `shaping`, and nobody wants more than the token.
+        self.plain = not (self.logprobs or self.guides or self._top_k or self._penalties)
+
+    @cached_property
+    def shaping(self) -> Tensor:
+        return self._upload(self.host_shaping)
+
+    @cached_property
+    def seeds(self) -> Tensor:
+        return self._upload(self.batch.seeds)
+
+    @cached_property
+    def rows(self) -> Tensor:
+        return self._upload(self.batch.rows)
+
+    def penalized(self, logits: Tensor, memory: Memory, positions: Tensor, longest: int) -> Tensor:
+        """The history comes from the device, since the host does not have its newest token yet."""
+        if self._penalties is None:
+            return logits
+        penalties, turn_starts = self._penalties
+        repetition, presence, frequency = penalties[:, :, None].unbind(1)
+        at = torch.arange(longest + 1, device=logits.device)
+        real = at <= positions[:, None]
+        history = memory.slot_tokens[memory.table[:, : longest + 1][self.rows]].long()
+        history = torch.where(real, history, history[:, :1])  # padding repeats a token that is there anyway
+        in_turn = (real & (at >= turn_starts[:, None])).float()
+        logits = logits.to(torch.float32, copy=True)
+        uses = torch.zeros_like(logits).scatter_add_(1, history, in_turn).gather(1, history)
+        seen = logits.gather(1, history)
+        seen = torch.where(seen > 0, seen / repetition, seen * repetition) - presence * (uses > 0) - frequency * uses
+        return logits.scatter_(1, history, seen)
+
+    def floors(self, logits: Tensor, kth_highest: Callable[[Tensor, int], Tensor]) -> Tensor | None:
+        """[B]: the lowest logit that `top_k` keeps. Ties with it are kept too."""
+        if not self._top_k:
+            return None
+        floors = torch.full(logits.shape[:1], -torch.inf, device=logits.device)
+        for k, rows in self._top_k.items():
+            which = slice(None) if rows is None else rows
+            floors[which] = kth_highest(logits[which], k)
+        return floors

@@ -1,0 +1,161 @@
+"""What a task's turn must look like, as a grammar in llguidance's dialect of Lark."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from scaffolding.errors import ConfigError
+from scaffolding.types.prompt import ToolSpec
+from scaffolding.types.sampling import forces_call
+from scaffolding.types.tasks import GenerateTask
+from scaffolding.workers.common.tool_parser import CLOSE, END_THINK, OPEN, THINK, Dialect
+
+MOST_CALLS = 8  # in a turn under a grammar, so that a weak model comes to an end
+# llguidance follows `$ref`s by recursion, and a few thousand levels overflow its stack, which kills the process.
+MOST_LEVELS = 1000
+# Its own limits come too late for these: compiling takes time or memory by their size first, and cannot be stopped.
+LONGEST_PATTERN = 5000  # characters
+MOST_PROPERTIES = 500  # of one object
+MOST_ITEMS = 10_000  # as a bound on an array or an object
+# Between two tokens of JSON: a space, or a new line and its indent. Given more, a weak model writes nothing else.
+_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,24}"}
+
+_ONE_SCHEMA = "items", "additionalProperties"
+_MANY_SCHEMAS = "prefixItems", "anyOf", "oneOf", "allOf"
+_NAMED_SCHEMAS = "properties", "patternProperties", "$defs", "definitions"
+_OPENING = {"additionalProperties", "patternProperties", "minProperties"}
+_OF_OBJECTS = {"properties", "required", "const", "enum", *_OPENING}
+
+
+@dataclass(frozen=True)
+class Rules:
+    """All that decides a task's grammar, so the key of its compiled form."""
+
+    json_schema: str | None
+    regex: str | None
+    tools: tuple[ToolSpec, ...]  # those that may be called; with no schema or regex, one must be
+    most_calls: int
+
+    @property
+    def option(self) -> str:
+        """What errors call it."""
+        return "json_schema" if self.json_schema else "regex" if self.regex else "tool_choice"
+
+
+def rules_of(task: GenerateTask) -> Rules | None:
+    sampling, tools = task.sampling, task.prompt.tools
+    choice = sampling.tool_choice
+    calls_are_free = choice == "auto" or (choice == "none" and not tools)
+    if sampling.json_schema is None and sampling.regex is None and calls_are_free:
+        return None
+    if choice in ("auto", "required"):
+        rules = Rules(sampling.json_schema, sampling.regex, tools, MOST_CALLS)
+    else:
+        allowed = tuple(tool for tool in tools if tool.name == choice != "none")
+        rules = Rules(sampling.json_schema, sampling.regex, allowed, 1)
+    if forces_call(sampling) and not rules.tools:
+        raise ConfigError(f"tool_choice={choice!r:.60} names no tool of the prompt.")
+    return rules
+
+
+def lark(rules: Rules, dialect: Dialect, special_id: Callable[[str], int | None], escape: Callable[[str], str]) -> str:
+    """`special_id` gives a marker's token, if llguidance knows it only by its number. `escape` is for a regex."""
+
+    def marker(text: str) -> str:
+        return json.dumps(text) if (token := special_id(text)) is None else f"<[{token}]>"
+
+    turns, lines = [], []
+    if rules.json_schema:
+        turns.append(_json(rules.json_schema))
+    if rules.regex:
+        _check("a regex's length", len(rules.regex), LONGEST_PATTERN)
+        turns.append(f"/{escape(rules.regex)}/")
+    if rules.tools:
+        key = "arguments" if dialect == "hermes" else "parameters"
+        heads = [json.dumps(f'"{tool.name}", "{key}": ') for tool in rules.tools]
+        lines.append("tool: " + " | ".join(f"{head} arguments{at}" for at, head in enumerate(heads)))
+        lines += [f"arguments{at}: {_json(tool.parameters, of_object=True)}" for at, tool in enumerate(rules.tools)]
+        lines.append(r'object: "{\"name\": " tool "}"')
+        if dialect == "hermes":
+            lines.append(rf'call: {marker(OPEN)} "\n" object "\n" {marker(CLOSE)}')
+            turns.append(rf'call ("\n" call){{0,{rules.most_calls - 1}}}' if rules.most_calls > 1 else "call")
+        else:
+            turns.append("object")  # Llama 3 is trained on one call a turn
+    if not turns:  # any text but a call
+        call = rf"(?s:.*{OPEN}.*)" if dialect == "hermes" else r'(?s:\s*\{.*"(parameters|arguments)".*)'
+        lines.append(f"TEXT: /(?s:.*)/ & ~/{call}/")
+        thoughts = [marker(each) for each in (THINK, END_THINK) if special_id(each) is not None]
+        turns.append(f"TEXT? (({' | '.join(thoughts)}) TEXT?)*" if thoughts else "TEXT?")
+    return "\n".join([f"start: {' | '.join(turns)}", *lines])
+
+
+def _json(text: str, *, of_object: bool = False) -> str:
+    schema = json.loads(text)
+    _check_sizes(schema)
+    if of_object and not schema.keys() & {"$ref", *_MANY_SCHEMAS}:
+        schema.setdefault("type", "object")
+    _close_objects(schema)
+    return "%json " + json.dumps(schema | {"x-guidance": _OPTIONS})  # a schema's own options could switch checks off
+
+
+def _check(what: str, size: object, limit: int) -> None:
+    if isinstance(size, int | float) and size > limit:
+        raise ValueError(f"{what} is {size:,}, and the limit is {limit:,}.")
+
+
+def _check_sizes(schema: object) -> None:
+    """Looks at every object in the document, since a `$ref` can make a schema of any."""
+    depths: dict[tuple[int, str], int] = {}
+    pending: list[tuple[object, int, int]] = [(schema, 0, 0)]  # with its depth, and the `$id` that its refs start from
+    while pending:
+        node, depth, scope = pending.pop()
+        if isinstance(node, dict):
+            scope = id(node) if isinstance(node.get("$id", node.get("id")), str) else scope
+            if isinstance(ref := node.get("$ref"), str):
+                depths[scope, ref] = max(depth, depths.get((scope, ref), 1))
+            for key, value in node.items():
+                if key in ("minItems", "maxItems", "minProperties", "maxProperties"):
+                    _check(key, value, MOST_ITEMS)
+                elif key in ("properties", "required", "prefixItems") and isinstance(value, dict | list):
+                    _check(f"the size of {key}", len(value), MOST_PROPERTIES)
+                elif key == "pattern" and isinstance(value, str):
+                    _check("a pattern's length", len(value), LONGEST_PATTERN)
+                elif key == "patternProperties" and isinstance(value, dict):
+                    _check("a pattern's length", max(map(len, value), default=0), LONGEST_PATTERN)
+        children = node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+        pending += [(child, depth + 1, scope) for child in children]
+    # No path follows the same `$ref` twice, and each adds at most the depth at which it stands.
+    _check("its possible depth through $refs", sum(depths.values()), MOST_LEVELS)
+
+
+def _close_objects(schema: dict[str, Any]) -> None:
+    """Keep a model to the keys that an object lists, or it invents more. The output is then valid all the same.
+
+    Where schemas combine, one may list the keys that another lacks, or an object may be valid by failing a branch.
+    """
+    nodes = list(_subschemas(schema))
+    for node in nodes:
+        combined = node.keys() & {"$ref", "anyOf", "oneOf"}
+        if "allOf" in node or len(combined) > 1 or (combined and node.keys() & _OF_OBJECTS):
+            return
+        if "oneOf" in node and "discriminator" not in node:
+            return
+    for node in nodes:
+        listed, required = node.get("properties"), node.get("required", [])
+        if not isinstance(listed, dict) or not isinstance(required, list) or node.keys() & {"const", "enum", *_OPENING}:
+            continue
+        if all(isinstance(key, str) and key in listed for key in required):
+            node["additionalProperties"] = False
+
+
+def _subschemas(schema: object) -> Iterator[dict[str, Any]]:
+    pending = [schema]
+    while pending:
+        if isinstance(node := pending.pop(), dict):
+            yield node
+            pending += [node.get(key) for key in _ONE_SCHEMA]
+            pending += [each for key in _MANY_SCHEMAS if isinstance(node.get(key), list) for each in node[key]]
+            pending += [
+                each for key in _NAMED_SCHEMAS if isinstance(node.get(key), dict) for each in node[key].values()
+            ]

@@ -1,0 +1,70 @@
+"""A request whose turn follows a grammar, may call tools, or both. Plain requests pay nothing for either."""
+
+from collections.abc import Collection
+
+from scaffolding.types.prompt import ToolCall
+from scaffolding.types.sampling import forces_call
+from scaffolding.types.tasks import Delta, GenerateTask, call_id
+from scaffolding.workers.common.tokenizer import Transcript, Vocabulary, whole_characters
+from scaffolding.workers.common.tool_parser import CallReader
+from scaffolding.workers.engine.request import Request
+from scaffolding.workers.engine.scheduler.sequence import Details
+from scaffolding.workers.engine.stop_filter import EVERY_TOKEN
+
+
+class StructuredRequest(Request):
+    def __init__(
+        self, prompt: Collection[int], task: GenerateTask, vocabulary: Vocabulary, eos_ids: frozenset[int], context: int
+    ) -> None:
+        self._task = task
+        self._context = context
+        self._marked = vocabulary.marked
+        self._reader: CallReader | None = None
+        self._calls: list[ToolCall] = []
+        super().__init__(prompt, task, vocabulary, eos_ids, context)
+        self.sequence.watches = EVERY_TOKEN
+
+    def _resume(
+        self, task: GenerateTask, hint: tuple[int, ...], vocabulary: Vocabulary
+    ) -> tuple[tuple[int, ...], Transcript]:
+        sampling, chat = task.sampling, vocabulary.chat
+        if not task.prompt.tools or sampling.tool_choice == "none":
+            return super()._resume(task, hint, vocabulary)
+        guided = sampling.json_schema is not None or sampling.regex is not None or forces_call(sampling)
+        reasoning = chat.opens_reasoning and not guided
+        # The tokens hold the calls and what was held back, which the text lacks. So they count if they give the text.
+        self._reader = CallReader(chat.dialect, reasoning=reasoning, leading=guided)
+        if len(hint) < self._context and (data := vocabulary.spelled(hint)) is not None:
+            text, unfinished = whole_characters(self._reader.push(data))
+            if text == task.prefix:
+                return hint, Transcript(vocabulary.pieces, sampling.stop, unfinished)
+        prefix, transcript = super()._resume(task, hint, vocabulary)
+        self._reader = CallReader(chat.dialect, reasoning=reasoning, leading=guided)
+        if len(prefix) < self._context:  # or no token will follow it
+            self._reader.push(vocabulary.spelled(prefix) or b"")
+        self._reader.held_is_shown()
+        return prefix, transcript
+
+    def accept(self, token: int, details: Details) -> bool:
+        """Raises `WorkerError` if the grammar has failed."""
+        if self.sequence.guide:
+            self.sequence.guide.advance(token)
+        if self._reader is None:
+            return super().accept(token, details)
+        self._append(token, details)
+        ended = token in self._eos_ids
+        # Stop strings see only the text, so none can cut a call in two.
+        stopped = self._transcript.write(self._reader.flush() if ended else self._reader.push(self._marked[token]))
+        if ended or stopped:
+            self._calls = self._reader.calls()
+            self.finish_reason = "tool" if self._calls else "stop" if stopped else "end"
+        elif len(self.sequence.tokens) == self.sequence.limit:
+            self.finish_reason = "length"
+        return self.finish_reason is not None
+
+    def report(self) -> Delta:
+        delta = super().report()
+        if self.finish_reason != "tool":
+            return delta
+        calls = [call.model_copy(update={"id": call_id(self._task, at)}) for at, call in enumerate(self._calls)]
+        return delta.model_copy(update={"tool_calls": tuple(calls)})

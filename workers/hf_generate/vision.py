@@ -1,0 +1,146 @@
+"""Chats through a vision-language model's processor, which turns each image into pixels and placeholder tokens."""
+
+import importlib.util
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from scaffolding.errors import ConfigError, PromptError, PromptTooLong, ScaffoldingError
+from scaffolding.extras import needs_extra
+from scaffolding.types.prompt import Prompt
+from scaffolding.workers.common import chat_template, hub
+from scaffolding.workers.common.tokenizer import Remembering, Vocabulary
+from scaffolding.workers.hf_generate.batch import Encoded
+
+_MODALITIES = "image", "video", "audio"
+
+
+def load_processor(folder: Path, config: Any, model: str, options: dict[str, Any]) -> Any:
+    """None if the checkpoint has none for images. `options` are those that every call will get."""
+    from transformers import PROCESSOR_MAPPING, AutoProcessor
+
+    if not any(folder.glob("*processor_config.json")):  # a model tuned on text is often saved without
+        return None
+    with needs_extra("images", f"The vision-language model {model}"):
+        import PIL  # noqa: F401
+    loader, advice = AutoProcessor, ""
+    try:
+        kind: Any = PROCESSOR_MAPPING.get(type(config), None)
+        if kind and "video_processor" in kind.get_attributes() and importlib.util.find_spec("torchvision") is None:
+            loader, advice = without_video(kind), " (installing torchvision may help)"
+        processor = loader.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:
+        raise ConfigError(f"Cannot load the processor of {model}{advice}: {hub.first_line(error)}") from error
+    if not hasattr(processor, "image_processor"):
+        return None
+    # The processor itself would ignore a misspelt one.
+    if strays := options.keys() - processor.image_processor.valid_kwargs.__annotations__.keys():
+        raise ConfigError(f"The image processor of {model} has no option {min(strays)!r}: drop it from image_options.")
+    return processor
+
+
+def shows_images(processor: Any) -> bool:
+    """Whether it has a chat template that gives an image a place."""
+    text = {"type": "text", "text": "Why?"}
+    chats = ([{"role": "user", "content": parts}] for parts in ([text], [{"type": "image"}, text]))
+    try:
+        return len({processor.apply_chat_template(chat, tokenize=False) for chat in chats}) == 2
+    except Exception:  # a template is a program, and fails in any way on what it does not expect
+        return False
+
+
+def without_video(kind: Any) -> Any:
+    """A processor class that leaves out its part for video, which needs torchvision and which no prompt uses."""
+    from transformers import ProcessorMixin
+
+    parts = kind.get_attributes()
+
+    class Stills(ProcessorMixin):
+        def __init__(self, *given: Any, **named: Any) -> None:
+            named |= zip(parts, given, strict=False)
+            named.pop("video_processor", None)
+            super().__init__(**named)  # type: ignore[no-untyped-call]
+
+        @classmethod
+        def get_attributes(cls) -> list[str]:
+            return [name for name in parts if name != "video_processor"]
+
+    return type(kind.__name__, (kind, Stills), {})
+
+
+def protect_placeholders(processor: Any, config: Any) -> frozenset[int]:
+    """Make the tokens that stand for media special ones, which no message can spell. Returns the placeholders."""
+    from transformers import AddedToken
+
+    tokenizer = processor.tokenizer
+    named = [getattr(owner, f"{kind}_token_id", None) for owner in (processor, config) for kind in _MODALITIES]
+    placeholders = frozenset(token for token in named if isinstance(token, int))
+    framing = {str(value) for name, value in vars(processor).items() if name.endswith(("_token", "_tag"))}
+    for index, token in tokenizer.added_tokens_decoder.items():
+        if not token.special and (index in placeholders or token.content in framing):
+            tokenizer.add_tokens([AddedToken(token.content, special=True, normalized=False)], special_tokens=True)
+    return placeholders
+
+
+class Vision:
+    def __init__(self, processor: Any, vocabulary: Vocabulary, context: int, options: dict[str, Any]) -> None:
+        self._processor = processor
+        self._tokenizer = processor.tokenizer
+        self._vocabulary = vocabulary
+        self._context = context
+        self._options = options
+        self.encode = Remembering(self._encode, 8)  # few, since pixels take tens of megabytes
+
+    def _encode(self, prompt: Prompt) -> Encoded:
+        messages = prompt.messages or ()
+        self._vocabulary.check_size(sum(len(message.content) for message in messages))
+        text = chat_template.render_chat(
+            self._tokenizer, messages, add_generation_prompt=True, guarded=True, processor=self._processor
+        )
+        chat_template.check_unicode(text)
+        begun = bool(self._tokenizer.bos_token) and text.startswith(self._tokenizer.bos_token)
+        fields = self._process(prompt, text, add_special_tokens=not begun)
+        ids = fields.pop("input_ids")[0].tolist()
+        fields.pop("attention_mask", None)
+        per_token = [name for name, each in fields.items() if each.shape[:2] == (1, len(ids)) and "pixel" not in name]
+        marks = {name: fields.pop(name)[0] for name in per_token}
+        if chat_template.GUARD in text:
+            ids, sources = self._unguarded(ids)
+            marks = {name: each[sources] for name, each in marks.items()}
+        if len(ids) >= self._context:
+            raise PromptTooLong(
+                f"The prompt has {len(ids)} tokens with its images, and the context holds {self._context} with the "
+                "answer: shorten it, or use fewer images."
+            )
+        return Encoded(tuple(ids), marks, fields)
+
+    def _process(self, prompt: Prompt, text: str, **options: Any) -> dict[str, torch.Tensor]:
+        options |= {"return_tensors": "pt", "truncation": False}
+        if not prompt.images:
+            return {"input_ids": self._tokenizer([text], verbose=False, **options)["input_ids"]}
+        try:
+            images = [image.to_pil() for image in prompt.images]
+            fields = self._processor(text=[text], images=[images], **options | self._options)
+            return {name: torch.as_tensor(each) for name, each in fields.items() if each is not None}
+        except ScaffoldingError:
+            raise
+        except Exception as error:  # each family has limits of its own on sizes, shapes and counts
+            raise PromptError(f"The model's processor refuses these images: {hub.first_line(error)}") from error
+
+    def _unguarded(self, ids: list[int]) -> tuple[list[int], list[int]]:
+        """Encode again, as plain text, what the guard broke up. Also returns each token's place among the old ones."""
+        special = {index for index, token in self._tokenizer.added_tokens_decoder.items() if token.special}
+        tokens: list[int] = []
+        sources: list[int] = []
+        for _, group in groupby(range(len(ids)), lambda at: ids[at] in special):
+            places = list(group)
+            run = [ids[at] for at in places]
+            if chat_template.GUARD in (text := self._tokenizer.decode(run, clean_up_tokenization_spaces=False)):
+                plain = text.replace(chat_template.GUARD, "")
+                run = self._tokenizer.encode(plain, add_special_tokens=False, split_special_tokens=True, verbose=False)
+                places = places[-1:] * len(run)
+            tokens += run
+            sources += places
+        return tokens, sources

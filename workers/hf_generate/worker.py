@@ -1,0 +1,87 @@
+"""The worker for checkpoints that the engine cannot run."""
+
+import asyncio
+import os
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+from scaffolding.concurrency import in_thread
+from scaffolding.errors import ConfigError, WorkerLost
+from scaffolding.types.tasks import Delta, GenerateTask
+from scaffolding.worker import Capabilities, Emit, Worker
+from scaffolding.workers.common.devices import Claim, parse_device, parse_dtype
+from scaffolding.workers.engine.runner.memory_plan import Limits
+from scaffolding.workers.hf_generate.loader import Checkpoint, Settings
+from scaffolding.workers.hf_generate.loop import Loop
+from scaffolding.workers.hf_generate.request import Job
+
+_SAMPLING = frozenset(
+    {"temperature", "top_p", "top_k", "min_p", "max_tokens", "stop", "ignore_eos"}
+    | {"logprobs", "top_logprobs", "confidence", "repetition_penalty", "presence_penalty", "frequency_penalty"}
+)
+
+
+class TransformersWorker(Worker):
+    """Generates in this process with transformers' `generate`: slower than `TorchWorker`, and for nearly any model.
+
+    It takes vision-language, hybrid, state-space, encoder-decoder and quantized checkpoints, from a hub id or a folder.
+    Up to `max_batch` tasks that arrive together run as one batch, with `max_context` tokens in each. `image_options`
+    go to the model's image processor, such as `{"do_image_splitting": False}`.
+    """
+
+    capabilities = Capabilities(generate=True, continuation=True, sampling=_SAMPLING)
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        device: str | torch.device | None = None,
+        dtype: str | torch.dtype | None = None,
+        revision: str | None = None,
+        max_batch: int | None = None,
+        max_context: int | None = None,
+        image_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        limits = Limits(max_batch, max_context)
+        if not isinstance(image_options, Mapping | None):
+            raise ConfigError(f"image_options must be a dict, got {image_options!r:.60}")
+        self._settings = Settings(
+            os.fspath(model), revision, parse_dtype(dtype), limits.max_context, dict(image_options or {})
+        )
+        self._device = parse_device(device)
+        self.capacity = limits.max_batch or (64 if self._device.type == "cuda" else 16)
+        self._loop: Loop | None = None
+
+    @property
+    def name(self) -> str:
+        return self._settings.model
+
+    async def start(self) -> None:
+        if self._loop:
+            return
+        checkpoint = await in_thread(partial(Checkpoint, self._settings, Claim(self._device, wants_cache=False)))
+        continues = checkpoint.traits.continues
+        self.capabilities = Capabilities(
+            generate=True,
+            continuation=continues,
+            images=checkpoint.sees,
+            sampling=_SAMPLING,
+            note="" if continues else "it reads its own text back otherwise than it wrote it, so use whole samples.",
+        )
+        self._loop = Loop(checkpoint)
+
+    async def close(self) -> None:
+        loop, self._loop = self._loop, None
+        if loop:
+            # Not `in_thread`: this may free the weights, and a daemon thread caught doing so at exit aborts Python.
+            await asyncio.to_thread(loop.stop)
+
+    async def generate(self, task: GenerateTask, emit: Emit) -> Delta:
+        if self._loop is None:
+            raise WorkerLost(f"{self.name} is not running: use it inside a Scaffold, or in `async with`.")
+        self._loop.submit(job := Job(task, self.capacity))
+        asyncio.get_running_loop().call_soon(self._loop.release)
+        return await job.outcome(emit)

@@ -1,0 +1,127 @@
+"""The two ways to reach a server, each with a name that is safe to show and the secrets that are not."""
+
+import asyncio
+import os
+import re
+import shutil
+import sys
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+from urllib.parse import parse_qsl, urlsplit
+
+from scaffolding.concurrency import in_thread
+from scaffolding.errors import ConfigError
+from scaffolding.extras import needs_extra
+
+with needs_extra("mcp", "McpTools"):
+    from mcp import StdioServerParameters, stdio_client
+    from mcp.client.streamable_http import streamable_http_client
+
+    # isort: split
+    import httpx2
+
+_SECRET_NAME = re.compile(r"(key|token|secret|pass|password|authorization|cookie)\Z", re.IGNORECASE)
+# Characters, with such a name and without. A shorter value, as in DEBUG=1, would be found all over a tool's output.
+_NAMED_LENGTH, _UNNAMED_LENGTH = 4, 8
+_HEADER = re.compile(r"[!#-'*+.^-z|~0-9A-Z-]+\n[!-~]([ -~]*[!-~])?")  # a name and a value
+_STDERR_KEPT, _STDERR_SHOWN = 65_536, 1000  # bytes, and characters once the secrets are out
+
+
+class Endpoint:
+    name: str
+    clue = ""  # what the last connection showed of why it failed
+
+    def __init__(self, settings: Iterable[tuple[str, str]]) -> None:
+        secrets = {value for name, value in settings if _is_secret(name, value)}
+        spellings = secrets | {repr(secret)[1:-1] for secret in secrets}
+        self._secrets = sorted(spellings, key=len, reverse=True)
+
+    def hidden(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, "***")
+        return text
+
+    def transport(self) -> Any:
+        raise NotImplementedError
+
+
+class Program(Endpoint):
+    def __init__(self, command: Sequence[str], env: Mapping[str, str], cwd: str | os.PathLike[str] | None) -> None:
+        super().__init__(env.items())
+        self._command, self._env, self._cwd = list(command), dict(env), Path(cwd) if cwd else None
+        if self._cwd and not self._cwd.is_dir():
+            raise ConfigError(f"cwd must be a folder, got {str(cwd)!r:.200}")
+        program = os.path.join(cwd or "", command[0]) if os.path.dirname(command[0]) else command[0]
+        if not shutil.which(program, path=env.get("PATH")):
+            raise ConfigError(f"The MCP server's program {command[0]!r:.200} was not found, or cannot be run.")
+        # Other arguments may be secrets.
+        files = [each for each in command[1:] if os.path.isfile(os.path.join(cwd or "", each))]
+        self.name = " ".join(map(os.path.basename, [command[0], *files[:1]]))
+
+    @asynccontextmanager
+    async def transport(self) -> AsyncIterator[Any]:
+        command = self._command
+        if os.name == "posix":  # on Windows, the SDK's job object ends the whole tree
+            keeper = str(Path(__file__).with_name("supervisor.py"))
+            command = [sys.executable, "-I", "-S", keeper, str(os.getpid()), *command]
+        parameters = StdioServerParameters(command=command[0], args=command[1:], env=self._env, cwd=self._cwd)
+        reader, writer = os.pipe()
+        stderr = in_thread(lambda: _tail(reader))
+        try:
+            with os.fdopen(writer, "w") as errlog:
+                async with stdio_client(parameters, errlog) as streams:
+                    yield streams
+        finally:
+            stderr.add_done_callback(self._note)
+            await asyncio.wait([stderr], timeout=1)
+
+    def _note(self, stderr: asyncio.Future[str]) -> None:
+        text = self.hidden(stderr.result()).strip()[-_STDERR_SHOWN:]
+        self.clue = text and f" Its stderr ends with {text!r}"
+
+
+class Address(Endpoint):
+    def __init__(self, url: str, headers: Mapping[str, str]) -> None:
+        try:
+            parts = urlsplit(url)
+            valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except ValueError:
+            valid = False
+        if not valid:
+            raise ConfigError('An MCP server is an http(s) URL, or a command as a list: ["python", "server.py"].')
+        for name, value in headers.items():
+            if not _HEADER.fullmatch(f"{name}\n{value}"):
+                raise ConfigError(f"The header {name!r:.60} must be printable ASCII, with no space or newline around.")
+        tokens = [(name, value.partition(" ")[2]) for name, value in headers.items()]  # as after "Bearer"
+        super().__init__([*headers.items(), *tokens, *parse_qsl(parts.query), ("password", parts.password or "")])
+        self._url, self._headers = url, dict(headers)
+        self.name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"  # some services put a key in the path
+
+    @asynccontextmanager
+    async def transport(self) -> AsyncIterator[Any]:
+        async def note(response: httpx2.Response) -> None:
+            self.clue = f" It answered with HTTP status {response.status_code}." if response.is_error else ""
+
+        self.clue = ""
+        timeout = httpx2.Timeout(None, connect=30)  # each call has its own
+        async with (
+            httpx2.AsyncClient(headers=self._headers, timeout=timeout, event_hooks={"response": [note]}) as client,
+            streamable_http_client(self._url, http_client=client, keep_open_on_network_error=True) as streams,
+        ):
+            yield streams
+
+
+def _is_secret(name: str, value: str) -> bool:
+    if _SECRET_NAME.search(name):
+        return len(value) >= _NAMED_LENGTH
+    return len(value) >= _UNNAMED_LENGTH and not os.path.exists(value)
+
+
+def _tail(pipe: int) -> str:
+    kept = b""
+    with os.fdopen(pipe, "rb", buffering=0) as stream:
+        while chunk := stream.read(_STDERR_KEPT):
+            kept = (kept + chunk)[-_STDERR_KEPT:]
+    return kept.decode(errors="replace")

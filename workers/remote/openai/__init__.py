@@ -1,0 +1,1 @@
+"""Generators and reward models behind OpenAI-compatible servers."""

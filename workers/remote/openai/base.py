@@ -1,0 +1,37 @@
+"""What the workers for a model behind an OpenAI-compatible server have in common."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from scaffolding.types.base import check_count, check_type
+from scaffolding.worker import Worker
+from scaffolding.workers.remote.client import Endpoint
+from scaffolding.workers.remote.openai.request import checked_extra_body
+
+
+class ServedWorker(Worker):
+    """Holds the endpoint. A subclass's `start` opens it, and replaces `_name` and `_model` with what it finds."""
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        profile: str | None,
+        model: str | None,
+        capacity: int | None,
+        extra_body: Mapping[str, Any] | None,
+    ) -> None:
+        check_type("model", model, str, optional=True)
+        if capacity is not None:
+            check_count("capacity", capacity)
+        self._endpoint = endpoint
+        self._extra = checked_extra_body(extra_body)
+        self._asked = profile, model
+        self._capacity = capacity
+        self._name, self._model = endpoint.name, model
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    async def close(self) -> None:
+        await self._endpoint.close()

@@ -1,0 +1,43 @@
+"""A model's chat template applied on our side, for routes that take only raw text."""
+
+import asyncio
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from scaffolding.concurrency import in_thread
+from scaffolding.errors import ConfigError
+from scaffolding.types.prompt import Message
+from scaffolding.workers.common.chat_template import render_chat
+
+
+class LocalTemplate:
+    """Loads the tokenizer of `source` on first use, since that imports transformers. `need` says why, in an error."""
+
+    def __init__(self, source: str | os.PathLike[str], need: str) -> None:
+        self._source = os.fspath(source)
+        self._need = need
+        self._loading = asyncio.Lock()
+        self._tokenizer: Any = None
+        self._added = ""  # what the server's tokenizer will put before the text itself
+
+    async def render(self, messages: Sequence[Message], *, add_generation_prompt: bool) -> str:
+        async with self._loading:
+            if self._tokenizer is None:
+                self._tokenizer, self._added = await in_thread(self._load)
+        text = render_chat(self._tokenizer, messages, add_generation_prompt=add_generation_prompt)
+        return text.removeprefix(self._added)
+
+    def _load(self) -> tuple[Any, str]:
+        from scaffolding.workers.common import hub
+
+        advice = "Pass tokenizer=, the model's Hugging Face id or folder."
+        try:
+            with hub.loading:
+                tokenizer = hub.load_tokenizer(hub.fetch(self._source, None), self._source)
+        except ConfigError as error:
+            raise ConfigError(f"{self._need}, so its chat template is needed here. {advice} ({error})") from error
+        if not tokenizer.chat_template:
+            raise ConfigError(f"{self._need}, and {self._source} has no chat template. {advice}")
+        adds_bos = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
+        return tokenizer, tokenizer.bos_token if adds_bos else ""

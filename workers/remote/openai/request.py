@@ -1,0 +1,110 @@
+"""A task as the fields of a request."""
+
+import asyncio
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from pydantic_core import from_json, to_json
+
+from scaffolding.errors import ConfigError
+from scaffolding.types.image import Image, plain
+from scaffolding.types.prompt import Message, ToolCall
+from scaffolding.types.sampling import Sampling
+from scaffolding.types.tasks import GenerateTask
+from scaffolding.workers.remote.openai.profiles import Profile
+
+# Results and budgets rest on these, so `extra_body` may not set them.
+_OURS = {"model", "messages", "prompt", "n", "stream", "stop", "max_tokens", "max_completion_tokens", "tools"}
+_NEUTRAL = dict(Sampling()) | {"temperature": None}  # no two servers have the same default temperature
+
+
+def checked_extra_body(extra_body: Mapping[str, Any] | None) -> dict[str, Any]:
+    try:
+        fields = dict(extra_body or {})
+        to_json(fields)
+    except (TypeError, ValueError):
+        raise ConfigError("extra_body must be a dict of values that JSON can hold.") from None
+    if taken := fields.keys() & _OURS:
+        raise ConfigError(f"extra_body cannot set {min(taken)!r}, which comes from the worker, the prompt or Sampling.")
+    return fields
+
+
+def with_extra(body: dict[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]:
+    """A value of None takes its field out."""
+    return {name: value for name, value in {**body, **extra}.items() if value is not None} if extra else body
+
+
+async def wire_messages(messages: Sequence[Message], *, native: bool = False) -> list[dict[str, Any]]:
+    turns = []
+    for message in messages:
+        turn: dict[str, Any] = {"role": message.role, "content": message.content}
+        if message.images:
+            turn["content"] = [await _wire_part(part, native) for part in message.parts]
+        if message.tool_calls:
+            turn["tool_calls"] = [_wire_call(call, native) for call in message.tool_calls]
+        if native and message.token_ids:
+            turn["token_ids"] = message.token_ids
+        if message.tool_call_id is not None:
+            turn["tool_call_id"] = message.tool_call_id
+        turns.append(turn)
+    return turns
+
+
+async def _wire_part(part: str | Image, native: bool) -> dict[str, Any]:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    image = part if native else await asyncio.to_thread(plain, part)
+    return {"type": "image_url", "image_url": {"url": image.url}}
+
+
+def _wire_call(call: ToolCall, native: bool) -> dict[str, Any]:
+    """Other servers refuse a whole chat over malformed arguments, and the model would never hear of its mistake."""
+    arguments = call.arguments if native or _is_object(call.arguments) else json.dumps({"malformed": call.arguments})
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+
+
+def _is_object(text: str) -> bool:
+    with suppress(ValueError, TypeError):
+        return isinstance(from_json(text, allow_inf_nan=False), dict)
+    return False
+
+
+def raw_prompt(profile: Profile, task: GenerateTask, worker: str) -> dict[str, Any]:
+    """The input fields for a prompt of text or token ids, and the turn so far."""
+    prompt = task.prompt
+    form = "token ids" if prompt.text is None else "text"
+    if form not in profile.raw_prompts:
+        raise ConfigError(f"{worker} cannot take a prompt of raw {form}: send chat messages.")
+    if profile.native:
+        return {"prompt": prompt.text or prompt.token_ids} | ({"prefix": task.prefix} if task.prefix else {})
+    if prompt.text is not None:
+        return {"prompt": prompt.text + task.prefix}
+    if task.prefix and "both at once" not in profile.raw_prompts:
+        raise ConfigError(f"{worker} cannot put text after token ids: to continue, give the prompt as text.")
+    return {"prompt": [*(prompt.token_ids or ()), *([task.prefix] if task.prefix else ())]}
+
+
+def option_fields(profile: Profile, task: GenerateTask, *, chat: bool) -> dict[str, Any]:
+    sampling = task.sampling
+    fields: dict[str, Any] = {
+        profile.chat_length if chat else "max_tokens": sampling.max_tokens,
+        "seed": task.seed if profile.native else task.seed % 2**31,  # some servers hold it in 32 bits
+        **profile.always,
+    }
+    for option, name in profile.options.items():
+        value = getattr(sampling, option)
+        if profile.opinionated or value != _NEUTRAL[option]:
+            fields[name] = value or profile.top_k_off if option == "top_k" else value
+    if profile.generation_config:
+        config = {option: getattr(sampling, option) for option in profile.generation_config}
+        fields["generation_config"] = json.dumps({"do_sample": sampling.temperature > 0, **config})
+    if sampling.stop and profile.keep_stop is not None:
+        fields |= {"stop": sampling.stop, **profile.keep_stop}
+    if sampling.logprobs:
+        alternatives = sampling.top_logprobs or (0 if profile.native else 1)  # to some servers, 0 turns them all off
+        fields |= {"logprobs": True, "top_logprobs": alternatives} if chat else {"logprobs": alternatives}
+    if profile.native and task.prefix_ids:
+        fields["prefix_token_ids"] = task.prefix_ids
+    return fields

@@ -1,0 +1,56 @@
+"""Tools and grammars in a request, and what a server must not be asked because it would do less without a word."""
+
+from typing import Any
+
+from scaffolding.errors import ConfigError
+from scaffolding.types.prompt import ToolSpec, tool_json
+from scaffolding.types.sampling import Sampling, forces_call
+from scaffolding.types.tasks import GenerateTask
+from scaffolding.workers.remote.openai.profiles import Profile
+
+
+def grammar_of(sampling: Sampling) -> str | None:
+    """The name of the option that is set."""
+    return "json_schema" if sampling.json_schema else "regex" if sampling.regex else None
+
+
+def check_shape(
+    profile: Profile, worker: str, sampling: Sampling, continues: bool, tools: tuple[ToolSpec, ...]
+) -> None:
+    grammar, forced = grammar_of(sampling), forces_call(sampling)
+    if profile.native or not (grammar or forced or tools):
+        return
+    if grammar and grammar not in profile.grammars:
+        problem = f"cannot honour the sampling option {grammar}: drop it"
+    elif forced and profile.forces_calls is None:
+        problem = 'does not enforce tool_choice: use "auto" or "none"'
+    elif continues and grammar:
+        problem = f"cannot continue a partial answer under {grammar}, since it would start again: use whole samples"
+    elif continues:
+        problem = "cannot continue a partial answer that may call tools: use whole samples"
+    elif grammar and tools and sampling.tool_choice != "none" and not profile.calls_under_grammar:
+        problem = f'never calls a tool under {grammar}: drop one of them, set tool_choice="none"'
+    elif sampling.json_schema and profile.lost_keyword and (keyword := profile.lost_keyword(sampling.json_schema)):
+        problem = f"would ignore {keyword!r} in this schema: take it out"
+    else:
+        return
+    raise ConfigError(f"{worker} {problem}, or use another worker.")
+
+
+def shape_fields(profile: Profile, worker: str, task: GenerateTask) -> dict[str, Any]:
+    """For a task that has passed `check_shape`."""
+    sampling, tools, choice = task.sampling, task.prompt.tools, task.sampling.tool_choice
+    fields: dict[str, Any] = {}
+    if grammar := grammar_of(sampling):
+        if task.prompt.messages is None and not profile.raw_grammars:
+            raise ConfigError(f"{worker} applies {grammar} to chats only: send messages.")
+        fields = profile.grammars[grammar](getattr(sampling, grammar))
+    if not tools or (choice == "none" and profile.forces_calls is None):  # a tool that is not shown is not called
+        return fields
+    if choice in ("auto", "none", "required"):
+        fields |= {} if choice == "auto" else {"tool_choice": choice}
+    elif profile.forces_calls == "by name":
+        fields["tool_choice"] = {"type": "function", "function": {"name": choice}}
+    else:
+        fields["tool_choice"], tools = "required", tuple(tool for tool in tools if tool.name == choice)
+    return fields | {"tools": list(map(tool_json, tools))}

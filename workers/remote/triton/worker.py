@@ -1,0 +1,148 @@
+"""A model that NeMo Export-Deploy serves on Triton Inference Server, over KServe v2's HTTP routes."""
+
+import asyncio
+import logging
+import os
+import re
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from scaffolding.concurrency import cancel_and_wait, in_thread
+from scaffolding.errors import ConfigError, ScaffoldingError, WorkerError, WorkerUnavailable
+from scaffolding.types.tasks import Delta, GenerateTask
+from scaffolding.worker import Capabilities, Emit, Worker
+from scaffolding.workers.remote.client import TIMEOUT, Endpoint, parse_url
+from scaffolding.workers.remote.triton.batch_gate import Gate
+from scaffolding.workers.remote.triton.text import Text
+
+log = logging.getLogger("scaffolding")
+
+_INPUTS = {"prompts": "BYTES", "max_length": "INT64", "temperature": "FP32", "top_k": "INT64", "top_p": "FP32"}
+_OUTPUT = "sentences"
+_MIXED_BATCH = "input are not equal"  # the deployment's words when another client's options differ from ours
+_FRAMES = re.compile(r"^(.*Traceback \(most recent call last\):|  .*|At:)$", re.MULTILINE)
+
+
+class _Endpoint(Endpoint):
+    def quote(self, text: object) -> str:
+        """A model's failure arrives as a Python traceback, whose cause would be cut off with its end."""
+        return super().quote(_FRAMES.sub("", str(text)))
+
+
+class TritonWorker(Worker):
+    """Generates on the deployment at `triton://host:8000/NAME`, or at `https://host/NAME` behind TLS.
+
+    The deployment returns nothing but text. `tokenizer`, the model's id or folder, supplies the chat template and the
+    token counts; `?tokenizer=ID` on the URL does the same. Without one, a question is sent as it is, and every byte of
+    a reply counts as a token.
+    """
+
+    capabilities = Capabilities(generate=True, sampling=frozenset({"temperature", "top_k", "top_p", "stop"}))
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        tokenizer: str | os.PathLike[str] | None = None,
+        api_key: str | None = None,
+        timeout: float = TIMEOUT,
+    ) -> None:
+        base, self._model, named = _parse(url)
+        self._endpoint = _Endpoint(base, api_key=api_key, timeout=timeout)
+        self._tokenizer = named if tokenizer is None else os.fspath(tokenizer)
+        self._text = Text()
+        self._gate = Gate(self.capacity)
+        self._requests: set[asyncio.Task[str]] = set()
+
+    @property
+    def name(self) -> str:
+        return f"{self._endpoint.name.replace('http://', 'triton://', 1)}/{self._model}"
+
+    async def start(self) -> None:
+        await self._endpoint.open()
+        try:
+            config = await self._endpoint.get(f"v2/models/{self._model}/config")
+        except WorkerUnavailable:
+            raise
+        except ScaffoldingError as error:
+            raise ConfigError(f"Cannot use the model {self._model!r}: {error}") from error
+        self.capacity = 2 * self._batch_size(config)  # one batch runs while the next one gathers
+        self._gate = Gate(self.capacity)
+        if self._tokenizer:
+            self._text = await in_thread(partial(Text.load, self._tokenizer))
+        else:
+            advice = "add ?tokenizer=MODEL_ID to its URL"
+            log.warning("%s applies no chat template, and counts bytes as tokens: %s.", self.name, advice)
+        self.capabilities = self.capabilities.model_copy(update={"continuation": self._text.can_continue})
+
+    async def close(self) -> None:
+        await cancel_and_wait(self._requests)
+        await self._endpoint.close()
+
+    async def generate(self, task: GenerateTask, emit: Emit) -> Delta:
+        prompt, sampling, gate = self._text.render(task), task.sampling, self._gate
+        # Always all four: requests with different sets of inputs cannot share a batch either.
+        options = {"max_length": sampling.max_tokens} | sampling.model_dump(include={"temperature", "top_k", "top_p"})
+        await gate.enter(tuple(options.values()))
+        # Triton goes on with a request whose client has left, so ours stays, and holds the gate, until it is answered.
+        request = asyncio.create_task(self._infer({"prompts": prompt, **options}))
+        self._requests.add(request)
+        request.add_done_callback(partial(self._settled, gate))
+        try:
+            reply = await asyncio.shield(request)
+        except asyncio.CancelledError:
+            emit(Delta(prompt_tokens=self._text.prompt_tokens(prompt), completion_tokens=sampling.max_tokens))
+            raise
+        return self._text.read(reply, task).model_copy(update={"prompt_tokens": self._text.prompt_tokens(prompt)})
+
+    def _settled(self, gate: Gate, request: asyncio.Task[str]) -> None:
+        self._requests.discard(request)
+        gate.leave()
+        if not request.cancelled():
+            request.exception()  # marks it as seen, in case its caller has left
+
+    async def _infer(self, values: Mapping[str, Any]) -> str:
+        inputs = [
+            {"name": name, "shape": [1, 1], "datatype": _INPUTS[name], "data": [values[name]]} for name in _INPUTS
+        ]
+        try:
+            reply = await self._endpoint.post(f"v2/models/{self._model}/infer", {"inputs": inputs})
+        except ScaffoldingError as error:
+            if _MIXED_BATCH in str(error):
+                raise WorkerUnavailable(f"{self.name} batched this request with another client's options.") from error
+            raise
+        match reply:
+            case {"outputs": [{"name": str(name), "data": [str(text)]}]} if name == _OUTPUT:
+                return text
+        raise WorkerError(f"{self.name} sent no {_OUTPUT!r} text: {self._endpoint.quote(reply)}")
+
+    def _batch_size(self, config: Any) -> int:
+        match config:
+            case {"input": list(inputs), "output": list(outputs), "max_batch_size": int(size)} if size > 0:
+                tensors = {tensor.get("name") for tensor in (*inputs, *outputs) if isinstance(tensor, dict)}
+                if not (missing := {*_INPUTS, _OUTPUT} - tensors):
+                    return size
+                fault = f"it lacks the tensors {', '.join(sorted(missing))}"
+            case _:
+                fault = "its config is not that of a batching Triton model"
+        raise ConfigError(f"{self.name} is not a NeMo Export-Deploy language model: {fault}.")
+
+
+def _parse(url: str) -> tuple[str, str, str | None]:
+    """The server's URL, the model's name, and the tokenizer if the URL names one."""
+    form = ConfigError("A Triton URL looks like triton://host:8000/NAME, with any password in it percent-encoded.")
+    if not isinstance(url, str):
+        raise form
+    scheme, _, rest = url.partition("://")
+    try:
+        parsed = parse_url(f"http://{rest}" if scheme.lower() == "triton" else url)
+    except ConfigError:
+        raise form from None
+    *mount, model = parsed.path.rstrip("/").split("/")
+    if not model:
+        raise form
+    if scheme.lower() == "triton" and parsed.explicit_port is None:
+        parsed = parsed.with_port(8000)
+    base = parsed.with_path("/".join(mount)).with_query(parsed.without_query_params("tokenizer").query)
+    return str(base), model, parsed.query.get("tokenizer")

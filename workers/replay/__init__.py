@@ -1,0 +1,1 @@
+"""Recorded samples and scores, served in place of a model."""

@@ -1,0 +1,152 @@
+"""A Hugging Face sequence classifier, loaded and ready to score batches of texts. Everything here blocks."""
+
+import re
+from typing import Any, Literal, TypeAlias
+
+import torch
+
+from scaffolding.errors import ConfigError, PromptError, PromptTooLong
+from scaffolding.types.candidate import Candidate
+from scaffolding.types.prompt import Message
+from scaffolding.workers.common import chat_template, hub
+from scaffolding.workers.common.checkpoint import CONSTANTS
+from scaffolding.workers.common.devices import Claim
+from scaffolding.workers.common.hf_loading import check_quantization, load_model
+
+Reads: TypeAlias = Literal["chat", "pair", "text"]
+Encoding: TypeAlias = dict[str, list[int]]  # input_ids and whatever else the model takes, all of one length
+
+_MOST_CHARACTERS = 100  # in one token
+_SCORING = re.compile(r"\.(layers?|h|blocks?)\.\d+\.|^(score|classifier)\.")  # weights of the layers, and of the head
+_TOWER = re.compile(r"vision|visual|audio")  # no text passes through these
+
+
+class Classifier:
+    def __init__(
+        self,
+        name: str,
+        revision: str | None,
+        claim: Claim,
+        dtype: torch.dtype | None,
+        label: str | int | None,
+        reads: Reads | None,
+        truncate: bool,
+    ) -> None:
+        self._name, self._truncate = name, truncate
+        with claim, hub.loading:
+            folder = hub.fetch(name, revision)
+            config = hub.load_config(folder, name)
+            if not hub.is_classifier(config.architectures):
+                raise ConfigError(f"{name} is not a sequence classifier: give a reward model or a text classifier.")
+            self._label = _label_index(config, label, name)
+            self._tokenizer = hub.load_tokenizer(folder, name)
+            default = torch.float32 if claim.device.type == "cpu" else "auto"
+            self._model = _load_model(name, revision, config, claim.device, dtype or default)
+        self._tokenizer.truncation_side = "left"  # an answer's end matters more than its start
+        self.reads = reads or (
+            "chat" if self._tokenizer.chat_template else "pair" if config.num_labels == 1 else "text"
+        )
+        if self.reads == "chat" and not self._tokenizer.chat_template:
+            raise ConfigError(f"{name} has no chat template: use reads='pair' or reads='text'.")
+        positions = getattr(config, "max_position_embeddings", None) or 0
+        self._limit = min(self._tokenizer.model_max_length, positions if positions > 0 else 2**20)
+        self._pad_id: int | None = config.get_text_config().pad_token_id
+        self.pads_safely = self._padding_is_harmless()
+
+    def encode(self, candidate: Candidate) -> Encoding:
+        prompt = candidate.prompt
+        if self.reads != "text" and prompt.token_ids is not None:
+            raise ConfigError(f"{self._name} reads the question, and this prompt is token ids: use reads='text'.")
+        question, text = "" if self.reads == "text" else prompt.question, candidate.text
+        most = self._limit * _MOST_CHARACTERS  # tokenizing megabytes would hold up everyone's scores
+        if self._truncate:
+            question, text = question[-most:], text[-most:]
+        elif len(question) + len(text) > most:
+            raise self._too_long(f"{len(question) + len(text)} characters")
+        if self.reads == "chat":
+            chat = [
+                *(prompt.messages or [Message(role="user", content=question)]),
+                Message(role="assistant", content=text),
+            ]
+            ids = chat_template.encode_chat(self._tokenizer, chat, add_generation_prompt=False)
+            ids = ids[-self._limit :] if self._truncate else ids
+            encoding = {"input_ids": ids, "attention_mask": [1] * len(ids)}
+        else:
+            chat_template.check_unicode(question + text)
+            encoding = self._tokenizer(
+                *([question, text] if self.reads == "pair" else [text]),
+                split_special_tokens=True,
+                truncation=self._truncate,
+                max_length=self._limit if self._truncate else None,
+                return_attention_mask=True,
+                verbose=False,
+            )
+        if not (length := len(encoding["input_ids"])):
+            raise PromptError(f"{self._name} cannot score an empty text.")
+        if length > self._limit:
+            raise self._too_long(f"{length} tokens")
+        return dict(encoding)
+
+    def _too_long(self, size: str) -> PromptTooLong:
+        return PromptTooLong(
+            f"The candidate has {size}, and {self._name} reads {self._limit} tokens: "
+            "lower max_tokens, or pass truncate=True to score its end."
+        )
+
+    @torch.inference_mode()
+    def score(self, encodings: list[Encoding]) -> list[float]:
+        logits = self._logits(encodings)
+        if logits.shape[1] == 1:
+            return logits[:, 0].tolist()
+        independent = self._model.config.problem_type == "multi_label_classification"
+        return (logits.sigmoid() if independent else logits.softmax(1))[:, self._label].tolist()
+
+    def _logits(self, encodings: list[Encoding]) -> torch.Tensor:
+        """Padding goes on the right, which leaves the positions of the real tokens as they are."""
+        pad_id = self._pad_id
+        if pad_id is None:
+            # A decoder is read at its last token that is not padding, so pad with an id that ends no text.
+            pad_id = min(set(range(len(encodings) + 1)) - {encoding["input_ids"][-1] for encoding in encodings})
+            self._model.config.get_text_config().pad_token_id = pad_id
+        length = max(len(encoding["input_ids"]) for encoding in encodings)
+        inputs = {
+            key: torch.tensor(
+                [each[key] + [pad_id if key == "input_ids" else 0] * (length - len(each[key])) for each in encodings],
+                device=self._model.device,
+            )
+            for key in encodings[0]
+        }
+        logits: torch.Tensor = self._model(**inputs).logits
+        return logits.float()
+
+    @torch.inference_mode()
+    def _padding_is_harmless(self) -> bool:
+        """Some architectures mix padding into their output whatever the mask says. They get batches of one length."""
+        short, long = (dict(self._tokenizer(text, return_attention_mask=True)) for text in ("A", "A longer test. " * 3))
+        tolerance = 1e-4 if self._model.dtype == torch.float32 else 3e-2
+        return torch.allclose(self._logits([short])[0], self._logits([short, long])[0], tolerance, tolerance)
+
+
+def _label_index(config: Any, label: str | int | None, name: str) -> int:
+    names = [str(config.id2label[index]) for index in range(config.num_labels)]
+    if label is None and len(names) <= 2:
+        return len(names) - 1
+    if isinstance(label, int) and 0 <= label < len(names):
+        return label
+    if isinstance(label, str) and label.casefold() in (folded := [each.casefold() for each in names]):
+        return folded.index(label.casefold())
+    raise ConfigError(f"Say which label of {name} is the good one, with label= one of {names[:20]}; got {label!r}")
+
+
+def _load_model(name: str, revision: str | None, config: Any, device: torch.device, dtype: torch.dtype | str) -> Any:
+    from transformers import AutoModelForSequenceClassification as Kind
+
+    hub.check_stock_code(config, name)
+    quantized = check_quantization(config, name, device)
+    folder = hub.fetch(name, revision, weights=True)
+    return load_model(Kind, folder, config, name, device, dtype, quantized=quantized, spare=_is_spare)
+
+
+def _is_spare(weight: str) -> bool:
+    """Many classifiers still hold a pooler, a vision tower or a head of the model that they were tuned from."""
+    return not _SCORING.search(weight) or bool(CONSTANTS.search(weight) or _TOWER.search(weight))

@@ -1,0 +1,89 @@
+"""A process reward model on the embedded engine."""
+
+import math
+import os
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
+
+from scaffolding.concurrency import gather_or_cancel
+from scaffolding.errors import ConfigError, PromptTooLong
+from scaffolding.types.prompt import Prompt
+from scaffolding.types.sampling import Sampling
+from scaffolding.types.tasks import Delta, GenerateTask, Score, ScoreTask
+from scaffolding.worker import Capabilities
+from scaffolding.workers.common import chat_template, hub
+from scaffolding.workers.engine.client import EngineWorker
+from scaffolding.workers.engine.loader import HeadLoader
+from scaffolding.workers.engine.request import Request
+from scaffolding.workers.rewards.prm_formats import CONVENTIONS, Convention
+
+_REDUCTIONS: dict[str, Callable[[Iterable[float]], float]] = {"last": min, "min": min, "product": math.prod}
+# To the engine, a verdict is the log-probability of one more token.
+_VERDICT = GenerateTask(prompt=Prompt(token_ids=()), sampling=Sampling(max_tokens=1, logprobs=True, ignore_eos=True))
+
+
+class ProcessRewardWorker(EngineWorker):
+    """Scores a path by the probability that its steps are right. Only steps that it has not seen cost anything.
+
+    `convention` is "qwen", "math-shepherd", "rlhflow" or "skywork", and is needed only if the model's config and name
+    do not tell. `reduce` says how the steps' scores make one. The other options are those of `TorchWorker`.
+    """
+
+    capabilities = Capabilities(score=True)
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        convention: str | None = None,
+        reduce: Literal["last", "min", "product"] = "last",
+        **options: Any,
+    ) -> None:
+        super().__init__(model, **options)
+        if convention is not None and convention not in CONVENTIONS:
+            raise ConfigError(f"convention must be one of {', '.join(CONVENTIONS)}, got {convention!r}")
+        if reduce not in _REDUCTIONS:
+            raise ConfigError(f"reduce must be one of {', '.join(_REDUCTIONS)}, got {reduce!r}")
+        self._convention_name, self._reduce = convention, reduce
+        self._reward_head = self._choose_convention
+        self._convention: Convention
+
+    async def score(self, task: ScoreTask) -> Score:
+        model, _ = self._running
+        prompt, text, context = task.candidate.prompt, task.candidate.text, model.runner.sizes.context
+        if prompt.token_ids is not None:
+            raise ConfigError(f"{self.name} reads the question, and this prompt is token ids: give it as text.")
+        model.vocabulary.check_size(len(prompt.question) + len(text))
+        question, steps = chat_template.guard(model.tokenizer, prompt.question), self._convention.steps(text)
+        counts = [len(steps)] if self._reduce == "last" else range(1, len(steps) + 1)
+        paths = [await self._convention.encode(question, steps[:count]) for count in counts]
+        if len(paths[-1]) >= context:
+            raise PromptTooLong(
+                f"The path has {len(paths[-1])} tokens, and {self.name} reads {context - 1}: lower max_tokens."
+            )
+        requests = [Request(ids, _VERDICT, model.vocabulary, frozenset(), context) for ids in paths]
+        verdicts = await self._judge(requests)
+        return Score(
+            value=_REDUCTIONS[self._reduce](
+                math.exp(value) for verdict in verdicts for value in verdict.logprobs or ()
+            ),
+            tokens=sum(verdict.prompt_tokens - verdict.cached_tokens for verdict in verdicts),
+        )
+
+    async def _judge(self, requests: list[Request]) -> list[Delta]:
+        if len(requests) == 1:  # the usual case, which needs no task of its own
+            return [await self._serve(requests[0], _ignore)]
+        return await gather_or_cancel(self._serve(request, _ignore) for request in requests)
+
+    def _choose_convention(self, config: Any, tokenizer: Any) -> HeadLoader:
+        name = self._convention_name or hub.process_convention(self.name, config.architectures)
+        if name is None:
+            raise ConfigError(
+                f"Cannot tell how {self.name} marks steps: pass convention= one of {', '.join(CONVENTIONS)}."
+            )
+        self._convention = CONVENTIONS[name](tokenizer)
+        return self._convention.head
+
+
+def _ignore(delta: Delta) -> None:
+    """A verdict has no pieces but the last."""

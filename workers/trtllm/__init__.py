@@ -1,0 +1,1 @@
+"""TensorRT-LLM's LLM API, in this process."""

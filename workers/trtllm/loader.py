@@ -1,0 +1,120 @@
+"""Loading a model with TensorRT-LLM's LLM API, and what differs between the library's releases."""
+
+import inspect
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from scaffolding.errors import ConfigError
+from scaffolding.workers.common import hub
+from scaffolding.workers.common.tokenizer import Vocabulary
+from scaffolding.workers.trtllm.images import ImageChat
+
+BACKENDS = {"pytorch": "tensorrt_llm", "tensorrt": "tensorrt_llm._tensorrt_engine"}  # the module of each one's `LLM`
+COMMON_OPTIONS = frozenset({"temperature", "top_p", "top_k", "stop", "ignore_eos"})
+GRAMMARS = {"json_schema": "json", "regex": "regex"}  # our options, and their names in `GuidedDecodingParams`
+
+_UNSTATED_CONTEXT = 2**20  # tokens; the engine still refuses what does not fit
+_UNSTATED_BATCH = 256
+
+
+@dataclass(frozen=True)
+class Model:
+    llm: Any
+    sampling_params: Any  # the library's class
+    guided_params: Any  # the library's class, if the model was loaded with a backend for grammars
+    lora_request: Any
+    image_chat: ImageChat | None  # for a vision-language model
+    options: frozenset[str]  # those of `Sampling` that this release really applies
+    vocabulary: Vocabulary
+    eos_ids: frozenset[int]
+    context: int
+    max_batch: int
+
+
+def load(model: str, backend: str, lora: Path | None, arguments: Mapping[str, Any]) -> Model:
+    """Blocks for as long as importing, downloading and loading take."""
+    with hub.loading:
+        library, llm_class = _import(backend)
+    folder = hub.fetch(model, arguments.get("revision"))
+    config = hub.read_json(folder / "config.json")
+    config |= config.get("pretrained_config") or config.get("text_config") or {}  # a built engine; a multimodal model
+    guided = arguments.get("guided_decoding_backend")  # without one, the library ignores grammars
+    guided_params = import_module("tensorrt_llm.sampling_params").GuidedDecodingParams if guided else None
+    lora_request = None
+    if lora:
+        arguments = _lora_arguments(lora, backend) | dict(arguments)
+        lora_request = import_module("tensorrt_llm.executor").LoRARequest(lora.name, 1, str(lora))
+    try:
+        llm = llm_class(str(folder) if Path(model).expanduser().is_dir() else model, **arguments)
+    except Exception as error:
+        raise ConfigError(f"TensorRT-LLM cannot load {model}: {' '.join(str(error).split())[:400]}") from error
+    try:
+        if llm.tokenizer is None:
+            raise ConfigError(f"TensorRT-LLM has no tokenizer for {model}: pass tokenizer=, a model id or a folder.")
+        tokenizer = llm.tokenizer.tokenizer  # the transformers one, inside the library's wrapper
+        context = llm.args.max_seq_len or config.get("max_position_embeddings") or _UNSTATED_CONTEXT
+        return Model(
+            llm=llm,
+            sampling_params=library.SamplingParams,
+            guided_params=guided_params,
+            lora_request=lora_request,
+            image_chat=ImageChat.of(llm, folder) if backend == "pytorch" else None,
+            options=_honoured(library, backend).union(GRAMMARS if guided else ()),
+            vocabulary=Vocabulary(tokenizer, max(len(tokenizer), config.get("vocab_size", 0)), context),
+            eos_ids=frozenset(hub.token_ids("eos_token_id", folder, config, tokenizer)),
+            context=context,
+            max_batch=llm.args.max_batch_size or _UNSTATED_BATCH,
+        )
+    except BaseException:
+        llm.shutdown()
+        raise
+
+
+def _import(backend: str) -> tuple[Any, Any]:
+    try:
+        library = import_module("tensorrt_llm")
+    except (ImportError, OSError) as error:
+        raise ConfigError(
+            f"TensorRTLLMWorker cannot import tensorrt_llm ({hub.first_line(error)}): "
+            "run it in NVIDIA's TensorRT-LLM container, or install the library by NVIDIA's guide."
+        ) from error
+    try:
+        return library, import_module(BACKENDS[backend]).LLM
+    except ModuleNotFoundError as error:
+        raise ConfigError(
+            f"TensorRT-LLM {library.__version__} has no TensorRT engine backend, which 1.3 removed: "
+            "leave out backend to use PyTorch."
+        ) from error
+
+
+def _lora_arguments(folder: Path, backend: str) -> dict[str, Any]:
+    adapter = hub.read_json(folder / "adapter_config.json")
+    if not isinstance(adapter.get("r"), int):
+        raise ConfigError(f"{folder / 'adapter_config.json'} has no rank 'r': give the folder of a PEFT LoRA adapter.")
+    rank = max([adapter["r"], *(adapter.get("rank_pattern") or {}).values()])
+    config = {"lora_dir": [str(folder)], "max_lora_rank": rank, "max_loras": 1, "max_cpu_loras": 1}
+    return {"lora_config": config} | ({"enable_lora": True} if backend == "tensorrt" else {})
+
+
+def _honoured(library: Any, backend: str) -> frozenset[str]:
+    """`SamplingParams` accepts every option in every release, and the sampler ignores those that it lacks."""
+    fields = inspect.signature(library.SamplingParams).parameters
+    options = set(COMMON_OPTIONS)
+    if backend == "tensorrt" or _is_1_3_or_later(library.__version__):
+        options |= {"min_p", "repetition_penalty"}
+        if "prompt_ignore_length" in fields:  # without it, these would count the prompt's tokens too
+            options |= {"presence_penalty", "frequency_penalty"}
+    # Only releases with this field promise the model's own log-probability of the sampled token.
+    if backend == "pytorch" and "logprobs_mode" in fields:
+        options |= {"logprobs", "top_logprobs"}
+    return frozenset(options)
+
+
+def _is_1_3_or_later(version: str) -> bool:
+    """Previews of 1.3.0 do not count: the sampler gained its options partway through them."""
+    release = tuple(map(int, re.findall(r"\d+", version)[:2]))
+    return release >= (1, 3) and not re.match(r"1\.3\.0\.?(a|b|rc|dev)", version)

@@ -1,0 +1,120 @@
+"""TensorRT-LLM in this process, as a worker."""
+
+import asyncio
+import os
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+from scaffolding.concurrency import in_thread
+from scaffolding.errors import ConfigError, PromptTooLong, ScaffoldingError, WorkerError, WorkerLost
+from scaffolding.types.prompt import ToolSpec
+from scaffolding.types.sampling import Sampling, options_in_use
+from scaffolding.types.tasks import Delta, GenerateTask
+from scaffolding.worker import Capabilities, Emit, Worker
+from scaffolding.workers.common.hub import first_line
+from scaffolding.workers.trtllm.loader import BACKENDS, COMMON_OPTIONS, Model, load
+from scaffolding.workers.trtllm.request import TURN_PENALTIES, Request
+
+
+class TensorRTLLMWorker(Worker):
+    """Generates with TensorRT-LLM's LLM API from a Hugging Face or ModelOpt checkpoint: an id or a folder.
+
+    `backend="tensorrt"` picks the engine backend, which releases before 1.3 have. `lora` is the folder of an adapter
+    for every request. All other `options` go to `tensorrt_llm.LLM` under their own names, such as
+    `tensor_parallel_size`, `moe_config`, `enable_chunked_prefill` and `kv_cache_config`. `json_schema` and `regex`
+    need `guided_decoding_backend`.
+    """
+
+    capabilities = Capabilities(generate=True, continuation=True, sampling=COMMON_OPTIONS)  # `start` may find more
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        backend: Literal["pytorch", "tensorrt"] = "pytorch",
+        lora: str | os.PathLike[str] | None = None,
+        **options: Any,
+    ) -> None:
+        if not isinstance(model, str | os.PathLike) or not os.fspath(model).strip():
+            raise ConfigError(f"TensorRTLLMWorker needs a Hugging Face model id or a folder, got {model!r:.60}")
+        if backend not in BACKENDS:
+            raise ConfigError(f"backend must be 'pytorch' or 'tensorrt', got {backend!r:.60}")
+        self._name = os.fspath(model)
+        adapter = None if lora is None else Path(lora).expanduser().absolute()
+        self._load = partial(load, self._name, backend, adapter, options)
+        self._model: Model | None = None
+
+    @property
+    def name(self) -> str:
+        return f"trtllm:{self._name}"
+
+    async def start(self) -> None:
+        if self._model:
+            return
+        self._model = await in_thread(self._load)
+        images = self._model.image_chat is not None
+        self.capabilities = Capabilities(generate=True, continuation=True, images=images, sampling=self._model.options)
+        self.capacity = self._model.max_batch
+
+    async def close(self) -> None:
+        model, self._model = self._model, None
+        if model:
+            await asyncio.to_thread(model.llm.shutdown)
+
+    def _refuse(self, sampling: Sampling, continues: bool, tools: tuple[ToolSpec, ...]) -> None:
+        if continues and (sampling.json_schema or sampling.regex):
+            raise ConfigError(
+                f"{self.name} cannot continue a partial answer under json_schema or regex, since it would start again: "
+                "use whole samples, or another worker."
+            )
+
+    async def generate(self, task: GenerateTask, emit: Emit) -> Delta:
+        if (model := self._model) is None:
+            raise WorkerLost(f"{self.name} is not running: use it inside a Scaffold, or in `async with`.")
+        self._refuse(task.sampling, bool(task.prefix), task.prompt.tools)
+        request = Request(task, model, await self._multimodal(task, model) if task.prompt.images else None)
+        if request.finish_reason:  # the turn so far fills the context
+            return request.report()
+        try:
+            await self._run(request, model, emit if task.stream else None)
+        except BaseException:
+            if request.has_news:
+                emit(request.report())
+            raise
+        return request.report()
+
+    async def _multimodal(self, task: GenerateTask, model: Model) -> dict[str, Any]:
+        if model.image_chat is None:
+            raise ConfigError(f"{self.name} cannot see images: drop them, or use a vision-language model.")
+        if penalties := options_in_use(task.sampling) & TURN_PENALTIES:
+            raise ConfigError(f"{self.name} cannot honour {min(penalties)} on a prompt with images: drop it.")
+        return await asyncio.to_thread(model.image_chat.inputs, task.prompt.messages or (), task.prefix)
+
+    async def _run(self, request: Request, model: Model, emit: Emit | None) -> None:
+        """It always streams, to see a stop string as it comes and to count the tokens of a cancelled task."""
+        result = None
+        try:
+            result = model.llm.generate_async(
+                request.inputs, request.sampling_params(), lora_request=model.lora_request, streaming=True
+            )
+            while not request.finish_reason:
+                request.read(await anext(result))
+                if emit and request.has_news and not request.finish_reason:
+                    emit(request.report())
+        except Exception as error:
+            raise self._translated(error) from error
+        finally:
+            if result is not None and not result.finished:  # nothing else stops the engine
+                with suppress(Exception):  # it is dead, and the first error says more
+                    result.abort()
+
+    def _translated(self, error: Exception) -> ScaffoldingError:
+        reason = first_line(error)
+        if type(error).__name__ == "EngineDeadError":  # by name, since older releases lack the class
+            return WorkerLost(f"{self.name} has died: {reason}")
+        if "prompt length" in reason:
+            advice = "shorten it, or pass enable_chunked_prefill=True"
+            return PromptTooLong(f"{self.name} refuses the prompt ({reason}): {advice}.")
+        return WorkerError(f"{self.name} failed: {reason}")
