@@ -11,7 +11,7 @@ demo: $(VENV)/.base
 
 # A file stays in one process, which loads its models once. Threads that outnumber the cores would spin on each other.
 test: lint
-	PYTHONPATH=tests $(BIN)/python -m support.fetch
+	$(BIN)/python -m tests.support.fetch
 	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --durations 20
 
 lint: $(VENV)/.dev

@@ -23,7 +23,7 @@ from pathlib import Path
 from typing import Any
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # a few default configs name a backbone on the hub
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import torch
 import transformers
@@ -36,7 +36,7 @@ from scaffolding.workers.common import hub
 from scaffolding.workers.engine.models.config import Unsupported
 from scaffolding.workers.engine.registry import path_of
 
-from support.models import VOCAB, assert_follows, complete, random_ids, save_random
+from tests.support.models import VOCAB, assert_follows, complete, random_ids, save_random
 
 LAYERS, MOST_PARAMETERS = 4, 20_000_000
 # A size, and what configs call it.

@@ -44,10 +44,10 @@ async def on_ray(replicas: int, seconds: float, capacity: int) -> AsyncIterator[
 
 @asynccontextmanager
 async def on_mqtt(replicas: int, seconds: float, capacity: int) -> AsyncIterator[Cluster]:
-    sys.path.append(str(TESTS))
+    sys.path.append(str(TESTS.parent))
     from scaffolding.workers import MqttWorker
 
-    from support.broker import Broker
+    from tests.support.broker import Broker
 
     env = os.environ | {"FAULTS_SECONDS": str(seconds), "FAULTS_CAPACITY": str(capacity)}
     with tempfile.TemporaryDirectory() as folder, Broker(Path(folder)) as broker:

@@ -7,7 +7,7 @@ import pytest
 
 from scaffolding.apps.bench.shapes import SHAPES
 
-from support import ROOT, SMOL
+from tests.support import ROOT, SMOL
 
 TINY = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
 HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1}

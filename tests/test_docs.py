@@ -8,7 +8,7 @@ from importlib import import_module
 
 import pytest
 
-from support import ROOT, SMOL
+from tests.support import ROOT, SMOL
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)

@@ -17,7 +17,7 @@ _PROTOCOLS = {"__call__", "__enter__", "__exit__", "__aenter__", "__aexit__", "_
 
 
 def test_the_public_surface_is_the_pinned_one():
-    from support import need_module
+    from tests.support import need_module
 
     for extra in "aiohttp", "aiomqtt", "mcp", "ray":
         need_module(extra)

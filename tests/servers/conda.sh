@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs conda-forge's llama.cpp, for tests/remote, and Mosquitto, for tests/mqtt, each into $1/NAME.
+# Installs conda-forge's llama.cpp, for the remote workers, and Mosquitto, for the MQTT fleet, each into $1/NAME.
 set -euo pipefail
 
 for build in "llama.cpp=9222=cpu*" "mosquitto=2.0.20"; do

@@ -8,8 +8,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from support import missing, need_program
-from support.servers import INSTALLED, free_port
+from tests.support import missing, need_program
+from tests.support.servers import INSTALLED, free_port
 
 MAX_PACKET_BYTES = 2_000_000  # Mosquitto 2.1's default, set here so that older releases hold us to it too
 

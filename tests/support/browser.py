@@ -12,7 +12,7 @@ import shutil
 from contextlib import contextmanager
 from pathlib import Path
 
-from support import missing, need_module
+from tests.support import missing, need_module
 
 _NAMES = ("chromium", "chromium-browser", "google-chrome")
 _FLAGS = [

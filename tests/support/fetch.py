@@ -2,7 +2,7 @@
 
 from scaffolding.workers.common.hub import fetch
 
-from support import SMOL, SST2
+from tests.support import SMOL, SST2
 
 if __name__ == "__main__":
     for model in (SMOL, SST2):

@@ -6,7 +6,7 @@ import zlib
 
 from scaffolding import Image
 
-from support import need_module
+from tests.support import need_module
 
 need_module("PIL")
 

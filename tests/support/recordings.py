@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from support import ROOT
+from tests.support import ROOT
 
 SHARED = ROOT.parent / "shared" / "data"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the recorded data is not at ../shared/data")

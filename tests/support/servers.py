@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from support import ROOT
+from tests.support import ROOT
 
 INSTALLED = ROOT / ".servers"  # where `make servers` puts other projects' programs
 

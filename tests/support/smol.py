@@ -6,7 +6,7 @@ import pytest
 
 from scaffolding.workers import TorchWorker
 
-from support import SMOL
+from tests.support import SMOL
 
 
 @pytest.fixture(name="worker", scope="module")

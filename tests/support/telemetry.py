@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import need_module
+from tests.support import need_module
 
 CONTENT = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 

@@ -1,0 +1,192 @@
+"""--adapter, on a small random model with real PEFT adapters."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import openai
+import pytest
+from transformers import AutoTokenizer
+
+from scaffolding import workers
+from scaffolding.apps.cli.main import main
+from scaffolding.workers.common import hub
+from scaffolding.workers.distributed.ray.worker import _anchored
+from scaffolding.workers.engine.lora.peft import read_adapter
+
+from tests.support.models import save_adapter, save_random, small_config
+
+QUESTION = "The sea"
+MESSAGES = [{"role": "user", "content": QUESTION}]
+ACROSS = "vote(with_adapters(names=[None, 'a', 'b']), n=6)"
+GREEDY = ["--temperature", "0", "--max-tokens", "8", "--kind", "text"]
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return tmp_path_factory.mktemp("adapters")
+
+
+@pytest.fixture(scope="module")
+def texts(root):
+    """What transformers and PEFT write greedily, by adapter."""
+    models = {None: save_random(root / "base", small_config())}
+    for name, rank in ("a", 4), ("b", 16):
+        models[name] = save_adapter(root / name, root / "base", r=rank, target_modules="all-linear")
+    tokenizer = AutoTokenizer.from_pretrained(root / "base")
+    ids = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+    written = {
+        name: model.generate(input_ids=ids, max_new_tokens=8)[0, ids.shape[1] :] for name, model in models.items()
+    }
+    texts = {name: tokenizer.decode(each, skip_special_tokens=True).rstrip("\ufffd") for name, each in written.items()}
+    assert len(set(texts.values())) == 3
+    return texts
+
+
+@pytest.fixture
+def flags(root, texts):
+    model = ["--worker", str(root / "base"), "--device", "cpu", "--dtype", "float32"]
+    return [*model, "--adapter", f"a={root / 'a'}", "--adapter", f"b={root / 'b'}", *GREEDY]
+
+
+@pytest.fixture
+def ask(capsys):
+    def ask(*flags):
+        status = main(["ask", QUESTION, "--json", "--seed", "1", *map(str, flags)])
+        out, err = capsys.readouterr()
+        return [each["text"].rstrip("\ufffd") for each in json.loads(out)["candidates"]] if status == 0 else status, err
+
+    return ask
+
+
+def test_a_vote_spans_the_base_model_and_two_adapters(ask, flags, texts):
+    written, err = ask(*flags, "--controller", ACROSS)
+    assert written == [*texts.values()] * 2
+    assert "the cache can hold up to 65,536 tokens" in err
+    assert "No sample used" not in err
+
+
+def test_samples_use_the_first_and_the_others_are_remarked_on(ask, flags, texts):
+    written, err = ask(*flags, "--controller", "vote(n=2)")
+    assert written == [texts["a"]] * 2
+    assert "No sample used --adapter b" in err
+
+
+def test_a_replay_keeps_each_adapters_samples_apart(ask, flags, texts, tmp_path):
+    file = tmp_path / "samples.jsonl"
+    ask(*flags, "--controller", ACROSS, "--record", file)
+    ask(*flags, "--controller", "vote(n=1)", "--record", file)  # the same seed, on the adapter a
+    replay = ["--worker", f"replay:{file}", "--controller"]
+    assert ask(*replay, ACROSS)[0] == [*texts.values()] * 2
+    assert ask(*replay, "vote(n=2)")[0] == [texts[None]] * 2
+    assert ask(*replay, "with_adapters(vote(n=3), names=['a'])")[0] == [texts["a"]] * 3
+    status, err = ask(*replay, "vote(n=3)")
+    assert status == 2
+    assert "has 2 samples of 'The sea' by the base model" in err
+
+
+@pytest.mark.parametrize(
+    ("spec", "writers"),
+    [
+        ("with_adapters(beam(n=2, branching=2, step=None, step_tokens=4), names=['b'])", {"b"}),
+        ("beam(with_adapters(names=['a', 'b']), n=2, branching=2, step=None, step_tokens=4)", None),
+    ],
+)
+def test_a_recorded_path_names_all_its_adapters(spec, writers, ask, flags, tmp_path):
+    ask(*flags, "--controller", spec, "--record", tmp_path / "paths.jsonl")
+    found = {each["adapter"] for each in json.loads((tmp_path / "paths.jsonl").read_text())["samples"]}
+    assert found == writers if writers else found in ({"a", "a+b"}, {"b", "a+b"})
+
+
+def test_eval_notices_other_adapters_when_it_resumes(flags, root, tmp_path, capsys):
+    (tmp_path / "q.jsonl").write_text(json.dumps({"question": QUESTION, "answer": "4"}))
+    policy = shutil.copytree(root / "a", tmp_path / "policy")
+
+    def evaluate(*more, out="out"):
+        files = [tmp_path / "q.jsonl", "--out", tmp_path / out, "--record", tmp_path / "samples.jsonl"]
+        status = main(["eval", *map(str, files), "--controller", "sample", "--seed", "1", *more, *flags])
+        return status, capsys.readouterr().err
+
+    assert [evaluate("--adapter", f"p={policy}")[0] for _ in range(2)] == [0, 0]
+    status, err = evaluate()
+    assert (status, "--adapter was p=" in err) == (2, True)
+    shutil.copytree(root / "b", policy, dirs_exist_ok=True)
+    status, err = evaluate("--adapter", f"p={policy}")
+    assert (status, f"{policy} has changed" in err) == (2, True)
+    assert "No sample used --adapter b" in evaluate(out="other")[1]
+    rows = map(json.loads, (tmp_path / "samples.jsonl").read_text().splitlines())
+    assert [row["samples"][0]["adapter"] for row in rows] == ["p", "a"]
+
+
+def test_serve_offers_each_beside_the_base_model(ask, flags, texts):
+    command = [sys.executable, "-m", "scaffolding", "serve", "--port", "0", "--name", "base", *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            url = server.stdout.readline().split()[-1]
+            with openai.OpenAI(base_url=url, api_key="none", max_retries=0) as client:
+
+                def said(model):
+                    reply = client.chat.completions.create(model=model, messages=MESSAGES)
+                    return reply.choices[0].message.content.rstrip("\ufffd")
+
+                cards = [(card.id, getattr(card, "parent", None)) for card in client.models.list()]
+                assert cards == [("base", None), ("a", "base"), ("b", "base")]
+                assert [said(model) for model in ("base", "a", "b")] == [*texts.values()]
+                # Cut-off samples abstain, which leaves the first launched.
+                assert said("vote(with_adapters(names=['b', None, 'a']), n=3)") == texts["b"]
+                with pytest.raises(openai.BadRequestError, match="no adapter 'c'"):
+                    said("vote(with_adapters(names=['a', 'c']))")
+            assert ask("--worker", url, "--controller", ACROSS, *GREEDY)[0] == [*texts.values()] * 2
+        finally:
+            server.kill()
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("ask Q --adapter a=x --adapter a=y", "the name 'a' twice"),
+        ("join mqtt://127.0.0.1:1/f --worker m --adapter a=x --adapter a=y", "the name 'a' twice"),
+        ("serve --port 0 --adapter ./lora", "NAME=SOURCE"),
+        ("ask Q --adapter a=", "NAME=SOURCE"),
+        ("ask Q --adapter a=x --worker transformers:m --role strong=m", "--adapter applies only to a --worker"),
+        ("ask Q --worker base --adapter a=./nowhere", "give the adapter's folder"),
+        ("ask Q --worker base --adapter a=~nobody-at-all/x", "give the adapter's folder"),
+        ("ask Q --worker a", "is a LoRA adapter: give its base model, '{root}/base', as the model"),
+        ("ask Q --worker base --worker transformers:base --adapter a=a", "lacks the adapter a"),
+        ("bench --adapter a=x", "bench takes no --adapter"),
+    ],
+)
+def test_mistakes(command, message, root, texts, capsys, monkeypatch):
+    monkeypatch.chdir(root)
+    assert main(command.split()) == 2
+    assert message.format(root=root) in capsys.readouterr().err
+
+
+def test_only_the_worker_gets_them(root, texts, monkeypatch):
+    made, connect = [], workers.connect
+    monkeypatch.setattr(workers, "connect", lambda *spec, **options: made.append(connect(*spec, **options)) or made[-1])
+    monkeypatch.chdir(root)
+    flags = "--worker base --role strong=./base --adapter a=a --controller cascade(n=1) --max-tokens 2"
+    assert main(["ask", "Q", *flags.split()]) == 0
+    assert [worker.capabilities.adapters for worker in made] == [("a",), ()]
+
+
+def test_a_source_may_be_a_hub_id_or_in_the_home_folder(root, texts, monkeypatch):
+    asked = []
+
+    def download(name, *, allow_patterns, **_):
+        asked.append((name, allow_patterns))
+        return root / "a"
+
+    monkeypatch.setattr(hub, "snapshot_download", download)
+    monkeypatch.setenv("HOME", str(root))
+    assert read_adapter("someone/lora").updates.keys() == read_adapter("~/a").updates.keys()
+    assert asked == [("someone/lora", ["adapter_config.json"]), ("someone/lora", ["adapter_model.safetensors"])]
+
+
+def test_another_ray_cluster_gets_absolute_folders(root, texts, monkeypatch):
+    monkeypatch.chdir(root)
+    options = {"adapters": {"a": "a", "hub": "someone/lora"}}
+    assert _anchored("base", options) == (f"{root}/base", {"adapters": {"a": f"{root}/a", "hub": "someone/lora"}})
+    assert _anchored("transformers:base", {}) == (f"transformers:{root}/base", {})

@@ -1,0 +1,1 @@
+from tests.apps.evaluation.helpers import evaluate_fixture  # noqa: F401

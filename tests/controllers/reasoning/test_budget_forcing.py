@@ -1,0 +1,77 @@
+import pytest
+
+from scaffolding import Budget, Candidate, ConfigError, Prompt, Sampling, WorkerError
+from scaffolding.controllers import MajorityVote
+from scaffolding.controllers.reasoning.budget_forcing import BudgetForcing
+from scaffolding.testing import ScriptedWorker
+
+from tests.support.scripts import run, words
+
+
+@pytest.mark.parametrize("opening", ["<think>", ""])  # without it, the chat template has opened the block
+async def test_each_wait_takes_the_place_of_the_marker(opening):
+    worker = ScriptedWorker([f"{opening}five\n</think> It is 5", ", six\n</think>", ", four\n</think>", " It is 4"])
+    result = await run(BudgetForcing(waits=2), worker)
+    assert (result.text, result.answer) == (f"{opening}five\nWait, six\nWait, four\n</think> It is 4", "4")
+    assert [task.sampling.stop for task in worker.tasks] == [("</think>",)] * 3 + [()]
+
+
+@pytest.mark.parametrize(("marker", "shown"), [("</think>", "\n</think>"), (None, "")])
+async def test_the_cap_counts_all_stretches(marker, shown):
+    worker = ScriptedWorker([f"a b c {marker or 'd'}", f", {words(50)}", " 4"])
+    controller = BudgetForcing(waits=5, thinking_tokens=10, end_of_thinking=marker)
+    result = await run(controller, worker, sampling=Sampling(max_tokens=30))
+    assert result.text.endswith(f"Wait, {words(5)}{shown}\n\nFinal answer: 4")
+    assert ([task.sampling.max_tokens for task in worker.tasks], result.answer) == ([10, 6, 20], "4")
+
+
+async def test_a_model_without_a_block_is_made_to_go_on_past_the_end_of_its_turn():
+    result = await run(BudgetForcing(), ScriptedWorker(["It is 5.", ", it is 4."]))
+    assert (result.text, result.answer, result.usage.samples) == ("It is 5.\nWait, it is 4.", "4", 2)
+
+
+async def test_a_turn_that_ends_inside_its_block_is_asked_for_the_answer():
+    result = await run(BudgetForcing(waits=0), ScriptedWorker(["<think>so 4", " 4"]))
+    assert (result.text, result.answer) == ("<think>so 4\n</think>\n\nFinal answer: 4", "4")
+
+
+async def test_a_failed_extension_keeps_the_thinking():
+    result = await run(BudgetForcing(), ScriptedWorker(["<think>hm</think>", WorkerError("lost"), "It is 4"]))
+    assert (result.text, len(result.errors)) == ("<think>hm</think>It is 4", 1)
+
+
+@pytest.mark.parametrize(
+    ("replies", "answer", "reason"), [(["It is 5.", words(50)], "5", "end"), ([words(50)], None, "length")]
+)
+@pytest.mark.parametrize("tokens", [5, 8])  # it runs out in the thinking, and in the answer
+async def test_a_spent_budget_gives_the_best_so_far(replies, answer, reason, tokens):
+    worker = ScriptedWorker([*replies, words(50)])
+    result = await run(BudgetForcing(thinking_tokens=7), worker, budget=Budget(tokens=tokens))
+    assert (result.answer, result.candidate.finish_reason, result.stop_reason) == (answer, reason, "budget")
+
+
+async def test_the_runs_stop_string_ends_the_sample():
+    result = await run(BudgetForcing(), ScriptedWorker("It is 4. Q: more"), sampling=Sampling(stop="Q:"))
+    assert (result.text, result.usage.samples) == ("It is 4. Q:", 1)
+
+
+async def test_a_candidate_that_has_finished_thinking_is_only_continued():
+    start = Candidate(prompt=Prompt("Q?"), text="<think>hm</think>It is ")
+    assert (await run(BudgetForcing(), ScriptedWorker("4"), prompt=start)).text == start.text + "4"
+
+
+async def test_in_a_vote():
+    worker = ScriptedWorker(lambda task: f", it is {min(task.path[0], 1)}." if task.prefix else "It is 9.")
+    result = await run(MajorityVote(BudgetForcing(), n=3), worker)
+    assert (result.answer, [each.answer for each in result.candidates]) == ("1", ["0", "1", "1"])
+
+
+async def test_a_cap_that_leaves_no_room_is_refused():
+    with pytest.raises(ConfigError, match="raise max_tokens"):
+        await run(BudgetForcing(thinking_tokens=1024), ScriptedWorker("4"))
+
+
+@pytest.mark.parametrize("options", [{"waits": -1}, {"thinking_tokens": 0}, {"end_of_thinking": 3}])
+def test_arguments_are_checked(options):
+    with pytest.raises(ConfigError, match=next(iter(options))):
+        BudgetForcing(**options)

@@ -1,1 +1,0 @@
-from evaluation_support import evaluate_fixture  # noqa: F401

@@ -1,0 +1,108 @@
+"""The Triton attention by itself, on ranges too long for a whole model in the interpreter, against float64."""
+
+import numpy as np
+import pytest
+import torch
+
+from scaffolding.workers.engine.models.config import Architecture, Pattern, Rope
+from scaffolding.workers.engine.runner.kv_cache import Memory
+from scaffolding.workers.engine.scheduler.scheduler import Sizes
+
+from tests.support import need_module
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton", "ignore::RuntimeWarning:numpy")
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+HEADS, KV_HEADS, CACHE = 6, 2, 4000
+PRECISIONS = [(torch.float32, 16, 1e-4)]
+if DEVICE.type == "cuda":  # the interpreter has no bfloat16 arithmetic
+    PRECISIONS += [(torch.bfloat16, size, 0.01) for size in (64, 128, 256)]
+LAYOUTS = {
+    "in a row": lambda length: torch.arange(length) + 7,
+    "scattered": lambda length: torch.randperm(CACHE)[:length] + 1,
+    "with a late gap": lambda length: torch.arange(length) + 7 + (torch.arange(length) >= length - 9),
+    "with two swapped": lambda length: torch.tensor([7, 9, 8, *range(10, length + 7)]),
+}
+
+
+@pytest.fixture(params=PRECISIONS, ids=lambda precision: f"{precision[0]}-{precision[1]}")
+def check(request):
+    """Attend with the last `tokens` of a sequence that lies in `slots`. All other slots hold NaN."""
+    need_module("triton")
+    from scaffolding.workers.engine.runner.cuda.attention_plan import WHOLE
+    from scaffolding.workers.engine.runner.cuda.kernels.attention import Attention, Work
+
+    dtype, size, tolerance = request.param
+    torch.manual_seed(0)
+
+    def check(slots, tokens=12, outlier=0, shared=False):
+        length, scale, slots = len(slots), size**-0.5, slots.to(DEVICE)
+        shape = Architecture(
+            size, size, HEADS, KV_HEADS, size, 2, length, (Pattern(scale),), (Rope(torch.zeros(size // 2)),), 0
+        )
+        sizes = Sizes(CACHE, length, tokens, tokens)
+        memory = Memory(shape, sizes, DEVICE, dtype)
+        memory.table[0] = slots
+        qkv = torch.randn(tokens, HEADS + 2 * KV_HEADS, size).to(DEVICE, dtype)
+        k, v = torch.randn(2, length, KV_HEADS, size).to(DEVICE, dtype)
+        if outlier:  # as the score of one query with a key in the middle
+            k[length // 2, 0] = qkv[1, 0] * (outlier / (scale * qkv[1, 0].float().square().sum()))
+        for cache, content in (memory.keys, k), (memory.values, v):
+            cache.fill_(torch.nan)[0, slots] = content
+
+        positions, queries = np.arange(length - tokens, length), tokens * HEADS // KV_HEADS
+        if shared:  # two pieces, and then each token's own few
+            edges = 0, length // 2 + 3, length - tokens - 5
+            tiles, own_start, parts = [[0, queries, *edges[part : part + 2], part] for part in (0, 1)], edges[2], 2
+        else:
+            tiles, own_start, parts = [[0, queries, 0, length, WHOLE]], -1, 0
+        columns = [positions, *([each] * tokens for each in (0, 0, 0, own_start, parts)), [len(tiles)], tiles]
+        work = Work(*(torch.tensor(column, dtype=torch.int32, device=DEVICE) for column in columns))
+        attention = Attention(shape, memory, sizes)
+        attention.prepare(work)
+        out = attention(qkv.flatten(1), 0, work).view(tokens, HEADS, size)
+
+        k, v = (each.double().repeat_interleave(HEADS // KV_HEADS, 1) for each in (k, v))
+        for query, ours, position in zip(qkv[:, :HEADS].double(), out, positions, strict=True):
+            weights = (scale * torch.einsum("hd,nhd->hn", query, k[: position + 1])).softmax(1)
+            expected = torch.einsum("hn,nhd->hd", weights, v[: position + 1])
+            assert ((ours - expected).norm(dim=1) <= tolerance * expected.norm(dim=1)).all()
+            if dtype == torch.float32:
+                torch.testing.assert_close(ours, expected.float(), atol=1e-4, rtol=0)
+
+    return check
+
+
+@pytest.mark.parametrize("shared", [False, True], ids=["prefill", "shared"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("length", [63, 64, 130, 581, 2100])
+def test_a_range_reads_its_own_slots_and_no_others(length, layout, shared, check):
+    check(LAYOUTS[layout](length), shared=shared)
+
+
+@pytest.mark.parametrize("layout", ["in a row", "scattered"])
+@pytest.mark.parametrize("outlier", [50, 500], ids=["far above the reference", "overflowing"])
+def test_a_long_range_where_one_key_stands_out(outlier, layout, check):
+    check(LAYOUTS[layout](1000), outlier=outlier)
+
+
+def test_only_tiles_with_enough_slots_in_a_row_are_runs():
+    need_module("triton")
+    from scaffolding.workers.engine.runner.cuda.kernels.contiguous import NO_RUN, find_runs
+
+    def ints(values):
+        return torch.tensor(values, dtype=torch.int32, device=DEVICE)
+
+    table, rows, no = ints([[*range(7, 2107), *range(3000, 3100)], [*range(5000, 7200)]]), ints([1, 0]), NO_RUN.value
+    expected = {  # by first query, start and stop. A token has two queries
+        (0, 0, 2200): 5000,
+        (2, 0, 2200): no,
+        (2, 0, 2100): 7,
+        (3, 0, 2101): no,
+        (3, 2099, 2200): no,
+        (3, 2100, 2164): 3000,
+        (3, 2100, 2163): no,
+    }
+    tiles, out = ints([[first, 1, start, stop, 0] for first, start, stop in expected]), ints([-1] * 8)
+    find_runs(table, rows, tiles, ints([len(tiles)]), out, group=2, shortest=64)
+    assert out.tolist() == [*expected.values(), -1]

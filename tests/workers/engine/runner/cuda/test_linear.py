@@ -1,0 +1,78 @@
+"""The matrix products that end in other work. A model takes them only on Hopper, so here they are called directly."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from scaffolding.workers.engine.models.config import Architecture, Pattern, Rope
+from scaffolding.workers.engine.runner.kv_cache import Memory
+from scaffolding.workers.engine.scheduler.scheduler import Sizes
+
+from tests.support import need_module
+from tests.support.models import assert_matches, complete, random_ids, save_random, small_config
+
+need_module("triton")
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+pytestmark = [
+    pytest.mark.skipif(ON_GPU and torch.cuda.get_device_capability()[0] != 9, reason="the kernels are Hopper's"),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning:triton"),
+]
+each_dtype = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16] if ON_GPU else [torch.float16])
+
+
+def random_product(tokens, inputs, outputs, dtype):
+    torch.manual_seed(0)
+    return torch.randn(tokens, inputs).to(DEVICE, dtype), (torch.randn(outputs, inputs) / inputs**0.5).to(DEVICE, dtype)
+
+
+@each_dtype
+@pytest.mark.parametrize("gelu", [False, True])
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "inner"),
+    [(128, 128, 256), (4, 72, 8), (2200 if ON_GPU else 300, 200, 1112)],
+    ids=["whole tiles", "less than a tile", "wide and narrow tiles, ragged"],
+)
+def test_the_gated_product_against_float64(tokens, hidden, inner, dtype, gelu):
+    from scaffolding.workers.engine.runner.cuda.kernels.swiglu import gated_product
+
+    x, weight = random_product(tokens, hidden, 2 * inner, dtype)
+    gate, up = (x.double() @ weight.double().T).chunk(2, 1)
+    expected = (F.gelu(gate, approximate="tanh") if gelu else F.silu(gate)) * up
+    torch.testing.assert_close(gated_product(x, weight, gelu), expected.to(dtype))
+
+
+@each_dtype
+@pytest.mark.parametrize(("size", "biased", "normed"), [(128, False, False), (128, True, False), (64, True, True)])
+def test_the_rotating_product_against_float64(size, biased, normed, dtype):
+    from scaffolding.workers.engine.runner.cuda.kernels.linear import Product
+    from scaffolding.workers.engine.runner.cuda.kernels.qkv_rope import project_and_cache
+
+    tokens, hidden, heads, kv_heads, rope = 100, 200, 4, 2, Rope(0.9 ** torch.arange(size // 2))
+    shape = Architecture(hidden, 8, heads, kv_heads, size, 2, 300, (Pattern(1.0),), (rope,), 1e-6)
+    memory = Memory(shape, Sizes(500, 300, 4, tokens), DEVICE, dtype)
+    memory.keys.zero_(), memory.values.zero_()
+    x, weight = random_product(tokens, hidden, (heads + 2 * kv_heads) * size, dtype)
+    bias, gains = torch.randn(len(weight)).to(x) * biased, torch.randn(2, size).to(DEVICE)
+    positions, slots = (torch.randperm(limit)[:tokens].int().to(DEVICE) for limit in (300, 500))
+    product, head_norms = Product(weight, bias if biased else None), gains if normed else (None, None)
+    out = project_and_cache(product, x, 0, *head_norms, shape, memory, positions, slots)
+
+    q, k, v = (x.double() @ weight.double().T + bias).view(tokens, -1, size).split([heads, kv_heads, kv_heads], 1)
+    if normed:
+        q, k = (F.rms_norm(each, [size], gain.double(), 1e-6) for each, gain in zip((q, k), gains, strict=True))
+    cos, sin = (each[positions, None].double() for each in memory.rotations[0])
+    q, k = (torch.cat([a * cos - b * sin, b * cos + a * sin], 2) for a, b in (q.chunk(2, 2), k.chunk(2, 2)))
+    torch.testing.assert_close(out[:, : heads * size], q.flatten(1).to(dtype))
+    for cache, written in (memory.keys[0], k), (memory.values[0], v):
+        torch.testing.assert_close(cache, torch.zeros_like(cache).index_put_((slots,), written.to(dtype)))
+
+
+@pytest.mark.parametrize("runner", ["triton"], indirect=True)
+@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+async def test_a_model_that_takes_them_in_every_step(family, runner, make_worker, tmp_path, monkeypatch):
+    for module in "swiglu", "qkv_rope":
+        monkeypatch.setattr(f"scaffolding.workers.engine.runner.cuda.kernels.{module}.pays", lambda *_: True)
+    model, prompt = save_random(tmp_path, small_config(family, head_dim=64)), random_ids(70, 1)
+    result = await complete(make_worker(tmp_path, dtype="float16"), [prompt], max_tokens=3)
+    assert_matches(model, prompt, result.candidates[0], greedy=False, tolerance=0.05)

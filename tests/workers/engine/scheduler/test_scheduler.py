@@ -1,0 +1,237 @@
+"""The bookkeeping alone, against a stand-in device whose "keys" are the whole prefix that they were computed from."""
+
+import random
+
+import numpy as np
+import pytest
+
+from scaffolding import Sampling
+from scaffolding.workers.engine.runner.cuda.attention_plan import MAX_PARTS, WHOLE, Tiling, plan_decode, plan_prefill
+from scaffolding.workers.engine.scheduler.batch import ON_DEVICE
+from scaffolding.workers.engine.scheduler.radix_cache import PrefixCache, packed
+from scaffolding.workers.engine.scheduler.scheduler import Batcher, Sizes
+from scaffolding.workers.engine.scheduler.sequence import Sequence
+
+from tests.support.models import admit_greedily
+
+
+def following(prefix):
+    return hash(prefix) % 3
+
+
+class Device:
+    def __init__(self):
+        self.table, self.keys, self.last = {}, {}, {}
+
+    def run(self, step):
+        for row, slots in step.new_rows:
+            self.table[row] = dict(enumerate(slots.tolist()))
+        assert len(set(step.slots.tolist())) == len(step.slots), "two tokens of a step write one slot"
+        columns = zip(
+            *(column.tolist() for column in (step.positions, step.tokens, step.rows, step.slots)), strict=True
+        )
+        for position, token, row, slot in sorted(columns):
+            self.table[row][position] = slot
+            before = self.keys[self.table[row][position - 1]] if position else ()
+            self.keys[slot] = (*before, self.last[row] if token == ON_DEVICE else token)
+
+        sampled = []
+        for sequence, row, position in zip(
+            step.batch.sequences, step.rows.tolist(), step.positions.tolist(), strict=False
+        ):
+            whole = self.keys[self.table[row][position]]
+            assert [self.keys[self.table[row][at]] for at in range(position)] == [
+                whole[: at + 1] for at in range(position)
+            ]
+            self.last[row] = following(whole)
+            sampled.append((sequence, self.last[row]))
+        self.check_tiles(step)
+        return sampled
+
+    def check_tiles(self, step):
+        """Each query must read each of its positions once, and from its own slots."""
+        size, tiling = len(step.batch.sequences), Tiling(group=2, queries=5, wave=16)
+        plan = plan_decode(step.batch, step.positions[:size], tiling)
+        rows, positions = step.rows.repeat(2).tolist(), step.positions.repeat(2).tolist()
+        read, parts = [[] for _ in rows], [[] for _ in rows]
+        for first, count, start, stop, part in [*plan.tiles.tolist(), *plan_prefill(step, tiling).tolist()]:
+            for query in range(first, first + count):
+                ours, leaders = self.table[rows[query]], self.table[rows[first]]
+                seen = range(start, min(stop, positions[query] + 1))
+                assert all(ours[at] == leaders[at] for at in seen)
+                read[query] += seen
+                parts[query].append(part)
+        for query, position in enumerate(positions):
+            decodes = query // 2 < size
+            own = range(plan.own_start[query // 2], position + 1) if decodes else []
+            assert sorted([*read[query], *own]) == list(range(position + 1))
+            assert sorted(parts[query]) == (list(range(plan.parts[query // 2])) if decodes else [WHOLE])
+
+
+@pytest.mark.parametrize("overlapped", [False, True])
+@pytest.mark.parametrize("seed", range(12))
+def test_random_submit_fork_cancel_and_evict(seed, overlapped, monkeypatch):
+    if seed % 2:
+        admit_greedily(monkeypatch)
+    rng = random.Random(seed)
+    sizes = Sizes(
+        cache_tokens=rng.choice([130, 200, 500]), context=128, max_batch=6, prefill_tokens=rng.choice([7, 64])
+    )
+    batcher, device = Batcher(sizes), Device()
+    live, known, in_flight, submitted, finished = [], [[0]], [], 0, 0
+    for _ in range(5000):
+        if submitted < 60 and rng.random() < 0.15:
+            parent = list(rng.choice(known)[: rng.choice([0, 5, 50, 90])])  # a fork of anything, running or not
+            tokens = parent + rng.choices(range(3), k=rng.choice([0, 1, 10]) or not parent)
+            for _ in range(rng.choice([1, 2, 8])):
+                live.append(Sequence(packed(tokens), len(tokens) + rng.randint(1, 28), Sampling(), 0, len(tokens)))
+                batcher.add(live[-1])
+                known.append(live[-1].tokens)
+                submitted += 1
+        if live and rng.random() < 0.05:
+            batcher.remove(live.pop(rng.randrange(len(live))))
+
+        step = batcher.schedule()
+        sampled = device.run(step) if step else []
+        if overlapped:
+            sampled, in_flight = in_flight, sampled
+        for sequence, token in sampled:
+            if sequence in live:
+                assert token == following(tuple(sequence.tokens))
+                sequence.tokens.append(token)
+                if len(sequence.tokens) == sequence.limit or rng.random() < 0.02:
+                    live.remove(sequence)
+                    batcher.remove(sequence)
+                    finished += 1
+        batcher.audit()
+        if submitted >= 60 and not live:
+            break
+    assert not live, "some sequence starved"
+    assert finished > sizes.max_batch
+    assert (batcher.cache.available, batcher.running, list(batcher.waiting)) == (sizes.cache_tokens, {}, [])
+
+
+def cache_text(cache, tokens):
+    cache.store(cache.root, packed(tokens), cache.allocate(len(tokens)))
+
+
+def cached_length(cache, tokens):
+    node = cache.match(packed(tokens), len(tokens))
+    cache.release(node)
+    return node.end
+
+
+def test_eviction_takes_the_tail_of_what_was_used_longest_ago():
+    cache, old, touched, new = PrefixCache(12), [1, 1, 1, 1], [2, 2, 2, 2], [3, 3, 3, 3]
+    for tokens in (touched, old, new):
+        cache_text(cache, tokens)
+    cached_length(cache, touched)
+    cache.allocate(3)
+    assert [cached_length(cache, tokens) for tokens in (old, touched, new)] == [1, 4, 4]
+
+
+def test_eviction_keeps_at_least_seven_eighths_of_what_it_could():
+    cache, texts = PrefixCache(1600), [[index] * 16 for index in range(300)]
+    for done, tokens in enumerate(texts, 1):
+        cache_text(cache, tokens)
+        kept = sum(len(node.tokens) for node in cache.root.children.values())
+        assert kept >= min(16 * done, 1600 * 7 // 8)
+
+
+def test_prompts_still_get_their_slots_in_a_row_when_the_cache_has_turned_over_many_times():
+    rng, batcher, in_a_row = random.Random(0), Batcher(Sizes(40_000, 512, 32, 128)), []
+    while batcher.counters.prefilled_tokens + batcher.counters.decoded_tokens < 8 * 40_000:
+        if len(batcher.waiting) < 8:
+            prompt = [rng.randrange(10**9) for _ in range(rng.randint(150, 300))]  # more than one chunk
+            for _ in range(8):
+                batcher.add(Sequence(packed(prompt), len(prompt) + rng.randint(8, 64), Sampling(), 0, len(prompt)))
+        for sequence in batcher.schedule().batch.sequences:
+            sequence.tokens.append(rng.randrange(10**9))
+            if len(sequence.tokens) == sequence.limit:
+                in_a_row.append((np.diff(sequence.node.path_slots()) == 1).all())
+                batcher.remove(sequence)
+    batcher.audit()
+    assert np.mean(in_a_row[-500:]) > 0.9
+
+
+def test_the_audit_sees_a_leak():
+    cache = PrefixCache(8)
+    cache_text(cache, [1, 2, 3])
+    leaked = cache.allocate(1)
+    with pytest.raises(AssertionError, match="slot is lost"):
+        cache.audit([], [])
+    cache.match(packed([1, 2]), 2)
+    with pytest.raises(AssertionError, match="reference count"):
+        cache.audit([], leaked.tolist())
+
+
+def test_a_deep_tree_never_needs_more_parts_than_there_is_room_for():
+    batcher, trunk = Batcher(Sizes(10**5, 10**5, 64, 10**5)), list(range(9000))
+    for depth in range(14):
+        for twin in range(2):
+            tokens = packed([*trunk[: 4000 + 300 * depth], -2 - twin, 0])
+            batcher.add(Sequence(tokens, len(tokens) + 1, Sampling(), 0, 0))
+    step = batcher.schedule()
+    plan = plan_decode(step.batch, step.positions[:28], Tiling(group=1, queries=32, wave=1000))
+    assert np.max(plan.parts) in (MAX_PARTS - 1, MAX_PARTS)
+
+
+def drain(batcher, sequences, lengths=None):
+    lengths = lengths or {sequence: sequence.limit for sequence in sequences}
+    for sequence in sequences:
+        batcher.add(sequence)
+    while step := batcher.schedule():
+        for sequence in step.batch.sequences:
+            sequence.tokens.append(sequence.seed)
+            if len(sequence.tokens) == lengths[sequence]:
+                batcher.remove(sequence)
+    assert all(len(sequence.tokens) == lengths[sequence] for sequence in sequences)
+    return batcher.counters
+
+
+@pytest.mark.parametrize(
+    ("questions", "prompt", "samples", "new", "known"),
+    [
+        (16, 256, 32, [512], True),
+        (2, 256, 16, [4096], True),
+        (128, 1024, 1, [256], True),
+        (8, 256, 16, range(64, 2049), True),
+        (8, 256, 16, range(64, 2049), False),
+        (32, 256, 16, range(100, 400), False),
+    ],
+    ids=["vote", "long answers", "unrelated", "spread", "spread, ended by the model", "far below max_tokens"],
+)
+def test_a_job_of_three_times_the_memory_fills_it_and_recomputes_at_most_a_tenth(
+    questions, prompt, samples, new, known
+):
+    rng, lengths = random.Random(0), {}
+    for index in range(questions * samples):
+        length = prompt + rng.choice(new)
+        sampling, limit = Sampling(ignore_eos=known), length if known else 8192
+        tokens = packed([index // samples] * prompt)
+        lengths[Sequence(tokens, limit, sampling, seed=index + 1000, turn_start=0)] = length
+    needed = questions * prompt + sum(length - prompt for length in lengths.values())
+    counters = drain(Batcher(Sizes(needed // 3, 8192, 1024, 4096)), list(lengths), lengths)
+    assert counters.prefilled_tokens + counters.decoded_tokens <= 1.1 * needed
+    assert counters.peak_cache_tokens > (0.95 if known else 0.5) * (needed // 3)
+
+
+def test_with_reuse_off_each_sequence_prefills_for_itself():
+    batcher = Batcher(Sizes(200, 100, 8, 16))
+    batcher.reuse_prefixes = False
+    sequences = [Sequence(packed([1] * 41), 43, Sampling(), 0, 0) for _ in range(6)]
+    assert drain(batcher, sequences).prefilled_tokens == 6 * 40
+    batcher.audit()
+
+
+def test_a_sequence_that_reaches_its_limit_changes_the_batch_once():
+    batcher = Batcher(Sizes(200, 100, 8, 16))
+    short, long = (Sequence(packed([first, 0]), limit, Sampling(), 0, 0) for first, limit in [(1, 4), (2, 9)])
+    batcher.add(short)
+    batcher.add(long)
+    first, second, third = (batcher.schedule() for _ in range(3))
+    short.tokens.extend([0, 0])  # a step late, as on a GPU
+    batcher.remove(short)
+    assert second.batch is first.batch
+    assert (third.batch.sequences, third.positions.tolist()) == ([long], [3])
+    assert batcher.schedule().batch is third.batch

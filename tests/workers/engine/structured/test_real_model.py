@@ -1,0 +1,75 @@
+"""Grammars and tool calls on SmolLM2's own weights."""
+
+import asyncio
+import json
+
+import jsonschema
+
+from scaffolding import Candidate, Prompt, Sampling, Scaffold, ToolSpec
+from scaffolding.controllers import MajorityVote, Sample
+
+from tests.support import need_module
+from tests.support.smol import worker_fixture  # noqa: F401
+
+need_module("llguidance")
+
+
+def object_of(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+SHORT = {"type": "string", "maxLength": 12}
+AGE = {"type": "integer", "minimum": 0, "maximum": 120}
+SCHEMAS = {
+    "a person": object_of(name=SHORT, home=object_of(city=SHORT, floor=AGE)),
+    "a review's mood": object_of(mood={"enum": ["happy", "sad", None]}, sure={"type": "boolean"}),
+    "a city": object_of(größe=AGE, 都市={"enum": ["東京", "Zürich", "Αθήνα", "🏙"]}),
+    "two colours": {"type": "array", "items": {"type": "string", "pattern": "^[a-zà-ÿ]{3,6}$"}, "maxItems": 2},
+}
+
+
+async def test_200_hot_samples_all_finish_and_are_valid(worker):
+    async with Scaffold(worker) as scaffold:
+
+        async def samples(topic, schema):
+            sampling = Sampling(temperature=1.2, max_tokens=160, json_schema=schema)
+            result = await scaffold.run(MajorityVote(n=50), f"Give {topic} in JSON.", sampling=sampling, seed=1)
+            return result.candidates
+
+        batches = await asyncio.gather(*(samples(*each) for each in SCHEMAS.items()))
+    assert [candidate.finish_reason for batch in batches for candidate in batch] == ["end"] * 200
+    for batch, schema in zip(batches, SCHEMAS.values(), strict=True):
+        assert len({candidate.text for candidate in batch}) > 5
+        for candidate in batch:
+            jsonschema.validate(json.loads(candidate.text), schema)
+
+
+async def test_each_of_three_turns_prefills_only_its_new_tokens(worker):
+    schema, tokenizer = object_of(a=AGE, b=AGE), worker._model.tokenizer
+    prompt, seen = Prompt("What is 17 + 25?", tools=[ToolSpec("add", "Add two numbers.", schema)]), 0
+    async with Scaffold(worker) as scaffold:
+        for number, choice in enumerate(["add", "add", "none"]):
+            sampling = Sampling(tool_choice=choice, temperature=1.2, max_tokens=8 if choice == "none" else 80)
+            start = prompt
+            if number == 0:  # a call begun in a layout that the template would not write, and a letter a token
+                begun = '<tool_call>\n{"name": "add", "arguments": {"a":17'
+                ids = [token for letter in begun for token in tokenizer.encode(letter)]
+                start = Candidate(prompt=prompt, token_ids=ids, tokens=len(ids))
+            before = worker._engine.batcher.counters.prefilled_tokens
+            result = await scaffold.run(Sample(), start, sampling=sampling, seed=number)
+            turn, usage = result.candidates[0], result.usage
+            if number:
+                new = tokenizer.encode(
+                    f"<|im_end|>\n<|im_start|>user\n<tool_response>\n{41 + number}\n</tool_response><|im_end|>\n"
+                    "<|im_start|>assistant\n"
+                )
+                assert (usage.cached_tokens, usage.prompt_tokens) == (seen, seen + len(new))
+                assert worker._engine.batcher.counters.prefilled_tokens - before == len(new) - 1  # a decode feeds one
+            if choice == "none":
+                assert turn.text and not turn.tool_calls
+            else:
+                (call,) = turn.tool_calls
+                jsonschema.validate(json.loads(call.arguments), schema)
+                assert (call.name, turn.text, turn.answer, turn.finish_reason) == ("add", "", None, "tool")
+                seen = usage.prompt_tokens + usage.completion_tokens - 1  # the end token was never fed
+                prompt = turn.reply(str(42 + number), role="tool", tool_call_id=call.id)

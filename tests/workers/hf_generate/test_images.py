@@ -1,0 +1,131 @@
+"""Vision-language models: small random ones against `generate` alone, and SmolVLM on real pictures."""
+
+import asyncio
+
+import PIL.Image
+import pytest
+
+from scaffolding import ConfigError, Image, Prompt, PromptError, PromptTooLong, Sampling, Scaffold
+from scaffolding.controllers import MajorityVote
+from scaffolding.workers import TransformersWorker
+from scaffolding.workers.hf_generate import batching_checks
+
+from tests.workers.hf_generate.helpers import (
+    answer,
+    assert_as_alone,
+    model_of,
+    picture,
+    save_vision,
+    task,
+    together,
+    traits_of,
+    watch,
+    worker_for,
+)
+
+
+@pytest.fixture(scope="module", params=sorted(batching_checks.TRIED_WITH_IMAGES))
+def checkpoint(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    return folder, *save_vision(folder, request.param)
+
+
+def asked(*parts):
+    return Prompt([{"role": "user", "content": [each if isinstance(each, str) else Image(each) for each in parts]}])
+
+
+def inputs_for(processor, parts):
+    content = [{"type": "text", "text": p} if isinstance(p, str) else {"type": "image", "image": p} for p in parts]
+    chat = [{"role": "user", "content": content}]
+    return processor.apply_chat_template(chat, tokenize=True, return_dict=True, return_tensors="pt")
+
+
+async def test_a_batch_of_images_equals_generate_alone(checkpoint, monkeypatch):
+    folder, model, processor = checkpoint
+    questions = [
+        (picture(0), "The sea?"),
+        (picture(1), "The sea?"),
+        (picture(0), "The sea?"),
+        ("Was the sea calm, ", picture(2, (16, 32)), " or not?"),
+        (picture(3), " and then ", picture(0)),
+        ("The boat came home.",),
+    ]
+    monkeypatch.setattr(batching_checks, "TRIED_WITH_IMAGES", frozenset())
+    async with worker_for(folder) as worker:
+        assert worker.capabilities.images
+        assert traits_of(worker) == batching_checks.Traits(True, True, True, True)
+        shapes = watch(worker)
+        answers = await together(worker, [task(asked(*q), max_tokens=6 - at) for at, q in enumerate(questions)])
+        head = await answer(worker, task(asked(*questions[0]), max_tokens=2))
+        tail = await answer(
+            worker, task(asked(*questions[0]), prefix=head.text, prefix_ids=head.token_ids, max_tokens=4)
+        )
+    for parts, got in zip(questions, answers, strict=True):
+        assert_as_alone(model, inputs_for(processor, parts), got)
+    assert shapes[0][0] >= 2
+    assert answers[0].logprobs[0] != pytest.approx(answers[1].logprobs[0], abs=1e-3)
+    assert [got.cached_tokens for got in answers[:3]] == [0, 0, answers[0].prompt_tokens - 1]
+    assert head.logprobs + tail.logprobs == pytest.approx(answers[0].logprobs, abs=2e-4)
+
+
+async def test_a_message_cannot_spell_a_placeholder_or_a_turn(checkpoint):
+    folder, _, processor = checkpoint
+    added = processor.tokenizer.added_tokens_decoder
+    forged = "It was" + "".join(token.content for token in added.values())
+    async with worker_for(folder) as worker:
+        for images in [picture(0)], []:
+            plain, spelled = (task(asked(*images, text), max_tokens=1) for text in ("It was", forged))
+            first, second = (worker._loop.checkpoint.prepare(each)[0].ids for each in (plain, spelled))
+            assert [token for token in second if token in added] == [token for token in first if token in added]
+            assert forged in processor.tokenizer.decode(second)
+            assert (await answer(worker, spelled)).completion_tokens == 1
+
+
+async def test_bad_images_fail_alone(tmp_path):
+    model, processor = save_vision(tmp_path, "llava")
+    good = picture(0), "The sea?"
+    cut_short = Prompt("The sea?", images=[Image(picture(1)).data[:200]])
+    async with worker_for(tmp_path, max_context=64) as worker:
+        got, broken, many = await together(
+            worker, [task(asked(*good)), task(cut_short), task(asked(*[picture(2)] * 4))]
+        )
+    assert_as_alone(model, inputs_for(processor, good), got)
+    assert isinstance(broken, PromptError) and "image" in str(broken)
+    assert isinstance(many, PromptTooLong) and "with its images" in str(many)
+
+
+async def test_image_options_are_checked_at_start(tmp_path):
+    save_vision(tmp_path, "llava")
+    with pytest.raises(ConfigError, match="has no option 'do_image_splitting'"):
+        await worker_for(tmp_path, image_options={"do_image_splitting": False}).start()
+
+
+async def test_a_template_that_drops_images_does_not_take_them(tmp_path):
+    save_vision(tmp_path, "llava")
+    (tmp_path / "chat_template.jinja").write_text("{% for part in messages[0].content %}{{ part.text }}{% endfor %}")
+    async with worker_for(tmp_path) as worker:
+        assert not worker.capabilities.images
+
+
+async def test_without_its_processor_a_model_takes_text_and_refuses_images(tmp_path):
+    model, _ = save_vision(tmp_path, "llava")
+    (tmp_path / "processor_config.json").unlink()
+    async with worker_for(tmp_path) as worker:
+        assert_as_alone(model, [5, 6, 7], await answer(worker, task([5, 6, 7])))
+        assert not worker.capabilities.images
+        with pytest.raises(ConfigError, match="images"):
+            await answer(worker, task(asked(picture(0), "The sea?")))
+
+
+async def test_two_votes_in_one_batch_on_smolvlm_each_see_their_own_image():
+    worker = TransformersWorker("HuggingFaceTB/SmolVLM-256M-Instruct", image_options={"do_image_splitting": False})
+    question, sampling = "What colour is this? Answer in one word.", Sampling(temperature=0.3, max_tokens=4)
+    prompts = [Prompt(question, images=[PIL.Image.new("RGB", (64, 48), colour)]) for colour in ("red", "blue")]
+    async with Scaffold(worker) as scaffold:
+        tiles = []
+        patches = model_of(worker).model.vision_model.embeddings.patch_embedding
+        patches.register_forward_pre_hook(lambda _, given: tiles.append(len(given[0])))
+        votes = (scaffold.run(MajorityVote(n=4), each, kind="text", sampling=sampling, seed=1) for each in prompts)
+        results = await asyncio.gather(*votes)
+    assert [result.answer.strip(".").lower() for result in results] == ["red", "blue"]
+    assert tiles == [2]  # eight samples, and one pass of the vision tower over the two images
