@@ -4,15 +4,22 @@ JOBS ?= 2
 BIN := $(VENV)/bin
 QUESTION := Tom has 10 apples. He eats 3 and then buys 6 more. How many apples does he have now?
 
-.PHONY: demo test lint servers
+.PHONY: demo test test-slow models lint servers
 
 demo: $(VENV)/.base
 	$(BIN)/scaffolding ask "$(QUESTION)" --controller "vote(n=8)" --max-tokens 160 --seed 1
 
 # A file stays in one process, which loads its models once. Threads that outnumber the cores would spin on each other.
-test: lint
+PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --durations 20
+
+test: lint models
+	$(PYTEST) -m "not slow"
+
+test-slow: models
+	$(PYTEST) -m slow
+
+models: $(VENV)/.dev
 	$(BIN)/python -m tests.support.fetch
-	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --durations 20
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

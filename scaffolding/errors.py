@@ -2,6 +2,7 @@
 
 ScaffoldingError
 ├── ConfigError             a wrong argument, spec, model or option: ends the run
+│   └── NoAccess            ... of a remote worker: its URL, key or model
 ├── PromptError             the model cannot take this input
 │   └── PromptTooLong       ... since it does not fit the context
 ├── WorkerError             this task failed
@@ -19,6 +20,10 @@ class ScaffoldingError(Exception):
 
 class ConfigError(ScaffoldingError, ValueError):
     """A mistake in how Scaffolding was called. Other samples would meet it too, so no method goes on without it."""
+
+
+class NoAccess(ConfigError):
+    """The worker's URL, key or model is wrong, so no request of any kind would be served."""
 
 
 class PromptError(ScaffoldingError, ValueError):

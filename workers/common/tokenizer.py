@@ -16,8 +16,8 @@ from scaffolding.errors import ConfigError, PromptError, PromptTooLong
 from scaffolding.types.prompt import Message, Prompt
 from scaffolding.workers.common.chat_format import ChatFormat
 from scaffolding.workers.common.chat_template import check_unicode
+from scaffolding.workers.common.token_array import Tokens, token_array
 from scaffolding.workers.common.tool_parser import MARKERS, SPECIAL, CallReader
-from scaffolding.workers.engine.scheduler.radix_cache import Tokens, packed
 
 _Utf8 = codecs.getincrementaldecoder("utf-8")
 T = TypeVar("T")
@@ -130,7 +130,7 @@ class Vocabulary:
             raise self._too_long(f"{len(ids)} tokens")
         if max(ids) >= len(self.pieces):
             raise PromptError(f"The prompt has token id {max(ids)}, and the model's ids end at {len(self.pieces) - 1}.")
-        return packed(ids)
+        return token_array(ids)
 
     def _encode(self, text: str, *, whole: bool = False, raw: bool = False) -> list[int]:
         """A `whole` text gets the tokens that begin one, and only `raw` text can spell special tokens."""

@@ -5,8 +5,8 @@ from typing import Any
 
 from scaffolding.types.candidate import FinishReason
 from scaffolding.types.tasks import Delta, GenerateTask
+from scaffolding.workers.common.token_array import token_array
 from scaffolding.workers.common.tokenizer import Transcript, Vocabulary, spell
-from scaffolding.workers.engine.scheduler.radix_cache import packed
 from scaffolding.workers.engine.scheduler.sequence import Details, Sequence
 from scaffolding.workers.engine.stop_filter import EVERY_TOKEN, watch_for
 
@@ -41,7 +41,7 @@ class Request:
         # To continue a turn that has ended is to take its end back.
         kept = hint[:-1] if hint and hint[-1] in self._eos_ids else hint
         prefix, self._transcript = self._resume(task, kept, vocabulary)
-        tokens = packed(prompt) + packed(prefix)
+        tokens = token_array(prompt) + token_array(prefix)
         self._details: list[Details] | None = [] if sampling.logprobs or sampling.confidence else None
         self.sequence = Sequence(
             tokens=tokens,

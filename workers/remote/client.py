@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 
 from pydantic_core import from_json, to_json
 
-from scaffolding.errors import ConfigError, PromptError, ScaffoldingError, WorkerError, WorkerUnavailable
+from scaffolding.errors import ConfigError, NoAccess, PromptError, ScaffoldingError, WorkerError, WorkerUnavailable
 from scaffolding.extras import needs_extra
 from scaffolding.types.base import check_seconds
 from scaffolding.workers.remote.connections import Connections, Response, basic_credentials
-from scaffolding.workers.remote.errors import NoAccess, error_class, message_of, retry_after
+from scaffolding.workers.remote.errors import error_class, message_of, retry_after
 from scaffolding.workers.remote.sse import EventParser
 
 with needs_extra("remote", "A remote worker"):

@@ -8,16 +8,12 @@ from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-from scaffolding.errors import ConfigError, PromptTooLong, ScaffoldingError, WorkerError, WorkerUnavailable
+from scaffolding.errors import NoAccess, PromptTooLong, ScaffoldingError, WorkerError, WorkerUnavailable
 
 # OpenAI, trtllm-serve and ours; llama.cpp; vLLM and SGLang; SGLang; transformers serve.
 _TOO_LONG = re.compile(
     "context_length_exceeded|exceed_context_size_error|maximum context length|model's context length|max-model-len"
 )
-
-
-class NoAccess(ConfigError):
-    """The worker's URL, key or model is wrong, so no request of any kind would be served."""
 
 
 class NotFound(NoAccess):

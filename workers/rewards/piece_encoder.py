@@ -5,7 +5,7 @@ from collections import OrderedDict
 from typing import Any
 
 from scaffolding.workers.common import chat_template
-from scaffolding.workers.engine.scheduler.radix_cache import Tokens, packed
+from scaffolding.workers.common.token_array import Tokens, token_array
 
 _REMEMBERED = 16384  # pieces
 
@@ -30,7 +30,7 @@ class PieceEncoder:
             await asyncio.sleep(0)  # the other callers of this turn add theirs, and the first to wake encodes them all
             self._wanted |= dict.fromkeys(piece for piece in pieces if piece not in known)  # some may be forgotten
             self._encode_wanted()
-        ids = packed()
+        ids = token_array()
         for piece in pieces:
             known.move_to_end(piece)
             ids += known[piece]
@@ -41,7 +41,7 @@ class PieceEncoder:
     def _encode_wanted(self) -> None:
         wanted, self._wanted = self._wanted, {}
         self._known |= {
-            piece: packed(chat_template.encode_guarded(self._tokenizer, piece))
+            piece: token_array(chat_template.encode_guarded(self._tokenizer, piece))
             for piece in wanted
             if chat_template.GUARD in piece
         }
@@ -51,4 +51,4 @@ class PieceEncoder:
             backend.no_truncation()
             backend.encode_special_tokens = False
             encodings = backend.encode_batch_fast(plain, add_special_tokens=False)
-            self._known |= {piece: packed(encoding.ids) for piece, encoding in zip(plain, encodings, strict=True)}
+            self._known |= {piece: token_array(encoding.ids) for piece, encoding in zip(plain, encodings, strict=True)}

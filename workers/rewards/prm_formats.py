@@ -13,9 +13,9 @@ from scaffolding.errors import ConfigError
 from scaffolding.types.prompt import Message
 from scaffolding.workers.common import chat_template
 from scaffolding.workers.common.checkpoint import Weights
+from scaffolding.workers.common.token_array import Tokens, token_array
 from scaffolding.workers.engine.models.config import Architecture
 from scaffolding.workers.engine.models.linear import Linear
-from scaffolding.workers.engine.scheduler.radix_cache import Tokens, packed
 from scaffolding.workers.rewards.piece_encoder import PieceEncoder
 
 _MARK = "\U0010ffff"  # stands in for a message while a template is rendered; never part of real text
@@ -83,7 +83,7 @@ class MathShepherd(Convention):
         text = f"{question} {self.separator.join(f'{step} ки' for step in steps)}"
         plain = text.replace(chat_template.GUARD, "")  # in one piece, since SentencePiece tokens can span the steps
         chat_template.check_unicode(plain)
-        return packed(self._tokenizer.encode(plain, split_special_tokens=True, verbose=False))
+        return token_array(self._tokenizer.encode(plain, split_special_tokens=True, verbose=False))
 
 
 class RLHFlow(Convention):

@@ -10,6 +10,7 @@ from scaffolding.apps.terminal import say
 from scaffolding.errors import (
     BudgetExceeded,
     ConfigError,
+    NoAccess,
     Overloaded,
     PromptError,
     PromptTooLong,
@@ -17,7 +18,6 @@ from scaffolding.errors import (
     ScaffoldingError,
     WorkerUnavailable,
 )
-from scaffolding.workers.remote.errors import NoAccess
 
 
 class ApiError(Exception):

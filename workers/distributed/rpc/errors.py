@@ -4,6 +4,7 @@ import math
 
 from scaffolding.errors import (
     ConfigError,
+    NoAccess,
     Overloaded,
     PromptError,
     PromptTooLong,
@@ -14,7 +15,6 @@ from scaffolding.errors import (
 )
 from scaffolding.scheduling.replica import Declined
 from scaffolding.workers.distributed.rpc.messages import Failure, printable
-from scaffolding.workers.remote.errors import NoAccess
 
 _KINDS = (
     ConfigError,

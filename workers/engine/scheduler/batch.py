@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from scaffolding.workers.engine.scheduler.radix_cache import Ints, Tokens
+from scaffolding.workers.common.token_array import Tokens
+from scaffolding.workers.engine.scheduler.radix_cache import Ints
 from scaffolding.workers.engine.scheduler.sequence import Sequence
 
 ON_DEVICE = -1  # as a token: the one that the step before sampled for this row

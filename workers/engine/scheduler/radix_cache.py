@@ -4,30 +4,23 @@ A page holds one token, and we call it a slot. So sequences share exactly the to
 forking never copies a partly filled page.
 """
 
-from array import array
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from operator import eq, indexOf
-from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from scaffolding.workers.common.token_array import Tokens, token_array
 from scaffolding.workers.engine.scheduler.allocator import FreeSlots
 
 Ints = NDArray[np.int32]
-# Not a list, whose every token is an object that copying, comparing and the garbage collector must each fetch.
-Tokens: TypeAlias = "array[int]"
 
 SCRATCH_SLOT = 0  # never handed out: padding reads and writes it
 # Free slots are kept between one and two times this share of the idle ones. If each were reused as soon as it is
 # evicted, none would ever be free beside its neighbours, and every prompt would end up scattered.
 _RESERVE = 1 / 16
-
-
-def packed(tokens: Iterable[int] = ()) -> Tokens:
-    return array("i", tokens)
 
 
 @dataclass(eq=False, slots=True)
@@ -66,7 +59,7 @@ class PrefixCache:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self.root = Node(None, packed(), np.empty(0, np.int32), 0, None)
+        self.root = Node(None, token_array(), np.empty(0, np.int32), 0, None)
         self._free = FreeSlots(np.arange(SCRATCH_SLOT + 1, capacity + 1, dtype=np.int32))
         # Least recently used first. A release goes from leaf to root, so the first of these is always a leaf.
         self._idle: OrderedDict[Node, None] = OrderedDict()

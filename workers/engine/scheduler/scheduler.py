@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from scaffolding.workers.common.token_array import Tokens
 from scaffolding.workers.engine.scheduler.admission import Forecast, Lengths
 from scaffolding.workers.engine.scheduler.batch import Batch, Chunk, Step
-from scaffolding.workers.engine.scheduler.radix_cache import Ints, Node, PrefixCache, Tokens
+from scaffolding.workers.engine.scheduler.radix_cache import Ints, Node, PrefixCache
 from scaffolding.workers.engine.scheduler.request_table import Rows
 from scaffolding.workers.engine.scheduler.sequence import Sequence
 from scaffolding.workers.engine.scheduler.shared_prefix import arrange

@@ -6,7 +6,8 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from scaffolding.types.sampling import Sampling
-from scaffolding.workers.engine.scheduler.radix_cache import Node, Tokens
+from scaffolding.workers.common.token_array import Tokens
+from scaffolding.workers.engine.scheduler.radix_cache import Node
 
 if TYPE_CHECKING:
     from scaffolding.workers.engine.structured.matcher import Guide

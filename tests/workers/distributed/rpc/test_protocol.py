@@ -24,10 +24,11 @@ from scaffolding import (
     WorkerUnavailable,
 )
 from scaffolding.controllers import BeamSearch, MajorityVote
+from scaffolding.errors import NoAccess
 from scaffolding.testing import ScriptedWorker
 from scaffolding.workers.distributed.rpc import Hello, Malformed, Proxy, Timing
 from scaffolding.workers.distributed.rpc.messages import REPLY
-from scaffolding.workers.remote.errors import NoAccess, NotFound
+from scaffolding.workers.remote.errors import NotFound
 
 from tests.support import ROOT, until
 from tests.support.faults import SteadyWorker

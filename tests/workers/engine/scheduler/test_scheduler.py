@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from scaffolding import Sampling
+from scaffolding.workers.common.token_array import token_array
 from scaffolding.workers.engine.runner.cuda.attention_plan import MAX_PARTS, WHOLE, Tiling, plan_decode, plan_prefill
 from scaffolding.workers.engine.scheduler.batch import ON_DEVICE
-from scaffolding.workers.engine.scheduler.radix_cache import PrefixCache, packed
+from scaffolding.workers.engine.scheduler.radix_cache import PrefixCache
 from scaffolding.workers.engine.scheduler.scheduler import Batcher, Sizes
 from scaffolding.workers.engine.scheduler.sequence import Sequence
 
@@ -84,7 +85,7 @@ def test_random_submit_fork_cancel_and_evict(seed, overlapped, monkeypatch):
             parent = list(rng.choice(known)[: rng.choice([0, 5, 50, 90])])  # a fork of anything, running or not
             tokens = parent + rng.choices(range(3), k=rng.choice([0, 1, 10]) or not parent)
             for _ in range(rng.choice([1, 2, 8])):
-                live.append(Sequence(packed(tokens), len(tokens) + rng.randint(1, 28), Sampling(), 0, len(tokens)))
+                live.append(Sequence(token_array(tokens), len(tokens) + rng.randint(1, 28), Sampling(), 0, len(tokens)))
                 batcher.add(live[-1])
                 known.append(live[-1].tokens)
                 submitted += 1
@@ -112,11 +113,11 @@ def test_random_submit_fork_cancel_and_evict(seed, overlapped, monkeypatch):
 
 
 def cache_text(cache, tokens):
-    cache.store(cache.root, packed(tokens), cache.allocate(len(tokens)))
+    cache.store(cache.root, token_array(tokens), cache.allocate(len(tokens)))
 
 
 def cached_length(cache, tokens):
-    node = cache.match(packed(tokens), len(tokens))
+    node = cache.match(token_array(tokens), len(tokens))
     cache.release(node)
     return node.end
 
@@ -144,7 +145,7 @@ def test_prompts_still_get_their_slots_in_a_row_when_the_cache_has_turned_over_m
         if len(batcher.waiting) < 8:
             prompt = [rng.randrange(10**9) for _ in range(rng.randint(150, 300))]  # more than one chunk
             for _ in range(8):
-                batcher.add(Sequence(packed(prompt), len(prompt) + rng.randint(8, 64), Sampling(), 0, len(prompt)))
+                batcher.add(Sequence(token_array(prompt), len(prompt) + rng.randint(8, 64), Sampling(), 0, len(prompt)))
         for sequence in batcher.schedule().batch.sequences:
             sequence.tokens.append(rng.randrange(10**9))
             if len(sequence.tokens) == sequence.limit:
@@ -160,7 +161,7 @@ def test_the_audit_sees_a_leak():
     leaked = cache.allocate(1)
     with pytest.raises(AssertionError, match="slot is lost"):
         cache.audit([], [])
-    cache.match(packed([1, 2]), 2)
+    cache.match(token_array([1, 2]), 2)
     with pytest.raises(AssertionError, match="reference count"):
         cache.audit([], leaked.tolist())
 
@@ -169,7 +170,7 @@ def test_a_deep_tree_never_needs_more_parts_than_there_is_room_for():
     batcher, trunk = Batcher(Sizes(10**5, 10**5, 64, 10**5)), list(range(9000))
     for depth in range(14):
         for twin in range(2):
-            tokens = packed([*trunk[: 4000 + 300 * depth], -2 - twin, 0])
+            tokens = token_array([*trunk[: 4000 + 300 * depth], -2 - twin, 0])
             batcher.add(Sequence(tokens, len(tokens) + 1, Sampling(), 0, 0))
     step = batcher.schedule()
     plan = plan_decode(step.batch, step.positions[:28], Tiling(group=1, queries=32, wave=1000))
@@ -208,7 +209,7 @@ def test_a_job_of_three_times_the_memory_fills_it_and_recomputes_at_most_a_tenth
     for index in range(questions * samples):
         length = prompt + rng.choice(new)
         sampling, limit = Sampling(ignore_eos=known), length if known else 8192
-        tokens = packed([index // samples] * prompt)
+        tokens = token_array([index // samples] * prompt)
         lengths[Sequence(tokens, limit, sampling, seed=index + 1000, turn_start=0)] = length
     needed = questions * prompt + sum(length - prompt for length in lengths.values())
     counters = drain(Batcher(Sizes(needed // 3, 8192, 1024, 4096)), list(lengths), lengths)
@@ -219,14 +220,14 @@ def test_a_job_of_three_times_the_memory_fills_it_and_recomputes_at_most_a_tenth
 def test_with_reuse_off_each_sequence_prefills_for_itself():
     batcher = Batcher(Sizes(200, 100, 8, 16))
     batcher.reuse_prefixes = False
-    sequences = [Sequence(packed([1] * 41), 43, Sampling(), 0, 0) for _ in range(6)]
+    sequences = [Sequence(token_array([1] * 41), 43, Sampling(), 0, 0) for _ in range(6)]
     assert drain(batcher, sequences).prefilled_tokens == 6 * 40
     batcher.audit()
 
 
 def test_a_sequence_that_reaches_its_limit_changes_the_batch_once():
     batcher = Batcher(Sizes(200, 100, 8, 16))
-    short, long = (Sequence(packed([first, 0]), limit, Sampling(), 0, 0) for first, limit in [(1, 4), (2, 9)])
+    short, long = (Sequence(token_array([first, 0]), limit, Sampling(), 0, 0) for first, limit in [(1, 4), (2, 9)])
     batcher.add(short)
     batcher.add(long)
     first, second, third = (batcher.schedule() for _ in range(3))

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from scaffolding.types.sampling import Sampling
+from scaffolding.workers.common.token_array import token_array
 from scaffolding.workers.engine.models.config import Architecture, Pattern, Rope
 from scaffolding.workers.engine.runner.cpu.bindings import DTYPES, Kernels
 from scaffolding.workers.engine.runner.cpu.compiler import Unavailable, load_library
@@ -19,7 +20,6 @@ from scaffolding.workers.engine.runner.kv_cache import Memory
 from scaffolding.workers.engine.runner.reference.ops import PortableOps
 from scaffolding.workers.engine.runner.reference.sampling import sample
 from scaffolding.workers.engine.scheduler.batch import Step
-from scaffolding.workers.engine.scheduler.radix_cache import packed
 from scaffolding.workers.engine.scheduler.scheduler import Batcher, Sizes
 from scaffolding.workers.engine.scheduler.sequence import Sequence
 
@@ -92,7 +92,7 @@ def _step() -> Step:
     """A prompt's prefill, and the first decode of its samples, which share it."""
     batcher = Batcher(_SIZES)
     for last in range(_SIZES.max_batch):
-        batcher.add(Sequence(packed([0] * 42 + [last] * 3), _SIZES.context, Sampling(), seed=0, turn_start=0))
+        batcher.add(Sequence(token_array([0] * 42 + [last] * 3), _SIZES.context, Sampling(), seed=0, turn_start=0))
     step = batcher.schedule()
     assert step is not None
     return step

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from scaffolding.types.sampling import Sampling
+from scaffolding.workers.common.token_array import token_array
 from scaffolding.workers.engine.lora.manager import Bank
 from scaffolding.workers.engine.models.interface import Network
 from scaffolding.workers.engine.models.linear import Packer
@@ -22,7 +23,7 @@ from scaffolding.workers.engine.runner.cuda.ops import TritonOps
 from scaffolding.workers.engine.runner.cuda.sampler_graph import Ending
 from scaffolding.workers.engine.runner.sampling_batch import Options
 from scaffolding.workers.engine.scheduler.batch import Step
-from scaffolding.workers.engine.scheduler.radix_cache import SCRATCH_SLOT, Ints, packed
+from scaffolding.workers.engine.scheduler.radix_cache import SCRATCH_SLOT, Ints
 from scaffolding.workers.engine.scheduler.scheduler import Batcher, Sizes
 from scaffolding.workers.engine.scheduler.sequence import Sequence
 
@@ -141,7 +142,7 @@ class TritonRunner(Runner):
         sizes = self.sizes
         batcher = Batcher(sizes)
         for _ in range(sizes.max_batch):
-            batcher.add(Sequence(packed([0]), 2, Sampling(top_p=0.9, logprobs=True), seed=0, turn_start=0))
+            batcher.add(Sequence(token_array([0]), 2, Sampling(top_p=0.9, logprobs=True), seed=0, turn_start=0))
         step = batcher.schedule()
         assert step is not None
         self.launch(step)

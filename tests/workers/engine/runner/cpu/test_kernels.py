@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 
 from scaffolding import Sampling
+from scaffolding.workers.common.token_array import token_array
 from scaffolding.workers.engine.models.config import Pattern, Rope
 from scaffolding.workers.engine.runner.cpu import compiler, self_check
 from scaffolding.workers.engine.runner.cpu.bindings import Kernels
 from scaffolding.workers.engine.runner.cpu.ops import CompiledOps
 from scaffolding.workers.engine.runner.kv_cache import Memory
 from scaffolding.workers.engine.runner.reference.sampling import sample
-from scaffolding.workers.engine.scheduler.radix_cache import packed
 from scaffolding.workers.engine.scheduler.scheduler import Batcher, Sizes
 from scaffolding.workers.engine.scheduler.sequence import Sequence
 
@@ -63,7 +63,7 @@ def steps_of(prompts, memory, sizes):
     """Until every sequence has decoded twice. Each step's slots are in the table."""
     batcher = Batcher(sizes)
     for prompt in prompts:
-        batcher.add(Sequence(packed(prompt), len(prompt) + 50, Sampling(), seed=0, turn_start=0))
+        batcher.add(Sequence(token_array(prompt), len(prompt) + 50, Sampling(), seed=0, turn_start=0))
     for _ in range(sum(map(len, prompts))):
         last = not batcher.waiting
         step = batcher.schedule()
