@@ -14,7 +14,7 @@ from scaffolding.extras import needs_extra
 from scaffolding.tools.source import CONCURRENCY, MAX_OUTPUT, TIMEOUT, Attempt, ToolSource
 from scaffolding.types.base import check_seconds, check_type
 from scaffolding.types.prompt import ToolSpec
-from scaffolding.workers.mcp.connection import Connection, describe
+from scaffolding.workers.mcp.session import Connection, describe
 from scaffolding.workers.mcp.transports import Address, Endpoint, Program
 
 with needs_extra("mcp", "McpTools"):

@@ -13,7 +13,7 @@ from scaffolding.worker import Capabilities, Worker
 from scaffolding.workers.distributed.mqtt import topics
 from scaffolding.workers.distributed.mqtt.address import WAIT, Address
 from scaffolding.workers.distributed.mqtt.connection import Connection
-from scaffolding.workers.distributed.mqtt.notices import MAX_NOTICE_BYTES, Announcement, Refusal
+from scaffolding.workers.distributed.mqtt.discovery import MAX_NOTICE_BYTES, Announcement, Refusal
 from scaffolding.workers.distributed.rpc import Host, Malformed, Timing
 from scaffolding.workers.distributed.rpc.messages import printable, versioned
 

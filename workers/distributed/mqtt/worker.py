@@ -11,7 +11,7 @@ from scaffolding.types.base import check_seconds, check_type
 from scaffolding.workers.distributed.mqtt import topics
 from scaffolding.workers.distributed.mqtt.address import WAIT, parse_address
 from scaffolding.workers.distributed.mqtt.connection import Connection
-from scaffolding.workers.distributed.mqtt.notices import GREETING, Announcement, Refusal
+from scaffolding.workers.distributed.mqtt.discovery import GREETING, Announcement, Refusal
 from scaffolding.workers.distributed.rpc import Malformed, Proxy, Timing
 from scaffolding.workers.distributed.rpc.messages import encode, printable
 

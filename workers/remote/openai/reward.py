@@ -14,12 +14,12 @@ from scaffolding.types.prompt import Message
 from scaffolding.types.tasks import Score, ScoreTask
 from scaffolding.worker import Capabilities, check_scorable
 from scaffolding.workers.remote.client import TIMEOUT
-from scaffolding.workers.remote.openai.base import ServedWorker
 from scaffolding.workers.remote.openai.chat_template import LocalTemplate
 from scaffolding.workers.remote.openai.discovery import discover, endpoint_for
 from scaffolding.workers.remote.openai.profiles import PROFILES, check_profile
 from scaffolding.workers.remote.openai.request import wire_messages, with_extra
 from scaffolding.workers.remote.openai.schema import M, Usage, parse
+from scaffolding.workers.remote.openai.served_model import ServedWorker
 
 Reads: TypeAlias = Literal["chat", "pair", "text"]
 

@@ -16,14 +16,14 @@ from scaffolding.worker import Capabilities, Emit
 from scaffolding.workers.remote.client import TIMEOUT
 from scaffolding.workers.remote.errors import BadRequest, NotFound
 from scaffolding.workers.remote.identical_samples import SamenessWatch
-from scaffolding.workers.remote.openai.base import ServedWorker
 from scaffolding.workers.remote.openai.chat_template import LocalTemplate
 from scaffolding.workers.remote.openai.discovery import discover, endpoint_for
 from scaffolding.workers.remote.openai.profiles import PROFILES, Profile, check_profile
 from scaffolding.workers.remote.openai.request import option_fields, raw_prompt, wire_messages, with_extra
+from scaffolding.workers.remote.openai.request_constraints import check_shape, grammar_of, shape_fields
 from scaffolding.workers.remote.openai.response import Reply
 from scaffolding.workers.remote.openai.schema import Chunk, Properties, Rendered, parse
-from scaffolding.workers.remote.openai.shaping import check_shape, grammar_of, shape_fields
+from scaffolding.workers.remote.openai.served_model import ServedWorker
 
 _NO_CONTINUATION = (
     "its API starts a new turn after every message. Use whole samples; or, if it has a completions route, pass the "

@@ -155,7 +155,7 @@ async def test_a_field_from_a_later_release_fails_its_task_alone_and_says_so(sid
 
 
 async def test_messages_of_version_1_are_still_understood():
-    hello, request, reply = (ROOT / "tests/fixtures/link-v1.jsonl").read_bytes().splitlines()
+    hello, request, reply = (ROOT / "tests/fixtures/rpc-messages.jsonl").read_bytes().splitlines()
     assert Hello.decode(hello).capacity == 16
     async with linked(ScriptedWorker("It is 4")) as proxy:
         answers = []
