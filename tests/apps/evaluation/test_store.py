@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from scaffolding import WorkerError
+from scaffolding.apps.evaluation.store import locked
 
 from tests.apps.evaluation.helpers import number_of, right, sheet, stored, sums, write_questions
 from tests.support import ROOT
@@ -225,11 +226,26 @@ def test_a_damaged_line_is_named(evaluate):
     assert "Line 3 of out/results.jsonl is damaged" in evaluate().err
 
 
-def test_format_1_still_resumes(evaluate):
+def test_a_folder_of_the_first_release_opens_reports_and_resumes(evaluate):
     shutil.copytree(ROOT / "tests/fixtures/evaluation-v1", "out")
-    ended = evaluate("--worker", "some/model", "--limit", "4", methods=["vote(n=3)"])
-    assert ended.asked == [2, 3]  # one had failed, and the other was past the limit
-    assert [row["correct"] for row in sheet()] == ["1", "0", "1", "1"]
+    before, lines, rows = contents(), stored(), sheet()
+    with locked(Path("out")) as folder:
+        for line, outcome in zip(lines, folder.outcomes.values(), strict=True):
+            read = outcome.model_dump(mode="json")
+            assert line["usage"].items() <= read["usage"].items()
+            assert (line | {"usage": None}).items() <= (read | {"usage": None}).items()
+
+    flags, methods = ("--worker", "some/model", "--limit"), ["vote(n=3)", "sample"]
+    reported = evaluate(*flags, "2", methods=methods)
+    assert (reported.asked, [run["accuracy"] for run in reported.runs]) == ([], [0.5, 1])
+    assert sheet() == [row for row in rows if row["status"] == "done"]
+    assert "It is 9" in Path("out/report.html").read_text(encoding="utf-8")
+
+    resumed = evaluate(*flags, "4", methods=methods)
+    assert resumed.asked == [2, 3]  # The first had failed, and the second was past the limit.
+    assert [row["correct"] for row in sheet()] == ["1", "0", "1", "1", *"1111"]
+    assert contents()["evaluation.json"] == before["evaluation.json"]
+    assert contents()["results.jsonl"].startswith(before["results.jsonl"])
 
 
 def test_a_further_method_may_bring_a_role_or_a_reward_which_is_then_fixed(evaluate):
