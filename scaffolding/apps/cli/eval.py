@@ -26,8 +26,16 @@ from scaffolding.apps.worker_flags import Models
 from scaffolding.errors import ConfigError, ScaffoldingError
 from scaffolding.runtime.run import derive_seed
 from scaffolding.types.base import check_count
+from scaffolding.types.sampling import Sampling
 
 SUMMARY = "Compare methods on a file of questions: accuracy against tokens and seconds."
+
+# Every flag that is not listed here is stored and compared on resuming, so a new flag is safe by default.
+_NOT_SETTINGS = {"command", "file", "out", "controller", "limit", "json", "record", "seed"}
+# These decide which questions are read, and the questions themselves are compared.
+_NOT_SETTINGS |= {"encoding", "question_column", "answer_column", "id_column"}
+# These decide where a model runs, and not what it writes.
+_NOT_SETTINGS |= {"replicas", "reward_replicas", "replica_gpus", "ray_address"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_json_flag(parser)
     add = parser.add_argument_group("questions").add_argument
     add("--limit", type=int, metavar="N", help="only the first N")
+    add("--encoding", metavar="NAME", help="of the file's text, such as cp1250 or utf-8 (default: detected)")
     add("--question-column", metavar="NAME", help="(default: found by its name)")
     add("--answer-column", metavar="NAME", help="the gold answers (default: found by its name, if there is one)")
     add("--id-column", metavar="NAME", help="(default: found by its name, if there is one)")
@@ -56,7 +65,7 @@ def run(args: argparse.Namespace, out: TextIO) -> None:
         _check_record(args, methods)
     grader = Grader(run_options["kind"], args.grader)
     columns = {name: getattr(args, name) for name in ("question_column", "answer_column", "id_column")}
-    everything = read_questions(Path(args.file), **columns)
+    everything = read_questions(Path(args.file), encoding=args.encoding, **columns)
     questions = everything[: args.limit]
     if doubt := grader.doubt(everything):
         say(doubt)
@@ -65,7 +74,7 @@ def run(args: argparse.Namespace, out: TextIO) -> None:
         if args.seed is None:
             run_options["seed"] = folder.settings.seed if folder.settings else secrets.randbits(31)
         keys = [method.key for method in methods]
-        settings = settings_from(args, run_options["sampling"], everything, keys, run_options["seed"])
+        settings = settings_from(_setting_flags(args, run_options["sampling"]), everything, keys, run_options["seed"])
         tape = None if args.record is None else Tape(Path(args.record).expanduser())  # it may be in the folder
         folder.adopt(settings, keys)
         if tape and (count := _unrecorded(tape, folder, methods[0], questions, settings.seed)):
@@ -128,6 +137,15 @@ async def _evaluate(
             raise
     if not resumed:
         options.say_unused_adapters(models, used)
+
+
+def _setting_flags(args: argparse.Namespace, sampling: Sampling) -> dict[str, Any]:
+    """Return the flags that results depend on, by name, leaving out those that are unset."""
+    # Defaults are filled in, so that typing one changes nothing and a release that changes one is noticed.
+    # `max_tokens` is the exception, because a replay truncates its samples only if that flag is given.
+    given = vars(args) | {"worker": options.worker_specs(args), "kind": options.kind_spec(args)}
+    given |= sampling.model_dump(include={"temperature", "top_p", "json_schema"})  # The schema's text, not its path.
+    return {name: value for name, value in given.items() if name not in _NOT_SETTINGS and value not in (None, [])}
 
 
 def _check_record(args: argparse.Namespace, methods: Sequence[Method]) -> None:

@@ -1,6 +1,5 @@
 """Everything that results depend on, so that results of different experiments never share a folder."""
 
-import argparse
 import hashlib
 import json
 import re
@@ -15,15 +14,9 @@ from scaffolding.apps.evaluation.datasets import Question
 from scaffolding.apps.terminal import without_credentials
 from scaffolding.apps.worker_flags import adapters_from
 from scaffolding.errors import ConfigError
-from scaffolding.types.sampling import Sampling
 
 VERSION = 1
 
-# Any other flag is a setting, so one added later is compared without a change here. The columns count through the
-# questions that they select.
-_NOT_SETTINGS = {"command", "file", "out", "controller", "limit", "json", "record", "seed"}
-_NOT_SETTINGS |= {"question_column", "answer_column", "id_column"}
-_NOT_SETTINGS |= {"replicas", "reward_replicas", "replica_gpus", "ray_address"}  # where a model runs, not what it says
 _PROSE = {"instruction", "regex", "json_schema"}  # go to the model as they are, and name neither a server nor a file
 _SPEC = re.compile(
     r"(?:[\w-]+=)?(?:judge:)?(?:ray:)?(?:replay:(?P<recording>.+)|(?P<other>.*))", re.DOTALL | re.IGNORECASE
@@ -43,13 +36,9 @@ class Settings(BaseModel):
 
 
 def settings_from(
-    args: argparse.Namespace, sampling: Sampling, questions: Sequence[Question], controllers: Iterable[str], seed: int
+    flags: dict[str, Any], questions: Sequence[Question], controllers: Iterable[str], seed: int
 ) -> Settings:
-    # Defaults are spelt out: typing one changes nothing, and a release that changes one is noticed. Not so
-    # `max_tokens`, since a replay cuts its samples only if that is given.
-    given = vars(args) | {"worker": options.worker_specs(args), "kind": options.kind_spec(args)}
-    given |= sampling.model_dump(include={"temperature", "top_p", "json_schema"})  # the schema, wherever its file is
-    flags = {name: value for name, value in given.items() if name not in _NOT_SETTINGS and value not in (None, [])}
+    """`flags` holds the value of each flag that results depend on. URLs are stored without their credentials."""
     content = json.dumps([(question.id, question.text, question.gold) for question in questions])
     return Settings(
         seed=seed,
@@ -68,7 +57,7 @@ def differences(
     A `further` method may bring models that no result has used: new roles, and a reward unless some were `scored`.
     """
     if stored.questions != wanted.questions:
-        yield "the questions, their ids or their gold answers differ"
+        yield "the questions, their ids or their gold answers differ (if the file is the same, see --encoding)"
     old, new = stored.flags | {"seed": stored.seed}, wanted.flags | {"seed": wanted.seed}
     if further:
         roles = {_role_of(spec) for spec in stored.flags.get("role", ())}

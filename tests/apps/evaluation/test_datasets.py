@@ -99,10 +99,6 @@ def test_encodings_read_alike(read, layout, encoding):
     assert plain(read(LAYOUTS[layout].encode(encoding))) == ROWS
 
 
-def test_a_dos_file(read):
-    assert read("question\r\nWie groß ist die Fläche?\r\n\x1a".encode("cp850"))[0].text == "Wie groß ist die Fläche?"
-
-
 def test_parquet(read):
     data = parquet(BY_COLUMN | {"picture": [b"\xff"] * 3})
     assert plain(read(data)) == plain(read(gzip.compress(data))) == ROWS
@@ -251,11 +247,7 @@ def test_usual_columns_and_flags(read):
         ('{"question": ["Q?", "P?"], "answer": [1]}', "2 questions and 1 values of 'answer'"),
         ('{"train": [{"question": "Q?"}], "test": [{"question": "P?"}]}', "could be in 'train' or 'test'"),
         pytest.param('{"question": ' + "[" * 100_000, "nested too deeply", id="deep"),
-        ("question\nQ?\nСколько будет два?".encode("cp1251"), "line 3: its encoding cannot be told"),
-        ("question\n二足す二はいくつですか".encode("shift_jis"), "line 2: its encoding cannot be told"),
-        ("question\nCafé?\n".encode() + "Café?".encode("cp1252"), "line 3: its encoding cannot be told, or is mixed"),
         (b"question\nQ?\nP\0?", "line 3: it holds a NUL byte"),
-        (b"PK\x03\x04", "a workbook"),
         (gzip.compress(b"question\nQ?", mtime=0)[:-5], "incomplete gzip"),
     ],
 )

@@ -1,5 +1,6 @@
 """From a file of any format to its questions."""
 
+import codecs
 import os
 import re
 from collections.abc import Callable
@@ -10,11 +11,12 @@ from typing import TypeVar
 
 from scaffolding.apps.evaluation.datasets import cells
 from scaffolding.apps.evaluation.datasets.columns import Columns, Wanted
-from scaffolding.apps.evaluation.datasets.decoding import decode
+from scaffolding.apps.evaluation.datasets.decoding import decode, non_ascii_words
 from scaffolding.apps.evaluation.datasets.delimited import read_delimited
 from scaffolding.apps.evaluation.datasets.json_rows import read_json
 from scaffolding.apps.evaluation.datasets.parquet import read_parquet
 from scaffolding.apps.evaluation.datasets.table import BadFile, Table
+from scaffolding.apps.terminal import say
 from scaffolding.errors import ConfigError
 from scaffolding.workers.common.files import read_bytes
 
@@ -40,20 +42,25 @@ def read_questions(
     question_column: str | None = None,
     answer_column: str | None = None,
     id_column: str | None = None,
+    encoding: str | None = None,
 ) -> list[Question]:
     """All the questions of a JSONL, JSON, CSV, TSV or Parquet file, or a `ConfigError` that names the first fault."""
     file, wanted = Path(path), Wanted(question_column, answer_column, id_column)
     try:
-        return _questions(_table(file, wanted), wanted)
+        return _questions(_table(file, wanted, encoding), wanted)
     except BadFile as fault:
         raise ConfigError(f"{file}{fault}") from None
 
 
-def _table(file: Path, wanted: Wanted) -> Table:
+def _table(file: Path, wanted: Wanted, encoding: str | None) -> Table:
     data = read_bytes(file)
     if data.startswith(b"PAR1"):
+        if encoding is not None:
+            raise BadFile("it is Parquet, whose text is always UTF-8. Drop --encoding.")
         return read_parquet(data, wanted)
-    text = decode(data)
+    text, encoding = decode(data, encoding)
+    if not codecs.lookup(encoding).name.startswith("utf") and (words := non_ascii_words(text)):
+        say(f"Read {file} as {encoding}, with text such as {', '.join(words)}. If that is garbled, give --encoding.")
     named_json = file.name.lower().removesuffix(".gz").endswith((".json", ".jsonl", ".ndjson"))
     return read_json(text, wanted) if named_json or _JSON.match(text) else read_delimited(text, wanted)
 
