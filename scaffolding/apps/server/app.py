@@ -14,7 +14,7 @@ from prometheus_client.exposition import choose_encoder
 from scaffolding.apps.server.admission import Admission
 from scaffolding.apps.server.choices import Piece, joined
 from scaffolding.apps.server.errors import ApiError, shutting_down, translated
-from scaffolding.apps.server.image_gate import ImageGate
+from scaffolding.apps.server.images import ImageGate
 from scaffolding.apps.server.jobs import check_names, controller_named, plan, widths
 from scaffolding.apps.server.metrics import Metrics
 from scaffolding.apps.server.protocol.requests import ChatBody, CompletionBody, GenerationBody, ScoreBody

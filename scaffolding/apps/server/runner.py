@@ -7,10 +7,9 @@ from typing import Any, TypeAlias
 
 from scaffolding.answers.kinds import KindLike
 from scaffolding.apps import vote_summary
-from scaffolding.apps.server.choices import Piece, added, piece_of
+from scaffolding.apps.server.choices import Piece, StopTrimmer, added, piece_of
 from scaffolding.apps.server.jobs import Job
 from scaffolding.apps.server.settings import Settings
-from scaffolding.apps.server.stops import StopTrimmer
 from scaffolding.concurrency import gather_or_cancel
 from scaffolding.runtime.budget import Budget
 from scaffolding.runtime.context import Context, Controller

@@ -21,7 +21,7 @@ from scaffolding import (
     WorkerLost,
     WorkerUnavailable,
 )
-from scaffolding.apps.server import protocol_log
+from scaffolding.apps.server import lifecycle
 from scaffolding.apps.server.errors import ApiError
 from scaffolding.apps.server.jobs import plan
 from scaffolding.apps.server.protocol.requests import ChatBody, CompletionBody
@@ -135,7 +135,7 @@ async def test_malformed_http_leaves_no_key_and_no_traceback_in_the_log(serve, c
 
 
 def test_other_faults_of_a_connection_are_logged(caplog):
-    protocol_log.logger.error("Unhandled exception", exc_info=RuntimeError("a bug"))
+    lifecycle.logger.error("Unhandled exception", exc_info=RuntimeError("a bug"))
     assert "RuntimeError: a bug" in caplog.text
 
 
