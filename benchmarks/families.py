@@ -34,7 +34,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from scaffolding.workers import TorchWorker
 from scaffolding.workers.common import hub
 from scaffolding.workers.engine.models.config import Unsupported
-from scaffolding.workers.engine.registry import path_of
+from scaffolding.workers.engine.registry import resolve_model_impl
 
 from tests.support.models import VOCAB, assert_follows, complete, random_ids, save_random
 
@@ -114,7 +114,7 @@ def shrunk(default: Any) -> dict[str, Any]:
 
 def verdict_of(config: Any) -> str:
     try:
-        return "own decoder" if path_of(config, config.model_type).native else "transformers' code"
+        return "own decoder" if resolve_model_impl(config, config.model_type).native else "transformers' code"
     except Unsupported as error:
         return error.reason
 
@@ -130,7 +130,7 @@ async def follow(folder: str, model: Any) -> bool:
         options = {"max_new_tokens": 6, "do_sample": False, "eos_token_id": None}
         theirs = model.generate(ids, attention_mask=torch.ones_like(ids), **options)[0, len(prompt) :]
         assert list(ours) == theirs.tolist(), "generate gives other tokens"
-        return bool(worker._engine.runner.decoder.capturable)
+        return bool(worker._engine.runner.model.capturable)
 
 
 def try_small(family: str, folder: str, seed: int) -> Outcome:
@@ -146,7 +146,7 @@ def try_small(family: str, folder: str, seed: int) -> Outcome:
     except Exception as error:
         return Outcome("not built", hub.first_line(error))
     try:
-        native = path_of(config, family).native
+        native = resolve_model_impl(config, family).native
         capturable = asyncio.run(follow(folder, model.to("cuda" if torch.cuda.is_available() else "cpu")))
     except Unsupported as error:
         return Outcome("refused", error.reason)

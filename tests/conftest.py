@@ -30,8 +30,29 @@ def threads_for_the_kernels(request):
 @pytest.fixture
 def steps(monkeypatch):
     """Every step that is launched."""
-    from scaffolding.workers.engine.runner.base import Runner
+    from scaffolding.workers.engine.runner.base import ModelRunner
 
-    seen, launch = [], Runner.launch
-    monkeypatch.setattr(Runner, "launch", lambda self, step, *more: seen.append(step) or launch(self, step, *more))
+    seen, launch = [], ModelRunner.launch
+    monkeypatch.setattr(ModelRunner, "launch", lambda self, step, *more: seen.append(step) or launch(self, step, *more))
     return seen
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    """A small Llama with random weights, as its folder and transformers' model."""
+    from tests.support.models import save_random, small_config
+
+    folder = tmp_path_factory.mktemp("small")
+    return folder, save_random(folder, small_config())
+
+
+@pytest.fixture
+def make_worker(small):
+    """Makes a `TorchWorker` with small limits, by default for the `small` model."""
+    from scaffolding.workers import TorchWorker
+
+    def make(folder=small[0], **options):
+        defaults = {"dtype": torch.float32, "max_batch": 16, "prefill_tokens": 128, "cache_tokens": 4096}
+        return TorchWorker(folder, **defaults | options)
+
+    return make

@@ -73,7 +73,7 @@ def _embedded(model: str, options: dict[str, Any]) -> Worker:
     from scaffolding.workers.common import hub
 
     architectures = hub.read_json(hub.fetch(model, options.get("revision")) / "config.json").get("architectures")
-    judges_steps = "convention" in options or hub.process_convention(model, architectures)
+    judges_steps = "convention" in options or hub.prm_format_of(model, architectures)
     if "adapters" in options and (judges_steps or hub.is_classifier(architectures)):
         raise ConfigError(f"{model} is a reward model, and only generators take adapters.")
     if judges_steps:
@@ -84,12 +84,12 @@ def _embedded(model: str, options: dict[str, Any]) -> Worker:
         from scaffolding.workers.rewards.classifier import ClassifierWorker
 
         return ClassifierWorker(model, **options)
-    from scaffolding.workers.engine.registry import obstacle
+    from scaffolding.workers.engine.registry import unsupported_reason
     from scaffolding.workers.engine.worker import TorchWorker
 
-    if (reason := obstacle(model, options.get("revision"))) is None:
+    if (reason := unsupported_reason(model, options.get("revision"))) is None:
         return TorchWorker(model, **options)
-    if options.get("adapters") and obstacle(model, options.get("revision"), text_only=True) is None:
+    if options.get("adapters") and unsupported_reason(model, options.get("revision"), text_only=True) is None:
         log.warning("%s takes no images here, since adapters need the engine, which runs only its text model.", model)
         return TorchWorker(model, **options)
     worker = _on_transformers(model, options, f", since {reason}")

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from scaffolding import Prompt, Sampling, Scaffold
-from scaffolding.workers.engine.scheduler.admission import Forecast
+from scaffolding.workers.engine.scheduler.admission import AdmissionEstimator
 
 CORPUS = ["The sea was calm, and the boat came home.\n\nThen the storm came, and the sea was not calm. Yes."] * 4
 TEMPLATE = (
@@ -78,12 +78,12 @@ def save_adapter(folder, base, **options):
 def overlap(worker):
     """Make the loop launch each step before it records the last one, as it does on a GPU."""
     engine = worker._engine
-    engine.runner = SimpleNamespace(asynchronous=True, graphed=True, launch=engine.runner.launch)
+    engine.runner = SimpleNamespace(asynchronous=True, uses_cuda_graphs=True, launch=engine.runner.launch)
 
 
 def admit_greedily(monkeypatch):
     """Make the engine underestimate every answer, which forces preemption."""
-    monkeypatch.setattr(Forecast, "fits", lambda self, available: len(self._steps) <= available)
+    monkeypatch.setattr(AdmissionEstimator, "fits", lambda self, available: len(self._steps) <= available)
 
 
 def random_ids(length, seed):

@@ -56,7 +56,7 @@ def gpu_dtype(capability: tuple[int, int], family: str) -> torch.dtype:
     return torch.float32 if _OVERFLOWS_FLOAT16.search(family) else torch.float16
 
 
-class _Cohort:
+class _LoadGroup:
     """Models that are loading onto one device at the same time."""
 
     def __init__(self) -> None:
@@ -67,10 +67,10 @@ class _Cohort:
 
 
 _lock = threading.Lock()
-_cohorts: dict[torch.device, _Cohort] = {}
+_groups: dict[torch.device, _LoadGroup] = {}
 
 
-class Claim:
+class MemoryReservation:
     """A model's place on a device. Take it before loading begins, and load the weights inside its `with` block.
 
     A KV cache takes whatever memory it is offered. So it is sized only when all models that started together have
@@ -80,27 +80,27 @@ class Claim:
     def __init__(self, device: torch.device, *, wants_cache: bool) -> None:
         self.device = device
         with _lock:
-            self._cohort = _cohorts.setdefault(device, _Cohort())
-            self._cohort.loading += 1
-            self._cohort.caches += wants_cache
+            self._group = _groups.setdefault(device, _LoadGroup())
+            self._group.loading += 1
+            self._group.caches += wants_cache
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         with _lock:
-            self._cohort.loading -= 1
-            if not self._cohort.loading:
-                del _cohorts[self.device]
+            self._group.loading -= 1
+            if not self._group.loading:
+                del _groups[self.device]
                 try:
-                    self._cohort.free_bytes = cache_bytes(self.device, free_bytes(self.device))
+                    self._group.free_bytes = cache_bytes(self.device, free_bytes(self.device))
                 finally:
-                    self._cohort.loaded.set()
+                    self._group.loaded.set()
 
     def share(self) -> int:
         """Wait for the others' weights, and return the bytes that are ours."""
-        self._cohort.loaded.wait()
-        return self._cohort.free_bytes // self._cohort.caches
+        self._group.loaded.wait()
+        return self._group.free_bytes // self._group.caches
 
 
 def free_bytes(device: torch.device) -> int:

@@ -156,7 +156,7 @@ def is_classifier(architectures: list[str] | None) -> bool:
     return any(name.endswith("ForSequenceClassification") for name in architectures or ())
 
 
-def process_convention(model: str, architectures: list[str] | None) -> str | None:
+def prm_format_of(model: str, architectures: list[str] | None) -> str | None:
     """Of a process reward model. Two of them are plain language models by their config, and known only by name."""
     declared, name = (architectures or [""])[0], "/".join(Path(model).parts[-2:]).casefold()
     signs = {

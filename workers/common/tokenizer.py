@@ -17,13 +17,13 @@ from scaffolding.types.prompt import Message, Prompt
 from scaffolding.workers.common.chat_format import ChatFormat
 from scaffolding.workers.common.chat_template import check_unicode
 from scaffolding.workers.common.token_array import Tokens, token_array
-from scaffolding.workers.common.tool_parser import MARKERS, SPECIAL, CallReader
+from scaffolding.workers.common.tool_parser import MARKERS, SPECIAL, ToolCallParser
 
 _Utf8 = codecs.getincrementaldecoder("utf-8")
 T = TypeVar("T")
 
 
-class Remembering(Generic[T]):
+class CachedEncoder(Generic[T]):
     """`encode` with a cache of the last `size` prompts, which also holds those that it refused."""
 
     def __init__(self, encode: Callable[[Prompt], T], size: int) -> None:
@@ -42,47 +42,54 @@ class Remembering(Generic[T]):
             return error.with_traceback(None)
 
 
-class Vocabulary:
-    def __init__(self, tokenizer: Any, size: int, context: int, *, pieces: list[bytes] | None = None) -> None:
-        self.pieces = pieces or _token_bytes(tokenizer, size)  # empty for special tokens, which never show in text
-        self.chat = ChatFormat(tokenizer)
-        self._tokenizer = tokenizer
+class Tokenizer:
+    def __init__(self, hf_tokenizer: Any, size: int, context: int, *, pieces: list[bytes] | None = None) -> None:
+        self.pieces = pieces or _token_bytes(hf_tokenizer, size)  # empty for special tokens, which never show in text
+        self.chat = ChatFormat(hf_tokenizer)
+        self._hf_tokenizer = hf_tokenizer
         self._context = context
-        self._most_characters = context * max(map(len, tokenizer.get_vocab()))
+        self._most_characters = context * max(map(len, hf_tokenizer.get_vocab()))
         # All samples of a run ask for the same prompt, and get the same array, which they must not change.
-        self.encode_prompt = Remembering(self._encode_prompt, 256)
-        self.resume = lru_cache(maxsize=64)(self._resume)  # the branches of a search ask for the same turn
+        self.encode_prompt = CachedEncoder(self._encode_prompt, 256)
+        self.encode_prefix = lru_cache(maxsize=64)(
+            self._encode_prefix
+        )  # the branches of a search ask for the same turn
 
     @cached_property
-    def marked(self) -> list[bytes]:
-        """`pieces` for a `CallReader`, which must see the markers of calls and reasoning even if they are special."""
+    def marked_pieces(self) -> list[bytes]:
+        """`pieces` for a `ToolCallParser`, which must see call and reasoning markers even if they are special."""
         marked = self.pieces.copy()
-        for token, added in self._tokenizer.added_tokens_decoder.items():
+        for token, added in self._hf_tokenizer.added_tokens_decoder.items():
             if added.content in MARKERS and token < len(marked) and not marked[token]:
                 marked[token] = SPECIAL + added.content.encode()
         return marked
 
-    def spelled(self, ids: Sequence[int]) -> bytes | None:
+    def decode_marked(self, ids: Sequence[int]) -> bytes | None:
         """With their markers. None if they are not this model's."""
         known = not ids or 0 <= min(ids) <= max(ids) < len(self.pieces)
-        return spell(self.marked, ids) if known else None
+        return decode_bytes(self.marked_pieces, ids) if known else None
 
     def _tokens_of(self, message: Message) -> tuple[int, ...] | None:
         """A turn's tokens without its end, if they say just what the message does and hide no other special token."""
         ids = message.token_ids
-        if not ids or message.role != "assistant" or len(ids) > self._context or (data := self.spelled(ids)) is None:
+        if (
+            not ids
+            or message.role != "assistant"
+            or len(ids) > self._context
+            or (data := self.decode_marked(ids)) is None
+        ):
             return None
-        ids = ids if self.marked[ids[-1]] else ids[:-1]
-        if not all(map(self.marked.__getitem__, ids)):
+        ids = ids if self.marked_pieces[ids[-1]] else ids[:-1]
+        if not all(map(self.marked_pieces.__getitem__, ids)):
             return None
         if not message.tool_calls:
-            return ids if spell(self.pieces, ids).decode(errors="replace") == message.content else None
-        reader = CallReader(self.chat.dialect)
+            return ids if decode_bytes(self.pieces, ids).decode(errors="replace") == message.content else None
+        reader = ToolCallParser(self.chat.dialect)
         text = (reader.push(data) + reader.flush()).decode(errors="replace")
         calls = [call.model_copy(update={"id": ""}) for call in message.tool_calls]
         return ids if text == message.content and reader.calls() == calls else None
 
-    def _resume(self, text: str, ids: tuple[int, ...]) -> tuple[tuple[int, ...], bytes]:
+    def _encode_prefix(self, text: str, ids: tuple[int, ...]) -> tuple[tuple[int, ...], bytes]:
         """Tokens for a turn so far, and the bytes of a character that they leave unfinished.
 
         As many of `ids` as do spell the start of `text` are kept, since encoding the text afresh may give other tokens
@@ -92,7 +99,7 @@ class Vocabulary:
             return (), b""
         if ids and not 0 <= min(ids) <= max(ids) < len(self.pieces):
             ids = ()
-        written, unfinished = whole_characters(spell(self.pieces, ids))
+        written, unfinished = whole_characters(decode_bytes(self.pieces, ids))
         if written == text:
             return ids, unfinished
         decoder = _Utf8("replace")
@@ -112,7 +119,7 @@ class Vocabulary:
             ids = list(prompt.token_ids)
         elif prompt.messages is None:
             ids = self._encode(prompt.question, whole=True, raw=True)
-        elif self._tokenizer.chat_template:
+        elif self._hf_tokenizer.chat_template:
             texts = [message.content for message in prompt.messages]
             texts += [call.arguments for message in prompt.messages for call in message.tool_calls]
             texts += [text for tool in prompt.tools for text in (tool.description, tool.parameters)]
@@ -136,7 +143,9 @@ class Vocabulary:
         """A `whole` text gets the tokens that begin one, and only `raw` text can spell special tokens."""
         self.check_size(len(text))
         check_unicode(text)
-        return list(self._tokenizer.encode(text, add_special_tokens=whole, split_special_tokens=not raw, verbose=False))
+        return list(
+            self._hf_tokenizer.encode(text, add_special_tokens=whole, split_special_tokens=not raw, verbose=False)
+        )
 
     def check_size(self, characters: int) -> None:
         if characters > self._most_characters:  # no tokenization could make it fit, so do not spend seconds on one
@@ -160,7 +169,7 @@ class Vocabulary:
         )
 
 
-class Transcript:
+class Detokenizer:
     """The text of one generation, built a token at a time."""
 
     __slots__ = ("_data", "_pieces", "_stops", "_taken")
@@ -193,7 +202,7 @@ class Transcript:
         return text
 
 
-def spell(pieces: list[bytes], ids: Sequence[int]) -> bytes:
+def decode_bytes(pieces: list[bytes], ids: Sequence[int]) -> bytes:
     """The table is too large for the processor's caches, and `itemgetter` lets it wait for many misses at once."""
     return b"".join(itemgetter(*ids)(pieces) if len(ids) > 1 else [pieces[token] for token in ids])
 
@@ -204,9 +213,9 @@ def whole_characters(data: bytes) -> tuple[str, bytes]:
     return decoder.decode(data), decoder.getstate()[0]
 
 
-def spelling_of(tokenizer: Any) -> Callable[[str], bytes] | None:
+def token_decoder_of(hf_tokenizer: Any) -> Callable[[str], bytes] | None:
     """From a token to its bytes. None if those depend on the token's neighbours, as in WordPiece."""
-    backend = getattr(tokenizer, "backend_tokenizer", None)
+    backend = getattr(hf_tokenizer, "backend_tokenizer", None)
     decoder = json.loads(backend.decoder.__getstate__()) if backend and backend.decoder else {}
     stages = {stage.get("type") for stage in decoder.get("decoders", [decoder])}
     if stages == {"ByteLevel"}:
@@ -216,12 +225,12 @@ def spelling_of(tokenizer: Any) -> Callable[[str], bytes] | None:
     return None
 
 
-def _token_bytes(tokenizer: Any, size: int) -> list[bytes]:
-    if (bytes_of := spelling_of(tokenizer)) is None:
+def _token_bytes(hf_tokenizer: Any, size: int) -> list[bytes]:
+    if (bytes_of := token_decoder_of(hf_tokenizer)) is None:
         raise ConfigError("The engine reads byte-level and SentencePiece tokenizers, and this model has neither.")
     pieces = [b""] * size  # checkpoints often pad their embeddings past the tokenizer's last id
-    added = tokenizer.added_tokens_decoder
-    for token, index in tokenizer.get_vocab().items():
+    added = hf_tokenizer.added_tokens_decoder
+    for token, index in hf_tokenizer.get_vocab().items():
         if index < size:
             pieces[index] = bytes_of(token) if index not in added else b"" if added[index].special else token.encode()
     return pieces

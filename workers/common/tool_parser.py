@@ -31,7 +31,7 @@ _JOINT = re.compile(r"[\s;,]*")
 _JSON = json.JSONDecoder()
 
 
-class CallReader:
+class ToolCallParser:
     """Splits a turn, as its bytes arrive, into text and calls. Bytes that may begin a call are held back.
 
     With `leading`, a turn that has begun with text is all text, as a grammar's JSON may quote a marker.
@@ -56,7 +56,7 @@ class CallReader:
             text += more
         return self._not_yet_shown(bytes(text))
 
-    def held_is_shown(self) -> None:
+    def mark_held_as_emitted(self) -> None:
         """After a prefix whose text has all of its bytes."""
         self._shown = 0 if self._state == "call" else len(self._held)
 

@@ -13,13 +13,13 @@ from scaffolding.concurrency import in_thread
 from scaffolding.errors import WorkerError, WorkerLost
 from scaffolding.types.tasks import Delta
 from scaffolding.worker import Emit, Worker
-from scaffolding.workers.common.devices import Claim, parse_device, parse_dtype
-from scaffolding.workers.engine.engine import Engine, News
+from scaffolding.workers.common.devices import MemoryReservation, parse_device, parse_dtype
+from scaffolding.workers.engine.engine import Engine, Outputs
 from scaffolding.workers.engine.gil import give_way
-from scaffolding.workers.engine.loader import Model, RewardHead, Settings, load
+from scaffolding.workers.engine.loader import EngineArgs, LoadedModel, RewardHead, load
 from scaffolding.workers.engine.request import Request
-from scaffolding.workers.engine.runner.memory_plan import Limits
-from scaffolding.workers.engine.scheduler.scheduler import Batcher
+from scaffolding.workers.engine.runner.memory_plan import EngineLimits
+from scaffolding.workers.engine.scheduler.scheduler import Scheduler
 
 # In one turn of the event loop. The first of a large batch then give the GPU more work while the rest wait, where
 # otherwise all would go through each stage of their controllers before any reached the next.
@@ -48,11 +48,11 @@ class EngineWorker(Worker):
         cache_tokens: int | None = None,
         prefill_tokens: int | None = None,
     ) -> None:
-        limits = Limits(max_batch, max_context, cache_tokens, prefill_tokens)
-        self._settings = Settings(os.fspath(model), revision, parse_dtype(dtype), limits, adapters={})
+        limits = EngineLimits(max_batch, max_context, cache_tokens, prefill_tokens)
+        self._settings = EngineArgs(os.fspath(model), revision, parse_dtype(dtype), limits, adapters={})
         self._device = parse_device(device)
         self._reward_head: RewardHead | None = None
-        self._model: Model | None = None
+        self._model: LoadedModel | None = None
         self._engine: Engine | None = None
         self._callers: dict[Request, _Caller] = {}
 
@@ -63,13 +63,15 @@ class EngineWorker(Worker):
     async def start(self) -> None:
         if self._engine:
             return
-        claim = Claim(self._device, wants_cache=True)
-        self._model = await in_thread(partial(load, self._settings, claim, self._reward_head))
+        reservation = MemoryReservation(self._device, wants_cache=True)
+        self._model = await in_thread(partial(load, self._settings, reservation, self._reward_head))
         runner = self._model.runner
-        batcher = Batcher(runner.sizes)
-        batcher.share_attention = not runner.decoder.judges  # a verdict is one decode, which no plan would repay
-        self._engine = Engine(batcher, runner, self._model.alerts, self._deliver)
-        self.capacity = runner.sizes.max_batch
+        scheduler = Scheduler(runner.scheduler_config)
+        scheduler.share_attention = (
+            not runner.model.is_reward_model
+        )  # a verdict is one decode, which no plan would repay
+        self._engine = Engine(scheduler, runner, self._model.stop_filter, self._deliver)
+        self.capacity = runner.scheduler_config.max_batch
 
     async def close(self) -> None:
         engine, self._engine, self._model = self._engine, None, None
@@ -78,7 +80,7 @@ class EngineWorker(Worker):
             await asyncio.to_thread(engine.stop)
 
     @property
-    def _running(self) -> tuple[Model, Engine]:
+    def _running(self) -> tuple[LoadedModel, Engine]:
         if self._model is None or self._engine is None:
             raise WorkerLost(f"{self.name} is not running: use it inside a Scaffold, or in `async with`.")
         return self._model, self._engine
@@ -113,10 +115,10 @@ class EngineWorker(Worker):
             raise caller.last
         return caller.last
 
-    def _deliver(self, news: News) -> None:
+    def _deliver(self, outputs: Outputs) -> None:
         """On the engine's thread: one wake-up for each event loop that has callers, which is nearly always one."""
         by_loop: defaultdict[asyncio.AbstractEventLoop, list[tuple[_Caller, Delta | WorkerError]]] = defaultdict(list)
-        for request, item in news:
+        for request, item in outputs:
             if caller := self._callers.get(request):
                 by_loop[caller.ended.get_loop()].append((caller, item))
         for loop, items in by_loop.items():

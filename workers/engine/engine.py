@@ -16,17 +16,17 @@ from scaffolding.types.tasks import Delta
 from scaffolding.workers.engine.gil import end_turn, take_turn
 from scaffolding.workers.engine.interpreter import responsive_host
 from scaffolding.workers.engine.request import Request
-from scaffolding.workers.engine.runner.base import Launched, Runner
+from scaffolding.workers.engine.runner.base import ModelRunner, PendingStep
 from scaffolding.workers.engine.runner.sampling_batch import NOT_FINITE
-from scaffolding.workers.engine.scheduler.scheduler import Batcher
+from scaffolding.workers.engine.scheduler.scheduler import Scheduler
 from scaffolding.workers.engine.scheduler.sequence import Sequence
-from scaffolding.workers.engine.stop_filter import Alerts
-from scaffolding.workers.engine.throttle import Rota
+from scaffolding.workers.engine.stop_filter import StopFilter
+from scaffolding.workers.engine.throttle import ReportThrottle
 
 log = logging.getLogger("scaffolding")
 
 # A request's news. An error, or a delta with a finish reason, is the last that is heard of it.
-News: TypeAlias = list[tuple[Request, Delta | WorkerError]]
+Outputs: TypeAlias = list[tuple[Request, Delta | WorkerError]]
 
 _PROGRESS_SECONDS = 0.25  # between reports on requests that nobody reads as they go
 # Streams are reported every step, unless there are so many that the event loop would spend its time on little else.
@@ -41,17 +41,19 @@ _LONGEST_JOIN_SECONDS = 0.1
 class Engine:
     """`submit`, `abort`, `wake` and `stop` are for other threads. `deliver` is called here, about once a step."""
 
-    def __init__(self, batcher: Batcher, runner: Runner, alerts: Alerts, deliver: Callable[[News], None]) -> None:
-        self.batcher = batcher
+    def __init__(
+        self, scheduler: Scheduler, runner: ModelRunner, stop_filter: StopFilter, deliver: Callable[[Outputs], None]
+    ) -> None:
+        self.scheduler = scheduler
         self.runner = runner
-        self._alerts = alerts
+        self._stop_filter = stop_filter
         self._deliver = deliver
         self._requests: dict[Sequence, Request] = {}
-        self._news: News = []
-        self._unrecorded: Launched | None = None
+        self._outputs: Outputs = []
+        self._unrecorded: PendingStep | None = None
         self._streaming: dict[Request, None] = {}
-        self._streams = Rota(self._streaming.keys, seconds_each=_SECONDS_PER_STREAM)
-        self._progress = Rota(
+        self._streams = ReportThrottle(self._streaming.keys, seconds_each=_SECONDS_PER_STREAM)
+        self._progress = ReportThrottle(
             self._requests.values, seconds_each=_SECONDS_PER_PROGRESS, shortest_round=_PROGRESS_SECONDS
         )
         self._last_joined = 0.0
@@ -101,14 +103,14 @@ class Engine:
 
     def _loop(self) -> None:
         while not self._stopping:
-            self._read_mail()
-            step = self.batcher.schedule()
-            launched = self.runner.launch(step, self._catch_up) if step else None
+            self._drain_inbox()
+            step = self.scheduler.schedule()
+            pending = self.runner.launch(step, self._catch_up) if step else None
             if self.runner.asynchronous:  # record step k - 1 while the device runs step k
-                launched, self._unrecorded = self._unrecorded, launched
+                pending, self._unrecorded = self._unrecorded, pending
                 self._report()  # now, so that the event loop reads the news while we wait, and not while we launch
-            if launched:
-                self._record(launched)
+            if pending:
+                self._record(pending)
             if self.runner.asynchronous:
                 self._flush()
             else:
@@ -120,12 +122,12 @@ class Engine:
     def _wait(self, wait: Callable[[], object]) -> None:
         end_turn()
         wait()
-        if self.runner.graphed:  # other runners would keep the turn for most of a step
+        if self.runner.uses_cuda_graphs:  # other runners would keep the turn for most of a step
             take_turn()
 
-    def _read_mail(self) -> None:
+    def _drain_inbox(self) -> None:
         aborts = [self._aborts.popleft() for _ in range(len(self._aborts))]  # first, so that each has also arrived
-        now, crowd = time.monotonic(), len(self.batcher.running) if self.runner.asynchronous else 0
+        now, crowd = time.monotonic(), len(self.scheduler.running) if self.runner.asynchronous else 0
         pause = min(_JOIN_SECONDS * crowd, _LONGEST_JOIN_SECONDS)
         if self._arrivals and (aborts or now >= self._last_joined + pause):
             self._last_joined = now
@@ -134,26 +136,26 @@ class Engine:
                 self._requests[request.sequence] = request
                 if request.stream:
                     self._streaming[request] = None
-                self.batcher.add(request.sequence)
+                self.scheduler.add(request.sequence)
         for request in aborts:
             if request.sequence in self._requests:
                 request.finish_reason = "pruned"
-                self._retire(request, request.report())
+                self._retire(request, request.take_delta())
         if aborts:
             self._flush()  # whoever cancelled is waiting, and need not sit through another step
 
     def _catch_up(self) -> None:
-        launched, self._unrecorded = self._unrecorded, None
-        if launched:
-            self._record(launched)
+        pending, self._unrecorded = self._unrecorded, None
+        if pending:
+            self._record(pending)
         end_turn()  # the grammars' masks come next, which take long and need no GIL
 
-    def _record(self, launched: Launched) -> None:
-        if launched.done:
-            self._wait(launched.done.synchronize)  # the step's one wait for the device
-        (tokens, details), batch = launched.results(), launched.step.batch
-        alerted = self._alerts.raised(tokens, batch.watches)
-        alerted[launched.step.exhausted] = True
+    def _record(self, pending: PendingStep) -> None:
+        if pending.done:
+            self._wait(pending.done.synchronize)  # the step's one wait for the device
+        (tokens, details), batch = pending.results(), pending.step.decode_batch
+        alerted = self._stop_filter.raised(tokens, batch.stop_mask)
+        alerted[pending.step.exhausted] = True
         quiet = ~alerted
         deque(map(array.append, compress(batch.histories, quiet.tolist()), tokens[quiet].tolist()), maxlen=0)  # in C
         for index, token in zip(alerted.nonzero()[0].tolist(), tokens[alerted].tolist(), strict=True):
@@ -164,28 +166,28 @@ class Engine:
                 if token == NOT_FINITE:
                     raise WorkerError("The model's logits are not finite: try dtype='float32'.")
                 if request.accept(token, details[index]):
-                    self._retire(request, request.report())
+                    self._retire(request, request.take_delta())
             except WorkerError as error:
-                self._news.append((request, request.report()))
+                self._outputs.append((request, request.take_delta()))
                 self._retire(request, error.with_traceback(None))
 
     def _retire(self, request: Request, last: Delta | WorkerError) -> None:
-        self.batcher.remove(request.sequence)
+        self.scheduler.remove(request.sequence)
         del self._requests[request.sequence]
         self._streaming.pop(request, None)
-        self._news.append((request, last))
+        self._outputs.append((request, last))
 
     def _report(self) -> None:
         now = time.monotonic()
         for request in (*self._streams.due(now), *self._progress.due(now)):
-            if request.has_news and request.sequence in self._requests:
-                self._news.append((request, request.report()))
+            if request.has_output and request.sequence in self._requests:
+                self._outputs.append((request, request.take_delta()))
         self._flush()
 
     def _flush(self) -> None:
-        if self._news:
-            news, self._news = self._news, []
-            self._deliver(news)
+        if self._outputs:
+            outputs, self._outputs = self._outputs, []
+            self._deliver(outputs)
 
     def _fail_all(self, reason: str, cause: BaseException | None) -> None:
         with self._ending:
@@ -193,5 +195,5 @@ class Engine:
         for request in dict.fromkeys([*self._requests.values(), *self._arrivals]):
             error = WorkerLost(reason)
             error.__cause__ = cause
-            self._news.append((request, error))
+            self._outputs.append((request, error))
         self._flush()

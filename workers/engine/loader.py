@@ -12,70 +12,70 @@ import torch
 from scaffolding.errors import ConfigError
 from scaffolding.workers.common import hub
 from scaffolding.workers.common.checkpoint import Weights
-from scaffolding.workers.common.devices import Claim, pick_dtype
-from scaffolding.workers.common.tokenizer import Vocabulary
-from scaffolding.workers.engine.lora.manager import Bank
+from scaffolding.workers.common.devices import MemoryReservation, pick_dtype
+from scaffolding.workers.common.tokenizer import Tokenizer
+from scaffolding.workers.engine.lora.manager import LoRAManager
 from scaffolding.workers.engine.lora.peft import read_adapter
-from scaffolding.workers.engine.models.config import Architecture, Unsupported
+from scaffolding.workers.engine.models.config import ModelConfig, Unsupported
 from scaffolding.workers.engine.models.decoder import Decoder
-from scaffolding.workers.engine.models.interface import Network
-from scaffolding.workers.engine.models.linear import Linear, Projector
-from scaffolding.workers.engine.registry import check_tokenizer, path_of
-from scaffolding.workers.engine.runner.base import Runner
+from scaffolding.workers.engine.models.interface import Model
+from scaffolding.workers.engine.models.linear import Linear, LinearFactory
+from scaffolding.workers.engine.registry import check_tokenizer, resolve_model_impl
+from scaffolding.workers.engine.runner.base import ModelRunner
 from scaffolding.workers.engine.runner.cpu.bindings import DTYPES
 from scaffolding.workers.engine.runner.cpu.compiler import Unavailable
-from scaffolding.workers.engine.runner.cpu.runner import CompiledRunner
+from scaffolding.workers.engine.runner.cpu.runner import CpuRunner
 from scaffolding.workers.engine.runner.cpu.self_check import checked_kernels
-from scaffolding.workers.engine.runner.memory_plan import Limits, Sizing
-from scaffolding.workers.engine.runner.reference.runner import PortableRunner
-from scaffolding.workers.engine.stop_filter import Alerts
+from scaffolding.workers.engine.runner.memory_plan import EngineLimits, MemoryPlanner
+from scaffolding.workers.engine.runner.reference.runner import ReferenceRunner
+from scaffolding.workers.engine.stop_filter import StopFilter
 
 log = logging.getLogger("scaffolding")
 
-HeadLoader: TypeAlias = Callable[[Architecture, Weights], Linear]
+HeadLoader: TypeAlias = Callable[[ModelConfig, Weights], Linear]
 RewardHead: TypeAlias = Callable[
     [Any, Any], HeadLoader
 ]  # from a config and a tokenizer, before any weights are fetched
 
 
 @dataclass(frozen=True)
-class Settings:
+class EngineArgs:
     """`TorchWorker`'s arguments. None leaves the choice to us."""
 
     model: str
     revision: str | None
     dtype: torch.dtype | None
-    limits: Limits
+    limits: EngineLimits
     adapters: Mapping[str, str]  # a folder or a hub id for each name
 
 
 @dataclass(frozen=True)
-class Model:
-    runner: Runner
-    tokenizer: Any
-    vocabulary: Vocabulary
+class LoadedModel:
+    runner: ModelRunner
+    hf_tokenizer: Any
+    tokenizer: Tokenizer
     eos_ids: frozenset[int]
-    alerts: Alerts
+    stop_filter: StopFilter
 
 
-def load(settings: Settings, claim: Claim, reward_head: RewardHead | None) -> Model:
+def load(settings: EngineArgs, reservation: MemoryReservation, reward_head: RewardHead | None) -> LoadedModel:
     """Blocks for as long as downloading and loading take. Whatever can be refused is, before the weights download."""
-    name, device = settings.model, claim.device
+    name, device = settings.model, reservation.device
     try:
-        with claim, hub.loading:
+        with reservation, hub.loading:
             folder = hub.fetch(name, settings.revision)
-            config = hub.load_config(folder, name)
-            path = path_of(config, name, generates=reward_head is None)
-            dtype = settings.dtype or pick_dtype(device, config.model_type)
-            narrow = _narrow(path.shape, config) if path.native else 0  # transformers loads all in `dtype` at first
+            hf_config = hub.load_config(folder, name)
+            impl = resolve_model_impl(hf_config, name, generates=reward_head is None)
+            dtype = settings.dtype or pick_dtype(device, hf_config.model_type)
+            narrow = _narrow(impl.config, hf_config) if impl.native else 0  # transformers loads all in `dtype` at first
             adapters = {adapter: read_adapter(source) for adapter, source in settings.adapters.items()}
-            sizing = Sizing(name, path.shape, settings.limits, device, dtype, narrow)
-            sizing.foresee(sum(adapter.parameters for adapter in adapters.values()))
-            tokenizer = hub.load_tokenizer(folder, name)
-            check_tokenizer(tokenizer)
-            load_head = reward_head(config, tokenizer) if reward_head else None
-            runner_type = _runner_type(path.shape, device, sizing.dtype)
-            bank = Bank(adapters, runner_type.packer(), runner_type.adapted)
+            planner = MemoryPlanner(name, impl.config, settings.limits, device, dtype, narrow)
+            planner.estimate(sum(adapter.parameters for adapter in adapters.values()))
+            hf_tokenizer = hub.load_tokenizer(folder, name)
+            check_tokenizer(hf_tokenizer)
+            load_head = reward_head(hf_config, hf_tokenizer) if reward_head else None
+            runner_type = _runner_type(impl.config, device, planner.dtype)
+            lora_manager = LoRAManager(adapters, runner_type.linear_method(), runner_type.adapted)
             folder = hub.fetch(name, settings.revision, weights=True)
             if (folder / hub.ADAPTER_CONFIG).is_file() and name not in settings.adapters.values():
                 log.warning(
@@ -83,15 +83,15 @@ def load(settings: Settings, claim: Claim, reward_head: RewardHead | None) -> Mo
                     "give it with --adapter NAME=SOURCE, or adapters= in Python.",
                     name,
                 )
-            if path.native:
-                network = _native(sizing, folder, bank.project, load_head)
+            if impl.native:
+                network = _native(planner, folder, lora_manager.make_linear, load_head)
             else:
                 assert load_head is None
-                network = _generic(sizing, folder, bank.project)
-            bank.fill()
-        sizes = sizing.settle(claim.share())
+                network = _generic(planner, folder, lora_manager.make_linear)
+            lora_manager.fill()
+        scheduler_config = planner.finalize(reservation.share())
         with hub.loading:
-            runner = runner_type(network, bank, sizes)
+            runner = runner_type(network, lora_manager, scheduler_config)
     except Unsupported as error:
         advice = "use another checkpoint" if reward_head else f"use TransformersWorker, or the spec transformers:{name}"
         raise ConfigError(f"The engine cannot run {name}, since {error.reason}: {advice}.") from error
@@ -99,52 +99,52 @@ def load(settings: Settings, claim: Claim, reward_head: RewardHead | None) -> Mo
         raise ConfigError(
             f"{name} does not fit on {device}: use a smaller model, max_batch or cache_tokens."
         ) from error
-    vocabulary = Vocabulary(tokenizer, path.shape.vocab, sizes.context)
-    eos_ids = hub.token_ids("eos_token_id", folder, config, config.get_text_config(), tokenizer)
-    return Model(runner, tokenizer, vocabulary, frozenset(eos_ids), Alerts(vocabulary.pieces, eos_ids))
+    tokenizer = Tokenizer(hf_tokenizer, impl.config.vocab_size, scheduler_config.context)
+    eos_ids = hub.token_ids("eos_token_id", folder, hf_config, hf_config.get_text_config(), hf_tokenizer)
+    return LoadedModel(runner, hf_tokenizer, tokenizer, frozenset(eos_ids), StopFilter(tokenizer.pieces, eos_ids))
 
 
-def _narrow(shape: Architecture, config: Any) -> int:
+def _narrow(config: ModelConfig, hf_config: Any) -> int:
     """A CPU's products keep a 16-bit checkpoint's weights in 16 bits. Embeddings and experts do not go through them."""
-    if config.dtype == torch.float32:
+    if hf_config.dtype == torch.float32:
         return 0
-    rows = shape.vocab  # each of `hidden` numbers
-    if mixture := shape.mixture:
-        rows += len(mixture.layers) * mixture.experts * 3 * mixture.intermediate
-    return shape.parameters - rows * shape.hidden
+    rows = config.vocab_size  # each of `hidden` numbers
+    if moe := config.moe:
+        rows += len(moe.layers) * moe.experts * 3 * moe.intermediate
+    return config.num_parameters - rows * config.hidden_size
 
 
-def _native(model: Sizing, folder: Path, project: Projector, load_head: HeadLoader | None) -> Network:
+def _native(model: MemoryPlanner, folder: Path, make_linear: LinearFactory, load_head: HeadLoader | None) -> Model:
     weights = Weights(folder, model.name, model.device, model.dtype)
-    decoder = Decoder(model.shape, weights, project, load_head(model.shape, weights) if load_head else None)
+    decoder = Decoder(model.config, weights, make_linear, load_head(model.config, weights) if load_head else None)
     weights.check_all_taken()
     return decoder
 
 
-def _generic(model: Sizing, folder: Path, project: Projector) -> Network:
-    from scaffolding.workers.engine.models.hf.model import GenericNetwork
+def _generic(model: MemoryPlanner, folder: Path, make_linear: LinearFactory) -> Model:
+    from scaffolding.workers.engine.models.hf.model import TransformersModel
 
-    return GenericNetwork(model.shape, folder, model.name, model.device, model.dtype, project)
+    return TransformersModel(model.config, folder, model.name, model.device, model.dtype, make_linear)
 
 
-def _runner_type(shape: Architecture, device: torch.device, dtype: torch.dtype) -> type[Runner]:
+def _runner_type(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> type[ModelRunner]:
     if device.type != "cuda":
         try:
             checked_kernels()
             if dtype in DTYPES:
-                return CompiledRunner
-            obstacle = f"the CPU kernels lack {dtype}"
+                return CpuRunner
+            unsupported_reason = f"the CPU kernels lack {dtype}"
         except Unavailable as error:
-            obstacle = str(error)
+            unsupported_reason = str(error)
     elif importlib.util.find_spec("triton") is None:
-        obstacle = "Triton is not installed (the extra 'gpu' has it)"
-    elif shape.head_dim not in (16, 32, 64, 128, 256):
-        obstacle = f"the kernels lack a head size of {shape.head_dim}"
+        unsupported_reason = "Triton is not installed (the extra 'gpu' has it)"
+    elif config.head_dim not in (16, 32, 64, 128, 256):
+        unsupported_reason = f"the kernels lack a head size of {config.head_dim}"
     elif torch.cuda.get_device_capability(device) < (8, 0):
-        obstacle = "the kernels need an Ampere GPU or a newer one"
+        unsupported_reason = "the kernels need an Ampere GPU or a newer one"
     else:
-        from scaffolding.workers.engine.runner.cuda.runner import TritonRunner
+        from scaffolding.workers.engine.runner.cuda.runner import CudaRunner
 
-        return TritonRunner
-    log.warning("Running on plain torch, which is slower, since %s.", obstacle)
-    return PortableRunner
+        return CudaRunner
+    log.warning("Running on plain torch, which is slower, since %s.", unsupported_reason)
+    return ReferenceRunner

@@ -6,46 +6,48 @@ from typing import Any
 
 from scaffolding.errors import ConfigError
 from scaffolding.workers.common import hub
-from scaffolding.workers.common.tokenizer import spelling_of
-from scaffolding.workers.engine.models.config import Architecture, Unsupported
-from scaffolding.workers.engine.models.hf_config import FAMILIES, architecture_of
+from scaffolding.workers.common.tokenizer import token_decoder_of
+from scaffolding.workers.engine.models.config import ModelConfig, Unsupported
+from scaffolding.workers.engine.models.hf_config import FAMILIES, model_config_of
 
 # By name and config. A survey takes seconds, and both `connect` and the worker that it picks need the outcome.
-_surveyed: dict[tuple[str, str], Architecture] = {}
+_inspected: dict[tuple[str, str], ModelConfig] = {}
 
 
 @dataclass(frozen=True)
-class Path:
-    shape: Architecture
+class ModelImpl:
+    config: ModelConfig
     native: bool  # our own decoder runs it, and not transformers' code
 
 
-def path_of(config: Any, name: str, *, generates: bool = True) -> Path:
+def resolve_model_impl(hf_config: Any, name: str, *, generates: bool = True) -> ModelImpl:
     """A reward model has a head of its own, which only our decoder takes."""
-    if hub.is_classifier(config.architectures):
+    if hub.is_classifier(hf_config.architectures):
         raise ConfigError(f"{name} is a classifier and cannot generate: use it as a reward, with ClassifierWorker.")
     if generates:
-        hub.check_stock_code(config, name)
-    if getattr(config, "quantization_config", None):
+        hub.check_stock_code(hf_config, name)
+    if getattr(hf_config, "quantization_config", None):
         raise Unsupported("its weights are quantized")
-    if config.model_type == "gemma3":  # the text model of a checkpoint that also sees
-        text = copy.copy(config.text_config)  # the head is the outer model's, which never caps its logits
-        text.final_logit_softcapping, text.tie_word_embeddings = None, config.tie_word_embeddings
-        return Path(architecture_of(text), native=True)
-    if generates and config.architectures and config.model_type in FAMILIES:
-        _check_class(config.architectures[0], config.model_type, name)
+    if hf_config.model_type == "gemma3":  # the text model of a checkpoint that also sees
+        text = copy.copy(hf_config.text_config)  # the head is the outer model's, which never caps its logits
+        text.final_logit_softcapping, text.tie_word_embeddings = None, hf_config.tie_word_embeddings
+        return ModelImpl(model_config_of(text), native=True)
+    if generates and hf_config.architectures and hf_config.model_type in FAMILIES:
+        _check_class(hf_config.architectures[0], hf_config.model_type, name)
     try:
-        shape = architecture_of(config)
-        unused = 0 if generates or shape.tied_head else shape.vocab * shape.hidden  # the language model's head
-        return Path(replace(shape, parameters=shape.parameters - unused), native=True)
+        config = model_config_of(hf_config)
+        unused = (
+            0 if generates or config.tied_head else config.vocab_size * config.hidden_size
+        )  # the language model's head
+        return ModelImpl(replace(config, num_parameters=config.num_parameters - unused), native=True)
     except Unsupported:
         if not generates:
             raise
-    from scaffolding.workers.engine.models.hf.inspection import survey
+    from scaffolding.workers.engine.models.hf.inspection import inspect_model
 
-    if (key := (name, config.to_json_string(use_diff=False))) not in _surveyed:
-        _surveyed[key] = survey(config)
-    return Path(_surveyed[key], native=False)
+    if (key := (name, hf_config.to_json_string(use_diff=False))) not in _inspected:
+        _inspected[key] = inspect_model(hf_config)
+    return ModelImpl(_inspected[key], native=False)
 
 
 def _check_class(declared: str, family: str, name: str) -> None:
@@ -62,18 +64,20 @@ def _check_class(declared: str, family: str, name: str) -> None:
 
 
 def check_tokenizer(tokenizer: Any) -> None:
-    if spelling_of(tokenizer) is None:
+    if token_decoder_of(tokenizer) is None:
         raise Unsupported("its tokenizer is neither byte-level nor SentencePiece")
 
 
-def obstacle(model: str, revision: str | None = None, *, text_only: bool = False) -> str | None:
+def unsupported_reason(model: str, revision: str | None = None, *, text_only: bool = False) -> str | None:
     """Why the engine is not the worker for all that this checkpoint does, or for its text, as a clause; else None."""
     with hub.loading:
-        config = hub.load_config(folder := hub.fetch(model, revision), model)
-        if getattr(config, "vision_config", None) is not None and not text_only:
+        hf_config = hub.load_config(folder := hub.fetch(model, revision), model)
+        if getattr(hf_config, "vision_config", None) is not None and not text_only:
             return "it is a vision-language model"
         try:
-            if not path_of(config, model).native:  # our own families' tokenizers are known, and slow to load
+            if not resolve_model_impl(
+                hf_config, model
+            ).native:  # our own families' tokenizers are known, and slow to load
                 check_tokenizer(hub.load_tokenizer(folder, model))
         except Unsupported as error:
             return error.reason

@@ -6,80 +6,82 @@ from typing import Any
 from scaffolding.types.candidate import FinishReason
 from scaffolding.types.tasks import Delta, GenerateTask
 from scaffolding.workers.common.token_array import token_array
-from scaffolding.workers.common.tokenizer import Transcript, Vocabulary, spell
-from scaffolding.workers.engine.scheduler.sequence import Details, Sequence
-from scaffolding.workers.engine.stop_filter import EVERY_TOKEN, watch_for
+from scaffolding.workers.common.tokenizer import Detokenizer, Tokenizer, decode_bytes
+from scaffolding.workers.engine.scheduler.sequence import Sequence, TokenLogprobs
+from scaffolding.workers.engine.stop_filter import EVERY_TOKEN, stop_mask_of
 
 
 class Request:
     """Built on the caller's thread, and the engine's alone once it is submitted.
 
-    A token that its sequence `watches` for, or that reaches the limit, must go through `accept`. Any other may simply
+    A token that its sequence `stop_mask` for, or that reaches the limit, must go through `accept`. Any other may simply
     be appended to the sequence's tokens.
     """
 
     __slots__ = (
         "_details",
+        "_detokenizer",
         "_eos_ids",
         "_first_report",
         "_pieces",
         "_prefix_ids",
         "_reported",
         "_transcribed",
-        "_transcript",
         "finish_reason",
         "sequence",
         "stream",
     )
 
     def __init__(
-        self, prompt: Collection[int], task: GenerateTask, vocabulary: Vocabulary, eos_ids: frozenset[int], context: int
+        self, prompt: Collection[int], task: GenerateTask, tokenizer: Tokenizer, eos_ids: frozenset[int], context: int
     ) -> None:
         sampling = task.sampling
         self._eos_ids = () if sampling.ignore_eos else eos_ids
         hint = task.prefix_ids or ()
         # To continue a turn that has ended is to take its end back.
         kept = hint[:-1] if hint and hint[-1] in self._eos_ids else hint
-        prefix, self._transcript = self._resume(task, kept, vocabulary)
+        prefix, self._detokenizer = self._encode_prefix(task, kept, tokenizer)
         tokens = token_array(prompt) + token_array(prefix)
-        self._details: list[Details] | None = [] if sampling.logprobs or sampling.confidence else None
+        self._details: list[TokenLogprobs] | None = [] if sampling.logprobs or sampling.confidence else None
         self.sequence = Sequence(
             tokens=tokens,
-            limit=min(len(tokens) + sampling.max_tokens, context),
+            max_length=min(len(tokens) + sampling.max_tokens, context),
             sampling=sampling,
             seed=task.seed % 2**63,
             turn_start=len(prompt),
-            watches=watch_for(sampling.stop, end=not sampling.ignore_eos) if self._details is None else EVERY_TOKEN,
+            stop_mask=stop_mask_of(sampling.stop, end=not sampling.ignore_eos)
+            if self._details is None
+            else EVERY_TOKEN,
         )
         self.stream = task.stream
         self.finish_reason: FinishReason | None = "length" if len(tokens) >= context else None
-        self._pieces = vocabulary.pieces
+        self._pieces = tokenizer.pieces
         self._prefix_ids = None if prefix == hint else prefix
         self._reported = self._transcribed = len(tokens)
         self._first_report = True
 
-    def _resume(
-        self, task: GenerateTask, hint: tuple[int, ...], vocabulary: Vocabulary
-    ) -> tuple[tuple[int, ...], Transcript]:
-        prefix, unfinished = vocabulary.resume(task.prefix, hint)
-        return prefix, Transcript(vocabulary.pieces, task.sampling.stop, unfinished)
+    def _encode_prefix(
+        self, task: GenerateTask, hint: tuple[int, ...], tokenizer: Tokenizer
+    ) -> tuple[tuple[int, ...], Detokenizer]:
+        prefix, unfinished = tokenizer.encode_prefix(task.prefix, hint)
+        return prefix, Detokenizer(tokenizer.pieces, task.sampling.stop, unfinished)
 
     @property
-    def has_news(self) -> bool:
+    def has_output(self) -> bool:
         return len(self.sequence.tokens) > self._reported
 
-    def accept(self, token: int, details: Details) -> bool:
+    def accept(self, token: int, details: TokenLogprobs) -> bool:
         """Take a sampled token, and say whether it was the last."""
         self._append(token, details)
         if token in self._eos_ids:
             self.finish_reason = "end"
-        elif self._transcript.push(token):
+        elif self._detokenizer.push(token):
             self.finish_reason = "stop"
-        elif len(self.sequence.tokens) == self.sequence.limit:
+        elif len(self.sequence.tokens) == self.sequence.max_length:
             self.finish_reason = "length"
         return self.finish_reason is not None
 
-    def report(self) -> Delta:
+    def take_delta(self) -> Delta:
         """All that is new since the last report."""
         sequence = self.sequence
         new, self._reported = sequence.tokens[self._reported :].tolist(), len(sequence.tokens)
@@ -91,7 +93,7 @@ class Request:
             cached_tokens = max(0, prompt_tokens - sequence.prefilled - 1)
         prefix_ids, self._prefix_ids, self._first_report = self._prefix_ids, None, False
         return Delta(
-            text=self._transcript.take(),
+            text=self._detokenizer.take(),
             token_ids=tuple(new),
             prompt_tokens=prompt_tokens,
             cached_tokens=cached_tokens,
@@ -101,7 +103,7 @@ class Request:
             **self._take_details(new),
         )
 
-    def _append(self, token: int, details: Details) -> None:
+    def _append(self, token: int, details: TokenLogprobs) -> None:
         """The caller sees to the token's text."""
         tokens = self.sequence.tokens
         if self._transcribed < len(tokens):
@@ -114,7 +116,7 @@ class Request:
     def _transcribe(self) -> None:
         """Spell the tokens that did not go through `accept`."""
         tokens = self.sequence.tokens
-        self._transcript.write(spell(self._pieces, tokens[self._transcribed :]))
+        self._detokenizer.write(decode_bytes(self._pieces, tokens[self._transcribed :]))
         self._transcribed = len(tokens)
 
     def _take_details(self, tokens: list[int]) -> dict[str, Any]:

@@ -15,12 +15,12 @@ _END = 1 << _BYTE_FLAGS
 EVERY_TOKEN = _END << 1
 
 
-def watch_for(stops: Iterable[str], *, end: bool) -> int:
+def stop_mask_of(stops: Iterable[str], *, end: bool) -> int:
     """A token can complete a stop string only if it has that string's last byte."""
     return sum({1 << stop.encode()[-1] % _BYTE_FLAGS for stop in stops}) | _END * end
 
 
-class Alerts:
+class StopFilter:
     def __init__(self, pieces: list[bytes], eos_ids: Collection[int]) -> None:
         self._flags = np.full(len(pieces), EVERY_TOKEN, np.int64)
         owners = np.arange(len(pieces)).repeat(list(map(len, pieces)))

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 
-class Rota(Generic[T]):
+class ReportThrottle(Generic[T]):
     """Goes round the items, a few in each step. Reporting a large batch all at once would leave the GPU waiting."""
 
     def __init__(self, items: Callable[[], Iterable[T]], *, seconds_each: float, shortest_round: float = 0.0) -> None:

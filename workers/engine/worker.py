@@ -13,10 +13,10 @@ from scaffolding.types.tasks import Delta, GenerateTask
 from scaffolding.worker import Capabilities, Emit
 from scaffolding.workers.engine.client import EngineWorker
 from scaffolding.workers.engine.lora.peft import read_adapter
-from scaffolding.workers.engine.lora.versions import Editions
+from scaffolding.workers.engine.lora.versions import AdapterVersions
 from scaffolding.workers.engine.request import Request
-from scaffolding.workers.engine.structured.grammar import rules_of
-from scaffolding.workers.engine.structured.matcher import Grammars
+from scaffolding.workers.engine.structured.grammar import grammar_spec_of
+from scaffolding.workers.engine.structured.matcher import GrammarCompiler
 from scaffolding.workers.engine.structured.request import StructuredRequest
 
 
@@ -31,7 +31,7 @@ class TorchWorker(EngineWorker):
     """
 
     capabilities = Capabilities(generate=True, continuation=True, tools=True, sampling=frozenset(Sampling.model_fields))
-    _grammars: Grammars | None = None
+    _grammars: GrammarCompiler | None = None
 
     def __init__(
         self,
@@ -64,16 +64,16 @@ class TorchWorker(EngineWorker):
             raise ConfigError(f"adapters must map names to folders or hub ids, got {adapters!r:.60}")
         self._settings = replace(self._settings, adapters={name: os.fspath(each) for name, each in adapters.items()})
         self.capabilities = self.capabilities.model_copy(update={"adapters": tuple(adapters)})
-        self._editions: dict[str, Editions] = {}
+        self._versions: dict[str, AdapterVersions] = {}
 
     async def start(self) -> None:
         if not self._engine:
-            self._editions = {name: Editions() for name in self._settings.adapters}
+            self._versions = {name: AdapterVersions() for name in self._settings.adapters}
         await super().start()
         model, _ = self._running
         on_cpu = model.runner.device.type == "cpu"
         self._grammars = self._grammars or await in_thread(
-            lambda: Grammars(model.tokenizer, model.vocabulary, model.eos_ids, on_cpu=on_cpu)
+            lambda: GrammarCompiler(model.hf_tokenizer, model.tokenizer, model.eos_ids, on_cpu=on_cpu)
         )
 
     async def close(self) -> None:
@@ -84,11 +84,11 @@ class TorchWorker(EngineWorker):
 
     async def generate(self, task: GenerateTask, emit: Emit) -> Delta:
         model, _ = self._running
-        prompt, rules = model.vocabulary.encode_prompt(task.prompt), rules_of(task)
+        prompt, rules = model.tokenizer.encode_prompt(task.prompt), grammar_spec_of(task)
         kind = StructuredRequest if rules or task.prompt.tools else Request
-        request = kind(prompt, task, model.vocabulary, model.eos_ids, model.runner.sizes.context)
+        request = kind(prompt, task, model.tokenizer, model.eos_ids, model.runner.scheduler_config.context)
         if request.finish_reason:  # the turn so far fills the context
-            return request.report()
+            return request.take_delta()
         if rules:
             if self._grammars is None:
                 raise WorkerLost(f"{self.name} is starting or closing: use it inside a Scaffold, or in `async with`.")
@@ -103,14 +103,14 @@ class TorchWorker(EngineWorker):
 
         Its generations in flight end on the old weights first. Later ones find nothing of theirs in the cache.
         """
-        bank, editions = self._running[0].runner.adapters, self._adapter(name)
+        lora_manager, versions = self._running[0].runner.adapters, self._adapter(name)
         adapter = await in_thread(lambda: read_adapter(os.fspath(source)))
-        bank.check(name, adapter)
-        async with editions.replacing():
-            bank.write(name, adapter)  # on this thread, so that no cancellation can leave it half done
+        lora_manager.check(name, adapter)
+        async with versions.replacing():
+            lora_manager.write(name, adapter)  # on this thread, so that no cancellation can leave it half done
             self._settings = replace(self._settings, adapters={**self._settings.adapters, name: adapter.source})
 
-    def _adapter(self, name: str) -> Editions:
-        if name not in self._editions:
+    def _adapter(self, name: str) -> AdapterVersions:
+        if name not in self._versions:
             raise ConfigError(f"{self.name} has no adapter {name!r:.60}: name it in adapters= when making the worker.")
-        return self._editions[name]
+        return self._versions[name]

@@ -9,7 +9,7 @@ from scaffolding.types.tasks import Delta, GenerateTask
 from scaffolding.worker import Emit
 from scaffolding.workers.engine.request import Request
 from scaffolding.workers.engine.runner.sampling_batch import NOT_FINITE
-from scaffolding.workers.engine.scheduler.sequence import Details
+from scaffolding.workers.engine.scheduler.sequence import TokenLogprobs
 from scaffolding.workers.hf_generate.batch import Encoded, Row
 
 
@@ -36,8 +36,8 @@ class Job:
                 self._news.clear()
                 with self._lock:
                     error = self._error
-                    due = self._started and (self.done or self.request.has_news)
-                    delta = self.request.report() if due else None
+                    due = self._started and (self.done or self.request.has_output)
+                    delta = self.request.take_delta() if due else None
                 if delta and delta.finish_reason:
                     return delta
                 if delta:
@@ -47,7 +47,7 @@ class Job:
         except asyncio.CancelledError:
             with self._lock:
                 self.done = True
-                delta = self.request.report() if self._started else None
+                delta = self.request.take_delta() if self._started else None
             if delta:
                 emit(delta.model_copy(update={"finish_reason": None}))
             raise
@@ -71,7 +71,7 @@ class Job:
         if self.done:
             self.notify()
 
-    def accept(self, token: int, details: Details) -> int | None:
+    def accept(self, token: int, details: TokenLogprobs) -> int | None:
         """Returns the token, or None if the job needs no more."""
         if token == NOT_FINITE:
             self.fail(WorkerError("The model's logits are not finite: try dtype='float32'."))

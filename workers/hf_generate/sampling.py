@@ -7,22 +7,24 @@ from torch import Tensor
 from scaffolding.types.sampling import CONFIDENCE_TOKENS
 from scaffolding.workers.engine.runner.reference.sampling import sample
 from scaffolding.workers.engine.runner.sampling_batch import GREEDY_BELOW
-from scaffolding.workers.engine.scheduler.sequence import Details, Sequence
+from scaffolding.workers.engine.scheduler.sequence import Sequence, TokenLogprobs
 
 
-def draw(sequences: list[Sequence], logits: Tensor) -> list[tuple[int, Details]]:
+def draw(sequences: list[Sequence], logits: Tensor) -> list[tuple[int, TokenLogprobs]]:
     """`logits` is [B, V] in float32. A row that is not finite gets the token `NOT_FINITE`."""
     samplings = [sequence.sampling for sequence in sequences]
     penalized = torch.stack([_penalized(*pair) for pair in zip(sequences, logits, strict=True)])
-    floors = None
+    top_k_thresholds = None
     if any(sampling.top_k for sampling in samplings):
-        floors = torch.stack([_floor(row, each.top_k) for each, row in zip(samplings, penalized, strict=True)])
-    shaping = logits.new_tensor(
+        top_k_thresholds = torch.stack(
+            [_floor(row, each.top_k) for each, row in zip(samplings, penalized, strict=True)]
+        )
+    temperature_top_p_min_p = logits.new_tensor(
         [(s.temperature * (s.temperature >= GREEDY_BELOW), s.top_p, s.min_p) for s in samplings]
     )
     seeds = np.array([sequence.seed for sequence in sequences], np.int64)
     positions = np.array([len(sequence.tokens) - 1 for sequence in sequences], np.int32)
-    tokens = sample(penalized, floors, shaping, seeds, positions).long()
+    tokens = sample(penalized, top_k_thresholds, temperature_top_p_min_p, seeds, positions).long()
     if not any(sampling.logprobs or sampling.confidence for sampling in samplings):
         return [(token, (0.0, 0.0, [], [])) for token in tokens.tolist()]
     logprobs = logits.log_softmax(1)

@@ -11,7 +11,7 @@ from scaffolding.errors import ConfigError, PromptError, PromptTooLong, Scaffold
 from scaffolding.extras import needs_extra
 from scaffolding.types.prompt import Prompt
 from scaffolding.workers.common import chat_template, hub
-from scaffolding.workers.common.tokenizer import Remembering, Vocabulary
+from scaffolding.workers.common.tokenizer import CachedEncoder, Tokenizer
 from scaffolding.workers.hf_generate.batch import Encoded
 
 _MODALITIES = "image", "video", "audio"
@@ -74,33 +74,33 @@ def protect_placeholders(processor: Any, config: Any) -> frozenset[int]:
     """Make the tokens that stand for media special ones, which no message can spell. Returns the placeholders."""
     from transformers import AddedToken
 
-    tokenizer = processor.tokenizer
+    hf_tokenizer = processor.tokenizer
     named = [getattr(owner, f"{kind}_token_id", None) for owner in (processor, config) for kind in _MODALITIES]
     placeholders = frozenset(token for token in named if isinstance(token, int))
     framing = {str(value) for name, value in vars(processor).items() if name.endswith(("_token", "_tag"))}
-    for index, token in tokenizer.added_tokens_decoder.items():
+    for index, token in hf_tokenizer.added_tokens_decoder.items():
         if not token.special and (index in placeholders or token.content in framing):
-            tokenizer.add_tokens([AddedToken(token.content, special=True, normalized=False)], special_tokens=True)
+            hf_tokenizer.add_tokens([AddedToken(token.content, special=True, normalized=False)], special_tokens=True)
     return placeholders
 
 
 class Vision:
-    def __init__(self, processor: Any, vocabulary: Vocabulary, context: int, options: dict[str, Any]) -> None:
+    def __init__(self, processor: Any, tokenizer: Tokenizer, context: int, options: dict[str, Any]) -> None:
         self._processor = processor
-        self._tokenizer = processor.tokenizer
-        self._vocabulary = vocabulary
+        self._hf_tokenizer = processor.tokenizer
+        self._tokenizer = tokenizer
         self._context = context
         self._options = options
-        self.encode = Remembering(self._encode, 8)  # few, since pixels take tens of megabytes
+        self.encode = CachedEncoder(self._encode, 8)  # few, since pixels take tens of megabytes
 
     def _encode(self, prompt: Prompt) -> Encoded:
         messages = prompt.messages or ()
-        self._vocabulary.check_size(sum(len(message.content) for message in messages))
+        self._tokenizer.check_size(sum(len(message.content) for message in messages))
         text = chat_template.render_chat(
-            self._tokenizer, messages, add_generation_prompt=True, guarded=True, processor=self._processor
+            self._hf_tokenizer, messages, add_generation_prompt=True, guarded=True, processor=self._processor
         )
         chat_template.check_unicode(text)
-        begun = bool(self._tokenizer.bos_token) and text.startswith(self._tokenizer.bos_token)
+        begun = bool(self._hf_tokenizer.bos_token) and text.startswith(self._hf_tokenizer.bos_token)
         fields = self._process(prompt, text, add_special_tokens=not begun)
         ids = fields.pop("input_ids")[0].tolist()
         fields.pop("attention_mask", None)
@@ -119,7 +119,7 @@ class Vision:
     def _process(self, prompt: Prompt, text: str, **options: Any) -> dict[str, torch.Tensor]:
         options |= {"return_tensors": "pt", "truncation": False}
         if not prompt.images:
-            return {"input_ids": self._tokenizer([text], verbose=False, **options)["input_ids"]}
+            return {"input_ids": self._hf_tokenizer([text], verbose=False, **options)["input_ids"]}
         try:
             images = [image.to_pil() for image in prompt.images]
             fields = self._processor(text=[text], images=[images], **options | self._options)
@@ -131,15 +131,17 @@ class Vision:
 
     def _unguarded(self, ids: list[int]) -> tuple[list[int], list[int]]:
         """Encode again, as plain text, what the guard broke up. Also returns each token's place among the old ones."""
-        special = {index for index, token in self._tokenizer.added_tokens_decoder.items() if token.special}
+        special = {index for index, token in self._hf_tokenizer.added_tokens_decoder.items() if token.special}
         tokens: list[int] = []
         sources: list[int] = []
         for _, group in groupby(range(len(ids)), lambda at: ids[at] in special):
             places = list(group)
             run = [ids[at] for at in places]
-            if chat_template.GUARD in (text := self._tokenizer.decode(run, clean_up_tokenization_spaces=False)):
+            if chat_template.GUARD in (text := self._hf_tokenizer.decode(run, clean_up_tokenization_spaces=False)):
                 plain = text.replace(chat_template.GUARD, "")
-                run = self._tokenizer.encode(plain, add_special_tokens=False, split_special_tokens=True, verbose=False)
+                run = self._hf_tokenizer.encode(
+                    plain, add_special_tokens=False, split_special_tokens=True, verbose=False
+                )
                 places = places[-1:] * len(run)
             tokens += run
             sources += places

@@ -12,8 +12,8 @@ from scaffolding.concurrency import in_thread
 from scaffolding.errors import ConfigError, WorkerLost
 from scaffolding.types.tasks import Delta, GenerateTask
 from scaffolding.worker import Capabilities, Emit, Worker
-from scaffolding.workers.common.devices import Claim, parse_device, parse_dtype
-from scaffolding.workers.engine.runner.memory_plan import Limits
+from scaffolding.workers.common.devices import MemoryReservation, parse_device, parse_dtype
+from scaffolding.workers.engine.runner.memory_plan import EngineLimits
 from scaffolding.workers.hf_generate.loader import Checkpoint, Settings
 from scaffolding.workers.hf_generate.loop import Loop
 from scaffolding.workers.hf_generate.request import Job
@@ -45,7 +45,7 @@ class TransformersWorker(Worker):
         max_context: int | None = None,
         image_options: Mapping[str, Any] | None = None,
     ) -> None:
-        limits = Limits(max_batch, max_context)
+        limits = EngineLimits(max_batch, max_context)
         if not isinstance(image_options, Mapping | None):
             raise ConfigError(f"image_options must be a dict, got {image_options!r:.60}")
         self._settings = Settings(
@@ -62,7 +62,9 @@ class TransformersWorker(Worker):
     async def start(self) -> None:
         if self._loop:
             return
-        checkpoint = await in_thread(partial(Checkpoint, self._settings, Claim(self._device, wants_cache=False)))
+        checkpoint = await in_thread(
+            partial(Checkpoint, self._settings, MemoryReservation(self._device, wants_cache=False))
+        )
         continues = checkpoint.traits.continues
         self.capabilities = Capabilities(
             generate=True,

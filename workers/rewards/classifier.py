@@ -14,7 +14,7 @@ from scaffolding.types.base import check_count
 from scaffolding.types.candidate import Candidate
 from scaffolding.types.tasks import Score, ScoreTask
 from scaffolding.worker import Capabilities, Worker, check_scorable
-from scaffolding.workers.common.devices import Claim, parse_device, parse_dtype
+from scaffolding.workers.common.devices import MemoryReservation, parse_device, parse_dtype
 from scaffolding.workers.common.hub import first_line
 from scaffolding.workers.rewards.classifier_model import Classifier, Encoding, Reads
 
@@ -63,7 +63,7 @@ class ClassifierWorker(Worker):
 
     async def start(self) -> None:
         if self._classifier is None:
-            self._classifier = await in_thread(partial(self._load, Claim(self._device, wants_cache=False)))
+            self._classifier = await in_thread(partial(self._load, MemoryReservation(self._device, wants_cache=False)))
         self.capabilities = Capabilities(score=True, images=self._classifier.reads == "text")
 
     async def close(self) -> None:

@@ -10,7 +10,7 @@ from scaffolding.types.candidate import Candidate
 from scaffolding.types.prompt import Message
 from scaffolding.workers.common import chat_template, hub
 from scaffolding.workers.common.checkpoint import CONSTANTS
-from scaffolding.workers.common.devices import Claim
+from scaffolding.workers.common.devices import MemoryReservation
 from scaffolding.workers.common.hf_loading import check_quantization, load_model
 
 Reads: TypeAlias = Literal["chat", "pair", "text"]
@@ -26,22 +26,22 @@ class Classifier:
         self,
         name: str,
         revision: str | None,
-        claim: Claim,
+        reservation: MemoryReservation,
         dtype: torch.dtype | None,
         label: str | int | None,
         reads: Reads | None,
         truncate: bool,
     ) -> None:
         self._name, self._truncate = name, truncate
-        with claim, hub.loading:
+        with reservation, hub.loading:
             folder = hub.fetch(name, revision)
             config = hub.load_config(folder, name)
             if not hub.is_classifier(config.architectures):
                 raise ConfigError(f"{name} is not a sequence classifier: give a reward model or a text classifier.")
             self._label = _label_index(config, label, name)
             self._tokenizer = hub.load_tokenizer(folder, name)
-            default = torch.float32 if claim.device.type == "cpu" else "auto"
-            self._model = _load_model(name, revision, config, claim.device, dtype or default)
+            default = torch.float32 if reservation.device.type == "cpu" else "auto"
+            self._model = _load_model(name, revision, config, reservation.device, dtype or default)
         self._tokenizer.truncation_side = "left"  # an answer's end matters more than its start
         self.reads = reads or (
             "chat" if self._tokenizer.chat_template else "pair" if config.num_labels == 1 else "text"

@@ -15,7 +15,7 @@ from scaffolding.workers.common import chat_template, hub
 from scaffolding.workers.engine.client import EngineWorker
 from scaffolding.workers.engine.loader import HeadLoader
 from scaffolding.workers.engine.request import Request
-from scaffolding.workers.rewards.prm_formats import CONVENTIONS, Convention
+from scaffolding.workers.rewards.prm_formats import PRM_FORMATS, PrmFormat
 
 _REDUCTIONS: dict[str, Callable[[Iterable[float]], float]] = {"last": min, "min": min, "product": math.prod}
 # To the engine, a verdict is the log-probability of one more token.
@@ -40,28 +40,28 @@ class ProcessRewardWorker(EngineWorker):
         **options: Any,
     ) -> None:
         super().__init__(model, **options)
-        if convention is not None and convention not in CONVENTIONS:
-            raise ConfigError(f"convention must be one of {', '.join(CONVENTIONS)}, got {convention!r}")
+        if convention is not None and convention not in PRM_FORMATS:
+            raise ConfigError(f"convention must be one of {', '.join(PRM_FORMATS)}, got {convention!r}")
         if reduce not in _REDUCTIONS:
             raise ConfigError(f"reduce must be one of {', '.join(_REDUCTIONS)}, got {reduce!r}")
-        self._convention_name, self._reduce = convention, reduce
-        self._reward_head = self._choose_convention
-        self._convention: Convention
+        self._format_name, self._reduce = convention, reduce
+        self._reward_head = self._choose_format
+        self._format: PrmFormat
 
     async def score(self, task: ScoreTask) -> Score:
         model, _ = self._running
-        prompt, text, context = task.candidate.prompt, task.candidate.text, model.runner.sizes.context
+        prompt, text, context = task.candidate.prompt, task.candidate.text, model.runner.scheduler_config.context
         if prompt.token_ids is not None:
             raise ConfigError(f"{self.name} reads the question, and this prompt is token ids: give it as text.")
-        model.vocabulary.check_size(len(prompt.question) + len(text))
-        question, steps = chat_template.guard(model.tokenizer, prompt.question), self._convention.steps(text)
+        model.tokenizer.check_size(len(prompt.question) + len(text))
+        question, steps = chat_template.guard(model.hf_tokenizer, prompt.question), self._format.steps(text)
         counts = [len(steps)] if self._reduce == "last" else range(1, len(steps) + 1)
-        paths = [await self._convention.encode(question, steps[:count]) for count in counts]
+        paths = [await self._format.encode(question, steps[:count]) for count in counts]
         if len(paths[-1]) >= context:
             raise PromptTooLong(
                 f"The path has {len(paths[-1])} tokens, and {self.name} reads {context - 1}: lower max_tokens."
             )
-        requests = [Request(ids, _VERDICT, model.vocabulary, frozenset(), context) for ids in paths]
+        requests = [Request(ids, _VERDICT, model.tokenizer, frozenset(), context) for ids in paths]
         verdicts = await self._judge(requests)
         return Score(
             value=_REDUCTIONS[self._reduce](
@@ -75,14 +75,14 @@ class ProcessRewardWorker(EngineWorker):
             return [await self._serve(requests[0], _ignore)]
         return await gather_or_cancel(self._serve(request, _ignore) for request in requests)
 
-    def _choose_convention(self, config: Any, tokenizer: Any) -> HeadLoader:
-        name = self._convention_name or hub.process_convention(self.name, config.architectures)
+    def _choose_format(self, config: Any, hf_tokenizer: Any) -> HeadLoader:
+        name = self._format_name or hub.prm_format_of(self.name, config.architectures)
         if name is None:
             raise ConfigError(
-                f"Cannot tell how {self.name} marks steps: pass convention= one of {', '.join(CONVENTIONS)}."
+                f"Cannot tell how {self.name} marks steps: pass convention= one of {', '.join(PRM_FORMATS)}."
             )
-        self._convention = CONVENTIONS[name](tokenizer)
-        return self._convention.head
+        self._format = PRM_FORMATS[name](hf_tokenizer)
+        return self._format.head
 
 
 def _ignore(delta: Delta) -> None:

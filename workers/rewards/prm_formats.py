@@ -14,14 +14,14 @@ from scaffolding.types.prompt import Message
 from scaffolding.workers.common import chat_template
 from scaffolding.workers.common.checkpoint import Weights
 from scaffolding.workers.common.token_array import Tokens, token_array
-from scaffolding.workers.engine.models.config import Architecture
+from scaffolding.workers.engine.models.config import ModelConfig
 from scaffolding.workers.engine.models.linear import Linear
 from scaffolding.workers.rewards.piece_encoder import PieceEncoder
 
 _MARK = "\U0010ffff"  # stands in for a message while a template is rendered; never part of real text
 
 
-class Convention(ABC):
+class PrmFormat(ABC):
     separator = "\n\n"
 
     def __init__(self, tokenizer: Any) -> None:
@@ -36,10 +36,10 @@ class Convention(ABC):
     async def encode(self, question: str, steps: list[str]) -> Tokens:
         """The question and steps have been through `templates.guard`."""
 
-    def head(self, shape: Architecture, weights: Weights) -> Linear:
+    def head(self, config: ModelConfig, weights: Weights) -> Linear:
         """From hidden states to the log-probability of a good step. Unless overridden, that of "+" against "-"."""
         good, bad = (self._tokenizer.encode(sign, add_special_tokens=False)[-1] for sign in "+-")
-        rows = weights.take("lm_head.weight", shape.vocab, shape.hidden)[[good, bad]].float()
+        rows = weights.take("lm_head.weight", config.vocab_size, config.hidden_size)[[good, bad]].float()
         return lambda hidden: F.linear(hidden.float(), rows).log_softmax(1)[:, 0]
 
     def _render(self, *turns: tuple[str, str]) -> str:
@@ -47,7 +47,7 @@ class Convention(ABC):
         return chat_template.render_chat(self._tokenizer, messages, add_generation_prompt=False)
 
 
-class Qwen(Convention):
+class Qwen(PrmFormat):
     """Qwen2.5-Math-PRM: a chat whose answer has a tag after each step, and a two-layer head."""
 
     _SYSTEM = "Please reason step by step, and put your final answer within \\boxed{}."
@@ -69,14 +69,14 @@ class Qwen(Convention):
         pieces[:1] = [asked, first] if self._closing else [asked + first]
         return await self._join(pieces)  # no token spans a special one
 
-    def head(self, shape: Architecture, weights: Weights) -> Linear:
-        width = shape.hidden
+    def head(self, config: ModelConfig, weights: Weights) -> Linear:
+        width = config.hidden_size
         inner = weights.take("score.0.weight", width, width).float(), weights.take("score.0.bias", width).float()
         outer = weights.take("score.2.weight", 2, width).float(), weights.take("score.2.bias", 2).float()
         return lambda hidden: F.linear(F.linear(hidden.float(), *inner).relu(), *outer).log_softmax(1)[:, 1]
 
 
-class MathShepherd(Convention):
+class MathShepherd(PrmFormat):
     """Plain text with a tag after each step, at which the language model writes + or -."""
 
     async def encode(self, question: str, steps: list[str]) -> Tokens:
@@ -86,7 +86,7 @@ class MathShepherd(Convention):
         return token_array(self._tokenizer.encode(plain, split_special_tokens=True, verbose=False))
 
 
-class RLHFlow(Convention):
+class RLHFlow(PrmFormat):
     """A user turn for each step, which the assistant answers with +. It is read just before the last answer."""
 
     async def encode(self, question: str, steps: list[str]) -> Tokens:
@@ -99,7 +99,7 @@ class RLHFlow(Convention):
         )  # no token spans a special one
 
 
-class Skywork(Convention):
+class Skywork(PrmFormat):
     """Skywork-o1-Open-PRM: a line is a step, encoded by itself, and a value head reads the newline after it."""
 
     separator = "\n"
@@ -108,13 +108,16 @@ class Skywork(Convention):
         pieces = [piece for step in steps for piece in (step, "\n")]
         return await self._join([f"{self._tokenizer.bos_token or ''}{question}\n", *pieces])
 
-    def head(self, shape: Architecture, weights: Weights) -> Linear:
-        weight, bias = weights.take("v_head.summary.weight", 1, shape.hidden), weights.take("v_head.summary.bias", 1)
+    def head(self, config: ModelConfig, weights: Weights) -> Linear:
+        weight, bias = (
+            weights.take("v_head.summary.weight", 1, config.hidden_size),
+            weights.take("v_head.summary.bias", 1),
+        )
         weight, bias = weight.float(), bias.float()
         return lambda hidden: F.logsigmoid(F.linear(hidden.float(), weight, bias))[:, 0]
 
 
-CONVENTIONS: dict[str, type[Convention]] = {
+PRM_FORMATS: dict[str, type[PrmFormat]] = {
     "qwen": Qwen,
     "math-shepherd": MathShepherd,
     "rlhflow": RLHFlow,

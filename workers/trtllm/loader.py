@@ -10,7 +10,7 @@ from typing import Any
 
 from scaffolding.errors import ConfigError
 from scaffolding.workers.common import hub
-from scaffolding.workers.common.tokenizer import Vocabulary
+from scaffolding.workers.common.tokenizer import Tokenizer
 from scaffolding.workers.trtllm.images import ImageChat
 
 BACKENDS = {"pytorch": "tensorrt_llm", "tensorrt": "tensorrt_llm._tensorrt_engine"}  # the module of each one's `LLM`
@@ -29,7 +29,7 @@ class Model:
     lora_request: Any
     image_chat: ImageChat | None  # for a vision-language model
     options: frozenset[str]  # those of `Sampling` that this release really applies
-    vocabulary: Vocabulary
+    tokenizer: Tokenizer
     eos_ids: frozenset[int]
     context: int
     max_batch: int
@@ -55,7 +55,7 @@ def load(model: str, backend: str, lora: Path | None, arguments: Mapping[str, An
     try:
         if llm.tokenizer is None:
             raise ConfigError(f"TensorRT-LLM has no tokenizer for {model}: pass tokenizer=, a model id or a folder.")
-        tokenizer = llm.tokenizer.tokenizer  # the transformers one, inside the library's wrapper
+        hf_tokenizer = llm.tokenizer.tokenizer  # the transformers one, inside the library's wrapper
         context = llm.args.max_seq_len or config.get("max_position_embeddings") or _UNSTATED_CONTEXT
         return Model(
             llm=llm,
@@ -64,8 +64,8 @@ def load(model: str, backend: str, lora: Path | None, arguments: Mapping[str, An
             lora_request=lora_request,
             image_chat=ImageChat.of(llm, folder) if backend == "pytorch" else None,
             options=_honoured(library, backend).union(GRAMMARS if guided else ()),
-            vocabulary=Vocabulary(tokenizer, max(len(tokenizer), config.get("vocab_size", 0)), context),
-            eos_ids=frozenset(hub.token_ids("eos_token_id", folder, config, tokenizer)),
+            tokenizer=Tokenizer(hf_tokenizer, max(len(hf_tokenizer), config.get("vocab_size", 0)), context),
+            eos_ids=frozenset(hub.token_ids("eos_token_id", folder, config, hf_tokenizer)),
             context=context,
             max_batch=llm.args.max_batch_size or _UNSTATED_BATCH,
         )

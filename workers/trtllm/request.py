@@ -10,7 +10,7 @@ from scaffolding.errors import WorkerError
 from scaffolding.types.candidate import FinishReason
 from scaffolding.types.sampling import options_in_use
 from scaffolding.types.tasks import Delta, GenerateTask
-from scaffolding.workers.common.tokenizer import Transcript
+from scaffolding.workers.common.tokenizer import Detokenizer
 from scaffolding.workers.trtllm.loader import GRAMMARS, Model
 
 TURN_PENALTIES = {"presence_penalty", "frequency_penalty"}  # the library must be told where the turn begins
@@ -24,16 +24,16 @@ class Request:
         self._task = task
         self._model = model
         self._eos_ids = frozenset() if task.sampling.ignore_eos else model.eos_ids
-        prompt = () if multimodal else model.vocabulary.encode_prompt(task.prompt)
+        prompt = () if multimodal else model.tokenizer.encode_prompt(task.prompt)
         hint = () if multimodal else task.prefix_ids or ()
         ended = bool(hint) and hint[-1] in self._eos_ids  # to continue a turn that has ended is to take its end back
-        prefix, unfinished = model.vocabulary.resume(task.prefix, hint[:-1] if ended else hint)
+        prefix, unfinished = model.tokenizer.encode_prefix(task.prefix, hint[:-1] if ended else hint)
         ids = [*prompt, *prefix]
         self.inputs = multimodal or ids
         self._turn_start = len(prompt)
         self._limit = min(task.sampling.max_tokens, model.context - len(ids))
         self.finish_reason: FinishReason | None = None if self._limit > 0 else "length"
-        self._transcript = Transcript(model.vocabulary.pieces, task.sampling.stop, unfinished)
+        self._detokenizer = Detokenizer(model.tokenizer.pieces, task.sampling.stop, unfinished)
         self._tokens: list[int] = []
         self._logprobs: list[dict[int, Any]] = []
         self._reported = 0  # of `_tokens`
@@ -41,7 +41,7 @@ class Request:
         self._once: dict[str, Any] = {"prefix_ids": None if same else prefix}  # for the next report
 
     @property
-    def has_news(self) -> bool:
+    def has_output(self) -> bool:
         return len(self._tokens) > self._reported
 
     def sampling_params(self) -> Any:
@@ -80,7 +80,7 @@ class Request:
             self._tokens.append(token)
             if token in self._eos_ids:
                 self.finish_reason = "end"
-            elif self._transcript.push(token):
+            elif self._detokenizer.push(token):
                 self.finish_reason = "stop"
             if self.finish_reason:
                 return
@@ -99,7 +99,7 @@ class Request:
         if self._task.sampling.top_logprobs:
             fields["top_logprobs"] = [self._likeliest(table) for table in tables]
         return Delta(
-            text=self._transcript.take(),
+            text=self._detokenizer.take(),
             token_ids=tuple(tokens),
             completion_tokens=len(tokens),
             finish_reason=self.finish_reason,
@@ -112,4 +112,4 @@ class Request:
         return [(self._spelled(token), table[token].logprob) for token in order]
 
     def _spelled(self, token: int) -> str:
-        return self._model.vocabulary.pieces[token].decode(errors="backslashreplace")
+        return self._model.tokenizer.pieces[token].decode(errors="backslashreplace")

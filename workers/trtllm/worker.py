@@ -80,7 +80,7 @@ class TensorRTLLMWorker(Worker):
         try:
             await self._run(request, model, emit if task.stream else None)
         except BaseException:
-            if request.has_news:
+            if request.has_output:
                 emit(request.report())
             raise
         return request.report()
@@ -101,7 +101,7 @@ class TensorRTLLMWorker(Worker):
             )
             while not request.finish_reason:
                 request.read(await anext(result))
-                if emit and request.has_news and not request.finish_reason:
+                if emit and request.has_output and not request.finish_reason:
                     emit(request.report())
         except Exception as error:
             raise self._translated(error) from error

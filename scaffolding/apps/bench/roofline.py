@@ -13,22 +13,22 @@ import torch
 
 from scaffolding.apps.bench.workloads import Question
 from scaffolding.workers.engine.models.decoder import Decoder, Mlp
-from scaffolding.workers.engine.runner.base import Runner
+from scaffolding.workers.engine.runner.base import ModelRunner
 
 
 @torch.inference_mode()
-def floor_seconds(runner: Runner, questions: list[Question], samples: int) -> float | None:
+def floor_seconds(runner: ModelRunner, questions: list[Question], samples: int) -> float | None:
     """None unless all samples have one length and fit one batch, since a floor would depend on the schedule.
 
     It is defined only for a dense model with full attention, on our own decoder.
     """
-    shape, batch, steps = runner.shape, len(questions) * samples, questions[0].new_tokens
-    if batch > runner.sizes.max_batch or any(
+    config, batch, steps = runner.config, len(questions) * samples, questions[0].new_tokens
+    if batch > runner.scheduler_config.max_batch or any(
         each.new_tokens != steps or not each.prompt.token_ids for each in questions
     ):
         return None
-    decoder = runner.decoder
-    if not isinstance(decoder, Decoder) or shape.mixture or any(pattern.window for pattern in shape.patterns):
+    decoder = runner.model
+    if not isinstance(decoder, Decoder) or config.moe or any(pattern.window for pattern in config.attention_specs):
         return None
     prompt_tokens = sum(len(each.prompt.token_ids or ()) for each in questions)
 
@@ -36,7 +36,8 @@ def floor_seconds(runner: Runner, questions: list[Question], samples: int) -> fl
         return torch.randn(size, device=runner.device, dtype=runner.dtype)
 
     x, attended, inner = (
-        random(batch, width) for width in (shape.hidden, shape.heads * shape.head_dim, shape.intermediate)
+        random(batch, width)
+        for width in (config.hidden_size, config.num_heads * config.head_dim, config.intermediate_size)
     )
 
     def products() -> None:
@@ -48,16 +49,16 @@ def floor_seconds(runner: Runner, questions: list[Question], samples: int) -> fl
     side = 8192 if runner.asynchronous else 1024
     source, target, square = random(2**14, side), random(2**14, side), random(side, side)
     bandwidth = 2 * source.nbytes / _seconds(lambda: target.copy_(source), runner)
-    product = runner.packer()(square.bfloat16().to(runner.dtype), None)  # like a 16-bit checkpoint's weight
+    product = runner.linear_method()(square.bfloat16().to(runner.dtype), None)  # like a 16-bit checkpoint's weight
     peak = 2 * side**3 / _seconds(lambda: product(square), runner)
 
-    projections = (2 * shape.heads + 2 * shape.kv_heads) * shape.head_dim + 3 * shape.intermediate
-    prefill = 2 * shape.layers * shape.hidden * projections * prompt_tokens / peak
-    kv_bytes = (prompt_tokens + batch * steps / 2) * shape.kv_bytes(runner.dtype)  # in the middle step
+    projections = (2 * config.num_heads + 2 * config.num_kv_heads) * config.head_dim + 3 * config.intermediate_size
+    prefill = 2 * config.num_layers * config.hidden_size * projections * prompt_tokens / peak
+    kv_bytes = (prompt_tokens + batch * steps / 2) * config.kv_bytes(runner.dtype)  # in the middle step
     return prefill + steps * (_seconds(products, runner) + kv_bytes / bandwidth)
 
 
-def _seconds(work: Callable[[], object], runner: Runner) -> float:
+def _seconds(work: Callable[[], object], runner: ModelRunner) -> float:
     """The median of several runs. On a GPU they are of a CUDA graph, which leaves out the cost of launching."""
     if not runner.asynchronous:
         return statistics.median(_wall(work) for _ in range(7))

@@ -14,7 +14,7 @@ from scaffolding.apps.bench.workloads import Question, Workload, probe
 if TYPE_CHECKING:
     from scaffolding.workers.engine.engine import Engine
 
-_SWITCHES = {"unshared": "share_attention", "uncached": "reuse_prefixes"}  # of the engine's batcher
+_SWITCHES = {"unshared": "share_attention", "uncached": "enable_prefix_caching"}  # of the engine's scheduler
 
 
 class Bench:
@@ -56,7 +56,7 @@ class Bench:
     async def _time(self, workload: Workload, *, flat: bool = False) -> Timing:
         if not workload.fresh:
             for engine in self._engines:
-                engine.batcher.forget()
+                engine.scheduler.reset_prefix_cache()
         return await time_job(self._scaffold, workload, workload.questions(self._rng), flat=flat)
 
     def _readings(self) -> AbstractContextManager[list[str]]:
@@ -76,11 +76,11 @@ class Bench:
     async def _counted(self, workload: Workload) -> tuple[Timing, dict[str, int]]:
         if not self._engines:
             return await self._time(workload), {}
-        batcher, runner = self._engines[0].batcher, self._engines[0].runner
-        counters = batcher.counters = type(batcher.counters)()
+        scheduler, runner = self._engines[0].scheduler, self._engines[0].runner
+        stats = scheduler.stats = type(scheduler.stats)()
         timing = await self._time(workload)
-        peak = counters.peak_cache_tokens * runner.shape.kv_bytes(runner.dtype)
-        return timing, {"recomputed_tokens": counters.recomputed_tokens, "peak_cache_bytes": peak}
+        peak = stats.peak_cache_tokens * runner.config.kv_bytes(runner.dtype)
+        return timing, {"recomputed_tokens": stats.recomputed_tokens, "peak_cache_bytes": peak}
 
     async def _median(self, workload: Workload, *, flat: bool = False) -> float:
         jobs = [await self._time(workload, flat=flat) for _ in self._runs(workload)]
@@ -88,11 +88,11 @@ class Bench:
 
     @contextmanager
     def _without(self, feature: str) -> Iterator[None]:
-        usual = [(engine.batcher, getattr(engine.batcher, feature)) for engine in self._engines]
-        for batcher, _ in usual:
-            setattr(batcher, feature, False)
+        usual = [(engine.scheduler, getattr(engine.scheduler, feature)) for engine in self._engines]
+        for scheduler, _ in usual:
+            setattr(scheduler, feature, False)
         try:
             yield
         finally:
-            for batcher, setting in usual:
-                setattr(batcher, feature, setting)
+            for scheduler, setting in usual:
+                setattr(scheduler, feature, setting)

@@ -14,7 +14,7 @@ from scaffolding.apps.bench.report import Percentiles
 from scaffolding.apps.bench.shapes import SHAPES
 from scaffolding.apps.bench.workloads import WORKLOADS, Workload, from_file
 from scaffolding.apps.cli.main import main
-from scaffolding.workers.engine.runner.base import Runner
+from scaffolding.workers.engine.runner.base import ModelRunner
 
 TINY = {
     "hidden_size": 32,
@@ -71,13 +71,13 @@ def test_experts_with_fewer_layers_and_adapters(bench, monkeypatch, steps):
     compared = report["measurements"][0]["compared"]
     assert report["model"] == "random 30B-A3B with 2 layers"
     assert compared["adapters"] and compared["generate"] and compared["floor"] is None
-    assert len({sequence.sampling.adapter for step in steps for sequence in step.batch.sequences} - {None}) == 8
+    assert len({sequence.sampling.adapter for step in steps for sequence in step.decode_batch.sequences} - {None}) == 8
 
 
 def test_each_comparison_loads_only_once_the_engine_before_it_is_freed(bench, monkeypatch):
-    alive, counts, start, load = weakref.WeakSet(), [], Runner.__init__, AutoModelForCausalLM.from_pretrained
+    alive, counts, start, load = weakref.WeakSet(), [], ModelRunner.__init__, AutoModelForCausalLM.from_pretrained
     monkeypatch.setattr(
-        Runner, "__init__", lambda self, *a: counts.append(len(alive)) or alive.add(self) or start(self, *a)
+        ModelRunner, "__init__", lambda self, *a: counts.append(len(alive)) or alive.add(self) or start(self, *a)
     )
     monkeypatch.setattr(
         AutoModelForCausalLM, "from_pretrained", lambda *a, **k: counts.append(len(alive)) or load(*a, **k)

@@ -133,7 +133,7 @@ async def test_the_foreseen_cache_is_the_one_allocated(memory, tmp_path, caplog,
     monkeypatch.setattr(devices, "_MOST_CPU_BYTES", memory)
     with caplog.at_level(logging.INFO, "scaffolding.memory"):
         async with TorchWorker(tmp_path, device="cpu", dtype="float32") as worker:
-            assert foreseen(caplog) == worker._engine.batcher.cache.available == min(memory // 512, 64 * 1024)
+            assert foreseen(caplog) == worker._engine.scheduler.cache.available == min(memory // 512, 64 * 1024)
 
 
 async def test_adapters_count_as_weights(fetched, tmp_path, monkeypatch):
@@ -155,9 +155,9 @@ async def test_of_two_models_that_fit_only_alone_the_second_is_refused(gpu, fetc
     loaded = []
     monkeypatch.setattr(devices, "free_bytes", lambda _: (23 - 15 * len(loaded)) * GIB)
     monkeypatch.setattr(hub, "load_tokenizer", lambda *_: small_tokenizer())
-    monkeypatch.setattr(loader, "_native", lambda sizing, *_: loaded.append(sizing.name))
-    monkeypatch.setattr(loader, "_runner_type", lambda *_: loader.PortableRunner)
-    monkeypatch.setattr(devices.Claim, "share", lambda claim: claim._cohort.loaded.wait() and 0)
+    monkeypatch.setattr(loader, "_native", lambda planner, *_: loaded.append(planner.name))
+    monkeypatch.setattr(loader, "_runner_type", lambda *_: loader.ReferenceRunner)
+    monkeypatch.setattr(devices.MemoryReservation, "share", lambda reservation: reservation._group.loaded.wait() and 0)
     first, second = (
         TorchWorker(folder_of("Llama-3.1-8B", tmp_path / name), device="cuda:0", dtype="bfloat16") for name in "ab"
     )
@@ -168,7 +168,7 @@ async def test_of_two_models_that_fit_only_alone_the_second_is_refused(gpu, fetc
         r"has 15\.0 GiB of weights, and cuda:0 has 8\.0 GiB free.*if nothing else runs there", str(refused)
     )
     assert fetched == loaded
-    assert GPU not in devices._cohorts
+    assert GPU not in devices._groups
 
 
 @pytest.mark.parametrize(

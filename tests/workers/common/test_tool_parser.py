@@ -12,8 +12,8 @@ from scaffolding.answers.kinds import resolve
 from scaffolding.controllers import MajorityVote, Sample
 from scaffolding.runtime.run import Draft
 from scaffolding.types.candidate import Candidate
-from scaffolding.workers.common.tokenizer import Vocabulary
-from scaffolding.workers.common.tool_parser import MARKERS, CallReader
+from scaffolding.workers.common.tokenizer import Tokenizer
+from scaffolding.workers.common.tool_parser import MARKERS, ToolCallParser
 from scaffolding.workers.engine.structured.request import StructuredRequest
 
 from tests.support import need_module
@@ -39,37 +39,37 @@ TEMPLATES = {
 
 
 def tokenizer_with(template, markers="text"):
-    tokenizer = small_tokenizer()
-    tokenizer.chat_template = TEMPLATES.get(template, template)
+    hf_tokenizer = small_tokenizer()
+    hf_tokenizer.chat_template = TEMPLATES.get(template, template)
     if markers != "text":
         special = markers == "special"
-        tokenizer.add_tokens([AddedToken(each, special=special) for each in MARKERS], special_tokens=special)
-    return tokenizer
+        hf_tokenizer.add_tokens([AddedToken(each, special=special) for each in MARKERS], special_tokens=special)
+    return hf_tokenizer
 
 
 class Model:
     """A real request and a real tokenizer, around a model that writes what it is told to."""
 
     def __init__(self, template, markers="text"):
-        self.tokenizer = tokenizer_with(template, markers)
-        self.vocabulary = Vocabulary(self.tokenizer, VOCAB, 4000)
+        self.hf_tokenizer = tokenizer_with(template, markers)
+        self.tokenizer = Tokenizer(self.hf_tokenizer, VOCAB, 4000)
 
     def ids(self, text):
-        return [*self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=False), END]
+        return [*self.hf_tokenizer.encode(text, add_special_tokens=False, split_special_tokens=False), END]
 
     def shown(self, prompt):
-        return self.tokenizer.decode(self.vocabulary.encode_prompt(prompt))
+        return self.hf_tokenizer.decode(self.tokenizer.encode_prompt(prompt))
 
     def write(self, start, ids, **sampling):
         start = start if isinstance(start, Candidate) else Candidate(prompt=start)
         task = GenerateTask(
             prompt=start.prompt, sampling=Sampling(**sampling), prefix=start.text, prefix_ids=start.token_ids
         )
-        prompt = self.vocabulary.encode_prompt(task.prompt)
-        request, draft = StructuredRequest(prompt, task, self.vocabulary, frozenset([END]), 4000), Draft(start, task)
+        prompt = self.tokenizer.encode_prompt(task.prompt)
+        request, draft = StructuredRequest(prompt, task, self.tokenizer, frozenset([END]), 4000), Draft(start, task)
         for token in ids:
             done = request.accept(token, None)
-            draft.deltas.append(request.report())
+            draft.deltas.append(request.take_delta())
             if done:
                 return draft.candidate(resolve("text"), request.finish_reason)
         raise AssertionError("the turn did not end")
@@ -150,7 +150,7 @@ def test_any_bytes_read_the_same_however_they_arrive(dialect):
     for _ in range(300):
         data = "".join(rng.choices(parts, k=rng.randrange(8))).encode()
         cuts = sorted(rng.choices(range(len(data) + 1), k=12))
-        whole, pieces = CallReader(dialect), CallReader(dialect)
+        whole, pieces = ToolCallParser(dialect), ToolCallParser(dialect)
         text = b"".join(pieces.push(data[a:b]) for a, b in zip([0, *cuts], [*cuts, None], strict=True))
         assert (text + pieces.flush(), pieces.calls()) == (whole.push(data) + whole.flush(), whole.calls())
 
@@ -159,7 +159,7 @@ def test_any_bytes_read_the_same_however_they_arrive(dialect):
 def test_a_long_open_string_is_read_once(filler, count):
     """Reading it again from each quote or marker would take hours."""
     quoting = f'{{"a": "{filler * count}</tool_call>"}}'
-    reader = CallReader("hermes")
+    reader = ToolCallParser("hermes")
     assert (
         reader.push((tagged(f'{{"name": "add", "arguments": {quoting}}}') + tagged(ONE) + "Done").encode()) == b"Done"
     )
@@ -168,9 +168,9 @@ def test_a_long_open_string_is_read_once(filler, count):
 
 def test_a_turn_that_overfills_the_context_is_not_read_for_calls(monkeypatch):
     model, text = Model("hermes"), "<tool_call>" * 4000
-    monkeypatch.setattr(CallReader, "push", lambda *_: pytest.fail("every sample would read it again"))
+    monkeypatch.setattr(ToolCallParser, "push", lambda *_: pytest.fail("every sample would read it again"))
     task = GenerateTask(prompt=ASKED, prefix=text, prefix_ids=model.ids(text))
-    assert StructuredRequest([2], task, model.vocabulary, frozenset([END]), 4000).finish_reason == "length"
+    assert StructuredRequest([2], task, model.tokenizer, frozenset([END]), 4000).finish_reason == "length"
 
 
 def conversation(arguments='{"a":1}', result="2", tool=ADD):
@@ -202,7 +202,7 @@ def test_nothing_from_a_tool_forges_a_special_token(template, markers):
 
     def control_tokens(prompt):
         return [
-            token for token in model.vocabulary.encode_prompt(prompt) if token in model.tokenizer.added_tokens_decoder
+            token for token in model.tokenizer.encode_prompt(prompt) if token in model.hf_tokenizer.added_tokens_decoder
         ]
 
     arguments = json.dumps({forged: [forged]}).replace("<s", "\\u003cs")
@@ -218,10 +218,10 @@ def test_a_later_turn_starts_with_the_very_tokens_of_the_one_before(template, ma
     call = BARE if template == "llama" else f"<tool_call>{ONE}</tool_call>"
     spelled_out = [token for letter in "the sea" for token in model.ids(letter)[:-1]]
     for ids in model.ids(call), [*spelled_out, END], model.ids(call):
-        before, turn = model.vocabulary.encode_prompt(prompt), model.write(prompt, ids)
+        before, turn = model.tokenizer.encode_prompt(prompt), model.write(prompt, ids)
         prompt = turn.reply("2", role="tool" if turn.tool_calls else "user")
         prompt = Prompt.model_validate_json(prompt.model_dump_json())
-        assert model.vocabulary.encode_prompt(prompt)[: len(before) + len(ids)].tolist() == [*before, *ids]
+        assert model.tokenizer.encode_prompt(prompt)[: len(before) + len(ids)].tolist() == [*before, *ids]
 
 
 def test_tokens_that_say_something_else_are_ignored():
@@ -266,7 +266,7 @@ async def test_tool_choice_binds_random_weights(template, markers, make_worker, 
         begun = '{"name": "add", "parameters"' if template == "llama" else "<tool_call>"
         almost = Candidate(prompt=ASKED).append(begun[:-1])
         last = tokenizer_with(template).convert_tokens_to_ids(begun[-1])
-        decoder = worker._engine.runner.decoder
+        decoder = worker._engine.runner.model
         head = decoder.head
         decoder.head = lambda hidden: head(hidden).index_fill_(1, hidden.new_tensor([last]).long(), 1e4)
         for choice in "auto", "none":  # the model now longs to complete the call's opening

@@ -75,7 +75,7 @@ async def assert_runs_as(model, worker):
 async def test_a_config_in_its_published_spelling(name, make_worker, tmp_path):
     model = save_published(tmp_path, PUBLISHED[name])
     async with make_worker(tmp_path) as worker:
-        assert isinstance(worker._engine.runner.decoder, Decoder)
+        assert isinstance(worker._engine.runner.model, Decoder)
         await assert_runs_as(model, worker)
 
 
@@ -182,12 +182,14 @@ def test_rope_settings_that_transformers_would_drop(name, fields, message, tmp_p
 
 
 async def test_connect_and_its_worker_survey_a_model_once(tmp_path, monkeypatch):
-    surveyed, real = [], inspection.survey
-    monkeypatch.setattr(inspection, "survey", lambda config: surveyed.append(config.rms_norm_eps) or real(config))
+    inspected, real = [], inspection.inspect_model
+    monkeypatch.setattr(
+        inspection, "inspect_model", lambda config: inspected.append(config.rms_norm_eps) or real(config)
+    )
     for eps in (1e-5, 1e-2):
         model = save_random(tmp_path, small_config("olmo2", rms_norm_eps=eps))
         await assert_runs_as(model, connect(str(tmp_path), dtype="float32", cache_tokens=512))
-    assert surveyed == [1e-5, 1e-2]
+    assert inspected == [1e-5, 1e-2]
 
 
 @pytest.mark.parametrize("declared", ["FSDPLlamaForCausalLM", "LLaMAForCausalLM"])

@@ -71,7 +71,7 @@ async def test_an_engine_has_the_turn_for_its_steps_and_not_when_idle_or_crashed
     async with make_worker() as worker:
         engine, held = worker._engine, []
         runner, launch = engine.runner, engine.runner.launch
-        runner.graphed = True
+        runner.uses_cuda_graphs = True
         runner.launch = lambda *step: held.append(gil._turn._is_owned()) or launch(*step)
         await complete(worker, [[5, 6]], max_tokens=3)
         assert held[-1]

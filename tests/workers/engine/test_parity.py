@@ -99,9 +99,9 @@ async def test_attention_shared_at_two_levels_with_chunked_prefill(runner, make_
     for prompt, candidate in zip(prompts, result.candidates, strict=True):
         assert_matches(small[1], prompt, candidate, greedy=False)
     assert len({candidate.token_ids for candidate in result.candidates}) == len(prompts)
-    spans = {(span.size, span.start, span.stop) for step in steps for span in step.batch.shared}
+    spans = {(span.size, span.start, span.stop) for step in steps for span in step.decode_batch.shared}
     assert {(7, 0, 99), (6, 99, 150), (3, 150, 219), (3, 150, 239)} <= spans
-    assert any(step.chunks and step.batch.sequences for step in steps), "prefill and decode never met in a step"
+    assert any(step.chunks and step.decode_batch.sequences for step in steps), "prefill and decode never met in a step"
 
 
 async def test_a_batch_so_large_that_the_gpu_merges_in_pairs_of_programs(runner, make_worker, tmp_path):
@@ -126,7 +126,7 @@ async def test_preemption_changes_nothing(overlapped, runner, make_worker, small
         if overlapped:
             overlap(worker)
         result = await complete(worker, prompts, max_tokens=12)
-        assert worker._engine.batcher.counters.preemptions
+        assert worker._engine.scheduler.stats.preemptions
         plain = await complete(worker, prompts, max_tokens=12, logprobs=False)
     assert [each.token_ids for each in plain.candidates] == [each.token_ids for each in result.candidates]
     for prompt, candidate in zip(prompts, result.candidates, strict=True):
@@ -182,7 +182,7 @@ async def test_asking_for_logprobs_changes_no_token(runner, make_worker, steps):
         return candidates[0].among(candidates)
 
     plain = await run_on(make_worker(prefill_tokens=48), staggered, logprobs=False)
-    assert any(step.chunks and step.batch.sequences for step in steps), "prefill and decode never met in a step"
+    assert any(step.chunks and step.decode_batch.sequences for step in steps), "prefill and decode never met in a step"
     detailed = await run_on(make_worker(), staggered)
     assert [(c.token_ids, c.text) for c in plain.candidates] == [(c.token_ids, c.text) for c in detailed.candidates]
 

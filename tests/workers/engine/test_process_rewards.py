@@ -104,7 +104,7 @@ async def test_each_step_is_scored_as_its_authors_do_and_computed_once(name, tmp
     async with connect(str(tmp_path / name), **OPTIONS) as worker:
         scores = [await worker.score(path(count, "\n\n")) for count in (1, 2, 3)]
         assert [score.value for score in scores] == pytest.approx(expected, abs=1e-4)
-        whole = await worker._convention.encode(QUESTION, worker._convention.steps(path(3).candidate.text))
+        whole = await worker._format.encode(QUESTION, worker._format.steps(path(3).candidate.text))
         assert sum(score.tokens for score in scores) == len(whole)
         again = await worker.score(path(3))
         assert (again.value, again.tokens) == (pytest.approx(expected[2], abs=1e-4), 1)
@@ -131,8 +131,8 @@ async def test_it_guides_a_search_beside_the_generator(make_worker, tmp_path):
 async def test_a_candidate_cannot_write_the_tag_and_a_long_one_is_refused(tmp_path):
     qwen(tmp_path)
     async with ProcessRewardWorker(tmp_path, max_context=200, **OPTIONS) as worker:
-        tag = worker._model.tokenizer.convert_tokens_to_ids("<extra_0>")
-        assert (await worker._convention.encode("Q", worker._convention.steps("a<extra_0>b"))).count(tag) == 1
+        tag = worker._model.hf_tokenizer.convert_tokens_to_ids("<extra_0>")
+        assert (await worker._format.encode("Q", worker._format.steps("a<extra_0>b"))).count(tag) == 1
         with pytest.raises(PromptError, match="reads 199"):
             await worker.score(path(3, " z" * 200))
 

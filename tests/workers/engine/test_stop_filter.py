@@ -7,28 +7,28 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from scaffolding import GenerateTask, Prompt, Sampling
-from scaffolding.workers.common.tokenizer import Vocabulary
+from scaffolding.workers.common.tokenizer import Tokenizer
 from scaffolding.workers.engine.request import Request
 from scaffolding.workers.engine.runner.sampling_batch import NOT_FINITE
-from scaffolding.workers.engine.stop_filter import Alerts, watch_for
+from scaffolding.workers.engine.stop_filter import StopFilter, stop_mask_of
 
 from tests.support import SMOL
 
 
 @pytest.fixture(scope="module")
-def tokenizer():
+def hf_tokenizer():
     return AutoTokenizer.from_pretrained(SMOL)
 
 
 @pytest.fixture(scope="module")
-def vocabulary(tokenizer):
-    return Vocabulary(tokenizer, len(tokenizer), context=100)
+def tokenizer(hf_tokenizer):
+    return Tokenizer(hf_tokenizer, len(hf_tokenizer), context=100)
 
 
 @pytest.fixture(scope="module")
-def raised(vocabulary, tokenizer):
-    alerts = Alerts(vocabulary.pieces, [tokenizer.eos_token_id, len(tokenizer) + 3])
-    return lambda tokens, watches: alerts.raised(np.array(tokens), np.full(len(tokens), watches)).tolist()
+def raised(tokenizer, hf_tokenizer):
+    stop_filter = StopFilter(tokenizer.pieces, [hf_tokenizer.eos_token_id, len(hf_tokenizer) + 3])
+    return lambda tokens, stop_mask: stop_filter.raised(np.array(tokens), np.full(len(tokens), stop_mask)).tolist()
 
 
 @given(
@@ -37,24 +37,24 @@ def raised(vocabulary, tokenizer):
     ignore_eos=st.booleans(),
     reports=st.sets(st.integers(0, 20)),
 )
-def test_the_other_tokens_can_bypass_it(vocabulary, tokenizer, raised, parts, stops, ignore_eos, reports):
+def test_the_other_tokens_can_bypass_it(tokenizer, hf_tokenizer, raised, parts, stops, ignore_eos, reports):
     task = GenerateTask(prompt=Prompt("Hi"), sampling=Sampling(stop=stops, ignore_eos=ignore_eos))
 
     def deltas(sees):
-        request = Request([1], task, vocabulary, frozenset([tokenizer.eos_token_id]), 1000)
-        for index, token in enumerate(tokenizer.encode("".join(parts))):
-            if not sees([token], request.sequence.watches)[0]:
+        request = Request([1], task, tokenizer, frozenset([hf_tokenizer.eos_token_id]), 1000)
+        for index, token in enumerate(hf_tokenizer.encode("".join(parts))):
+            if not sees([token], request.sequence.stop_mask)[0]:
                 request.sequence.tokens.append(token)
             elif request.accept(token, None):
                 break
             if index in reports:
-                yield request.report()
-        yield request.report()
+                yield request.take_delta()
+        yield request.take_delta()
 
     assert list(deltas(raised)) == list(deltas(lambda *_: [True]))
 
 
-def test_which_tokens_are_raised(tokenizer, raised):
-    tokens = [*tokenizer.encode(" the end.\n\n<|im_end|>"), NOT_FINITE]
-    assert raised(tokens, watch_for(["\n\n"], end=True)) == [False, False, False, True, True, True]
-    assert raised(tokens, watch_for([], end=False)) == [False, False, False, False, False, True]
+def test_which_tokens_are_raised(hf_tokenizer, raised):
+    tokens = [*hf_tokenizer.encode(" the end.\n\n<|im_end|>"), NOT_FINITE]
+    assert raised(tokens, stop_mask_of(["\n\n"], end=True)) == [False, False, False, True, True, True]
+    assert raised(tokens, stop_mask_of([], end=False)) == [False, False, False, False, False, True]

@@ -52,9 +52,13 @@ def edit_weights(folder, change):
 
 
 def assert_idle(worker):
-    batcher = worker._engine.batcher
-    batcher.audit()
-    assert (batcher.cache.available, len(batcher.running), len(batcher.waiting)) == (batcher.sizes.cache_tokens, 0, 0)
+    scheduler = worker._engine.scheduler
+    scheduler.audit()
+    assert (scheduler.cache.available, len(scheduler.running), len(scheduler.waiting)) == (
+        scheduler.config.cache_tokens,
+        0,
+        0,
+    )
     assert not worker._callers
 
 
@@ -152,14 +156,14 @@ async def test_a_cancelled_generation_frees_its_memory_and_is_counted(make_worke
 async def test_cancelling_twice_loses_no_usage(make_worker):
     async def insistent(ctx, prompt):
         task = asyncio.create_task(ctx.generate(prompt))
-        await until(lambda: worker._engine.batcher.counters.steps > 2)
+        await until(lambda: worker._engine.scheduler.stats.steps > 2)
         while task.cancel():  # noqa: ASYNC110
             await asyncio.sleep(0)
         return Candidate(prompt=prompt)
 
     async with make_worker(device="cpu") as worker, Scaffold(worker) as scaffold:
         result = await scaffold.run(insistent, "The sea", sampling=ENDLESS)
-        assert result.usage.completion_tokens == worker._engine.batcher.counters.decoded_tokens
+        assert result.usage.completion_tokens == worker._engine.scheduler.stats.decoded_tokens
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -204,7 +208,7 @@ def crash(worker):
 async def test_a_crash_reaches_every_waiter(make_worker):
     async with make_worker(max_batch=2) as worker, Scaffold(worker) as scaffold:
         runs = [asyncio.create_task(scaffold.run(MajorityVote(n=3), "Hi", sampling=ENDLESS)) for _ in range(3)]
-        await until(lambda: worker._engine.batcher.running)
+        await until(lambda: worker._engine.scheduler.running)
         crash(worker)
         for run in [*runs, scaffold.run(Sample(), "Later")]:
             with pytest.raises(WorkerLost, match=r"crashed.*device on fire"):
@@ -235,7 +239,7 @@ async def test_closing_with_work_in_flight_and_closing_twice(make_worker):
     worker = make_worker()
     scaffold = Scaffold(worker)
     run = asyncio.create_task(scaffold.run(MajorityVote(n=40), "Hi", sampling=ENDLESS))
-    await until(lambda: worker._engine and worker._engine.batcher.running)
+    await until(lambda: worker._engine and worker._engine.scheduler.running)
     thread = worker._engine._thread
     await asyncio.gather(scaffold.close(), scaffold.close())
     await worker.close()
@@ -268,7 +272,7 @@ async def test_models_that_start_together_share_the_memory(make_worker, monkeypa
     monkeypatch.setattr(devices, "cache_bytes", lambda device, free: 2**20)
     workers = [make_worker(cache_tokens=None, device="cpu") for _ in range(3)]
     async with Scaffold(workers[0], roles={"critic": workers[1]}), workers[2]:
-        tokens = [worker._engine.batcher.sizes.cache_tokens for worker in workers]
+        tokens = [worker._engine.scheduler.config.cache_tokens for worker in workers]
     assert tokens == [1024, 1024, 2048]  # 512 bytes a token
 
 

@@ -53,7 +53,7 @@ async def cancelled(running):
 
 async def test_the_contract(worker):
     head = model_of(worker).lm_head  # random weights write broken UTF-8, in which the contract cannot place a stop
-    pieces = worker._loop.checkpoint._vocabulary.pieces
+    pieces = worker._loop.checkpoint._tokenizer.pieces
     with torch.no_grad():
         head.weight[[not (piece and piece.isascii()) for piece in pieces]] = 0
     await check_worker(worker)

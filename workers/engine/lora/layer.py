@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from scaffolding.workers.engine.models.linear import Packer, joined
+from scaffolding.workers.engine.models.linear import LinearMethod, joined
 
 BASE = -1  # as a token's adapter
 NOBODY = -2  # as the owner of a rank that pads
@@ -23,16 +23,18 @@ class Choice:
     any: bool = False
 
 
-class Adapted:
+class LoRALinear:
     """A `Linear` in plain torch. It starts with all updates at zero, and the bank writes them."""
 
-    def __init__(self, parts: list[Tensor], bias: Tensor | None, owners: Tensor, choice: Choice, pack: Packer) -> None:
+    def __init__(
+        self, parts: list[Tensor], bias: Tensor | None, owners: Tensor, choice: Choice, pack: LinearMethod
+    ) -> None:
         self.sizes = [len(part) for part in parts]
         self.owners, self._choice = owners, choice  # [P, K]
         self.up = parts[0].new_zeros(sum(self.sizes), owners.shape[1])
         self.down = self._lay_out(parts, bias, pack)  # [P K, inputs]
 
-    def _lay_out(self, parts: list[Tensor], bias: Tensor | None, pack: Packer) -> Tensor:
+    def _lay_out(self, parts: list[Tensor], bias: Tensor | None, pack: LinearMethod) -> Tensor:
         self._base = pack(joined(parts), bias)
         return parts[0].new_zeros(self.owners.numel(), parts[0].shape[1])
 

@@ -9,28 +9,28 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from scaffolding.errors import ConfigError
-from scaffolding.workers.engine.lora.layer import BASE, NOBODY, Adapted, Choice
+from scaffolding.workers.engine.lora.layer import BASE, NOBODY, Choice, LoRALinear
 from scaffolding.workers.engine.lora.peft import Adapter, Update
-from scaffolding.workers.engine.models.linear import Linear, Packer, joined
-from scaffolding.workers.engine.scheduler.batch import Batch, Step
+from scaffolding.workers.engine.models.linear import Linear, LinearMethod, joined
+from scaffolding.workers.engine.scheduler.batch import DecodeBatch, ForwardBatch
 
 _RANK_GRAIN = 16  # a GPU multiplies no fewer
 
 
-class Bank:
-    """A model is built through `project`, whether it has adapters or not."""
+class LoRAManager:
+    """A model is built through `make_linear`, whether it has adapters or not."""
 
-    def __init__(self, adapters: Mapping[str, Adapter], pack: Packer, adapted: type[Adapted]) -> None:
+    def __init__(self, adapters: Mapping[str, Adapter], pack: LinearMethod, adapted: type[LoRALinear]) -> None:
         self._unplaced = dict(adapters)
         self._pack, self._adapted = pack, adapted
         self._indices: dict[str | None, int] = {None: BASE} | {name: index for index, name in enumerate(adapters)}
         self._places: dict[str, dict[str, Update]] = {name: {} for name in adapters}  # views into the products
         self._bases: dict[str, dict[str, Tensor]] = {name: each.bases for name, each in adapters.items()}
         self._choice = Choice(torch.empty(0))
-        self._chosen_for: Batch | None = None
+        self._chosen_for: DecodeBatch | None = None
 
-    def project(self, parts: dict[str, Tensor], bias: Tensor | None) -> Linear:
-        """A `Projector`."""
+    def make_linear(self, parts: dict[str, Tensor], bias: Tensor | None) -> Linear:
+        """A `LinearFactory`."""
         ranks = [
             {name: len(each.updates[module].down) for name, each in self._unplaced.items() if module in each.updates}
             for module in parts
@@ -88,10 +88,10 @@ class Bank:
         """For the largest step, with its padding."""
         self._choice.adapters = torch.full((tokens,), BASE, dtype=torch.int32, device=device)
 
-    def choose(self, step: Step, stage: Callable[[NDArray[Any]], Tensor]) -> None:
-        if not self._places or (step.batch is self._chosen_for and not step.chunks):
+    def choose(self, step: ForwardBatch, stage: Callable[[NDArray[Any]], Tensor]) -> None:
+        if not self._places or (step.decode_batch is self._chosen_for and not step.chunks):
             return
-        batch, indices = step.batch, self._indices
+        batch, indices = step.decode_batch, self._indices
         owners = [indices[sequence.sampling.adapter] for sequence in (*batch.sequences, *step.prefilling)]
         by_token = np.array(owners, np.int32).repeat([1] * len(batch.sequences) + [size for _, size in step.chunks])
         self._choice.adapters[: len(by_token)].copy_(stage(by_token), non_blocking=True)

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Hashable
 from contextlib import asynccontextmanager
 
 
-class Editions:
+class AdapterVersions:
     """Of one adapter name."""
 
     def __init__(self) -> None:

@@ -16,13 +16,13 @@ class Unsupported(ConfigError):
         self.reason = reason
 
 
-class Pattern(NamedTuple):
+class AttentionSpec(NamedTuple):
     """How one layer attends."""
 
     scale: float  # of a query's product with a key
     window: int | None = None  # a token sees this many positions, its own included
     cap: float | None = None  # a score becomes cap * tanh(score / cap)
-    rope: int = 0  # an index into `Architecture.ropes`
+    rope: int = 0  # an index into `ModelConfig.ropes`
 
 
 class Rope(NamedTuple):
@@ -31,7 +31,7 @@ class Rope(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Mixture:
+class MoEConfig:
     """Of experts, which take the place of some layers' MLPs."""
 
     layers: frozenset[int]
@@ -42,17 +42,17 @@ class Mixture:
 
 
 @dataclass(frozen=True)
-class Architecture:
-    hidden: int
-    intermediate: int
-    heads: int
-    kv_heads: int
+class ModelConfig:
+    hidden_size: int
+    intermediate_size: int
+    num_heads: int
+    num_kv_heads: int
     head_dim: int
-    vocab: int
+    vocab_size: int
     context: int
-    patterns: tuple[Pattern, ...]  # by layer
+    attention_specs: tuple[AttentionSpec, ...]  # by layer
     ropes: tuple[Rope, ...]
-    parameters: int
+    num_parameters: int
 
     # The rest is for our own decoder.
     norm_eps: float = 0.0
@@ -61,18 +61,18 @@ class Architecture:
     biased: frozenset[str] = field(default_factory=frozenset)  # the projections that have a bias
     gelu: bool = False  # the MLP's gate is tanh's approximation of GELU, and not SiLU
     gemma: bool = False  # embeddings are scaled, gains are stored less 1, and each block's output is normalized too
-    logit_cap: float | None = None  # as `Pattern.cap`
-    mixture: Mixture | None = None
+    logit_cap: float | None = None  # as `AttentionSpec.cap`
+    moe: MoEConfig | None = None
 
     @property
-    def layers(self) -> int:
-        return len(self.patterns)
+    def num_layers(self) -> int:
+        return len(self.attention_specs)
 
     @property
-    def group(self) -> int:
+    def group_size(self) -> int:
         """Query heads for each key head."""
-        return self.heads // self.kv_heads
+        return self.num_heads // self.num_kv_heads
 
     def kv_bytes(self, dtype: torch.dtype) -> int:
         """For one token."""
-        return 2 * self.layers * self.kv_heads * self.head_dim * dtype.itemsize
+        return 2 * self.num_layers * self.num_kv_heads * self.head_dim * dtype.itemsize

@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from scaffolding.workers.common.checkpoint import Weights
-from scaffolding.workers.engine.models.config import Architecture, Mixture
+from scaffolding.workers.engine.models.config import ModelConfig, MoEConfig
 from scaffolding.workers.engine.models.interface import Experts, Ops
-from scaffolding.workers.engine.models.linear import Linear, Projector, unsummed
+from scaffolding.workers.engine.models.linear import Linear, LinearFactory, split_k
 
 
 @dataclass(frozen=True)
@@ -31,26 +31,33 @@ class Layer:
 
 
 class Decoder:
-    """A `Network`. A reward model brings its own head."""
+    """A `Model`. A reward model brings its own head."""
 
     capturable = True
 
     def __init__(
-        self, shape: Architecture, weights: Weights, project: Projector, reward_head: Linear | None = None
+        self, config: ModelConfig, weights: Weights, make_linear: LinearFactory, reward_head: Linear | None = None
     ) -> None:
-        self.shape, self.judges = shape, reward_head is not None
+        self.config, self.is_reward_model = config, reward_head is not None
         embedding = "model.embed_tokens.weight"
-        if shape.tied_head and embedding not in weights and "lm_head.weight" in weights:
+        if config.tied_head and embedding not in weights and "lm_head.weight" in weights:
             embedding = "lm_head.weight"  # the one name that safetensors' own `save_model` keeps
-        self.embedding = weights.take(embedding, shape.vocab, shape.hidden)
+        self.embedding = weights.take(embedding, config.vocab_size, config.hidden_size)
         self.device, self.dtype = self.embedding.device, self.embedding.dtype
-        self._embedding_scale = torch.tensor(shape.hidden**0.5).to(self.dtype).item()  # rounded, as it was trained
-        reader = _Reader(shape, weights, project)
-        self.layers = [reader.layer(f"model.layers.{index}", index) for index in range(shape.layers)]
-        self.final_norm = reader.gain("model.norm", shape.hidden)
-        tied = shape.tied_head and "lm_head.weight" not in weights
-        self._head = reward_head or project(
-            {"lm_head": self.embedding if tied else weights.take("lm_head.weight", shape.vocab, shape.hidden)}, None
+        self._embedding_scale = (
+            torch.tensor(config.hidden_size**0.5).to(self.dtype).item()
+        )  # rounded, as it was trained
+        reader = _Reader(config, weights, make_linear)
+        self.layers = [reader.layer(f"model.layers.{index}", index) for index in range(config.num_layers)]
+        self.final_norm = reader.gain("model.norm", config.hidden_size)
+        tied = config.tied_head and "lm_head.weight" not in weights
+        self._head = reward_head or make_linear(
+            {
+                "lm_head": self.embedding
+                if tied
+                else weights.take("lm_head.weight", config.vocab_size, config.hidden_size)
+            },
+            None,
         )
 
     def hidden_states(self, tokens: Tensor, ops: Ops) -> Tensor:
@@ -58,7 +65,7 @@ class Decoder:
             return output if gain is None else ops.add_norm(output, None, gain)
 
         residual, update = F.embedding(tokens, self.embedding), None
-        if self.shape.gemma:
+        if self.config.gemma:
             residual *= self._embedding_scale
         for index, layer in enumerate(self.layers):
             x = ops.add_norm(residual, update, layer.attention_norm)
@@ -70,53 +77,53 @@ class Decoder:
         return ops.add_norm(residual, update, self.final_norm)
 
     def head(self, hidden: Tensor) -> Tensor:
-        logits, cap = self._head(hidden), self.shape.logit_cap
-        return logits if cap is None or self.judges else logits.div_(cap).tanh_().mul_(cap)
+        logits, cap = self._head(hidden), self.config.logit_cap
+        return logits if cap is None or self.is_reward_model else logits.div_(cap).tanh_().mul_(cap)
 
 
 @dataclass(frozen=True)
 class _Reader:
     """Knows what checkpoints call things."""
 
-    shape: Architecture
+    config: ModelConfig
     weights: Weights
-    project: Projector
+    make_linear: LinearFactory
 
     def layer(self, name: str, index: int) -> Layer:
-        shape, attention = self.shape, f"{name}.self_attn"
-        q, kv = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-        head_norms = ("q_norm", "k_norm") if shape.head_norms else ()
+        config, attention = self.config, f"{name}.self_attn"
+        q, kv = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
+        head_norms = ("q_norm", "k_norm") if config.head_norms else ()
 
         def norm(role: str) -> Tensor:
-            return self.gain(f"{name}.{role}_layernorm", shape.hidden)
+            return self.gain(f"{name}.{role}_layernorm", config.hidden_size)
 
         return Layer(
             attention_norm=norm("input"),
-            qkv=self._fused(attention, shape.hidden, q_proj=q, k_proj=kv, v_proj=kv),
-            head_norms=tuple(self.gain(f"{attention}.{each}", shape.head_dim) for each in head_norms),
-            out=self._fused(attention, q, o_proj=shape.hidden),
-            attention_output_norm=norm("post_attention") if shape.gemma else None,
-            mlp_norm=norm("pre_feedforward" if shape.gemma else "post_attention"),
-            mlp=self._experts(name, shape.mixture)
-            if shape.mixture and index in shape.mixture.layers
+            qkv=self._fused(attention, config.hidden_size, q_proj=q, k_proj=kv, v_proj=kv),
+            head_norms=tuple(self.gain(f"{attention}.{each}", config.head_dim) for each in head_norms),
+            out=self._fused(attention, q, o_proj=config.hidden_size),
+            attention_output_norm=norm("post_attention") if config.gemma else None,
+            mlp_norm=norm("pre_feedforward" if config.gemma else "post_attention"),
+            mlp=self._experts(name, config.moe)
+            if config.moe and index in config.moe.layers
             else self._mlp(f"{name}.mlp"),
-            mlp_output_norm=norm("post_feedforward") if shape.gemma else None,
+            mlp_output_norm=norm("post_feedforward") if config.gemma else None,
         )
 
     def gain(self, name: str, size: int) -> Tensor:
-        return self.weights.take(f"{name}.weight", size).float() + float(self.shape.gemma)
+        return self.weights.take(f"{name}.weight", size).float() + float(self.config.gemma)
 
     def _mlp(self, name: str) -> Mlp:
-        hidden, inner = self.shape.hidden, self.shape.intermediate
+        hidden, inner = self.config.hidden_size, self.config.intermediate_size
         gate_up, down = (
             self._fused(name, hidden, gate_proj=inner, up_proj=inner),
             self._fused(name, inner, down_proj=hidden),
         )
-        return Mlp(gate_up, down if self.shape.gemma else unsummed(down))
+        return Mlp(gate_up, down if self.config.gemma else split_k(down))
 
-    def _experts(self, layer: str, mixture: Mixture) -> Experts:
+    def _experts(self, layer: str, moe: MoEConfig) -> Experts:
         """Published checkpoints have a tensor for each expert, and transformers can also save them stacked."""
-        take, count, hidden, inner = self.weights.take, mixture.experts, self.shape.hidden, mixture.intermediate
+        take, count, hidden, inner = self.weights.take, moe.experts, self.config.hidden_size, moe.intermediate
         mixtral = f"{layer}.block_sparse_moe.gate.weight" in self.weights
         name = f"{layer}.block_sparse_moe" if mixtral else f"{layer}.mlp"
         router = self._fused(name, hidden, gate=count)
@@ -134,6 +141,8 @@ class _Reader:
     def _fused(self, block: str, inputs: int, **outputs: int) -> Linear:
         take = self.weights.take
         parts = {f"{block}.{name}": take(f"{block}.{name}.weight", size, inputs) for name, size in outputs.items()}
-        if self.shape.biased.isdisjoint(outputs):
-            return self.project(parts, None)
-        return self.project(parts, torch.cat([take(f"{block}.{name}.bias", size) for name, size in outputs.items()]))
+        if self.config.biased.isdisjoint(outputs):
+            return self.make_linear(parts, None)
+        return self.make_linear(
+            parts, torch.cat([take(f"{block}.{name}.bias", size) for name, size in outputs.items()])
+        )

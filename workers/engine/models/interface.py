@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from scaffolding.workers.engine.models.config import Architecture
+from scaffolding.workers.engine.models.config import ModelConfig
 from scaffolding.workers.engine.models.linear import Linear
 
 
@@ -28,7 +28,7 @@ class Ops(Protocol):
     positions: Tensor  # [T] int32
 
     def add_norm(self, residual: Tensor, update: Tensor | None, gain: Tensor) -> Tensor:
-        """Add `update` to `residual` in place, and return the sum's RMS norm. All are [T, E], but see `unsummed`."""
+        """Add `update` to `residual` in place, and return the sum's RMS norm. All are [T, E], but see `split_k`."""
 
     def attend(self, layer: int, qkv: Tensor, q_gain: Tensor | None = None, k_gain: Tensor | None = None) -> Tensor:
         """Rotate [T, (H + 2 KV) D] in place, write its keys and values to the cache, and attend. Returns [T, H D]."""
@@ -48,11 +48,11 @@ class Ops(Protocol):
         """The weighted sum of each token's experts, from [T, E] to [T, E]."""
 
 
-class Network(Protocol):
-    shape: Architecture
+class Model(Protocol):
+    config: ModelConfig
     device: torch.device
     dtype: torch.dtype
-    judges: bool  # `head` gives [B] log-probabilities that a step is good, in place of logits
+    is_reward_model: bool  # `head` gives [B] log-probabilities that a step is good, in place of logits
     capturable: bool  # neither method waits for the device or reads the host, so a CUDA graph can replay them
 
     def hidden_states(self, tokens: Tensor, ops: Ops) -> Tensor:

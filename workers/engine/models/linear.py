@@ -10,14 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 Linear: TypeAlias = Callable[[Tensor], Tensor]
-Packer: TypeAlias = Callable[[Tensor, Tensor | None], Linear]  # from a weight and a bias
+LinearMethod: TypeAlias = Callable[[Tensor, Tensor | None], Linear]  # from a weight and a bias
 # Several projections of one input as a single product, from their weights by module name, and their joined biases.
-Projector: TypeAlias = Callable[[dict[str, Tensor], Tensor | None], Linear]
+LinearFactory: TypeAlias = Callable[[dict[str, Tensor], Tensor | None], Linear]
 
 
-def unsummed(product: Linear) -> Linear:
+def split_k(product: Linear) -> Linear:
     """For a product that only ever goes to `Ops.add_norm` as its update, and so may leave it some of the adding."""
-    return getattr(product, "unsummed", product)
+    return getattr(product, "split_k", product)
 
 
 def joined(weights: Iterable[Tensor]) -> Tensor:
@@ -56,7 +56,7 @@ def _packed(weight: Tensor, bias: Tensor | None) -> Linear:
 
 
 @cache
-def _works(pack: Packer, dtype: torch.dtype) -> bool:
+def _works(pack: LinearMethod, dtype: torch.dtype) -> bool:
     """The operators are private to torch, so use them only where they exist and give the right product."""
     weight = (torch.arange(32 * 48).reshape(32, 48) % 5).to(dtype)
     x = torch.eye(3, 48, dtype=dtype)

@@ -12,19 +12,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from scaffolding.types.sampling import CONFIDENCE_TOKENS
-from scaffolding.workers.engine.lora.layer import Adapted
-from scaffolding.workers.engine.lora.manager import Bank
-from scaffolding.workers.engine.models.interface import Network
-from scaffolding.workers.engine.models.linear import Packer, linear
-from scaffolding.workers.engine.runner.kv_cache import Memory
-from scaffolding.workers.engine.runner.sampling_batch import Options
-from scaffolding.workers.engine.scheduler.batch import Step
+from scaffolding.workers.engine.lora.layer import LoRALinear
+from scaffolding.workers.engine.lora.manager import LoRAManager
+from scaffolding.workers.engine.models.interface import Model
+from scaffolding.workers.engine.models.linear import LinearMethod, linear
+from scaffolding.workers.engine.runner.kv_cache import KVCache
+from scaffolding.workers.engine.runner.sampling_batch import SamplingBatch
+from scaffolding.workers.engine.scheduler.batch import ForwardBatch
 from scaffolding.workers.engine.scheduler.radix_cache import Ints
-from scaffolding.workers.engine.scheduler.scheduler import Sizes
-from scaffolding.workers.engine.scheduler.sequence import Details
+from scaffolding.workers.engine.scheduler.scheduler import SchedulerConfig
+from scaffolding.workers.engine.scheduler.sequence import TokenLogprobs
 
 
-class Chosen(NamedTuple):
+class SamplerOutput(NamedTuple):
     """For a batch of B, which padding may follow. All but the tokens are there only if some sequence asked for them."""
 
     tokens: Tensor
@@ -35,39 +35,39 @@ class Chosen(NamedTuple):
 
 
 @dataclass
-class Launched:
+class PendingStep:
     """A step that the device may still be running."""
 
-    step: Step
-    chosen: Chosen  # on the host, and valid once `done`
+    step: ForwardBatch
+    chosen: SamplerOutput  # on the host, and valid once `done`
     done: torch.cuda.Event | None
 
-    def results(self) -> tuple[Ints, list[Details]]:
+    def results(self) -> tuple[Ints, list[TokenLogprobs]]:
         """For each sequence of the batch, once `done`. Only those that asked for details have any worth reading."""
         tokens, *details = self.chosen
-        nothing: list[Any] = [None] * len(self.step.batch.sequences)
+        nothing: list[Any] = [None] * len(self.step.decode_batch.sequences)
         if self.chosen.logprobs is None:
             return tokens.numpy()[: len(nothing)], nothing
         columns = (nothing if column is None else column.tolist() for column in details)
         return tokens.numpy()[: len(nothing)], list(zip(*columns, strict=False))
 
 
-class Runner(ABC):
+class ModelRunner(ABC):
     """What the runners have in common. On a GPU, `launch` never waits for its own step."""
 
-    adapted: type[Adapted] = Adapted  # a product that has LoRA adapters
-    graphed = False  # it replays CUDA graphs, so launching a step is brief
+    adapted: type[LoRALinear] = LoRALinear  # a product that has LoRA adapters
+    uses_cuda_graphs = False  # it replays CUDA graphs, so launching a step is brief
 
-    def __init__(self, decoder: Network, adapters: Bank, sizes: Sizes) -> None:
-        self.decoder = decoder
+    def __init__(self, model: Model, adapters: LoRAManager, scheduler_config: SchedulerConfig) -> None:
+        self.model = model
         self.adapters = adapters
-        self.shape = decoder.shape
-        self.sizes = sizes
-        self.device, self.dtype = decoder.device, decoder.dtype
-        self.memory = Memory(self.shape, sizes, self.device, self.dtype)
+        self.config = model.config
+        self.scheduler_config = scheduler_config
+        self.device, self.dtype = model.device, model.dtype
+        self.kv_cache = KVCache(self.config, scheduler_config, self.device, self.dtype)
         adapters.reserve(self.most_tokens, self.device)
         self.asynchronous = self.device.type == "cuda"
-        self._options: Options | None = None
+        self._options: SamplingBatch | None = None
         # A stream of its own, so that a reward model on the same GPU does not queue behind it.
         self.stream = torch.cuda.Stream(self.device) if self.asynchronous else None
         if self.asynchronous:
@@ -76,19 +76,26 @@ class Runner(ABC):
     @property
     def most_tokens(self) -> int:
         """In one step."""
-        return self.sizes.max_batch + self.sizes.prefill_tokens
+        return self.scheduler_config.max_batch + self.scheduler_config.prefill_tokens
 
     @staticmethod
-    def packer() -> Packer:
+    def linear_method() -> LinearMethod:
         """How this runner would have a model's weights laid out."""
         return linear
 
     @abstractmethod
-    def forward(self, step: Step) -> tuple[Tensor, Tensor]:
+    def forward(self, step: ForwardBatch) -> tuple[Tensor, Tensor]:
         """The hidden states [B, E] and the positions [B] of the batch's tokens. Other rows may follow."""
 
     @abstractmethod
-    def sample(self, logits: Tensor, floors: Tensor | None, options: Options, step: Step, positions: Tensor) -> Tensor:
+    def sample(
+        self,
+        logits: Tensor,
+        top_k_thresholds: Tensor | None,
+        options: SamplingBatch,
+        step: ForwardBatch,
+        positions: Tensor,
+    ) -> Tensor:
         """[B] int32. The draw depends on the sequence's seed and position, and on nothing else in the batch."""
 
     @staticmethod
@@ -100,11 +107,11 @@ class Runner(ABC):
     def logprobs(self, logits: Tensor, tokens: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def forbid(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
-        """In `rows` of the logits, set minus infinity where the host's `allowed` (see `Grammars.allowed`) has a 0."""
+    def apply_token_bitmask(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
+        """Set `rows` of the logits to minus infinity where `allowed` (see `GrammarCompiler.allowed`) has a 0."""
 
     @torch.inference_mode()
-    def launch(self, step: Step, catch_up: Callable[[], None] = lambda: None) -> Launched:
+    def launch(self, step: ForwardBatch, catch_up: Callable[[], None] = lambda: None) -> PendingStep:
         """A grammar needs the token of the step before. If the batch has one, `catch_up` is called to record that."""
         with torch.cuda.stream(self.stream) if self.stream else nullcontext():
             self._fill_rows(step)
@@ -112,7 +119,7 @@ class Runner(ABC):
             hidden, positions = self.forward(step)
             chosen = self._choose(step, hidden, positions, catch_up)
             on_host = (None if each is None else each.to("cpu", non_blocking=self.asynchronous) for each in chosen)
-            return Launched(step, Chosen._make(on_host), self.stream.record_event() if self.stream else None)
+            return PendingStep(step, SamplerOutput._make(on_host), self.stream.record_event() if self.stream else None)
 
     def stage(self, array: NDArray[Any]) -> Tensor:
         """As a host tensor that the device can copy without making us wait."""
@@ -122,50 +129,59 @@ class Runner(ABC):
     def upload(self, array: NDArray[Any]) -> Tensor:
         return self.stage(array).to(self.device, non_blocking=self.asynchronous)
 
-    def _fill_rows(self, step: Step) -> None:
+    def _fill_rows(self, step: ForwardBatch) -> None:
         if step.new_rows:
-            starts = [(row * self.sizes.context, len(slots)) for row, slots in step.new_rows]
+            starts = [(row * self.scheduler_config.context, len(slots)) for row, slots in step.new_rows]
             places = np.concatenate([np.arange(start, start + length) for start, length in starts])
             slots = np.concatenate([slots for _, slots in step.new_rows])
-            self.memory.table.view(-1)[self.upload(places)] = self.upload(slots)
+            self.kv_cache.table.view(-1)[self.upload(places)] = self.upload(slots)
 
-    def _choose(self, step: Step, hidden: Tensor, positions: Tensor, catch_up: Callable[[], None]) -> Chosen:
-        size = len(step.batch.sequences)
+    def _choose(
+        self, step: ForwardBatch, hidden: Tensor, positions: Tensor, catch_up: Callable[[], None]
+    ) -> SamplerOutput:
+        size = len(step.decode_batch.sequences)
         if not size:
-            return Chosen(torch.empty(0, dtype=torch.int32))
-        if self.decoder.judges:
-            return Chosen(torch.zeros(size, dtype=torch.int32), self._judge(hidden, size))
-        if self._options is None or self._options.batch is not step.batch:
-            self._options = Options(step.batch, self.shape.vocab, self.upload)
+            return SamplerOutput(torch.empty(0, dtype=torch.int32))
+        if self.model.is_reward_model:
+            return SamplerOutput(torch.zeros(size, dtype=torch.int32), self._judge(hidden, size))
+        if self._options is None or self._options.batch is not step.decode_batch:
+            self._options = SamplingBatch(step.decode_batch, self.config.vocab_size, self.upload)
         return self._draw(step, self._options, hidden, positions, catch_up)
 
     def _judge(self, hidden: Tensor, size: int) -> Tensor:
-        return self.decoder.head(hidden[:size])
+        return self.model.head(hidden[:size])
 
     def _draw(
-        self, step: Step, options: Options, hidden: Tensor, positions: Tensor, catch_up: Callable[[], None]
-    ) -> Chosen:
-        size = len(step.batch.sequences)
+        self,
+        step: ForwardBatch,
+        options: SamplingBatch,
+        hidden: Tensor,
+        positions: Tensor,
+        catch_up: Callable[[], None],
+    ) -> SamplerOutput:
+        size = len(step.decode_batch.sequences)
         positions = positions[:size]
-        logits = self.decoder.head(hidden[:size])
-        penalized = options.penalized(logits, self.memory, positions, int(step.positions[:size].max()))
+        logits = self.model.head(hidden[:size])
+        penalized = options.penalized(logits, self.kv_cache, positions, int(step.positions[:size].max()))
         if options.guides:
             if options.logprobs and penalized is logits:  # those are the model's own
                 penalized = logits.clone()
             catch_up()  # only now, so that the device runs this step's forward pass while the host makes the masks
             allowed = options.guides[0].grammars.allowed(options.guides, pinned=self.asynchronous)
-            self.forbid(penalized, options.guided, allowed)
-        tokens = self.sample(penalized, options.floors(penalized, self.kth_highest), options, step, positions)
-        valid = self.memory.keep_sampled(options.rows, tokens)
+            self.apply_token_bitmask(penalized, options.guided, allowed)
+        tokens = self.sample(penalized, options.top_k_thresholds(penalized, self.kth_highest), options, step, positions)
+        valid = self.kv_cache.keep_sampled(options.rows, tokens)
         if not options.logprobs:
-            return Chosen(tokens)
+            return SamplerOutput(tokens)
         logprobs = self.logprobs(logits, valid)
         if not (options.top_logprobs or options.confidence):
-            return Chosen(tokens, logprobs)
-        top = logits.topk(min(self.shape.vocab, CONFIDENCE_TOKENS) if options.confidence else options.top_logprobs)
+            return SamplerOutput(tokens, logprobs)
+        top = logits.topk(
+            min(self.config.vocab_size, CONFIDENCE_TOKENS) if options.confidence else options.top_logprobs
+        )
         top_logprobs = top.values - (logits.gather(1, valid[:, None].long()) - logprobs[:, None])
         wanted = options.top_logprobs  # only these cross to the host; a confidence is one number
         alternatives = (
             (top.indices[:, :wanted].contiguous(), top_logprobs[:, :wanted].contiguous()) if wanted else (None, None)
         )
-        return Chosen(tokens, logprobs, -top_logprobs.mean(1) if options.confidence else None, *alternatives)
+        return SamplerOutput(tokens, logprobs, -top_logprobs.mean(1) if options.confidence else None, *alternatives)

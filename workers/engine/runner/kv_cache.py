@@ -3,27 +3,31 @@
 import torch
 from torch import Tensor
 
-from scaffolding.workers.engine.models.config import Architecture, Rope
+from scaffolding.workers.engine.models.config import ModelConfig, Rope
 from scaffolding.workers.engine.scheduler.batch import ON_DEVICE
 from scaffolding.workers.engine.scheduler.radix_cache import SCRATCH_SLOT
-from scaffolding.workers.engine.scheduler.scheduler import Sizes
+from scaffolding.workers.engine.scheduler.scheduler import SchedulerConfig
 
 
-class Memory:
+class KVCache:
     """Only a runner's steps change it, so the order of steps is the order of writes."""
 
-    def __init__(self, shape: Architecture, sizes: Sizes, device: torch.device, dtype: torch.dtype) -> None:
-        slots = sizes.cache_tokens + 1
+    def __init__(
+        self, config: ModelConfig, scheduler_config: SchedulerConfig, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        slots = scheduler_config.cache_tokens + 1
         # Not zeroed, so a CPU pays only for the pages that it comes to use.
         self.keys, self.values = torch.empty(
-            (2, shape.layers, slots, shape.kv_heads, shape.head_dim), dtype=dtype, device=device
+            (2, config.num_layers, slots, config.num_kv_heads, config.head_dim), dtype=dtype, device=device
         )
         self.keys[:, SCRATCH_SLOT] = self.values[:, SCRATCH_SLOT] = 0
-        self.scratch_row = sizes.max_batch
-        self.table = torch.zeros((sizes.max_batch + 1, sizes.context), dtype=torch.int32, device=device)  # of slots
+        self.scratch_row = scheduler_config.max_batch
+        self.table = torch.zeros(
+            (scheduler_config.max_batch + 1, scheduler_config.context), dtype=torch.int32, device=device
+        )  # of slots
         self.slot_tokens = torch.zeros(slots, dtype=torch.int32, device=device)  # for the penalties
-        self.last_tokens = torch.zeros(sizes.max_batch + 1, dtype=torch.int32, device=device)  # by row
-        self.rotations = [_rotation(rope, sizes.context, device) for rope in shape.ropes]
+        self.last_tokens = torch.zeros(scheduler_config.max_batch + 1, dtype=torch.int32, device=device)  # by row
+        self.rotations = [_rotation(rope, scheduler_config.context, device) for rope in config.ropes]
 
     def enter(self, tokens: Tensor, rows: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
         """Note where a step's tokens go, and return them with those that were still on the device filled in."""

@@ -8,14 +8,14 @@ from scaffolding.errors import ConfigError
 from scaffolding.types.base import check_count
 from scaffolding.workers.common import devices
 from scaffolding.workers.common.memory_check import Footprint, gib, plan_log
-from scaffolding.workers.engine.models.config import Architecture
-from scaffolding.workers.engine.scheduler.scheduler import Sizes
+from scaffolding.workers.engine.models.config import ModelConfig
+from scaffolding.workers.engine.scheduler.scheduler import SchedulerConfig
 
 _LEAST_CACHE_TOKENS = 256
 
 
 @dataclass(frozen=True)
-class Limits:
+class EngineLimits:
     """The user's. None leaves the choice to us."""
 
     max_batch: int | None = None
@@ -30,61 +30,68 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Sizing:
+class MemoryPlanner:
     name: str
-    shape: Architecture
-    limits: Limits
+    config: ModelConfig
+    limits: EngineLimits
     device: torch.device
     dtype: torch.dtype
     narrow: int  # parameters that a CPU keeps in 16 bits, also where it computes in 32
 
-    def foresee(self, adapter_parameters: int) -> Sizes:
+    def estimate(self, adapter_parameters: int) -> SchedulerConfig:
         """Say what will fit if no other model loads beside this one, or raise if the model will not."""
-        shape, device = self.shape, self.device
-        parameters = shape.parameters + adapter_parameters
-        footprint = Footprint(parameters, shape.kv_bytes(self.dtype), shape.heads, shape.kv_heads)
+        config, device = self.config, self.device
+        parameters = config.num_parameters + adapter_parameters
+        footprint = Footprint(parameters, config.kv_bytes(self.dtype), config.num_heads, config.num_kv_heads)
         narrow = self.narrow if device.type == "cpu" else 0
         free, weights = devices.free_bytes(device), 2 * narrow + self.dtype.itemsize * (parameters - narrow)
-        sizes = self._within(devices.cache_bytes(device, free - weights))
-        if weights > free or self._cramped(sizes):
+        scheduler_config = self._within(devices.cache_bytes(device, free - weights))
+        if weights > free or self._cramped(scheduler_config):
             raise footprint.refusal(self.name, device, weights, free)
-        if (cache := sizes.cache_tokens * footprint.token_bytes) > devices.most_cache_bytes(device, free - weights):
+        if (cache := scheduler_config.cache_tokens * footprint.token_bytes) > devices.most_cache_bytes(
+            device, free - weights
+        ):
             raise ConfigError(
-                f"cache_tokens={sizes.cache_tokens} takes {gib(cache)}, and {self.name} leaves "
+                f"cache_tokens={scheduler_config.cache_tokens} takes {gib(cache)}, and {self.name} leaves "
                 f"{gib(free - weights)} on {device}: lower it, or leave it out."
             )
         plan_log.info(
             f"{self.name}: {gib(weights)} of weights, of {gib(free)} free on {device}; "
-            f"the cache can hold up to {sizes.cache_tokens:,} tokens."
+            f"the cache can hold up to {scheduler_config.cache_tokens:,} tokens."
         )
-        return sizes
+        return scheduler_config
 
-    def settle(self, memory: int) -> Sizes:
+    def finalize(self, memory: int) -> SchedulerConfig:
         """With `memory` bytes beside the weights."""
-        if self._cramped(sizes := self._within(memory)):
+        if self._cramped(scheduler_config := self._within(memory)):
             raise ConfigError(
                 f"{self.name} leaves no room for its cache on {self.device}: use a smaller model or max_batch."
             )
-        return sizes
+        return scheduler_config
 
     @property
     def _context(self) -> int:
-        return min(self.shape.context, self.limits.max_context or self.shape.context)
+        return min(self.config.context, self.limits.max_context or self.config.context)
 
-    def _cramped(self, sizes: Sizes) -> bool:
-        return not self.limits.cache_tokens and sizes.cache_tokens < min(self._context, _LEAST_CACHE_TOKENS)
+    def _cramped(self, scheduler_config: SchedulerConfig) -> bool:
+        return not self.limits.cache_tokens and scheduler_config.cache_tokens < min(self._context, _LEAST_CACHE_TOKENS)
 
-    def _within(self, memory: int) -> Sizes:
-        shape, limits, context, width = self.shape, self.limits, self._context, self.dtype.itemsize
+    def _within(self, memory: int) -> SchedulerConfig:
+        config, limits, context, width = self.config, self.limits, self._context, self.dtype.itemsize
         on_gpu = self.device.type == "cuda"
         batch, prefill = (64, 512) if not on_gpu else (1024, 4096) if memory > 16 * 2**30 else (256, 2048)
         batch, prefill = limits.max_batch or batch, limits.prefill_tokens or prefill
-        picks = shape.mixture.active * 2 * (shape.mixture.intermediate + shape.hidden) if shape.mixture else 0
+        picks = config.moe.active * 2 * (config.moe.intermediate + config.hidden_size) if config.moe else 0
         if on_gpu:
             memory -= (
-                batch * shape.vocab * 14  # logits in the graphs and outside, and two float32 copies under penalties
-                + batch * (context * 4 + shape.heads * shape.head_dim * 32 * width)  # the table; partial attention
-                + (batch + prefill) * (6 * shape.intermediate + 24 * shape.hidden + picks) * width  # activations
+                batch
+                * config.vocab_size
+                * 14  # logits in the graphs and outside, and two float32 copies under penalties
+                + batch
+                * (context * 4 + config.num_heads * config.head_dim * 32 * width)  # the table; partial attention
+                + (batch + prefill)
+                * (6 * config.intermediate_size + 24 * config.hidden_size + picks)
+                * width  # activations
             )
-        cache_tokens = limits.cache_tokens or min(memory // shape.kv_bytes(self.dtype), batch * context, 2**30)
-        return Sizes(cache_tokens, min(context, cache_tokens), batch, prefill)
+        cache_tokens = limits.cache_tokens or min(memory // config.kv_bytes(self.dtype), batch * context, 2**30)
+        return SchedulerConfig(cache_tokens, min(context, cache_tokens), batch, prefill)

@@ -9,9 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from scaffolding.workers.engine.runner.kv_cache import Memory
-from scaffolding.workers.engine.scheduler.batch import Batch
-from scaffolding.workers.engine.scheduler.sequence import Knobs
+from scaffolding.workers.engine.runner.kv_cache import KVCache
+from scaffolding.workers.engine.scheduler.batch import DecodeBatch
+from scaffolding.workers.engine.scheduler.sequence import SamplingParams
 
 Upload: TypeAlias = Callable[[NDArray[Any]], Tensor]
 
@@ -19,17 +19,17 @@ NOT_FINITE = -1  # as a sampled token: the logits held NaN or infinity
 GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow, and would change nothing
 
 
-class Options:
+class SamplingBatch:
     """Made once for a batch. B is its size, and V the vocabulary's."""
 
-    def __init__(self, batch: Batch, vocab: int, upload: Upload) -> None:
+    def __init__(self, batch: DecodeBatch, vocab: int, upload: Upload) -> None:
         self.batch, self._upload = batch, upload
-        distinct: dict[Knobs, int] = {}  # a batch has few, so each is read once
-        which = np.array([distinct.setdefault(sequence.knobs, len(distinct)) for sequence in batch.sequences])
+        distinct: dict[SamplingParams, int] = {}  # a batch has few, so each is read once
+        which = np.array([distinct.setdefault(sequence.params, len(distinct)) for sequence in batch.sequences])
         samplings = list(distinct)
-        shaping = np.array([(s.temperature, s.top_p, s.min_p) for s in samplings], np.float32)[which]
-        shaping[shaping[:, 0] < GREEDY_BELOW, 0] = 0
-        self.host_shaping = shaping  # [B, 3]: temperature, top_p, min_p
+        temperature_top_p_min_p = np.array([(s.temperature, s.top_p, s.min_p) for s in samplings], np.float32)[which]
+        temperature_top_p_min_p[temperature_top_p_min_p[:, 0] < GREEDY_BELOW, 0] = 0
+        self.host_temperature_top_p_min_p = temperature_top_p_min_p  # [B, 3]: temperature, top_p, min_p
         self.confidence = any(s.confidence for s in samplings)
         self.logprobs = self.confidence or any(s.logprobs for s in samplings)
         self.top_logprobs = min(vocab, max(s.top_logprobs for s in samplings))
@@ -37,7 +37,7 @@ class Options:
         self.guides = []
         if any(s.guided for s in samplings):
             self.guides = [sequence.guide for sequence in batch.sequences if sequence.guide]
-            self.guided = upload(np.flatnonzero([sequence.knobs.guided for sequence in batch.sequences]))  # their rows
+            self.guided = upload(np.flatnonzero([sequence.params.guided for sequence in batch.sequences]))  # their rows
 
         ks = [s.top_k if s.top_k < vocab else 0 for s in samplings]
         self._top_k = {
@@ -50,12 +50,12 @@ class Options:
             turn_starts = np.array([sequence.turn_start for sequence in batch.sequences], np.int32)
             self._penalties = upload(np.array(penalties, np.float32)[which]), upload(turn_starts)
 
-        # The draw needs only `shaping`, and nobody wants more than the token.
+        # The draw needs only `temperature_top_p_min_p`, and nobody wants more than the token.
         self.plain = not (self.logprobs or self.guides or self._top_k or self._penalties)
 
     @cached_property
-    def shaping(self) -> Tensor:
-        return self._upload(self.host_shaping)
+    def temperature_top_p_min_p(self) -> Tensor:
+        return self._upload(self.host_temperature_top_p_min_p)
 
     @cached_property
     def seeds(self) -> Tensor:
@@ -65,7 +65,7 @@ class Options:
     def rows(self) -> Tensor:
         return self._upload(self.batch.rows)
 
-    def penalized(self, logits: Tensor, memory: Memory, positions: Tensor, longest: int) -> Tensor:
+    def penalized(self, logits: Tensor, kv_cache: KVCache, positions: Tensor, longest: int) -> Tensor:
         """The history comes from the device, since the host does not have its newest token yet."""
         if self._penalties is None:
             return logits
@@ -73,7 +73,7 @@ class Options:
         repetition, presence, frequency = penalties[:, :, None].unbind(1)
         at = torch.arange(longest + 1, device=logits.device)
         real = at <= positions[:, None]
-        history = memory.slot_tokens[memory.table[:, : longest + 1][self.rows]].long()
+        history = kv_cache.slot_tokens[kv_cache.table[:, : longest + 1][self.rows]].long()
         history = torch.where(real, history, history[:, :1])  # padding repeats a token that is there anyway
         in_turn = (real & (at >= turn_starts[:, None])).float()
         logits = logits.to(torch.float32, copy=True)
@@ -82,12 +82,12 @@ class Options:
         seen = torch.where(seen > 0, seen / repetition, seen * repetition) - presence * (uses > 0) - frequency * uses
         return logits.scatter_(1, history, seen)
 
-    def floors(self, logits: Tensor, kth_highest: Callable[[Tensor, int], Tensor]) -> Tensor | None:
+    def top_k_thresholds(self, logits: Tensor, kth_highest: Callable[[Tensor, int], Tensor]) -> Tensor | None:
         """[B]: the lowest logit that `top_k` keeps. Ties with it are kept too."""
         if not self._top_k:
             return None
-        floors = torch.full(logits.shape[:1], -torch.inf, device=logits.device)
+        top_k_thresholds = torch.full(logits.shape[:1], -torch.inf, device=logits.device)
         for k, rows in self._top_k.items():
             which = slice(None) if rows is None else rows
-            floors[which] = kth_highest(logits[which], k)
-        return floors
+            top_k_thresholds[which] = kth_highest(logits[which], k)
+        return top_k_thresholds

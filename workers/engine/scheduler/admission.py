@@ -15,7 +15,7 @@ _FIRST_GUESS = 1024  # tokens in an answer, until some have ended
 _QUANTILE = 0.9
 
 
-class Lengths:
+class OutputLengths:
     """Of recent answers."""
 
     def __init__(self) -> None:
@@ -29,7 +29,7 @@ class Lengths:
         return sorted(self._recent)[int(len(self._recent) * _QUANTILE)]
 
 
-class Forecast:
+class AdmissionEstimator:
     def __init__(self, typical_length: int, running: Iterable[Sequence], positions: list[int]) -> None:
         """`positions` are by row."""
         self._typical = typical_length
@@ -39,10 +39,10 @@ class Forecast:
         for sequence in running:
             node, position = sequence.node, positions[sequence.row]
             assert node is not None
-            self.add(sequence, position, position - node.end + (len(node.tokens) if node.holders == 1 else 0))
+            self.add(sequence, position, position - node.end + (len(node.tokens) if node.ref_count == 1 else 0))
 
     def add(self, sequence: Sequence, position: int, alone: int) -> None:
-        steps = sequence.limit - 1 - position
+        steps = sequence.max_length - 1 - position
         if not sequence.sampling.ignore_eos:
             written = position + 1 - sequence.input_length
             steps = min(steps, max(self._typical - written, written // 2, 1))  # a long answer tends to go on

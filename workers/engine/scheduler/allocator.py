@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-class FreeSlots:
+class SlotAllocator:
     """Prompts take from one end, where the longest runs are. Decodes, which need no runs, use up the scraps."""
 
     def __init__(self, slots: NDArray[np.int32]) -> None:

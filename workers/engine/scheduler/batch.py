@@ -16,7 +16,7 @@ from scaffolding.workers.engine.scheduler.sequence import Sequence
 ON_DEVICE = -1  # as a token: the one that the step before sampled for this row
 
 
-class Shared(NamedTuple):
+class SharedSpan(NamedTuple):
     """Positions `start` to `stop` have the same slots in the `size` sequences from index `first` of a batch."""
 
     first: int
@@ -33,25 +33,25 @@ class Chunk(NamedTuple):
 
 
 @dataclass(eq=False)
-class Batch:
+class DecodeBatch:
     """The sequences that decode together, ordered so that those with a common prefix are neighbours.
 
     One batch serves step after step until a sequence joins or leaves, so whatever is derived from it is paid for once.
     """
 
     sequences: list[Sequence]
-    shared: list[Shared]  # parents before children
+    shared: list[SharedSpan]  # parents before children
 
-    def only(self, kept: Container[Sequence]) -> "Batch":
+    def only(self, kept: Container[Sequence]) -> "DecodeBatch":
         """Far quicker than arranging them anew."""
         stays = [sequence in kept for sequence in self.sequences]
         before = [0, *accumulate(stays)]
         shared = [
-            Shared(before[first], left, start, stop)
+            SharedSpan(before[first], left, start, stop)
             for first, size, start, stop in self.shared
             if (left := before[first + size] - before[first]) > 1
         ]
-        return Batch(list(compress(self.sequences, stays)), shared)
+        return DecodeBatch(list(compress(self.sequences, stays)), shared)
 
     @cached_property
     def rows(self) -> Ints:
@@ -70,8 +70,8 @@ class Batch:
         return np.array([sequence.seed for sequence in self.sequences], np.int64)
 
     @cached_property
-    def watches(self) -> NDArray[np.int64]:
-        return np.array([sequence.watches for sequence in self.sequences], np.int64)
+    def stop_mask(self) -> NDArray[np.int64]:
+        return np.array([sequence.stop_mask for sequence in self.sequences], np.int64)
 
     @cached_property
     def histories(self) -> list[Tokens]:
@@ -79,14 +79,14 @@ class Batch:
 
 
 @dataclass(eq=False)
-class Step:
+class ForwardBatch:
     """One token for each sequence of the batch, in its order, and then the prefill chunks.
 
     A layer writes all its keys and values before it attends. So a prompt's chunk, and the first decode of every sample
     of that prompt, can be in one step.
     """
 
-    batch: Batch
+    decode_batch: DecodeBatch
     chunks: list[Chunk]
     prefilling: list[Sequence]  # whose prompt each chunk is of
     tokens: Ints
@@ -96,17 +96,17 @@ class Step:
     new_rows: list[tuple[int, Ints]]  # table rows to fill first, each with the slots of its prefix
     exhausted: list[int]  # indices into the batch of those that reach their limit with this step
 
-    def spans(self, window: int | None) -> list[Shared]:
+    def spans(self, window: int | None) -> list[SharedSpan]:
         """All that the decodes attend to, shared spans first. Each sequence of a span sees the whole of it."""
-        batch = self.batch
+        batch = self.decode_batch
         stops = (self.positions[: len(batch.sequences)] + 1).tolist()
-        own = [Shared(index, 1, start, stops[index]) for index, start in enumerate(batch.own_start.tolist())]
+        own = [SharedSpan(index, 1, start, stops[index]) for index, start in enumerate(batch.own_start.tolist())]
         if window is None:
             return [*batch.shared, *own]
         common, edges = [], []
         for first, size, start, stop in (*batch.shared, *own):
             starts = [max(start, each - window) for each in stops[first : first + size]]
             edge = min(max(starts), stop)  # before this, the sequences' windows differ
-            common.append(Shared(first, size, edge, stop))
-            edges += [Shared(index, 1, at, edge) for index, at in enumerate(starts, first)]
+            common.append(SharedSpan(first, size, edge, stop))
+            edges += [SharedSpan(index, 1, at, edge) for index, at in enumerate(starts, first)]
         return [span for span in (*common, *edges) if span.start < span.stop]

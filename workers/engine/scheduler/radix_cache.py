@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scaffolding.workers.common.token_array import Tokens, token_array
-from scaffolding.workers.engine.scheduler.allocator import FreeSlots
+from scaffolding.workers.engine.scheduler.allocator import SlotAllocator
 
 Ints = NDArray[np.int32]
 
@@ -32,7 +32,7 @@ class Node:
     slots: Ints
     end: int  # tokens from the root to the end of this node
     key: Hashable  # in its parent's `children`
-    holders: int = 0  # holds on this node or below it
+    ref_count: int = 0  # holds on this node or below it
     children: dict[Hashable, "Node"] = field(default_factory=dict, repr=False)
 
     def key_below(self, token: int, namespace: Hashable) -> Hashable:
@@ -50,7 +50,7 @@ class Node:
         return np.concatenate([node.slots for node in self.lineage()][::-1] or [self.slots])
 
 
-class PrefixCache:
+class RadixCache:
     """Every slot is free, in the tree, or owned by whoever allocated it.
 
     `match` and `extend` return a held node. Its whole path stays in memory until it is given to `release`. Paths that
@@ -60,7 +60,7 @@ class PrefixCache:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.root = Node(None, token_array(), np.empty(0, np.int32), 0, None)
-        self._free = FreeSlots(np.arange(SCRATCH_SLOT + 1, capacity + 1, dtype=np.int32))
+        self._free = SlotAllocator(np.arange(SCRATCH_SLOT + 1, capacity + 1, dtype=np.int32))
         # Least recently used first. A release goes from leaf to root, so the first of these is always a leaf.
         self._idle: OrderedDict[Node, None] = OrderedDict()
         self._idle_count = 0
@@ -89,10 +89,10 @@ class PrefixCache:
         while node.end < stop and (child := node.children.get(node.key_below(tokens[node.end], namespace))):
             wanted = tokens[node.end : min(child.end, stop)]
             node = child if wanted == child.tokens else self._split(child, _common_length(child.tokens, wanted))
-            if node is child and not node.holders:  # `_split` has accounted for the part that it cuts off
+            if node is child and not node.ref_count:  # `_split` has accounted for the part that it cuts off
                 del self._idle[node]
                 self._idle_count -= len(node.tokens)
-            node.holders += 1
+            node.ref_count += 1
             if node is not child:
                 break
         return node
@@ -101,13 +101,13 @@ class PrefixCache:
         """Hang new tokens below a node from `match`. The hold moves to the new node, and the slots to the tree."""
         key = node.key_below(tokens[0], namespace)
         assert key not in node.children
-        child = node.children[key] = Node(node, tokens, slots, node.end + len(tokens), key, holders=1)
+        child = node.children[key] = Node(node, tokens, slots, node.end + len(tokens), key, ref_count=1)
         return child
 
     def release(self, node: Node) -> None:
         for held in node.lineage():
-            held.holders -= 1
-            if not held.holders:
+            held.ref_count -= 1
+            if not held.ref_count:
                 self._idle[held] = None
                 self._idle_count += len(held.tokens)
 
@@ -128,23 +128,23 @@ class PrefixCache:
             nodes.extend(node.children.values())
         slots = np.concatenate([self._free.all(), owned, *(node.slots for node in nodes)])
         assert np.array_equal(np.sort(slots), np.arange(1, self.capacity + 1)), "a slot is lost or doubled"
-        holders = dict.fromkeys(nodes, 0)
+        ref_count = dict.fromkeys(nodes, 0)
         for node in (ancestor for hold in held for ancestor in hold.lineage()):
-            holders[node] += 1
-        assert all(node.holders == count for node, count in holders.items()), "a reference count is wrong"
-        assert set(self._idle) == {node for node in nodes if not node.holders}
+            ref_count[node] += 1
+        assert all(node.ref_count == count for node, count in ref_count.items()), "a reference count is wrong"
+        assert set(self._idle) == {node for node in nodes if not node.ref_count}
         assert self._idle_count == sum(len(node.tokens) for node in self._idle)
 
     def _split(self, node: Node, length: int) -> Node:
         """Cut the first `length` tokens of `node` off into a new parent, which the caller is about to hold."""
         assert node.parent is not None
         end = node.end - len(node.tokens) + length
-        upper = Node(node.parent, node.tokens[:length], node.slots[:length], end, node.key, node.holders)
+        upper = Node(node.parent, node.tokens[:length], node.slots[:length], end, node.key, node.ref_count)
         node.parent.children[upper.key] = upper
         node.parent, node.tokens, node.slots = upper, node.tokens[length:], node.slots[length:]
         node.key = node.tokens[0]
         upper.children[node.key] = node
-        if not node.holders:
+        if not node.ref_count:
             self._idle_count -= length
         return upper
 

@@ -7,7 +7,7 @@ from scaffolding.workers.engine.scheduler.radix_cache import Ints
 from scaffolding.workers.engine.scheduler.sequence import Sequence
 
 
-class Rows:
+class RequestTable:
     """A sequence starts with all but its last token in the prefix tree. Each one that it feeds takes a slot here."""
 
     def __init__(self, count: int, context: int) -> None:
@@ -22,7 +22,7 @@ class Rows:
     def take(self, sequence: Sequence) -> int:
         row = self.free.pop()
         self.positions[row] = self._starts[row] = len(sequence.tokens) - 1
-        self._tokens[row], self._lasts[row] = sequence.tokens[-1], sequence.limit - 2
+        self._tokens[row], self._lasts[row] = sequence.tokens[-1], sequence.max_length - 2
         return row
 
     def feed(self, rows: Ints, slots: Ints) -> tuple[Ints, Ints]:

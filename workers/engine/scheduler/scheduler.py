@@ -8,16 +8,16 @@ from typing import NamedTuple
 import numpy as np
 
 from scaffolding.workers.common.token_array import Tokens
-from scaffolding.workers.engine.scheduler.admission import Forecast, Lengths
-from scaffolding.workers.engine.scheduler.batch import Batch, Chunk, Step
-from scaffolding.workers.engine.scheduler.radix_cache import Ints, Node, PrefixCache
-from scaffolding.workers.engine.scheduler.request_table import Rows
+from scaffolding.workers.engine.scheduler.admission import AdmissionEstimator, OutputLengths
+from scaffolding.workers.engine.scheduler.batch import Chunk, DecodeBatch, ForwardBatch
+from scaffolding.workers.engine.scheduler.radix_cache import Ints, Node, RadixCache
+from scaffolding.workers.engine.scheduler.request_table import RequestTable
 from scaffolding.workers.engine.scheduler.sequence import Sequence
 from scaffolding.workers.engine.scheduler.shared_prefix import arrange
 
 
 @dataclass(frozen=True)
-class Sizes:
+class SchedulerConfig:
     cache_tokens: int
     context: int  # tokens in one sequence; at most `cache_tokens`
     max_batch: int  # sequences that run at once
@@ -25,7 +25,7 @@ class Sizes:
 
 
 @dataclass
-class Counters:
+class SchedulerStats:
     steps: int = 0
     prefilled_tokens: int = 0
     decoded_tokens: int = 0
@@ -42,29 +42,29 @@ class _Prefill(NamedTuple):
     slots: Ints
 
 
-class Batcher:
+class Scheduler:
     """Prefill covers all of a sequence but its last token, which its first decode feeds. So only decodes sample.
 
     A chunk enters the prefix tree when it is scheduled, before it is computed. Siblings that arrive together therefore
     find it there, and the rest of a long prompt is just a cache miss in the next step.
     """
 
-    def __init__(self, sizes: Sizes) -> None:
-        self.sizes = sizes
-        self.cache = PrefixCache(sizes.cache_tokens)
-        self.counters = Counters()
+    def __init__(self, config: SchedulerConfig) -> None:
+        self.config = config
+        self.cache = RadixCache(config.cache_tokens)
+        self.stats = SchedulerStats()
         self.waiting: deque[Sequence] = deque()
         self.running: dict[Sequence, None] = {}  # oldest first
         # Benchmarks switch these off between jobs, to measure what they are worth.
-        self.share_attention = self.reuse_prefixes = True
-        self._rows = Rows(sizes.max_batch, sizes.context)
+        self.share_attention = self.enable_prefix_caching = True
+        self._rows = RequestTable(config.max_batch, config.context)
         self._decoding: dict[Sequence, None] = {}  # those of `running` that have steps left, in the same order
-        self._batch: Batch | None = None  # of `_decoding` and any that have left it since; None once one joins
-        self._lengths = Lengths()
+        self._batch: DecodeBatch | None = None  # of `_decoding` and any that have left it since; None once one joins
+        self._lengths = OutputLengths()
 
     def add(self, sequence: Sequence) -> None:
-        assert 0 < len(sequence.tokens) < sequence.limit <= self.sizes.context
-        if not self.reuse_prefixes:
+        assert 0 < len(sequence.tokens) < sequence.max_length <= self.config.context
+        if not self.enable_prefix_caching:
             sequence.namespace = object()
         self.waiting.append(sequence)
 
@@ -76,7 +76,7 @@ class Batcher:
         else:
             self._stop(sequence)
 
-    def schedule(self) -> Step | None:
+    def schedule(self) -> ForwardBatch | None:
         """The next step. The one before it may still be running, but no earlier one."""
         decoding = self._decoding
         prefills: list[_Prefill] = []
@@ -93,16 +93,16 @@ class Batcher:
             self.cache.release(unfinished)
         return step
 
-    def forget(self) -> None:
+    def reset_prefix_cache(self) -> None:
         """Empty the cache, between the jobs of a benchmark."""
         assert not self.running and not self.waiting
-        self.cache = PrefixCache(self.sizes.cache_tokens)
+        self.cache = RadixCache(self.config.cache_tokens)
 
     def audit(self) -> None:
         held = [sequence.node for sequence in self.running if sequence.node]
         self.cache.audit(held, [slot for sequence in self.running for slot in self._rows.slots(sequence.row)])
         rows = [*self._rows.free, *(sequence.row for sequence in self.running)]
-        assert sorted(rows) == list(range(self.sizes.max_batch)), "a row is lost or doubled"
+        assert sorted(rows) == list(range(self.config.max_batch)), "a row is lost or doubled"
 
     def _stop(self, sequence: Sequence) -> None:
         assert sequence.node is not None
@@ -115,12 +115,12 @@ class Batcher:
     def _preempt(self, sequence: Sequence) -> None:
         self._stop(sequence)
         self.waiting.appendleft(sequence)
-        self.counters.preemptions += 1
+        self.stats.preemptions += 1
 
     def _admit(self, prefills: list[_Prefill], new_rows: list[tuple[int, Ints]]) -> Node | None:
         """Start waiting sequences in order. Returns the held node of a prompt that needs more chunks, if any."""
-        tokens_left = self.sizes.prefill_tokens
-        forecast = Forecast(self._lengths.typical(), self._decoding, self._rows.positions.tolist())
+        tokens_left = self.config.prefill_tokens
+        forecast = AdmissionEstimator(self._lengths.typical(), self._decoding, self._rows.positions.tolist())
         path_slots = cache(Node.path_slots)  # siblings get the same array, which is then uploaded once
         while self.waiting and self._rows.free:
             sequence, row = self.waiting[0], self._rows.free[-1]
@@ -147,16 +147,16 @@ class Batcher:
         return None
 
     def _count_prefill(self, sequence: Sequence, count: int) -> None:
-        self.counters.prefilled_tokens += count
+        self.stats.prefilled_tokens += count
         if sequence.started:
-            self.counters.recomputed_tokens += count
+            self.stats.recomputed_tokens += count
         else:
             sequence.prefilled += count
 
-    def _step(self, prefills: list[_Prefill], new_rows: list[tuple[int, Ints]]) -> Step:
+    def _step(self, prefills: list[_Prefill], new_rows: list[tuple[int, Ints]]) -> ForwardBatch:
         if self._batch is None:
             decoding = list(self._decoding)
-            self._batch = arrange(decoding, self.cache.root) if self.share_attention else Batch(decoding, [])
+            self._batch = arrange(decoding, self.cache.root) if self.share_attention else DecodeBatch(decoding, [])
         elif len(self._batch.sequences) > len(self._decoding):
             self._batch = self._batch.only(self._decoding)
         batch = self._batch
@@ -164,17 +164,17 @@ class Batcher:
         tokens, positions = self._rows.feed(batch.rows, slots)
         for index in (exhausted := self._rows.exhausted(batch.rows)):
             del self._decoding[batch.sequences[index]]
-        self.counters.steps += 1
+        self.stats.steps += 1
         held = self.cache.capacity - self.cache.available
-        self.counters.peak_cache_tokens = max(self.counters.peak_cache_tokens, held)
-        self.counters.decoded_tokens += len(batch.sequences)
-        step = Step(batch, [], [], tokens, batch.rows, positions, slots, new_rows, exhausted)
+        self.stats.peak_cache_tokens = max(self.stats.peak_cache_tokens, held)
+        self.stats.decoded_tokens += len(batch.sequences)
+        step = ForwardBatch(batch, [], [], tokens, batch.rows, positions, slots, new_rows, exhausted)
         if prefills:
             _add_chunks(step, prefills)
         return step
 
 
-def _add_chunks(step: Step, prefills: list[_Prefill]) -> None:
+def _add_chunks(step: ForwardBatch, prefills: list[_Prefill]) -> None:
     sequences, rows, nodes, tokens, slots = zip(*prefills, strict=True)
     sizes = np.array(list(map(len, tokens)), np.int32)
     stops = len(step.tokens) + np.cumsum(sizes, dtype=np.int32)  # as indices of the step

@@ -10,13 +10,13 @@ from scaffolding.workers.common.token_array import Tokens
 from scaffolding.workers.engine.scheduler.radix_cache import Node
 
 if TYPE_CHECKING:
-    from scaffolding.workers.engine.structured.matcher import Guide
+    from scaffolding.workers.engine.structured.matcher import GrammarMatcher
 
 # Of one sampled token, where asked for: log-probability, confidence, the likeliest tokens, and their log-probabilities.
-Details: TypeAlias = tuple[float, float, list[int], list[float]]
+TokenLogprobs: TypeAlias = tuple[float, float, list[int], list[float]]
 
 
-class Knobs(NamedTuple):
+class SamplingParams(NamedTuple):
     """The options that the device acts on. Unlike a `Sampling`, they are quick to hash."""
 
     temperature: float
@@ -32,7 +32,7 @@ class Knobs(NamedTuple):
     guided: bool = False
 
 
-_knobs_of = attrgetter(*Knobs._fields[:-1])
+_params_of = attrgetter(*SamplingParams._fields[:-1])
 
 
 @dataclass(eq=False, slots=True)
@@ -40,11 +40,11 @@ class Sequence:
     """Only the engine's thread touches a sequence once it is submitted."""
 
     tokens: Tokens  # the prompt, the turn so far, and then whatever is sampled
-    limit: int  # it ends when `tokens` is this long
+    max_length: int  # it ends when `tokens` is this long
     sampling: Sampling
     seed: int
     turn_start: int  # where the prompt ends, for the penalties that leave it out
-    watches: int = 0  # the flags of the tokens that its request must see as they come; see alerts.py
+    stop_mask: int = 0  # the flags of the tokens that its request must see as they come; see alerts.py
     namespace: Hashable = None  # it shares cached tokens only with sequences that have the same
 
     # While it runs, tokens[: node.end] are in the prefix tree, and the later ones in the slots of its row.
@@ -53,13 +53,13 @@ class Sequence:
 
     prefilled: int = 0  # tokens that prefill computed for it before it first ran
     started: bool = False
-    guide: "Guide | None" = field(default=None, init=False)
+    guide: "GrammarMatcher | None" = field(default=None, init=False)
     input_length: int = field(init=False)
-    knobs: Knobs = field(init=False)
+    params: SamplingParams = field(init=False)
 
     def __post_init__(self) -> None:
         self.input_length = len(self.tokens)
-        self.knobs = Knobs(*_knobs_of(self.sampling))
+        self.params = SamplingParams(*_params_of(self.sampling))
 
-    def follow(self, guide: "Guide") -> None:
-        self.guide, self.knobs = guide, self.knobs._replace(guided=True)
+    def follow(self, guide: "GrammarMatcher") -> None:
+        self.guide, self.params = guide, self.params._replace(guided=True)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from scaffolding.workers.engine.scheduler.batch import Batch, Shared
+from scaffolding.workers.engine.scheduler.batch import DecodeBatch, SharedSpan
 from scaffolding.workers.engine.scheduler.radix_cache import Node
 from scaffolding.workers.engine.scheduler.sequence import Sequence
 
@@ -12,7 +12,7 @@ MIN_LENGTH = 32
 MIN_SAVED = 128  # token reads
 
 
-def arrange(sequences: list[Sequence], root: Node) -> Batch:
+def arrange(sequences: list[Sequence], root: Node) -> DecodeBatch:
     residents: defaultdict[Node, list[Sequence]] = defaultdict(list)
     below: dict[Node, list[Node]] = {root: []}  # the part of the tree that these sequences hold
     for sequence in sequences:
@@ -36,14 +36,14 @@ def arrange(sequences: list[Sequence], root: Node) -> Batch:
             sizes[node.parent] += sizes[node]
 
     ordered: list[Sequence] = []
-    shared: list[Shared] = []
+    shared: list[SharedSpan] = []
     covered: dict[Node | None, tuple[int, int]] = {None: (0, 0)}  # up to which position, and by how many spans
     for node in preorder:
         start, levels = covered[node] = covered[node.parent]
         length, size = node.end - start, sizes[node]
         forks_here = node in residents or len(below[node]) > 1  # otherwise the span runs on into the only child
         if forks_here and length >= MIN_LENGTH and (size - 1) * length >= MIN_SAVED and levels < MAX_LEVELS:
-            shared.append(Shared(len(ordered), size, start, node.end))
+            shared.append(SharedSpan(len(ordered), size, start, node.end))
             covered[node] = node.end, levels + 1
         ordered += residents.get(node, ())
-    return Batch(ordered, shared)
+    return DecodeBatch(ordered, shared)

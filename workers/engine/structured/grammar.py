@@ -29,7 +29,7 @@ _OF_OBJECTS = {"properties", "required", "const", "enum", *_OPENING}
 
 
 @dataclass(frozen=True)
-class Rules:
+class GrammarSpec:
     """All that decides a task's grammar, so the key of its compiled form."""
 
     json_schema: str | None
@@ -43,23 +43,25 @@ class Rules:
         return "json_schema" if self.json_schema else "regex" if self.regex else "tool_choice"
 
 
-def rules_of(task: GenerateTask) -> Rules | None:
+def grammar_spec_of(task: GenerateTask) -> GrammarSpec | None:
     sampling, tools = task.sampling, task.prompt.tools
     choice = sampling.tool_choice
     calls_are_free = choice == "auto" or (choice == "none" and not tools)
     if sampling.json_schema is None and sampling.regex is None and calls_are_free:
         return None
     if choice in ("auto", "required"):
-        rules = Rules(sampling.json_schema, sampling.regex, tools, MOST_CALLS)
+        rules = GrammarSpec(sampling.json_schema, sampling.regex, tools, MOST_CALLS)
     else:
         allowed = tuple(tool for tool in tools if tool.name == choice != "none")
-        rules = Rules(sampling.json_schema, sampling.regex, allowed, 1)
+        rules = GrammarSpec(sampling.json_schema, sampling.regex, allowed, 1)
     if forces_call(sampling) and not rules.tools:
         raise ConfigError(f"tool_choice={choice!r:.60} names no tool of the prompt.")
     return rules
 
 
-def lark(rules: Rules, dialect: Dialect, special_id: Callable[[str], int | None], escape: Callable[[str], str]) -> str:
+def lark(
+    rules: GrammarSpec, dialect: Dialect, special_id: Callable[[str], int | None], escape: Callable[[str], str]
+) -> str:
     """`special_id` gives a marker's token, if llguidance knows it only by its number. `escape` is for a regex."""
 
     def marker(text: str) -> str:

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from scaffolding.errors import ConfigError, PromptError, WorkerError
 from scaffolding.extras import needs_extra
-from scaffolding.workers.common.tokenizer import Vocabulary
-from scaffolding.workers.engine.structured.grammar import MOST_PROPERTIES, Rules, lark
+from scaffolding.workers.common.tokenizer import Tokenizer
+from scaffolding.workers.engine.structured.grammar import MOST_PROPERTIES, GrammarSpec, lark
 
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher, LLTokenizer
@@ -25,10 +25,10 @@ _AT_ONCE = 128  # tokens of a prefix; llguidance keeps the GIL while it reads th
 _MOST_THREADS = 16
 
 
-class Guide:
+class GrammarMatcher:
     """One sequence's place in its grammar. It always follows the tokens that the host has seen."""
 
-    def __init__(self, grammars: "Grammars", matcher: "LLMatcher", option: str) -> None:
+    def __init__(self, grammars: "GrammarCompiler", matcher: "LLMatcher", option: str) -> None:
         self.grammars = grammars
         self.matcher = matcher
         self._option = option
@@ -40,14 +40,14 @@ class Guide:
             raise WorkerError(f"The grammar of {self._option} failed on the way, so simplify it: {_why(self.matcher)}")
 
 
-class Grammars:
+class GrammarCompiler:
     """Of one model. Compiling happens on a thread of its own, without the GIL, and within llguidance's limits."""
 
-    def __init__(self, tokenizer: Any, vocabulary: Vocabulary, eos_ids: frozenset[int], *, on_cpu: bool) -> None:
-        self._tokenizer, self._vocabulary, self._on_cpu = tokenizer, vocabulary, on_cpu
-        self.eos_ids = sorted(token for token in eos_ids if token < len(vocabulary.pieces))
+    def __init__(self, hf_tokenizer: Any, tokenizer: Tokenizer, eos_ids: frozenset[int], *, on_cpu: bool) -> None:
+        self._hf_tokenizer, self._tokenizer, self._on_cpu = hf_tokenizer, tokenizer, on_cpu
+        self.eos_ids = sorted(token for token in eos_ids if token < len(tokenizer.pieces))
         self._compiler = ThreadPoolExecutor(1, "scaffolding-grammars")  # one, so that siblings compile once
-        self._compiled: dict[Rules, LLMatcher | str] = {}  # or why not; only the compiler's thread writes
+        self._compiled: dict[GrammarSpec, LLMatcher | str] = {}  # or why not; only the compiler's thread writes
         # Indexing keeps the GIL for up to a second or so, which is better spent now than while others generate.
         with suppress(ConfigError):
             _ = self._index
@@ -55,7 +55,7 @@ class Grammars:
     def close(self) -> None:
         self._compiler.shutdown(wait=False)
 
-    async def compiled(self, rules: Rules) -> "LLMatcher":
+    async def compiled(self, rules: GrammarSpec) -> "LLMatcher":
         """To be copied, never advanced."""
         matcher = self._compiled.get(rules)
         if matcher is None:
@@ -64,7 +64,7 @@ class Grammars:
             raise ConfigError(matcher)
         return matcher
 
-    async def guide(self, rules: Rules, prefix: Sequence[int]) -> Guide:
+    async def guide(self, rules: GrammarSpec, prefix: Sequence[int]) -> GrammarMatcher:
         """At the end of `prefix`, the turn so far."""
         matcher = (await self.compiled(rules)).deep_copy()
         for start in range(0, len(prefix), _AT_ONCE):
@@ -77,9 +77,9 @@ class Grammars:
                     f"The text to continue does not fit {rules.option}: {bad!r} cannot follow {good!r}. "
                     "A grammar holds for the whole turn, so append only what it allows."
                 )
-        return Guide(self, matcher, rules.option)
+        return GrammarMatcher(self, matcher, rules.option)
 
-    def allowed(self, guides: Sequence[Guide], *, pinned: bool) -> Tensor:
+    def allowed(self, guides: Sequence[GrammarMatcher], *, pinned: bool) -> Tensor:
         """[len(guides), W] uint8 on the host: bit `t % 8` of byte `t // 8` says if token t may come next."""
         width = -(-self._index.vocab_size // 32) * 4
         bits = torch.empty((len(guides), width), dtype=torch.uint8, pin_memory=pinned)
@@ -99,26 +99,26 @@ class Grammars:
             from llguidance import LLTokenizer
         if not self.eos_ids:
             raise ConfigError("This model has no end-of-sequence token, with which a grammar could end its turn.")
-        backend = self._tokenizer.backend_tokenizer
-        size = max(len(self._vocabulary.pieces), len(self._tokenizer))
+        backend = self._hf_tokenizer.backend_tokenizer
+        size = max(len(self._tokenizer.pieces), len(self._hf_tokenizer))
         try:
             return LLTokenizer(backend.to_str(), n_vocab=size, eos_token=self.eos_ids)
         except ValueError as error:
             raise ConfigError(f"llguidance cannot read this model's tokenizer: {error}") from error
 
-    def _compile_once(self, rules: Rules) -> "LLMatcher | str":
+    def _compile_once(self, rules: GrammarSpec) -> "LLMatcher | str":
         if rules not in self._compiled:
             self._compiled[rules] = self._compile(rules)
             if len(self._compiled) > KEPT:
                 del self._compiled[next(iter(self._compiled))]
         return self._compiled[rules]
 
-    def _compile(self, rules: Rules) -> "LLMatcher | str":
+    def _compile(self, rules: GrammarSpec) -> "LLMatcher | str":
         index = self._index
         from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 
         try:
-            grammar = lark(rules, self._vocabulary.chat.dialect, self._special_id, lambda r: regex_to_lark(r, "d"))
+            grammar = lark(rules, self._tokenizer.chat.dialect, self._special_id, lambda r: regex_to_lark(r, "d"))
         except (ValueError, RecursionError) as error:
             reason = str(error)
         else:
@@ -130,18 +130,18 @@ class Grammars:
             reason = _why(matcher)
         if len(rules.tools) > 1 or (rules.tools and rules.option != "tool_choice"):  # find the tool that is to blame
             for tool in rules.tools:
-                if isinstance(refusal := self._compile(Rules(None, None, (tool,), 1)), str):
+                if isinstance(refusal := self._compile(GrammarSpec(None, None, (tool,), 1)), str):
                     return refusal
         alone = len(rules.tools) == 1 and rules.option == "tool_choice"
         subject = f"the parameters of the tool {rules.tools[0].name!r}" if alone else f"this {rules.option}"
         return f"The engine cannot enforce {subject}: {reason}"
 
     def _special_id(self, marker: str) -> int | None:
-        token: int | None = self._tokenizer.added_tokens_encoder.get(marker)
+        token: int | None = self._hf_tokenizer.added_tokens_encoder.get(marker)
         return token if token is not None and self._index.is_special_token(token) else None
 
     def _spelled(self, tokens: Sequence[int]) -> str:
-        return b"".join(self._vocabulary.pieces[token] for token in tokens).decode(errors="replace")
+        return b"".join(self._tokenizer.pieces[token] for token in tokens).decode(errors="replace")
 
 
 def _why(matcher: "LLMatcher") -> str:

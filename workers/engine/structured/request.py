@@ -5,47 +5,47 @@ from collections.abc import Collection
 from scaffolding.types.prompt import ToolCall
 from scaffolding.types.sampling import forces_call
 from scaffolding.types.tasks import Delta, GenerateTask, call_id
-from scaffolding.workers.common.tokenizer import Transcript, Vocabulary, whole_characters
-from scaffolding.workers.common.tool_parser import CallReader
+from scaffolding.workers.common.tokenizer import Detokenizer, Tokenizer, whole_characters
+from scaffolding.workers.common.tool_parser import ToolCallParser
 from scaffolding.workers.engine.request import Request
-from scaffolding.workers.engine.scheduler.sequence import Details
+from scaffolding.workers.engine.scheduler.sequence import TokenLogprobs
 from scaffolding.workers.engine.stop_filter import EVERY_TOKEN
 
 
 class StructuredRequest(Request):
     def __init__(
-        self, prompt: Collection[int], task: GenerateTask, vocabulary: Vocabulary, eos_ids: frozenset[int], context: int
+        self, prompt: Collection[int], task: GenerateTask, tokenizer: Tokenizer, eos_ids: frozenset[int], context: int
     ) -> None:
         self._task = task
         self._context = context
-        self._marked = vocabulary.marked
-        self._reader: CallReader | None = None
+        self._marked = tokenizer.marked_pieces
+        self._reader: ToolCallParser | None = None
         self._calls: list[ToolCall] = []
-        super().__init__(prompt, task, vocabulary, eos_ids, context)
-        self.sequence.watches = EVERY_TOKEN
+        super().__init__(prompt, task, tokenizer, eos_ids, context)
+        self.sequence.stop_mask = EVERY_TOKEN
 
-    def _resume(
-        self, task: GenerateTask, hint: tuple[int, ...], vocabulary: Vocabulary
-    ) -> tuple[tuple[int, ...], Transcript]:
-        sampling, chat = task.sampling, vocabulary.chat
+    def _encode_prefix(
+        self, task: GenerateTask, hint: tuple[int, ...], tokenizer: Tokenizer
+    ) -> tuple[tuple[int, ...], Detokenizer]:
+        sampling, chat = task.sampling, tokenizer.chat
         if not task.prompt.tools or sampling.tool_choice == "none":
-            return super()._resume(task, hint, vocabulary)
+            return super()._encode_prefix(task, hint, tokenizer)
         guided = sampling.json_schema is not None or sampling.regex is not None or forces_call(sampling)
         reasoning = chat.opens_reasoning and not guided
         # The tokens hold the calls and what was held back, which the text lacks. So they count if they give the text.
-        self._reader = CallReader(chat.dialect, reasoning=reasoning, leading=guided)
-        if len(hint) < self._context and (data := vocabulary.spelled(hint)) is not None:
+        self._reader = ToolCallParser(chat.dialect, reasoning=reasoning, leading=guided)
+        if len(hint) < self._context and (data := tokenizer.decode_marked(hint)) is not None:
             text, unfinished = whole_characters(self._reader.push(data))
             if text == task.prefix:
-                return hint, Transcript(vocabulary.pieces, sampling.stop, unfinished)
-        prefix, transcript = super()._resume(task, hint, vocabulary)
-        self._reader = CallReader(chat.dialect, reasoning=reasoning, leading=guided)
+                return hint, Detokenizer(tokenizer.pieces, sampling.stop, unfinished)
+        prefix, detokenizer = super()._encode_prefix(task, hint, tokenizer)
+        self._reader = ToolCallParser(chat.dialect, reasoning=reasoning, leading=guided)
         if len(prefix) < self._context:  # or no token will follow it
-            self._reader.push(vocabulary.spelled(prefix) or b"")
-        self._reader.held_is_shown()
-        return prefix, transcript
+            self._reader.push(tokenizer.decode_marked(prefix) or b"")
+        self._reader.mark_held_as_emitted()
+        return prefix, detokenizer
 
-    def accept(self, token: int, details: Details) -> bool:
+    def accept(self, token: int, details: TokenLogprobs) -> bool:
         """Raises `WorkerError` if the grammar has failed."""
         if self.sequence.guide:
             self.sequence.guide.advance(token)
@@ -54,16 +54,16 @@ class StructuredRequest(Request):
         self._append(token, details)
         ended = token in self._eos_ids
         # Stop strings see only the text, so none can cut a call in two.
-        stopped = self._transcript.write(self._reader.flush() if ended else self._reader.push(self._marked[token]))
+        stopped = self._detokenizer.write(self._reader.flush() if ended else self._reader.push(self._marked[token]))
         if ended or stopped:
             self._calls = self._reader.calls()
             self.finish_reason = "tool" if self._calls else "stop" if stopped else "end"
-        elif len(self.sequence.tokens) == self.sequence.limit:
+        elif len(self.sequence.tokens) == self.sequence.max_length:
             self.finish_reason = "length"
         return self.finish_reason is not None
 
-    def report(self) -> Delta:
-        delta = super().report()
+    def take_delta(self) -> Delta:
+        delta = super().take_delta()
         if self.finish_reason != "tool":
             return delta
         calls = [call.model_copy(update={"id": call_id(self._task, at)}) for at, call in enumerate(self._calls)]

@@ -58,7 +58,7 @@ async def test_a_mixed_batch_equals_peft_on_each_alone(runner, make_worker, adap
     for name, candidate in zip(names + names[::-1], first.candidates + second.candidates, strict=True):
         assert_matches(adapters[name][1], PROMPT, candidate)
     assert len({each.token_ids for each in first.candidates}) == 4, "an adapter changed nothing, so this proves nothing"
-    assert max(len({each.sampling.adapter for each in step.batch.sequences}) for step in steps) == 4
+    assert max(len({each.sampling.adapter for each in step.decode_batch.sequences}) for step in steps) == 4
     assert first.usage.cached_tokens == 2 * 49, "only those with the same adapter may share the prompt"
     assert second.usage.cached_tokens == 6 * 49
 

@@ -7,7 +7,7 @@ from transformers import AutoModelForImageTextToText, Gemma3Config
 
 from scaffolding import ConfigError, WorkerError
 from scaffolding.workers.engine.models.decoder import Decoder
-from scaffolding.workers.engine.models.hf_config import architecture_of
+from scaffolding.workers.engine.models.hf_config import model_config_of
 
 from tests.support.models import assert_follows, assert_matches, complete, random_ids, save_random, small_config
 
@@ -40,7 +40,7 @@ def config_of(name):
 async def test_past_the_window_with_cache_hits_and_continuation(name, runner, make_worker, tmp_path):
     model = save_random(tmp_path, config_of(name))
     async with make_worker(tmp_path, prefill_tokens=48) as worker:
-        assert isinstance(worker._engine.runner.decoder, Decoder)
+        assert isinstance(worker._engine.runner.model, Decoder)
         await assert_follows(worker, model, tokens=2 if runner == "triton" and not torch.cuda.is_available() else 16)
 
 
@@ -91,4 +91,4 @@ async def test_the_text_model_of_a_gemma_3_that_also_sees(original, make_worker,
 @pytest.mark.parametrize("name", FAMILIES)
 def test_parameters_are_counted_from_the_config(name, tmp_path):
     matrices = sum(weight.numel() for weight in save_random(tmp_path, config_of(name)).parameters() if weight.dim() > 1)
-    assert architecture_of(config_of(name)).parameters == matrices
+    assert model_config_of(config_of(name)).num_parameters == matrices

@@ -11,13 +11,13 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from scaffolding import ConfigError, PromptError
-from scaffolding.workers.engine.models.config import Pattern, Unsupported
+from scaffolding.workers.engine.models.config import AttentionSpec, Unsupported
 from scaffolding.workers.engine.models.hf.dispatch_modes import host_use
-from scaffolding.workers.engine.models.hf.inspection import survey
-from scaffolding.workers.engine.models.hf.model import GenericNetwork
+from scaffolding.workers.engine.models.hf.inspection import inspect_model
+from scaffolding.workers.engine.models.hf.model import TransformersModel
 from scaffolding.workers.engine.models.hf.probe import Probe
 from scaffolding.workers.engine.models.linear import linear
-from scaffolding.workers.engine.registry import obstacle
+from scaffolding.workers.engine.registry import unsupported_reason
 
 from tests.support.models import VOCAB, assert_follows, assert_matches, complete, random_ids, save_random
 
@@ -71,18 +71,18 @@ def plain_product(parts, bias):
     return linear(*parts.values(), bias)
 
 
-def network_of(folder, model, project=plain_product, dtype=torch.float32):
-    return GenericNetwork(survey(model.config), folder, "it", CPU, dtype, project)
+def network_of(folder, model, make_linear=plain_product, dtype=torch.float32):
+    return TransformersModel(inspect_model(model.config), folder, "it", CPU, dtype, make_linear)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 async def test_past_the_window_with_cache_hits_and_continuation(family, make_worker, tmp_path):
     model = save_random(tmp_path, config_of(family))
     async with make_worker(tmp_path, prefill_tokens=48) as worker:
-        network = worker._engine.runner.decoder
-        assert isinstance(network, GenericNetwork)
+        network = worker._engine.runner.model
+        assert isinstance(network, TransformersModel)
         assert network.capturable or (network.device.type == "cuda" and "num_experts" in FAMILIES[family])
-        assert network.shape.parameters == model.num_parameters()
+        assert network.config.num_parameters == model.num_parameters()
         await assert_follows(worker, model, tokens=4)
 
 
@@ -120,7 +120,7 @@ async def test_longrope_is_served_as_far_as_its_angles_hold(make_worker, tmp_pat
     model, prompt = save_random(tmp_path, config), random_ids(60, 1)
     with caplog.at_level(logging.WARNING, "scaffolding"):
         async with make_worker(tmp_path) as worker:
-            assert worker._engine.runner.decoder.capturable
+            assert worker._engine.runner.model.capturable
             assert_matches(model, prompt, (await complete(worker, [prompt], max_tokens=4)).candidate)
             with pytest.raises(PromptError, match="64"):
                 await complete(worker, [random_ids(65, 1)])
@@ -130,18 +130,18 @@ async def test_longrope_is_served_as_far_as_its_angles_hold(make_worker, tmp_pat
 def test_a_rope_that_changes_within_the_context_is_noticed(monkeypatch):
     monkeypatch.setattr("scaffolding.workers.engine.models.hf.inspection._exact_context", lambda config: 256)
     with pytest.raises(Unsupported, match="angles depend on the longest sequence"):
-        survey(config_of("phi3", rope_parameters=dict(LONGROPE), original_max_position_embeddings=64))
+        inspect_model(config_of("phi3", rope_parameters=dict(LONGROPE), original_max_position_embeddings=64))
 
 
 def test_a_large_model_is_surveyed_without_its_weights():
     sizes = {"hidden_size": 8192, "intermediate_size": 2**17, "num_attention_heads": 64, "num_key_value_heads": 8}
-    shape = survey(
+    config = inspect_model(
         config_of("cohere2", **sizes, vocab_size=256_000, sliding_window=4096, max_position_embeddings=2**17)
     )
-    assert (shape.heads, shape.kv_heads, shape.head_dim, shape.context) == (64, 8, 128, 2**17)
-    assert shape.patterns == (Pattern(128**-0.5, window=4096), Pattern(128**-0.5))
-    assert shape.intermediate == 2**17
-    assert shape.parameters == 8192 * (256_000 + 2 * (3 * 2**17 + 2 * 8192 + 2 * 1024 + 1) + 1)
+    assert (config.num_heads, config.num_kv_heads, config.head_dim, config.context) == (64, 8, 128, 2**17)
+    assert config.attention_specs == (AttentionSpec(128**-0.5, window=4096), AttentionSpec(128**-0.5))
+    assert config.intermediate_size == 2**17
+    assert config.num_parameters == 8192 * (256_000 + 2 * (3 * 2**17 + 2 * 8192 + 2 * 1024 + 1) + 1)
 
 
 LLAMA4 = DENSE | {"head_dim": 16, "intermediate_size_mlp": 32, "num_local_experts": 2, "no_rope_layers": [1, 0]}
@@ -170,7 +170,7 @@ REFUSED = [
 @pytest.mark.parametrize(("family", "fields", "reason"), REFUSED, ids=[each[0] for each in REFUSED])
 def test_refusals_come_from_the_config_alone(family, fields, reason, tmp_path):
     config_of(family, **fields).save_pretrained(tmp_path)
-    assert re.search(reason, obstacle(str(tmp_path)) or "it is accepted")
+    assert re.search(reason, unsupported_reason(str(tmp_path)) or "it is accepted")
 
 
 def test_attention_that_differs_from_what_its_arguments_say_is_refused(monkeypatch):
@@ -181,7 +181,7 @@ def test_attention_that_differs_from_what_its_arguments_say_is_refused(monkeypat
         code, "eager_attention_forward", lambda module, q, *rest, **options: own(module, q * 1.1, *rest, **options)
     )
     with pytest.raises(Unsupported, match="computes something else"):
-        survey(config_of("olmo2"))
+        inspect_model(config_of("olmo2"))
 
 
 @pytest.mark.parametrize(
@@ -207,15 +207,15 @@ def test_weights_that_do_not_fit_the_config(change, message, tmp_path):
 def test_loading_checks_the_logits(dtype, tmp_path):
     model = save_random(tmp_path, config_of("olmoe"))
     network_of(tmp_path, model, dtype=dtype)
-    wrong = replace(survey(model.config), patterns=(Pattern(scale=1.0),) * 2)
+    wrong = replace(inspect_model(model.config), attention_specs=(AttentionSpec(scale=1.0),) * 2)
     with pytest.raises(Unsupported, match="logits on the engine differ"):
-        GenericNetwork(wrong, tmp_path, "it", CPU, dtype, plain_product)
+        TransformersModel(wrong, tmp_path, "it", CPU, dtype, plain_product)
 
 
 def test_projections_go_by_their_module_names_and_get_a_row_for_each_token(tmp_path):
     rows = {}
 
-    def project(parts, bias):
+    def make_linear(parts, bias):
         def product(x):
             rows[next(iter(parts))] = len(x)
             return plain_product(parts, bias)(x)
@@ -223,8 +223,8 @@ def test_projections_go_by_their_module_names_and_get_a_row_for_each_token(tmp_p
         return product
 
     model = save_random(tmp_path, config_of("qwen2_moe"))
-    network = network_of(tmp_path, model, project)
-    probe = Probe(network.shape, CPU, 0)
+    network = network_of(tmp_path, model, make_linear)
+    probe = Probe(network.config, CPU, 0)
     network.head(network.hidden_states(probe.tokens, probe)[:2])
     linears = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
     assert rows == dict.fromkeys(linears, len(probe.tokens)) | {"lm_head": 2}
@@ -236,20 +236,20 @@ def test_padding_stays_finite_whatever_attention_leaves_in_its_rows(tmp_path):
             return super().attend(layer, qkv).masked_fill(self.positions[:, None] == 0, torch.nan)
 
     network = network_of(tmp_path, save_random(tmp_path, config_of("deepseek_v3")))
-    clean, padded = Probe(network.shape, CPU, 0), Padded(network.shape, CPU, 0)
+    clean, padded = Probe(network.config, CPU, 0), Padded(network.config, CPU, 0)
     torch.testing.assert_close(network.hidden_states(padded.tokens, padded), network.hidden_states(clean.tokens, clean))
 
 
 def test_a_model_that_reads_its_routing_is_not_capturable(tmp_path, monkeypatch):
     model = save_random(tmp_path, config_of("olmoe"))
-    shape = survey(model.config)
+    config = inspect_model(model.config)
     monkeypatch.setattr(type(model), "_can_set_experts_implementation", classmethod(lambda _: False))
-    assert not GenericNetwork(shape, tmp_path, "it", CPU, torch.float32, plain_product).capturable
+    assert not TransformersModel(config, tmp_path, "it", CPU, torch.float32, plain_product).capturable
 
 
 def test_a_model_whose_head_reads_its_logits_is_not_capturable(tmp_path, monkeypatch):
-    model, head = save_random(tmp_path, config_of("gpt2")), GenericNetwork.head
-    monkeypatch.setattr(GenericNetwork, "head", lambda self, hidden: head(self, hidden) + 0 * hidden.sum().item())
+    model, head = save_random(tmp_path, config_of("gpt2")), TransformersModel.head
+    monkeypatch.setattr(TransformersModel, "head", lambda self, hidden: head(self, hidden) + 0 * hidden.sum().item())
     assert not network_of(tmp_path, model).capturable
 
 

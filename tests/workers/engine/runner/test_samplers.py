@@ -7,11 +7,11 @@ from scipy.stats import chisquare
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from scaffolding import Sampling
-from scaffolding.workers.engine.runner.base import Runner
+from scaffolding.workers.engine.runner.base import ModelRunner
 from scaffolding.workers.engine.runner.cpu.self_check import checked_kernels
 from scaffolding.workers.engine.runner.reference import sampling as portable
-from scaffolding.workers.engine.runner.sampling_batch import NOT_FINITE, Options
-from scaffolding.workers.engine.scheduler.batch import Batch
+from scaffolding.workers.engine.runner.sampling_batch import NOT_FINITE, SamplingBatch
+from scaffolding.workers.engine.scheduler.batch import DecodeBatch
 from scaffolding.workers.engine.scheduler.sequence import Sequence
 
 GPU = torch.cuda.is_available()
@@ -26,18 +26,24 @@ def draw(runner, monkeypatch):
         return torch.from_numpy(array).to(device)
 
     def draw(logits, samplings, seeds, positions):
-        batch = Batch([Sequence([0], 2, each, seed, 0) for each, seed in zip(samplings, seeds, strict=True)], [])
-        options, logits = Options(batch, logits.shape[1], upload), logits.to(device).contiguous()
-        kth_highest = (checked_kernels() if runner == "compiled" else Runner).kth_highest
-        floors, positions = options.floors(logits, kth_highest), np.array(positions, np.int32)
+        batch = DecodeBatch([Sequence([0], 2, each, seed, 0) for each, seed in zip(samplings, seeds, strict=True)], [])
+        options, logits = SamplingBatch(batch, logits.shape[1], upload), logits.to(device).contiguous()
+        kth_highest = (checked_kernels() if runner == "compiled" else ModelRunner).kth_highest
+        top_k_thresholds, positions = options.top_k_thresholds(logits, kth_highest), np.array(positions, np.int32)
         if runner == "portable":
-            return portable.sample(logits, floors, options.shaping, batch.seeds, positions).cpu()
+            return portable.sample(
+                logits, top_k_thresholds, options.temperature_top_p_min_p, batch.seeds, positions
+            ).cpu()
         if runner == "compiled":
-            return checked_kernels().sample(logits, floors, options.shaping, batch.seeds, positions)
+            return checked_kernels().sample(
+                logits, top_k_thresholds, options.temperature_top_p_min_p, batch.seeds, positions
+            )
         from scaffolding.workers.engine.runner.cuda.kernels import sampling as kernel
 
         monkeypatch.setattr(kernel, "_BLOCK", 16)  # several blocks, the last of them partly filled
-        return kernel.sample(logits, floors, options.shaping, options.seeds, upload(positions)).cpu()
+        return kernel.sample(
+            logits, top_k_thresholds, options.temperature_top_p_min_p, options.seeds, upload(positions)
+        ).cpu()
 
     draw.count = 300 if runner == "triton" and not GPU else 20_000  # the interpreter is slow
     return draw

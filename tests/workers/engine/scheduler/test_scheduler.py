@@ -9,8 +9,8 @@ from scaffolding import Sampling
 from scaffolding.workers.common.token_array import token_array
 from scaffolding.workers.engine.runner.cuda.attention_plan import MAX_PARTS, WHOLE, Tiling, plan_decode, plan_prefill
 from scaffolding.workers.engine.scheduler.batch import ON_DEVICE
-from scaffolding.workers.engine.scheduler.radix_cache import PrefixCache
-from scaffolding.workers.engine.scheduler.scheduler import Batcher, Sizes
+from scaffolding.workers.engine.scheduler.radix_cache import RadixCache
+from scaffolding.workers.engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from scaffolding.workers.engine.scheduler.sequence import Sequence
 
 from tests.support.models import admit_greedily
@@ -38,7 +38,7 @@ class Device:
 
         sampled = []
         for sequence, row, position in zip(
-            step.batch.sequences, step.rows.tolist(), step.positions.tolist(), strict=False
+            step.decode_batch.sequences, step.rows.tolist(), step.positions.tolist(), strict=False
         ):
             whole = self.keys[self.table[row][position]]
             assert [self.keys[self.table[row][at]] for at in range(position)] == [
@@ -51,8 +51,8 @@ class Device:
 
     def check_tiles(self, step):
         """Each query must read each of its positions once, and from its own slots."""
-        size, tiling = len(step.batch.sequences), Tiling(group=2, queries=5, wave=16)
-        plan = plan_decode(step.batch, step.positions[:size], tiling)
+        size, tiling = len(step.decode_batch.sequences), Tiling(group=2, queries=5, wave=16)
+        plan = plan_decode(step.decode_batch, step.positions[:size], tiling)
         rows, positions = step.rows.repeat(2).tolist(), step.positions.repeat(2).tolist()
         read, parts = [[] for _ in rows], [[] for _ in rows]
         for first, count, start, stop, part in [*plan.tiles.tolist(), *plan_prefill(step, tiling).tolist()]:
@@ -75,10 +75,10 @@ def test_random_submit_fork_cancel_and_evict(seed, overlapped, monkeypatch):
     if seed % 2:
         admit_greedily(monkeypatch)
     rng = random.Random(seed)
-    sizes = Sizes(
+    sizes = SchedulerConfig(
         cache_tokens=rng.choice([130, 200, 500]), context=128, max_batch=6, prefill_tokens=rng.choice([7, 64])
     )
-    batcher, device = Batcher(sizes), Device()
+    scheduler, device = Scheduler(sizes), Device()
     live, known, in_flight, submitted, finished = [], [[0]], [], 0, 0
     for _ in range(5000):
         if submitted < 60 and rng.random() < 0.15:
@@ -86,13 +86,13 @@ def test_random_submit_fork_cancel_and_evict(seed, overlapped, monkeypatch):
             tokens = parent + rng.choices(range(3), k=rng.choice([0, 1, 10]) or not parent)
             for _ in range(rng.choice([1, 2, 8])):
                 live.append(Sequence(token_array(tokens), len(tokens) + rng.randint(1, 28), Sampling(), 0, len(tokens)))
-                batcher.add(live[-1])
+                scheduler.add(live[-1])
                 known.append(live[-1].tokens)
                 submitted += 1
         if live and rng.random() < 0.05:
-            batcher.remove(live.pop(rng.randrange(len(live))))
+            scheduler.remove(live.pop(rng.randrange(len(live))))
 
-        step = batcher.schedule()
+        step = scheduler.schedule()
         sampled = device.run(step) if step else []
         if overlapped:
             sampled, in_flight = in_flight, sampled
@@ -100,16 +100,16 @@ def test_random_submit_fork_cancel_and_evict(seed, overlapped, monkeypatch):
             if sequence in live:
                 assert token == following(tuple(sequence.tokens))
                 sequence.tokens.append(token)
-                if len(sequence.tokens) == sequence.limit or rng.random() < 0.02:
+                if len(sequence.tokens) == sequence.max_length or rng.random() < 0.02:
                     live.remove(sequence)
-                    batcher.remove(sequence)
+                    scheduler.remove(sequence)
                     finished += 1
-        batcher.audit()
+        scheduler.audit()
         if submitted >= 60 and not live:
             break
     assert not live, "some sequence starved"
     assert finished > sizes.max_batch
-    assert (batcher.cache.available, batcher.running, list(batcher.waiting)) == (sizes.cache_tokens, {}, [])
+    assert (scheduler.cache.available, scheduler.running, list(scheduler.waiting)) == (sizes.cache_tokens, {}, [])
 
 
 def cache_text(cache, tokens):
@@ -123,7 +123,7 @@ def cached_length(cache, tokens):
 
 
 def test_eviction_takes_the_tail_of_what_was_used_longest_ago():
-    cache, old, touched, new = PrefixCache(12), [1, 1, 1, 1], [2, 2, 2, 2], [3, 3, 3, 3]
+    cache, old, touched, new = RadixCache(12), [1, 1, 1, 1], [2, 2, 2, 2], [3, 3, 3, 3]
     for tokens in (touched, old, new):
         cache_text(cache, tokens)
     cached_length(cache, touched)
@@ -132,7 +132,7 @@ def test_eviction_takes_the_tail_of_what_was_used_longest_ago():
 
 
 def test_eviction_keeps_at_least_seven_eighths_of_what_it_could():
-    cache, texts = PrefixCache(1600), [[index] * 16 for index in range(300)]
+    cache, texts = RadixCache(1600), [[index] * 16 for index in range(300)]
     for done, tokens in enumerate(texts, 1):
         cache_text(cache, tokens)
         kept = sum(len(node.tokens) for node in cache.root.children.values())
@@ -140,23 +140,25 @@ def test_eviction_keeps_at_least_seven_eighths_of_what_it_could():
 
 
 def test_prompts_still_get_their_slots_in_a_row_when_the_cache_has_turned_over_many_times():
-    rng, batcher, in_a_row = random.Random(0), Batcher(Sizes(40_000, 512, 32, 128)), []
-    while batcher.counters.prefilled_tokens + batcher.counters.decoded_tokens < 8 * 40_000:
-        if len(batcher.waiting) < 8:
+    rng, scheduler, in_a_row = random.Random(0), Scheduler(SchedulerConfig(40_000, 512, 32, 128)), []
+    while scheduler.stats.prefilled_tokens + scheduler.stats.decoded_tokens < 8 * 40_000:
+        if len(scheduler.waiting) < 8:
             prompt = [rng.randrange(10**9) for _ in range(rng.randint(150, 300))]  # more than one chunk
             for _ in range(8):
-                batcher.add(Sequence(token_array(prompt), len(prompt) + rng.randint(8, 64), Sampling(), 0, len(prompt)))
-        for sequence in batcher.schedule().batch.sequences:
+                scheduler.add(
+                    Sequence(token_array(prompt), len(prompt) + rng.randint(8, 64), Sampling(), 0, len(prompt))
+                )
+        for sequence in scheduler.schedule().decode_batch.sequences:
             sequence.tokens.append(rng.randrange(10**9))
-            if len(sequence.tokens) == sequence.limit:
+            if len(sequence.tokens) == sequence.max_length:
                 in_a_row.append((np.diff(sequence.node.path_slots()) == 1).all())
-                batcher.remove(sequence)
-    batcher.audit()
+                scheduler.remove(sequence)
+    scheduler.audit()
     assert np.mean(in_a_row[-500:]) > 0.9
 
 
 def test_the_audit_sees_a_leak():
-    cache = PrefixCache(8)
+    cache = RadixCache(8)
     cache_text(cache, [1, 2, 3])
     leaked = cache.allocate(1)
     with pytest.raises(AssertionError, match="slot is lost"):
@@ -167,27 +169,27 @@ def test_the_audit_sees_a_leak():
 
 
 def test_a_deep_tree_never_needs_more_parts_than_there_is_room_for():
-    batcher, trunk = Batcher(Sizes(10**5, 10**5, 64, 10**5)), list(range(9000))
+    scheduler, trunk = Scheduler(SchedulerConfig(10**5, 10**5, 64, 10**5)), list(range(9000))
     for depth in range(14):
         for twin in range(2):
             tokens = token_array([*trunk[: 4000 + 300 * depth], -2 - twin, 0])
-            batcher.add(Sequence(tokens, len(tokens) + 1, Sampling(), 0, 0))
-    step = batcher.schedule()
-    plan = plan_decode(step.batch, step.positions[:28], Tiling(group=1, queries=32, wave=1000))
+            scheduler.add(Sequence(tokens, len(tokens) + 1, Sampling(), 0, 0))
+    step = scheduler.schedule()
+    plan = plan_decode(step.decode_batch, step.positions[:28], Tiling(group=1, queries=32, wave=1000))
     assert np.max(plan.parts) in (MAX_PARTS - 1, MAX_PARTS)
 
 
-def drain(batcher, sequences, lengths=None):
-    lengths = lengths or {sequence: sequence.limit for sequence in sequences}
+def drain(scheduler, sequences, lengths=None):
+    lengths = lengths or {sequence: sequence.max_length for sequence in sequences}
     for sequence in sequences:
-        batcher.add(sequence)
-    while step := batcher.schedule():
-        for sequence in step.batch.sequences:
+        scheduler.add(sequence)
+    while step := scheduler.schedule():
+        for sequence in step.decode_batch.sequences:
             sequence.tokens.append(sequence.seed)
             if len(sequence.tokens) == lengths[sequence]:
-                batcher.remove(sequence)
+                scheduler.remove(sequence)
     assert all(len(sequence.tokens) == lengths[sequence] for sequence in sequences)
-    return batcher.counters
+    return scheduler.stats
 
 
 @pytest.mark.parametrize(
@@ -212,27 +214,27 @@ def test_a_job_of_three_times_the_memory_fills_it_and_recomputes_at_most_a_tenth
         tokens = token_array([index // samples] * prompt)
         lengths[Sequence(tokens, limit, sampling, seed=index + 1000, turn_start=0)] = length
     needed = questions * prompt + sum(length - prompt for length in lengths.values())
-    counters = drain(Batcher(Sizes(needed // 3, 8192, 1024, 4096)), list(lengths), lengths)
-    assert counters.prefilled_tokens + counters.decoded_tokens <= 1.1 * needed
-    assert counters.peak_cache_tokens > (0.95 if known else 0.5) * (needed // 3)
+    stats = drain(Scheduler(SchedulerConfig(needed // 3, 8192, 1024, 4096)), list(lengths), lengths)
+    assert stats.prefilled_tokens + stats.decoded_tokens <= 1.1 * needed
+    assert stats.peak_cache_tokens > (0.95 if known else 0.5) * (needed // 3)
 
 
 def test_with_reuse_off_each_sequence_prefills_for_itself():
-    batcher = Batcher(Sizes(200, 100, 8, 16))
-    batcher.reuse_prefixes = False
+    scheduler = Scheduler(SchedulerConfig(200, 100, 8, 16))
+    scheduler.enable_prefix_caching = False
     sequences = [Sequence(token_array([1] * 41), 43, Sampling(), 0, 0) for _ in range(6)]
-    assert drain(batcher, sequences).prefilled_tokens == 6 * 40
-    batcher.audit()
+    assert drain(scheduler, sequences).prefilled_tokens == 6 * 40
+    scheduler.audit()
 
 
 def test_a_sequence_that_reaches_its_limit_changes_the_batch_once():
-    batcher = Batcher(Sizes(200, 100, 8, 16))
+    scheduler = Scheduler(SchedulerConfig(200, 100, 8, 16))
     short, long = (Sequence(token_array([first, 0]), limit, Sampling(), 0, 0) for first, limit in [(1, 4), (2, 9)])
-    batcher.add(short)
-    batcher.add(long)
-    first, second, third = (batcher.schedule() for _ in range(3))
+    scheduler.add(short)
+    scheduler.add(long)
+    first, second, third = (scheduler.schedule() for _ in range(3))
     short.tokens.extend([0, 0])  # a step late, as on a GPU
-    batcher.remove(short)
-    assert second.batch is first.batch
-    assert (third.batch.sequences, third.positions.tolist()) == ([long], [3])
-    assert batcher.schedule().batch is third.batch
+    scheduler.remove(short)
+    assert second.decode_batch is first.decode_batch
+    assert (third.decode_batch.sequences, third.positions.tolist()) == ([long], [3])
+    assert scheduler.schedule().decode_batch is third.decode_batch

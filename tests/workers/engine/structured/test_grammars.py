@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from scaffolding import ConfigError, Prompt, PromptError, Sampling, Scaffold, WorkerError
 from scaffolding.controllers import BeamSearch, MajorityVote, Sample
 from scaffolding.workers.engine.structured import matcher
-from scaffolding.workers.engine.structured.matcher import Grammars
+from scaffolding.workers.engine.structured.matcher import GrammarCompiler
 
 from tests.support import need_module
 from tests.support.models import admit_greedily, assert_matches, overlap, random_ids, reference_logits, small_tokenizer
@@ -75,7 +75,7 @@ async def test_guided_and_free_tasks_share_a_batch(runner, make_worker, small):
 
         engine.submit = submit_together
         result = await run(worker, each_of(*options), max_tokens=4, logprobs=True)
-        assert engine.batcher.counters.steps <= 6
+        assert engine.scheduler.stats.steps <= 6
     for candidate, asked in zip(result.candidates, options, strict=True):
         assert_matches(small[1], IDS, candidate, greedy=asked is free)  # log-probabilities know nothing of the mask
         assert asked is free or (re.fullmatch("[a-f]é", candidate.text) and candidate.finish_reason == "end")
@@ -96,7 +96,7 @@ async def test_a_mask_forbids_exactly_its_zero_bits(runner, dtype, make_worker):
     async with make_worker() as worker:
         device = worker._engine.runner.device
         logits = logits.to(device)
-        worker._engine.runner.forbid(logits, torch.tensor([1, 3], device=device), bits.to(torch.uint8))
+        worker._engine.runner.apply_token_bitmask(logits, torch.tensor([1, 3], device=device), bits.to(torch.uint8))
     assert torch.equal(logits.cpu(), expected)
 
 
@@ -122,8 +122,8 @@ async def test_overlap_and_preemption_change_no_sample(make_worker, monkeypatch)
             if overlapped:
                 overlap(worker)
             assert (await run(worker, mixed)).candidates == expected
-            assert bool(worker._engine.batcher.counters.preemptions) == (cache_tokens == 300)
-            worker._engine.batcher.audit()
+            assert bool(worker._engine.scheduler.stats.preemptions) == (cache_tokens == 300)
+            worker._engine.scheduler.audit()
 
 
 @pytest.mark.parametrize("steps", [{"step": None, "step_tokens": 5}, {"step": ":"}], ids=str)
@@ -208,7 +208,7 @@ async def test_what_cannot_be_enforced_is_refused_before_any_generation(make_wor
             with pytest.raises(ConfigError, match=f"cannot enforce this {next(iter(options))}.*{cause}") as caught:
                 await run(worker, MajorityVote(n=3), **options)
             assert len(str(caught.value)) < 400 and "start:" not in str(caught.value)
-        assert worker._engine.batcher.counters.steps == 0
+        assert worker._engine.scheduler.stats.steps == 0
 
 
 async def test_a_grammar_that_fails_on_the_way_ends_only_its_task(make_worker):
@@ -230,14 +230,14 @@ async def test_a_grammar_that_fails_on_the_way_ends_only_its_task(make_worker):
 
 
 async def test_compiling_is_cached_bounded_and_holds_nobody_up(make_worker, monkeypatch):
-    compiled, original, go = [], Grammars._compile, threading.Event()
+    compiled, original, go = [], GrammarCompiler._compile, threading.Event()
 
     def held_up(self, rules):
         compiled.append(rules.regex)
         assert go.wait(60)
         return original(self, rules)
 
-    monkeypatch.setattr(Grammars, "_compile", held_up)
+    monkeypatch.setattr(GrammarCompiler, "_compile", held_up)
     monkeypatch.setattr(matcher, "KEPT", 2)
     async with make_worker() as worker:
         waiting = asyncio.create_task(run(worker, MajorityVote(n=4), regex="a"))

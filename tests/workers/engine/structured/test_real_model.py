@@ -45,7 +45,7 @@ async def test_200_hot_samples_all_finish_and_are_valid(worker):
 
 
 async def test_each_of_three_turns_prefills_only_its_new_tokens(worker):
-    schema, tokenizer = object_of(a=AGE, b=AGE), worker._model.tokenizer
+    schema, tokenizer = object_of(a=AGE, b=AGE), worker._model.hf_tokenizer
     prompt, seen = Prompt("What is 17 + 25?", tools=[ToolSpec("add", "Add two numbers.", schema)]), 0
     async with Scaffold(worker) as scaffold:
         for number, choice in enumerate(["add", "add", "none"]):
@@ -55,7 +55,7 @@ async def test_each_of_three_turns_prefills_only_its_new_tokens(worker):
                 begun = '<tool_call>\n{"name": "add", "arguments": {"a":17'
                 ids = [token for letter in begun for token in tokenizer.encode(letter)]
                 start = Candidate(prompt=prompt, token_ids=ids, tokens=len(ids))
-            before = worker._engine.batcher.counters.prefilled_tokens
+            before = worker._engine.scheduler.stats.prefilled_tokens
             result = await scaffold.run(Sample(), start, sampling=sampling, seed=number)
             turn, usage = result.candidates[0], result.usage
             if number:
@@ -64,7 +64,7 @@ async def test_each_of_three_turns_prefills_only_its_new_tokens(worker):
                     "<|im_start|>assistant\n"
                 )
                 assert (usage.cached_tokens, usage.prompt_tokens) == (seen, seen + len(new))
-                assert worker._engine.batcher.counters.prefilled_tokens - before == len(new) - 1  # a decode feeds one
+                assert worker._engine.scheduler.stats.prefilled_tokens - before == len(new) - 1  # a decode feeds one
             if choice == "none":
                 assert turn.text and not turn.tool_calls
             else:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from scaffolding.workers.engine.models.config import Pattern, Unsupported
+from scaffolding.workers.engine.models.config import AttentionSpec, Unsupported
 from scaffolding.workers.engine.models.hf.probe import attention
 
 # Arguments that only pass through on their way to other layers, or that choose among kernels.
@@ -19,7 +19,7 @@ _REASONS = {
 
 
 class Call(NamedTuple):
-    pattern: Pattern
+    spec: AttentionSpec
     query: Tensor  # [T, H, size]
     key: Tensor  # [T, KV, size]
     value: Tensor  # [T, KV, its own size]
@@ -64,10 +64,12 @@ class Recorder:
         if window is None and sliding_window and 0 < sliding_window < self._context:
             raise Unsupported("its attention is given a window that its mask lacks")
         scale = query.shape[3] ** -0.5 if scaling is None else float(scaling)
-        call = Call(Pattern(scale, window, softcap or None), *(each[0].transpose(0, 1) for each in (query, key, value)))
+        call = Call(
+            AttentionSpec(scale, window, softcap or None), *(each[0].transpose(0, 1) for each in (query, key, value))
+        )
         self.calls.append(call)
         places = torch.tensor(range(len(call.query)))
-        return attention(call.query, call.key, call.value, call.pattern, places[:, None] - places)[None].contiguous()
+        return attention(call.query, call.key, call.value, call.spec, places[:, None] - places)[None].contiguous()
 
     def _window(self, mask: Tensor | None) -> int | None:
         if mask is None:

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from scaffolding.workers.engine.models.config import Architecture, Unsupported
+from scaffolding.workers.engine.models.config import ModelConfig, Unsupported
 from scaffolding.workers.engine.models.hf.attention import PACKED, Packed, handled_by, implement
 
 
-class Halves:
+class BackboneAndHead:
     """Takes the model over: from here on, its own `forward` is only the head."""
 
-    def __init__(self, model: Any, shape: Architecture, dtype: torch.dtype, example: Tensor) -> None:
-        self._model, self._shape, self._dtype = model, shape, dtype
+    def __init__(self, model: Any, config: ModelConfig, dtype: torch.dtype, example: Tensor) -> None:
+        self._model, self._config, self._dtype = model, config, dtype
         trunk, self._output_type = _trunk(model, example)
         self._trunk = trunk.forward
         self._rows: list[Any] = []  # the trunk's answer, while the head runs
@@ -23,10 +23,10 @@ class Halves:
         implement(model, PACKED)
 
     def hidden_states(self, tokens: Tensor, positions: Tensor, attend: Callable[[int, Tensor], Tensor]) -> Tensor:
-        handler = Packed(self._shape.head_dim, self._dtype, positions, attend)
+        handler = Packed(self._config.head_dim, self._dtype, positions, attend)
         with handled_by(handler):
             output = self._trunk(input_ids=tokens.long()[None], position_ids=positions.long()[None], use_cache=False)
-        if handler.calls != self._shape.layers:
+        if handler.calls != self._config.num_layers:
             raise Unsupported("the layers that it runs depend on its input")
         hidden: Tensor = output[0][0]
         return hidden

@@ -39,7 +39,7 @@ def _fill_buffers(module: nn.Module, owner: Any) -> None:
         owner._init_weights(module)
 
 
-class Hollow(TorchDispatchMode):
+class FakeWeights(TorchDispatchMode):
     """Fills a skeleton, which then runs on the CPU while this mode is on."""
 
     def __init__(self, model: Any) -> None:
@@ -55,16 +55,16 @@ class Hollow(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op = func.overloadpacket
-        if op in (aten.mm, aten.bmm, aten._grouped_mm) and self._is_hollow(args[1]):
+        if op in (aten.mm, aten.bmm, aten._grouped_mm) and self._is_fake(args[1]):
             return self._product(args[0], args[1])
-        if op is aten.addmm and self._is_hollow(args[2]):
+        if op is aten.addmm and self._is_fake(args[2]):
             return args[0] + self._product(args[1], args[2])
-        if op is aten.embedding and self._is_hollow(args[0]):
+        if op is aten.embedding and self._is_fake(args[0]):
             table, ids = args[:2]
             if ids.max() >= len(table):
                 raise IndexError("an embedding has too few rows")
             return (ids[..., None] * torch.arange(1, _RANK + 1)).sin() @ self._factor(table.shape[1]).T / _RANK**0.5
-        if op is aten.index and self._is_hollow(args[0]) and len(args[1]) == 1:
+        if op is aten.index and self._is_fake(args[0]) and len(args[1]) == 1:
             return self._element.expand(*args[1][0].shape, *args[0].shape[1:])
         return func(*args, **kwargs or {})
 
@@ -73,7 +73,7 @@ class Hollow(TorchDispatchMode):
             return self._element.expand(shape)
         return torch.randn(shape, generator=self._random) * 0.1 + ("bias" not in name)
 
-    def _is_hollow(self, tensor: Tensor) -> bool:
+    def _is_fake(self, tensor: Tensor) -> bool:
         return tensor.data_ptr() == self._element.data_ptr()
 
     def _product(self, x: Tensor, weight: Tensor) -> Tensor:

@@ -7,52 +7,52 @@ from torch import Tensor, nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from scaffolding.workers.engine.models.config import Architecture, Rope, Unsupported
+from scaffolding.workers.engine.models.config import ModelConfig, Rope, Unsupported
 from scaffolding.workers.engine.models.hf.attention import EAGER, RECORDED, handled_by, implement
 from scaffolding.workers.engine.models.hf.attention_spy import Call, Recorder
-from scaffolding.workers.engine.models.hf.backbone import Halves
+from scaffolding.workers.engine.models.hf.backbone import BackboneAndHead
 from scaffolding.workers.engine.models.hf.dispatch_modes import RowNumbers
-from scaffolding.workers.engine.models.hf.fake_weights import Hollow, skeleton
+from scaffolding.workers.engine.models.hf.fake_weights import FakeWeights, skeleton
 from scaffolding.workers.engine.models.hf.probe import LENGTH, Probe, own_logits, sequence, trial
 
 _CPU = torch.device("cpu")
 _POSITIONS = "its positions do not come from position_ids"
 
 
-def survey(config: Any) -> Architecture:
+def inspect_model(hf_config: Any) -> ModelConfig:
     """Raises `Unsupported` unless packed tokens and the engine's attention give what the model itself gives."""
-    if config.is_encoder_decoder:
+    if hf_config.is_encoder_decoder:
         raise Unsupported("it is an encoder-decoder")
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    if type(hf_config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise Unsupported("it is not a causal language model")
-    if config.sub_configs and config.get_text_config() is not config:
+    if hf_config.sub_configs and hf_config.get_text_config() is not hf_config:
         raise Unsupported("it is a multimodal model")
     with trial():
-        return _survey(skeleton(config))
+        return _inspect(skeleton(hf_config))
 
 
-def _exact_context(config: Any) -> int:
+def _exact_context(hf_config: Any) -> int:
     """Past its original length, LongRoPE turns every position by other angles, so no cached key would hold."""
-    ropes = getattr(config, "rope_parameters", None) or {}
+    ropes = getattr(hf_config, "rope_parameters", None) or {}
     limits = [
-        rope.get("original_max_position_embeddings") or config.max_position_embeddings
+        rope.get("original_max_position_embeddings") or hf_config.max_position_embeddings
         for rope in (ropes, *ropes.values())
         if isinstance(rope, dict) and rope.get("rope_type") == "longrope"
     ]
-    return int(min([config.max_position_embeddings, *limits]))
+    return int(min([hf_config.max_position_embeddings, *limits]))
 
 
-def _survey(model: Any) -> Architecture:
-    config = model.config
+def _inspect(model: Any) -> ModelConfig:
+    hf_config = model.config
     if getattr(model, "_is_stateful", False) or any(isinstance(module, nn.Conv1d) for module in model.modules()):
         raise Unsupported("it has state-space, convolution or recurrent layers")
     if not model._can_set_attn_implementation():
         raise Unsupported("its code bypasses transformers' attention interface")
-    if (getattr(config, "max_position_embeddings", None) or 0) <= LENGTH:
+    if (getattr(hf_config, "max_position_embeddings", None) or 0) <= LENGTH:
         raise Unsupported("its config gives no usable context length")
-    parameters, context = sum(weight.numel() for weight in model.parameters()), _exact_context(config)
-    tokens, recorder = sequence(config.vocab_size), Recorder(context)
-    with Hollow(model) as hollow:
+    parameters, context = sum(weight.numel() for weight in model.parameters()), _exact_context(hf_config)
+    tokens, recorder = sequence(hf_config.vocab_size), Recorder(context)
+    with FakeWeights(model) as fake_weights:
         implement(model, RECORDED)
         with handled_by(recorder):
             positions = torch.arange(LENGTH)[None]
@@ -61,26 +61,28 @@ def _survey(model: Any) -> Architecture:
             ).logits[0]
         heads, kv_heads, head_dim = _heads(recorder.calls)
         vocab = logits.shape[1]
-        shape = Architecture(
-            hidden=config.hidden_size,
-            intermediate=max((rows * size // LENGTH for rows, size in hollow.products if size != vocab), default=0),
-            heads=heads,
-            kv_heads=kv_heads,
+        config = ModelConfig(
+            hidden_size=hf_config.hidden_size,
+            intermediate_size=max(
+                (rows * size // LENGTH for rows, size in fake_weights.products if size != vocab), default=0
+            ),
+            num_heads=heads,
+            num_kv_heads=kv_heads,
             head_dim=head_dim,
-            vocab=vocab,
+            vocab_size=vocab,
             context=context,
-            patterns=tuple(call.pattern for call in recorder.calls),
+            attention_specs=tuple(call.spec for call in recorder.calls),
             ropes=(Rope(torch.zeros(head_dim // 2)),),  # the model's code rotates
-            parameters=parameters,
+            num_parameters=parameters,
         )
         implement(model, EAGER)
         if not _close(logits, own_logits(model, tokens)):
             if _close(logits, model(input_ids=tokens, position_ids=positions, use_cache=True).logits[0]):
                 raise Unsupported("its positions do not count from 0")
             raise Unsupported("its own attention computes something else than ours")
-        _check_packing(Halves(model, shape, torch.float32, tokens), shape, recorder.calls, logits)
-    _check_cache(config, shape)
-    return shape
+        _check_packing(BackboneAndHead(model, config, torch.float32, tokens), config, recorder.calls, logits)
+    _check_cache(hf_config, config)
+    return config
 
 
 def _heads(calls: list[Call]) -> tuple[int, int, int]:
@@ -96,35 +98,36 @@ def _heads(calls: list[Call]) -> tuple[int, int, int]:
     return query.shape[1], key.shape[1], 1 << (size - 1).bit_length() if size <= 256 else size + -size % 16
 
 
-def _check_packing(halves: Halves, shape: Architecture, calls: list[Call], logits: Tensor) -> None:
+def _check_packing(halves: BackboneAndHead, config: ModelConfig, calls: list[Call], logits: Tensor) -> None:
     """A token's result must not depend on its row, nor on the step's other tokens but through attention."""
 
     def holds(last: int) -> bool:
-        probe = Probe(shape, _CPU, last)
+        probe = Probe(config, _CPU, last)
         with RowNumbers(len(probe.tokens)) as numbers:
             hidden = halves.hidden_states(probe.tokens, probe.positions, probe.attend)
         if numbers.used:
             raise Unsupported(_POSITIONS)
         keys = (
-            qkv[probe.rows].view(LENGTH, -1, shape.head_dim)[:, shape.heads : -shape.kv_heads] for qkv in probe.inputs
+            qkv[probe.rows].view(LENGTH, -1, config.head_dim)[:, config.num_heads : -config.num_kv_heads]
+            for qkv in probe.inputs
         )
         same_keys = all(_close(key[..., : call.key.shape[2]], call.key) for key, call in zip(keys, calls, strict=True))
         return same_keys and _close(halves.head(hidden[probe.rows].flip(0)).flip(0), logits)
 
-    if holds(shape.context - 1):
+    if holds(config.context - 1):
         return
     if holds(LENGTH - 1):
         raise Unsupported("its rotary angles depend on the longest sequence in a batch")
     raise Unsupported("it mixes tokens outside its attention, or takes their order from their rows")
 
 
-def _check_cache(config: Any, shape: Architecture) -> None:
+def _check_cache(hf_config: Any, config: ModelConfig) -> None:
     """The cache that `generate` would make tells of what sets in only in sequences longer than a trial's."""
-    layers = DynamicCache(config=config).layers
+    layers = DynamicCache(config=hf_config).layers
     if any(type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers):
         raise Unsupported("its cache holds more than keys and values")
-    slides = any(getattr(layer, "sliding_window", shape.context) < shape.context for layer in layers)
-    if slides and not any(pattern.window for pattern in shape.patterns):
+    slides = any(getattr(layer, "sliding_window", config.context) < config.context for layer in layers)
+    if slides and not any(spec.window for spec in config.attention_specs):
         raise Unsupported("its cache has a window that its mask lacks")
 
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from scaffolding.workers.engine.models.linear import Linear, Projector
+from scaffolding.workers.engine.models.linear import Linear, LinearFactory
 
 
 def _is_plain(module: nn.Module) -> bool:
@@ -47,10 +47,10 @@ class Projection:
         # Code may still read the weight's type and shape, and a check of the logits notices any use of its values.
         module.weight = nn.Parameter(weight.new_full((), torch.nan).expand(weight.shape), requires_grad=False)
 
-    def hand_over(self, project: Projector) -> None:
+    def hand_over(self, make_linear: LinearFactory) -> None:
         """From here on it can run only in a runner's step, since a product may read that step's adapters."""
         name, weight = self._parts.popitem()
-        self._product = project({name: weight.contiguous()}, self._bias)
+        self._product = make_linear({name: weight.contiguous()}, self._bias)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._product(x.reshape(-1, x.shape[-1]).contiguous()).view(*x.shape[:-1], -1)

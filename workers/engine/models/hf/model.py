@@ -1,4 +1,4 @@
-"""A `Network` made of transformers' own code for a model. Shapes are as in ../network.py."""
+"""A `Model` made of transformers' own code for a model. Shapes are as in ../network.py."""
 
 import logging
 from pathlib import Path
@@ -10,35 +10,41 @@ from transformers import AutoModelForCausalLM
 from scaffolding.errors import ConfigError
 from scaffolding.workers.common.checkpoint import check_unquantized
 from scaffolding.workers.common.pretrained import load_whole
-from scaffolding.workers.engine.models.config import Architecture, Unsupported
+from scaffolding.workers.engine.models.config import ModelConfig, Unsupported
 from scaffolding.workers.engine.models.hf import linear
 from scaffolding.workers.engine.models.hf.attention import EAGER
-from scaffolding.workers.engine.models.hf.backbone import Halves
+from scaffolding.workers.engine.models.hf.backbone import BackboneAndHead
 from scaffolding.workers.engine.models.hf.dispatch_modes import host_use
 from scaffolding.workers.engine.models.hf.probe import LENGTH, Probe, own_logits, sequence, trial
 from scaffolding.workers.engine.models.hf.settings import for_inference, skip_checks
 from scaffolding.workers.engine.models.interface import Ops
-from scaffolding.workers.engine.models.linear import Projector
+from scaffolding.workers.engine.models.linear import LinearFactory
 
 log = logging.getLogger("scaffolding")
 
 
-class GenericNetwork:
-    judges = False
+class TransformersModel:
+    is_reward_model = False
 
     def __init__(
-        self, shape: Architecture, folder: Path, name: str, device: torch.device, dtype: torch.dtype, project: Projector
+        self,
+        config: ModelConfig,
+        folder: Path,
+        name: str,
+        device: torch.device,
+        dtype: torch.dtype,
+        make_linear: LinearFactory,
     ) -> None:
-        self.shape, self.device, self.dtype = shape, device, dtype
+        self.config, self.device, self.dtype = config, device, dtype
         check_unquantized(folder, name)
         with trial():
             model = load_whole(AutoModelForCausalLM, folder, name, dtype=dtype, attn_implementation=EAGER)
             model = for_inference(model).to(device)
-            tokens, probe = sequence(shape.vocab).to(device), Probe(shape, device, LENGTH)
+            tokens, probe = sequence(config.vocab_size).to(device), Probe(config, device, LENGTH)
             expected = own_logits(model, tokens)
             if not expected.isfinite().all():
                 raise ConfigError(f"{name} gives logits that are not finite in {dtype}: use another dtype.")
-            self._halves = Halves(model, shape, dtype, tokens)
+            self._halves = BackboneAndHead(model, config, dtype, tokens)
             skip_checks(model)
             with linear.called_by_token(model, len(probe.tokens), dtype) as called, host_use(device) as waits:
                 self._halves.hidden_states(probe.tokens, probe.positions, probe.attend)
@@ -51,14 +57,14 @@ class GenericNetwork:
             if not _agree(logits, expected, dtype):
                 raise Unsupported("its logits on the engine differ from its own")
         for projection in taken:
-            projection.hand_over(project)
+            projection.hand_over(make_linear)
         if waits and device.type == "cuda":
             log.warning("Running %s without CUDA graphs, which is slower, since it calls %s.", name, min(waits))
-        if shape.context < model.config.max_position_embeddings:
+        if config.context < model.config.max_position_embeddings:
             log.warning(
                 "%s is limited to %d tokens, past which its rope changes: for more, use TransformersWorker.",
                 name,
-                shape.context,
+                config.context,
             )
 
     def hidden_states(self, tokens: Tensor, ops: Ops) -> Tensor:

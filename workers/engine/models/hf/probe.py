@@ -9,7 +9,7 @@ from torch import Tensor
 
 from scaffolding.errors import ConfigError
 from scaffolding.workers.common import hub
-from scaffolding.workers.engine.models.config import Architecture, Pattern, Unsupported
+from scaffolding.workers.engine.models.config import AttentionSpec, ModelConfig, Unsupported
 
 LENGTH = 13  # of the sequence whose logits are compared
 _STRANGERS = 6  # so that a step has 19 tokens, which is unlike any other size in a model
@@ -28,13 +28,13 @@ def trial() -> Iterator[None]:
         raise Unsupported(f"its code fails in a trial run ({hub.first_line(error)})") from error
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, distances: Tensor) -> Tensor:
+def attention(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, distances: Tensor) -> Tensor:
     """Over [T, heads, size]. `distances` is [T, T], from a query back to a key, and negative where it is unseen."""
     keys, values = (each.float().repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
-    scores = torch.einsum("qhd,khd->hqk", query.float(), keys) * pattern.scale
-    if pattern.cap:
-        scores = (scores / pattern.cap).tanh() * pattern.cap
-    unseen = distances < 0 if pattern.window is None else (distances < 0) | (distances >= pattern.window)
+    scores = torch.einsum("qhd,khd->hqk", query.float(), keys) * spec.scale
+    if spec.cap:
+        scores = (scores / spec.cap).tanh() * spec.cap
+    unseen = distances < 0 if spec.window is None else (distances < 0) | (distances >= spec.window)
     return torch.einsum("hqk,khd->qhd", scores.masked_fill(unseen, -torch.inf).softmax(2), values).to(value.dtype)
 
 
@@ -52,9 +52,9 @@ def own_logits(model: Any, tokens: Tensor) -> Tensor:
 class Probe:
     """The sequence, shuffled among tokens of others that reach to position `last`. It is the `Ops` of its own step."""
 
-    def __init__(self, shape: Architecture, device: torch.device, last: int) -> None:
-        self._shape = shape
-        own = sequence(shape.vocab)[0]
+    def __init__(self, config: ModelConfig, device: torch.device, last: int) -> None:
+        self._config = config
+        own = sequence(config.vocab_size)[0]
         order = torch.arange(LENGTH + _STRANGERS) * 7 % (LENGTH + _STRANGERS)
         tokens = torch.cat([own, own[:_STRANGERS] + 1])[order]
         positions = torch.cat([torch.arange(LENGTH), torch.linspace(0, last, _STRANGERS).long().clamp(max=last)])[order]
@@ -65,7 +65,9 @@ class Probe:
         self.inputs: list[Tensor] = []  # of each layer's attention
 
     def attend(self, layer: int, qkv: Tensor) -> Tensor:
-        shape = self._shape
+        config = self._config
         self.inputs.append(qkv)
-        query, key, value = qkv.view(len(qkv), -1, shape.head_dim).split([shape.heads, *[shape.kv_heads] * 2], 1)
-        return attention(query, key, value, shape.patterns[layer], self._distances).flatten(1)
+        query, key, value = qkv.view(len(qkv), -1, config.head_dim).split(
+            [config.num_heads, *[config.num_kv_heads] * 2], 1
+        )
+        return attention(query, key, value, config.attention_specs[layer], self._distances).flatten(1)

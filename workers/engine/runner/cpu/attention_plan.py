@@ -7,10 +7,10 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from scaffolding.workers.engine.models.config import Architecture, Pattern
+from scaffolding.workers.engine.models.config import AttentionSpec, ModelConfig
 from scaffolding.workers.engine.runner.cpu.bindings import address, is_bf16
-from scaffolding.workers.engine.runner.kv_cache import Memory
-from scaffolding.workers.engine.scheduler.batch import Step
+from scaffolding.workers.engine.runner.kv_cache import KVCache
+from scaffolding.workers.engine.scheduler.batch import ForwardBatch
 
 _TILE_QUERIES = 96  # of one key head; a tile keeps them and their outputs on the stack
 _TILE_KEYS = 512  # up to twice this in a decode, so that one long sequence has work for several threads
@@ -19,7 +19,7 @@ _POINTERS = "tiles", "table", "rows", "positions", "slots", "parts", "bounds", "
 _NUMBERS = "tile_count", "tokens", "attending", "context", "heads", "kv_heads", "size", "bf16"
 
 
-class Work(ctypes.Structure):
+class AttentionMetadata(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in _POINTERS),
         *((name, ctypes.c_long) for name in _NUMBERS),
@@ -30,11 +30,13 @@ class Work(ctypes.Structure):
 class Plan:
     """For one step and pattern. `work` points into tensors that the plan owns, so keep it while `work` is in use."""
 
-    def __init__(self, step: Step, shape: Architecture, pattern: Pattern, memory: Memory, *, with_chunks: bool) -> None:
-        tile_tokens = max(1, _TILE_QUERIES // shape.group)
+    def __init__(
+        self, step: ForwardBatch, config: ModelConfig, spec: AttentionSpec, kv_cache: KVCache, *, with_chunks: bool
+    ) -> None:
+        tile_tokens = max(1, _TILE_QUERIES // config.group_size)
         chunks = _prefill_tiles(step, tile_tokens) if with_chunks else ()
-        spans = [*chunks, *_decode_tiles(step, pattern.window, tile_tokens)]
-        attending = len(step.tokens if with_chunks else step.batch.sequences)
+        spans = [*chunks, *_decode_tiles(step, spec.window, tile_tokens)]
+        attending = len(step.tokens if with_chunks else step.decode_batch.sequences)
 
         tiles = np.array(spans, np.int32).reshape(-1, 4)
         first, size = tiles[:, 0], tiles[:, 1]
@@ -44,19 +46,21 @@ class Plan:
         bounds = np.searchsorted(owners[parts], np.arange(attending + 1))
         self._tensors = (
             torch.from_numpy(np.column_stack([tiles, part])).int(),
-            memory.table,
+            kv_cache.table,
             *(torch.from_numpy(each).int() for each in (step.rows, step.positions, step.slots, parts, bounds)),
-            *memory.rotations[pattern.rope],
-            torch.empty((len(parts), shape.heads, shape.head_dim), dtype=torch.float32),
-            torch.empty((len(parts), shape.heads), dtype=torch.float32),
+            *kv_cache.rotations[spec.rope],
+            torch.empty((len(parts), config.num_heads, config.head_dim), dtype=torch.float32),
+            torch.empty((len(parts), config.num_heads), dtype=torch.float32),
         )
-        sizes = len(tiles), len(step.tokens), attending, memory.table.shape[1]
-        heads = shape.heads, shape.kv_heads, shape.head_dim
-        scores = pattern.scale, pattern.cap or 0
-        self.work = ctypes.byref(Work(*map(address, self._tensors), *sizes, *heads, is_bf16(memory.keys), *scores))
+        sizes = len(tiles), len(step.tokens), attending, kv_cache.table.shape[1]
+        heads = config.num_heads, config.num_kv_heads, config.head_dim
+        scores = spec.scale, spec.cap or 0
+        self.work = ctypes.byref(
+            AttentionMetadata(*map(address, self._tensors), *sizes, *heads, is_bf16(kv_cache.keys), *scores)
+        )
 
 
-def _decode_tiles(step: Step, window: int | None, tile_tokens: int) -> Iterator[tuple[int, int, int, int]]:
+def _decode_tiles(step: ForwardBatch, window: int | None, tile_tokens: int) -> Iterator[tuple[int, int, int, int]]:
     for first, size, start, stop in step.spans(window):
         length = max(_TILE_KEYS, math.ceil((stop - start) / max(1, (stop - start) // _TILE_KEYS)))
         for token in range(first, first + size, tile_tokens):
@@ -64,7 +68,7 @@ def _decode_tiles(step: Step, window: int | None, tile_tokens: int) -> Iterator[
                 yield token, min(tile_tokens, first + size - token), key, min(key + length, stop)
 
 
-def _prefill_tiles(step: Step, tile_tokens: int) -> Iterator[tuple[int, int, int, int]]:
+def _prefill_tiles(step: ForwardBatch, tile_tokens: int) -> Iterator[tuple[int, int, int, int]]:
     for first, size in step.chunks:
         for token in reversed(range(first, first + size, tile_tokens)):  # longest first
             count = min(tile_tokens, first + size - token)

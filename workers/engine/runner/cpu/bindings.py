@@ -71,14 +71,29 @@ class Kernels:
         return heaps[:, 0]
 
     def sample(
-        self, logits: Tensor, floors: Tensor | None, shaping: Tensor, seeds: NDArray[np.int64], positions: Ints
+        self,
+        logits: Tensor,
+        top_k_thresholds: Tensor | None,
+        temperature_top_p_min_p: Tensor,
+        seeds: NDArray[np.int64],
+        positions: Ints,
     ) -> Tensor:
         """As `portable.sampling.sample`."""
         rows, vocab = logits.shape
         count = min(torch.get_num_threads(), rows)
         tokens, scratch = torch.empty(rows, dtype=torch.int32), torch.empty((count, vocab), dtype=torch.float32)
-        floors = None if floors is None else floors.float()  # it was made in torch's default dtype
-        tensors = tokens, logits, floors, shaping, torch.from_numpy(seeds), torch.from_numpy(positions), scratch
+        top_k_thresholds = (
+            None if top_k_thresholds is None else top_k_thresholds.float()
+        )  # it was made in torch's default dtype
+        tensors = (
+            tokens,
+            logits,
+            top_k_thresholds,
+            temperature_top_p_min_p,
+            torch.from_numpy(seeds),
+            torch.from_numpy(positions),
+            scratch,
+        )
         self.library.sample(*map(address, tensors), rows, vocab, is_bf16(logits), count)
         return tokens
 

@@ -12,33 +12,33 @@ from torch import Tensor
 
 from scaffolding.types.sampling import Sampling
 from scaffolding.workers.common.token_array import token_array
-from scaffolding.workers.engine.models.config import Architecture, Pattern, Rope
+from scaffolding.workers.engine.models.config import AttentionSpec, ModelConfig, Rope
 from scaffolding.workers.engine.runner.cpu.bindings import DTYPES, Kernels
 from scaffolding.workers.engine.runner.cpu.compiler import Unavailable, load_library
-from scaffolding.workers.engine.runner.cpu.ops import CompiledOps
-from scaffolding.workers.engine.runner.kv_cache import Memory
-from scaffolding.workers.engine.runner.reference.ops import PortableOps
+from scaffolding.workers.engine.runner.cpu.ops import CpuOps
+from scaffolding.workers.engine.runner.kv_cache import KVCache
+from scaffolding.workers.engine.runner.reference.ops import ReferenceOps
 from scaffolding.workers.engine.runner.reference.sampling import sample
-from scaffolding.workers.engine.scheduler.batch import Step
-from scaffolding.workers.engine.scheduler.scheduler import Batcher, Sizes
+from scaffolding.workers.engine.scheduler.batch import ForwardBatch
+from scaffolding.workers.engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from scaffolding.workers.engine.scheduler.sequence import Sequence
 
 # No size is a whole number of vectors.
-_SHAPE = Architecture(
-    hidden=50,
-    intermediate=21,
-    heads=6,
-    kv_heads=2,
+_CONFIG = ModelConfig(
+    hidden_size=50,
+    intermediate_size=21,
+    num_heads=6,
+    num_kv_heads=2,
     head_dim=38,
-    vocab=300,
+    vocab_size=300,
     context=64,
     norm_eps=1e-5,
-    patterns=(Pattern(0.16), Pattern(0.2, window=40, cap=2.0)),
+    attention_specs=(AttentionSpec(0.16), AttentionSpec(0.2, window=40, cap=2.0)),
     ropes=(Rope(0.7 ** torch.arange(19, dtype=torch.float32)),),
-    parameters=0,
+    num_parameters=0,
 )
-_ALIGNED = replace(_SHAPE, head_dim=32, ropes=(Rope(_SHAPE.ropes[0].frequencies[:16]),))  # read in place, in float32
-_SIZES = Sizes(cache_tokens=128, context=64, max_batch=8, prefill_tokens=64)
+_ALIGNED = replace(_CONFIG, head_dim=32, ropes=(Rope(_CONFIG.ropes[0].frequencies[:16]),))  # read in place, in float32
+_SIZES = SchedulerConfig(cache_tokens=128, context=64, max_batch=8, prefill_tokens=64)
 _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.06}
 
 
@@ -46,14 +46,14 @@ _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.06}
 def checked_kernels() -> Kernels:
     """Raises `Unavailable`."""
     kernels = Kernels(load_library())
-    for shape, dtype in product((_SHAPE, _ALIGNED), DTYPES):
-        for name, ours, expected in _trials(kernels, shape, dtype):
+    for config, dtype in product((_CONFIG, _ALIGNED), DTYPES):
+        for name, ours, expected in _trials(kernels, config, dtype):
             if not torch.allclose(ours.float(), expected.float(), rtol=_TOLERANCES[dtype], atol=_TOLERANCES[dtype]):
                 raise Unavailable(f"the CPU kernel for {name} gave a wrong result in {dtype}")
     return kernels
 
 
-def _trials(kernels: Kernels, shape: Architecture, dtype: torch.dtype) -> Iterator[tuple[str, Tensor, Tensor]]:
+def _trials(kernels: Kernels, config: ModelConfig, dtype: torch.dtype) -> Iterator[tuple[str, Tensor, Tensor]]:
     """Each kernel's result, and that of plain torch."""
     generator = torch.Generator().manual_seed(0)
 
@@ -61,38 +61,44 @@ def _trials(kernels: Kernels, shape: Architecture, dtype: torch.dtype) -> Iterat
         return torch.randn(size, generator=generator, dtype=torch.float32).bfloat16().to(dtype)
 
     step = _step()
-    memory, other = (Memory(shape, _SIZES, torch.device("cpu"), dtype) for _ in range(2))
+    kv_cache, other = (KVCache(config, _SIZES, torch.device("cpu"), dtype) for _ in range(2))
     tokens, rows, positions, slots = map(torch.from_numpy, (step.tokens, step.rows, step.positions, step.slots))
-    for each in memory, other:
+    for each in kv_cache, other:
         for row, prefix in step.new_rows:
             each.table[row, : len(prefix)] = torch.from_numpy(prefix)
         each.enter(tokens, rows, positions, slots)
-    ours = CompiledOps(kernels, step, shape, memory, positions)
-    plain = PortableOps(step, shape, other, positions, slots, torch.from_numpy)
+    ours = CpuOps(kernels, step, config, kv_cache, positions)
+    plain = ReferenceOps(step, config, other, positions, slots, torch.from_numpy)
 
-    (x, update), gain = random(2, len(tokens), shape.hidden), random(shape.hidden).float()
+    (x, update), gain = random(2, len(tokens), config.hidden_size), random(config.hidden_size).float()
     yield "the norm", ours.add_norm(x.clone(), update, gain), plain.add_norm(x.clone(), update, gain)
-    gate_up = random(len(tokens), 2 * shape.intermediate)
+    gate_up = random(len(tokens), 2 * config.intermediate_size)
     yield "the activation", ours.gated(gate_up), plain.gated(gate_up)
-    weight, bias = random(37, shape.hidden), random(37)
+    weight, bias = random(37, config.hidden_size), random(37)
     yield "products", kernels.product(weight, bias)(x), F.linear(x.float(), weight.float(), bias.float())
 
-    gains = random(2, shape.head_dim).float().tanh()
-    for layer in range(shape.layers):
-        qkv = random(len(tokens), (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
+    gains = random(2, config.head_dim).float().tanh()
+    for layer in range(config.num_layers):
+        qkv = random(len(tokens), (config.num_heads + 2 * config.num_kv_heads) * config.head_dim)
         yield "attention", ours.attend(layer, qkv.clone(), *gains), plain.attend(layer, qkv, *gains)
 
-    shaping = torch.tensor([[0, 1, 0], [1, 1, 0], [0.7, 0.5, 0], [2, 1, 0.3]], dtype=torch.float32)
-    draws = random(4, shape.vocab), torch.zeros(4, dtype=torch.float32), shaping, np.arange(4), step.positions[:4]
+    temperature_top_p_min_p = torch.tensor([[0, 1, 0], [1, 1, 0], [0.7, 0.5, 0], [2, 1, 0.3]], dtype=torch.float32)
+    draws = (
+        random(4, config.vocab_size),
+        torch.zeros(4, dtype=torch.float32),
+        temperature_top_p_min_p,
+        np.arange(4),
+        step.positions[:4],
+    )
     yield "top-k", kernels.kth_highest(draws[0], 20), draws[0].topk(20).values[:, -1]
     yield "sampling", kernels.sample(*draws) == sample(*draws), torch.tensor(True)
 
 
-def _step() -> Step:
+def _step() -> ForwardBatch:
     """A prompt's prefill, and the first decode of its samples, which share it."""
-    batcher = Batcher(_SIZES)
+    scheduler = Scheduler(_SIZES)
     for last in range(_SIZES.max_batch):
-        batcher.add(Sequence(token_array([0] * 42 + [last] * 3), _SIZES.context, Sampling(), seed=0, turn_start=0))
-    step = batcher.schedule()
+        scheduler.add(Sequence(token_array([0] * 42 + [last] * 3), _SIZES.context, Sampling(), seed=0, turn_start=0))
+    step = scheduler.schedule()
     assert step is not None
     return step

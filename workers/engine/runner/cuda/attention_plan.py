@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from scaffolding.workers.engine.scheduler.batch import Batch, Shared, Step
+from scaffolding.workers.engine.scheduler.batch import DecodeBatch, ForwardBatch, SharedSpan
 from scaffolding.workers.engine.scheduler.radix_cache import Ints
 from scaffolding.workers.engine.scheduler.shared_prefix import MAX_LEVELS
 
@@ -41,19 +41,19 @@ class Tiling(NamedTuple):
 class DecodePlan:
     """It stays right while its batch grows, since each sequence reads on from `own_start` by itself."""
 
-    batch: Batch
+    batch: DecodeBatch
     tiles: Ints  # [tiles, FIELDS]
     own_start: Ints  # [B]: the first position that no tile covers
     parts: Ints  # [B]: how many tiles cover the sequence
 
 
-def plan_decode(batch: Batch, positions: Ints, tiling: Tiling) -> DecodePlan:
+def plan_decode(batch: DecodeBatch, positions: Ints, tiling: Tiling) -> DecodePlan:
     """Long ranges are cut into pieces, so that the tiles fill one wave and do not spill into a second."""
     own_start = batch.own_start.copy()
     own = positions - own_start
     # One program reads a sequence's own tokens, so a sequence far above its fair share would hold up the rest.
     outliers = np.flatnonzero(own > 2 * max(2 * _MIN_PIECE, own.sum() // tiling.wave)).tolist()
-    spans = [*batch.shared, *(Shared(index, 1, int(own_start[index]), int(positions[index])) for index in outliers)]
+    spans = [*batch.shared, *(SharedSpan(index, 1, int(own_start[index]), int(positions[index])) for index in outliers)]
     own_start[outliers] = positions[outliers]
 
     if not spans:
@@ -78,7 +78,7 @@ def plan_decode(batch: Batch, positions: Ints, tiling: Tiling) -> DecodePlan:
     return DecodePlan(batch, _longest_first(tiles), own_start, np.array(parts, np.int32))
 
 
-def plan_prefill(step: Step, tiling: Tiling) -> Ints:
+def plan_prefill(step: ForwardBatch, tiling: Tiling) -> Ints:
     chunks = np.fromiter(chain(*step.chunks), np.int32).reshape(-1, 2)
     _, firsts, counts = tiling.cut(chunks[:, 0], chunks[:, 1]).T
     stops = step.positions[(firsts + counts - 1) // tiling.group] + 1

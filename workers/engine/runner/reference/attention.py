@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from scaffolding.workers.engine.models.config import Architecture, Pattern
+from scaffolding.workers.engine.models.config import AttentionSpec, ModelConfig
 from scaffolding.workers.engine.runner.sampling_batch import Upload
-from scaffolding.workers.engine.scheduler.batch import Shared, Step
+from scaffolding.workers.engine.scheduler.batch import ForwardBatch, SharedSpan
 from scaffolding.workers.engine.scheduler.radix_cache import SCRATCH_SLOT
 
 
@@ -34,15 +34,15 @@ class _Stack:
 class Prefill:
     """The attention of a step's chunks."""
 
-    def __init__(self, step: Step, pattern: Pattern, table: Tensor) -> None:
-        self._pattern = pattern
+    def __init__(self, step: ForwardBatch, spec: AttentionSpec, table: Tensor) -> None:
+        self._spec = spec
         self._chunks: list[tuple[slice, Tensor, Tensor | None]] = []  # queries, slots, and a mask unless it is causal
         for first, length in step.chunks:
             stop = int(step.positions[first]) + length
-            window = min(pattern.window or stop, stop)
+            window = min(spec.window or stop, stop)
             slots = table[int(step.rows[first]), max(0, stop - length - window + 1) : stop]
             earlier, visible = len(slots) - length, None
-            if earlier or window < length or pattern.cap:
+            if earlier or window < length or spec.cap:
                 visible = torch.ones(length, len(slots), dtype=torch.bool, device=table.device)
                 visible.tril_(earlier).triu_(earlier - window + 1)
             self._chunks.append((slice(first, first + length), slots, visible))
@@ -52,12 +52,12 @@ class Prefill:
         outputs = []
         for queries, slots, visible in self._chunks:
             qs, ks, vs = (x.transpose(0, 1)[None] for x in (q[queries], keys[slots], values[slots]))
-            if self._pattern.cap and visible is not None:  # torch's attention has no cap
+            if self._spec.cap and visible is not None:  # torch's attention has no cap
                 grouped, mask = qs[0].unflatten(0, (keys.shape[1], -1)), torch.where(visible, 0.0, -torch.inf)
-                out = _attend(grouped, ks.transpose(0, 1), vs.transpose(0, 1), mask, self._pattern)[0].to(q.dtype)
+                out = _attend(grouped, ks.transpose(0, 1), vs.transpose(0, 1), mask, self._spec)[0].to(q.dtype)
             else:
                 out = F.scaled_dot_product_attention(
-                    qs, ks, vs, visible, is_causal=visible is None, scale=self._pattern.scale, enable_gqa=True
+                    qs, ks, vs, visible, is_causal=visible is None, scale=self._spec.scale, enable_gqa=True
                 )
             outputs.append(out.flatten(0, 1).transpose(0, 1))
         return outputs
@@ -67,20 +67,26 @@ class Attention:
     """Planned once for a step, and applied in every layer that has this pattern."""
 
     def __init__(
-        self, step: Step, shape: Architecture, pattern: Pattern, table: Tensor, dtype: torch.dtype, upload: Upload
+        self,
+        step: ForwardBatch,
+        config: ModelConfig,
+        spec: AttentionSpec,
+        table: Tensor,
+        dtype: torch.dtype,
+        upload: Upload,
     ) -> None:
-        self._shape, self._pattern, self._dtype = shape, pattern, dtype
-        self._size = size = len(step.batch.sequences)
-        alike: defaultdict[tuple[int, int], list[Shared]] = defaultdict(list)
-        for span in step.spans(pattern.window):
+        self._config, self._spec, self._dtype = config, spec, dtype
+        self._size = size = len(step.decode_batch.sequences)
+        alike: defaultdict[tuple[int, int], list[SharedSpan]] = defaultdict(list)
+        for span in step.spans(spec.window):
             # Within a factor of two, so that padding at most doubles the work. Short spans are cheap either way.
             alike[span.size.bit_length(), max(span.stop - span.start, 32).bit_length()].append(span)
         self._stacks = [self._stack(spans, step, table, upload) for spans in alike.values()]
         if size:
             self._parts = self._find_parts(upload)
-        fused = table.device.type == "cpu" and not pattern.cap and _fused_works(dtype)
+        fused = table.device.type == "cpu" and not spec.cap and _fused_works(dtype)
         self._attend = _attend_fused if fused else _attend
-        self._prefill = Prefill(step, pattern, table)
+        self._prefill = Prefill(step, spec, table)
 
     def __call__(self, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """[T, H, D] against one layer's cache, [slots, KV, D]."""
@@ -88,7 +94,7 @@ class Attention:
         return torch.cat([*decoded, *self._prefill(q, keys, values)])
 
     def _decode(self, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        size, kv_heads = self._shape.head_dim, self._shape.kv_heads
+        size, kv_heads = self._config.head_dim, self._config.num_kv_heads
         flat, partials, sums = q.reshape(-1, size), [], []
         for stack in self._stacks:
             spans, (k, v) = len(stack.mask), stack.gathered
@@ -96,7 +102,7 @@ class Attention:
             torch.index_select(values, 0, stack.slots, out=v)
             k, v = (each.view(spans, -1, kv_heads, size).transpose(1, 2) for each in (k, v))
             queries = flat.index_select(0, stack.queries).view(spans, kv_heads, -1, size)
-            partial, log_sum = self._attend(queries, k, v, stack.mask, self._pattern)
+            partial, log_sum = self._attend(queries, k, v, stack.mask, self._spec)
             partials.append(partial.reshape(-1, size))
             sums.append(log_sum.reshape(-1))
         parts, absent = self._parts
@@ -106,15 +112,18 @@ class Attention:
 
     def _find_parts(self, upload: Upload) -> tuple[Tensor, Tensor]:
         """For each query, where its P partial results are, and minus infinity for those that it lacks."""
-        targets, queries = np.concatenate([stack.targets for stack in self._stacks]), self._size * self._shape.heads
+        targets, queries = (
+            np.concatenate([stack.targets for stack in self._stacks]),
+            self._size * self._config.num_heads,
+        )
         order = np.argsort(targets, kind="stable")
         counts = np.bincount(targets, minlength=queries)[:queries, None]
         part = np.arange(counts.max())
         parts = order[counts.cumsum(0) - counts + np.minimum(part, counts - 1)]
         return upload(parts), upload(np.where(part < counts, 0, -np.inf).astype(np.float32))
 
-    def _stack(self, spans: list[Shared], step: Step, table: Tensor, upload: Upload) -> _Stack:
-        heads, kv_heads = self._shape.heads, self._shape.kv_heads
+    def _stack(self, spans: list[SharedSpan], step: ForwardBatch, table: Tensor, upload: Upload) -> _Stack:
+        heads, kv_heads = self._config.num_heads, self._config.num_kv_heads
         first, size, start, stop = np.array(spans).T[:, :, None]  # each [S, 1]
         member = np.arange(size.max())
         head = np.arange(heads).reshape(kv_heads, 1, -1)
@@ -126,24 +135,24 @@ class Attention:
         slots = table[upload(step.rows[first]), upload(np.minimum(position, stop - 1))].masked_fill_(
             padding, SCRATCH_SLOT
         )
-        k, v = torch.empty((2, slots.numel(), kv_heads, self._shape.head_dim), dtype=self._dtype, device=table.device)
+        k, v = torch.empty((2, slots.numel(), kv_heads, self._config.head_dim), dtype=self._dtype, device=table.device)
         mask = torch.where(padding, -torch.inf, 0.0)[:, None, None]
         return _Stack(upload(queries.reshape(-1)), targets.reshape(-1), slots.view(-1), (k, v), mask)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, pattern: Pattern) -> tuple[Tensor, Tensor]:
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, spec: AttentionSpec) -> tuple[Tensor, Tensor]:
     """The output and the log-sum-exp of the scores."""
-    scores = (q.float() @ k.float().mT) * pattern.scale
-    if pattern.cap:
-        scores = (scores / pattern.cap).tanh() * pattern.cap
+    scores = (q.float() @ k.float().mT) * spec.scale
+    if spec.cap:
+        scores = (scores / spec.cap).tanh() * spec.cap
     scores += mask
     return scores.softmax(-1) @ v.float(), scores.logsumexp(-1)
 
 
-def _attend_fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, pattern: Pattern) -> tuple[Tensor, Tensor]:
+def _attend_fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, spec: AttentionSpec) -> tuple[Tensor, Tensor]:
     """The same in one call, by the private operator behind `scaled_dot_product_attention` on a CPU."""
     attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
-    out, log_sum = attend(q, k, v, attn_mask=mask, scale=pattern.scale)
+    out, log_sum = attend(q, k, v, attn_mask=mask, scale=spec.scale)
     return out, log_sum
 
 
@@ -152,7 +161,9 @@ def _fused_works(dtype: torch.dtype) -> bool:
     x = torch.arange(128.0).sin().view(2, 1, 4, 16).to(dtype)
     mask = torch.tensor([0, 0, 0, -torch.inf]).expand(2, 1, 1, 4)
     try:
-        pairs = zip(_attend_fused(x, x, x, mask, Pattern(0.3)), _attend(x, x, x, mask, Pattern(0.3)), strict=True)
+        pairs = zip(
+            _attend_fused(x, x, x, mask, AttentionSpec(0.3)), _attend(x, x, x, mask, AttentionSpec(0.3)), strict=True
+        )
         return all(torch.allclose(ours.float(), exact, atol=0.02) for ours, exact in pairs)
     except (AttributeError, RuntimeError, TypeError, ValueError):
         return False

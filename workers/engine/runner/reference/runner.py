@@ -5,26 +5,39 @@ import torch
 from torch import Tensor
 
 from scaffolding.workers.engine.models.interface import Ops
-from scaffolding.workers.engine.runner.base import Runner
-from scaffolding.workers.engine.runner.reference.ops import PortableOps
+from scaffolding.workers.engine.runner.base import ModelRunner
+from scaffolding.workers.engine.runner.reference.ops import ReferenceOps
 from scaffolding.workers.engine.runner.reference.sampling import sample
-from scaffolding.workers.engine.runner.sampling_batch import Options
-from scaffolding.workers.engine.scheduler.batch import Step
+from scaffolding.workers.engine.runner.sampling_batch import SamplingBatch
+from scaffolding.workers.engine.scheduler.batch import ForwardBatch
 
 
-class PortableRunner(Runner):
-    def forward(self, step: Step) -> tuple[Tensor, Tensor]:
+class ReferenceRunner(ModelRunner):
+    def forward(self, step: ForwardBatch) -> tuple[Tensor, Tensor]:
         tokens, rows, positions, slots = map(self.upload, (step.tokens, step.rows, step.positions, step.slots))
-        tokens = self.memory.enter(tokens, rows, positions, slots)
-        return self.decoder.hidden_states(tokens, self.ops(step, positions, slots)), positions
+        tokens = self.kv_cache.enter(tokens, rows, positions, slots)
+        return self.model.hidden_states(tokens, self.ops(step, positions, slots)), positions
 
-    def ops(self, step: Step, positions: Tensor, slots: Tensor) -> Ops:
-        return PortableOps(step, self.shape, self.memory, positions, slots, self.upload)
+    def ops(self, step: ForwardBatch, positions: Tensor, slots: Tensor) -> Ops:
+        return ReferenceOps(step, self.config, self.kv_cache, positions, slots, self.upload)
 
-    def sample(self, logits: Tensor, floors: Tensor | None, options: Options, step: Step, positions: Tensor) -> Tensor:
-        return sample(logits, floors, options.shaping, step.batch.seeds, step.positions[: len(logits)])
+    def sample(
+        self,
+        logits: Tensor,
+        top_k_thresholds: Tensor | None,
+        options: SamplingBatch,
+        step: ForwardBatch,
+        positions: Tensor,
+    ) -> Tensor:
+        return sample(
+            logits,
+            top_k_thresholds,
+            options.temperature_top_p_min_p,
+            step.decode_batch.seeds,
+            step.positions[: len(logits)],
+        )
 
-    def forbid(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
+    def apply_token_bitmask(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
         forbidden = np.unpackbits(~allowed.numpy(), axis=1, count=logits.shape[1], bitorder="little").view(bool)
         if len(rows) == len(logits):
             logits.masked_fill_(self.upload(forbidden), -torch.inf)

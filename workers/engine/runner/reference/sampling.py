@@ -15,31 +15,43 @@ from scaffolding.workers.engine.runner.sampling_batch import NOT_FINITE
 from scaffolding.workers.engine.scheduler.radix_cache import Ints
 
 
-def sample(logits: Tensor, floors: Tensor | None, shaping: Tensor, seeds: NDArray[np.int64], positions: Ints) -> Tensor:
-    """`logits` is [B, V], and `shaping` [B, 3] holds temperature, top_p and min_p."""
-    if floors is None or not floors.isfinite().all():
-        return _draw(logits, floors, shaping, seeds, positions)
+def sample(
+    logits: Tensor,
+    top_k_thresholds: Tensor | None,
+    temperature_top_p_min_p: Tensor,
+    seeds: NDArray[np.int64],
+    positions: Ints,
+) -> Tensor:
+    """`logits` is [B, V], and `temperature_top_p_min_p` [B, 3] holds temperature, top_p and min_p."""
+    if top_k_thresholds is None or not top_k_thresholds.isfinite().all():
+        return _draw(logits, top_k_thresholds, temperature_top_p_min_p, seeds, positions)
     # Every row has a top_k, so gather the few tokens that are left. Their order stays, and with it each draw.
-    rows, kept = torch.nonzero(~(logits < floors[:, None])).unbind(1)
+    rows, kept = torch.nonzero(~(logits < top_k_thresholds[:, None])).unbind(1)
     places = torch.arange(len(rows), device=rows.device) - torch.searchsorted(rows.contiguous(), rows.contiguous())
     few = logits.new_full((len(logits), int(places.max()) + 1), -torch.inf).index_put_(
         (rows, places), logits[rows, kept]
     )
     tokens = torch.zeros_like(few, dtype=torch.long).index_put_((rows, places), kept)
-    drawn = _draw(few, None, shaping, seeds, positions)
+    drawn = _draw(few, None, temperature_top_p_min_p, seeds, positions)
     return torch.where(
         drawn == NOT_FINITE, NOT_FINITE, tokens.gather(1, drawn.clamp(min=0)[:, None].long())[:, 0]
     ).int()
 
 
-def _draw(logits: Tensor, floors: Tensor | None, shaping: Tensor, seeds: NDArray[np.int64], positions: Ints) -> Tensor:
-    temperature, top_p, min_p = shaping.unbind(1)
+def _draw(
+    logits: Tensor,
+    top_k_thresholds: Tensor | None,
+    temperature_top_p_min_p: Tensor,
+    seeds: NDArray[np.int64],
+    positions: Ints,
+) -> Tensor:
+    temperature, top_p, min_p = temperature_top_p_min_p.unbind(1)
     top, tokens = logits.max(1)
     finite = top.isfinite()
     rows = torch.nonzero((temperature > 0) & finite)[:, 0]  # those still to be drawn; greedy ones are done
     weights = logits[rows].float().sub_(top[rows, None]).div_(temperature[rows, None]).exp_()  # the likeliest has 1
-    if floors is not None:
-        weights.masked_fill_(logits[rows] < floors[rows, None], 0)
+    if top_k_thresholds is not None:
+        weights.masked_fill_(logits[rows] < top_k_thresholds[rows, None], 0)
     nucleus = torch.where(top_p[rows] < 1, top_p[rows] * weights.sum(1), torch.inf)
     for attempt in itertools.count():
         if not len(rows):

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from scaffolding.workers.engine.runner.cpu import compiler
-from scaffolding.workers.engine.runner.cpu.runner import CompiledRunner
+from scaffolding.workers.engine.runner.cpu.runner import CpuRunner
 from scaffolding.workers.engine.runner.cpu.self_check import checked_kernels
-from scaffolding.workers.engine.runner.reference.runner import PortableRunner
+from scaffolding.workers.engine.runner.reference.runner import ReferenceRunner
 
 from tests.support.models import assert_matches, complete, random_ids
 
@@ -98,7 +98,7 @@ async def assert_runs_on(kind, worker, model):
 
 
 async def test_the_kernels_are_the_default(kernels, make_worker, small, caplog):
-    await assert_runs_on(CompiledRunner, make_worker(device="cpu"), small[1])
+    await assert_runs_on(CpuRunner, make_worker(device="cpu"), small[1])
     assert "plain torch" not in caplog.text
 
 
@@ -113,7 +113,7 @@ async def test_the_kernels_are_the_default(kernels, make_worker, small, caplog):
 )
 async def test_without_a_working_compiler(variable, value, reason, cache, make_worker, small, monkeypatch, caplog):
     monkeypatch.setenv(variable, value)
-    await assert_runs_on(PortableRunner, make_worker(device="cpu"), small[1])
+    await assert_runs_on(ReferenceRunner, make_worker(device="cpu"), small[1])
     assert reason in caplog.text
 
 
@@ -121,10 +121,10 @@ async def test_a_kernel_that_computes_wrongly_is_not_used(cache, make_worker, sm
     copy = shutil.copytree(compiler._SOURCES, tmp_path / "sources")
     (copy / "attention.c").write_text((copy / "attention.c").read_text().replace("start + key >", "start + key >="))
     monkeypatch.setattr(compiler, "_SOURCES", copy)
-    await assert_runs_on(PortableRunner, make_worker(device="cpu"), small[1])
+    await assert_runs_on(ReferenceRunner, make_worker(device="cpu"), small[1])
     assert "kernel for attention gave a wrong result" in caplog.text
 
 
 async def test_float16_runs_on_plain_torch(kernels, make_worker, small, caplog):
-    await assert_runs_on(PortableRunner, make_worker(device="cpu", dtype="float16"), small[1])
+    await assert_runs_on(ReferenceRunner, make_worker(device="cpu", dtype="float16"), small[1])
     assert "the CPU kernels lack torch.float16" in caplog.text

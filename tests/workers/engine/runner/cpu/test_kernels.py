@@ -9,13 +9,13 @@ import torch.nn.functional as F
 
 from scaffolding import Sampling
 from scaffolding.workers.common.token_array import token_array
-from scaffolding.workers.engine.models.config import Pattern, Rope
+from scaffolding.workers.engine.models.config import AttentionSpec, Rope
 from scaffolding.workers.engine.runner.cpu import compiler, self_check
 from scaffolding.workers.engine.runner.cpu.bindings import Kernels
-from scaffolding.workers.engine.runner.cpu.ops import CompiledOps
-from scaffolding.workers.engine.runner.kv_cache import Memory
+from scaffolding.workers.engine.runner.cpu.ops import CpuOps
+from scaffolding.workers.engine.runner.kv_cache import KVCache
 from scaffolding.workers.engine.runner.reference.sampling import sample
-from scaffolding.workers.engine.scheduler.scheduler import Batcher, Sizes
+from scaffolding.workers.engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from scaffolding.workers.engine.scheduler.sequence import Sequence
 
 
@@ -59,17 +59,17 @@ def test_weights_that_need_float32_keep_it(kernels):
     assert torch.equal(kernels.linear(weight)(torch.eye(32)), weight)
 
 
-def steps_of(prompts, memory, sizes):
+def steps_of(prompts, kv_cache, sizes):
     """Until every sequence has decoded twice. Each step's slots are in the table."""
-    batcher = Batcher(sizes)
+    scheduler = Scheduler(sizes)
     for prompt in prompts:
-        batcher.add(Sequence(token_array(prompt), len(prompt) + 50, Sampling(), seed=0, turn_start=0))
+        scheduler.add(Sequence(token_array(prompt), len(prompt) + 50, Sampling(), seed=0, turn_start=0))
     for _ in range(sum(map(len, prompts))):
-        last = not batcher.waiting
-        step = batcher.schedule()
+        last = not scheduler.waiting
+        step = scheduler.schedule()
         for row, slots in step.new_rows:
-            memory.table[row, : len(slots)] = torch.from_numpy(slots)
-        memory.enter(*map(torch.from_numpy, (step.tokens, step.rows, step.positions, step.slots)))
+            kv_cache.table[row, : len(slots)] = torch.from_numpy(slots)
+        kv_cache.enter(*map(torch.from_numpy, (step.tokens, step.rows, step.positions, step.slots)))
         yield step
         if last:
             return
@@ -81,26 +81,26 @@ def steps_of(prompts, memory, sizes):
 @pytest.mark.parametrize(("dtype", "rtol"), [(torch.float32, 0), (torch.bfloat16, 2**-8)])
 def test_attention_over_a_tree(sized, group, size, window, cap, dtype, rtol, monkeypatch):
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
-    attention = {"patterns": (Pattern(size**-0.5, window, cap),), "ropes": (Rope(torch.zeros(size // 2)),)}
-    shape = dataclasses.replace(self_check._SHAPE, heads=2 * group, head_dim=size, **attention)
-    sizes = Sizes(cache_tokens=4000, context=1200, max_batch=40, prefill_tokens=250)
-    memory = Memory(shape, sizes, torch.device("cpu"), dtype)
-    memory.keys[:] = memory.values[:] = torch.nan  # reading a slot that is not ours shows
+    attention = {"attention_specs": (AttentionSpec(size**-0.5, window, cap),), "ropes": (Rope(torch.zeros(size // 2)),)}
+    config = dataclasses.replace(self_check._CONFIG, num_heads=2 * group, head_dim=size, **attention)
+    sizes = SchedulerConfig(cache_tokens=4000, context=1200, max_batch=40, prefill_tokens=250)
+    kv_cache = KVCache(config, sizes, torch.device("cpu"), dtype)
+    kv_cache.keys[:] = kv_cache.values[:] = torch.nan  # reading a slot that is not ours shows
     trunk = [0] * 1033  # long enough to be cut in two
     prompts = [trunk + [1] * 70] * 33 + [trunk + [2] * 67] * 4 + [trunk[:65], [3] * 130, [4]]
-    for step in steps_of(prompts, memory, sizes):
-        qkv = torch.randn(len(step.tokens), shape.heads + 4, size).to(dtype) * 2
-        out = CompiledOps(sized, step, shape, memory, None).attend(0, qkv.flatten(1).clone())
-        assert torch.equal(torch.cat([memory.keys[0, step.slots], memory.values[0, step.slots]], 1), qkv[:, -4:])
-        for token in [*range(len(step.batch.sequences)), *range(len(qkv) - 1, 0, -13)]:
-            slots = memory.table[step.rows[token], : step.positions[token] + 1][-(window or 0) :]
-            k, v = (cache[0, slots].double().transpose(0, 1) for cache in (memory.keys, memory.values))
+    for step in steps_of(prompts, kv_cache, sizes):
+        qkv = torch.randn(len(step.tokens), config.num_heads + 4, size).to(dtype) * 2
+        out = CpuOps(sized, step, config, kv_cache, None).attend(0, qkv.flatten(1).clone())
+        assert torch.equal(torch.cat([kv_cache.keys[0, step.slots], kv_cache.values[0, step.slots]], 1), qkv[:, -4:])
+        for token in [*range(len(step.decode_batch.sequences)), *range(len(qkv) - 1, 0, -13)]:
+            slots = kv_cache.table[step.rows[token], : step.positions[token] + 1][-(window or 0) :]
+            k, v = (cache[0, slots].double().transpose(0, 1) for cache in (kv_cache.keys, kv_cache.values))
             scores = qkv[token, :-4].double().view(2, group, size) @ k.mT / size**0.5
             expected = (cap * (scores / cap).tanh() if cap else scores).softmax(2) @ v
             # Under a window, torch does the chunks, and rounds their weights too.
-            rough = window and dtype == torch.bfloat16 and token >= len(step.batch.sequences)
+            rough = window and dtype == torch.bfloat16 and token >= len(step.decode_batch.sequences)
             torch.testing.assert_close(out[token].double(), expected.flatten(), atol=0.02 if rough else 1e-4, rtol=rtol)
-    assert max(span.size for span in step.batch.shared) == 38
+    assert max(span.size for span in step.decode_batch.shared) == 38
 
 
 @pytest.mark.parametrize("amx", [False, True])
@@ -113,9 +113,9 @@ def test_the_kernels_pass_their_check_with_and_without_matrix_units(kernels, amx
 @pytest.mark.parametrize(("dtype", "rtol"), [(torch.float32, 2e-6), (torch.bfloat16, 2**-8)])
 def test_the_activation_at_every_scale(sized, dtype, rtol, gelu):
     gate = torch.cat([torch.linspace(-80, 80, 999), torch.tensor([-1e30, -100, 0, 100, 1e30, torch.nan])]).to(dtype)
-    shape = dataclasses.replace(self_check._SHAPE, intermediate=len(gate), gelu=gelu)
-    memory = Memory(shape, self_check._SIZES, torch.device("cpu"), dtype)
-    ops = CompiledOps(sized, next(steps_of([[0]], memory, self_check._SIZES)), shape, memory, None)
+    config = dataclasses.replace(self_check._CONFIG, intermediate_size=len(gate), gelu=gelu)
+    kv_cache = KVCache(config, self_check._SIZES, torch.device("cpu"), dtype)
+    ops = CpuOps(sized, next(steps_of([[0]], kv_cache, self_check._SIZES)), config, kv_cache, None)
     out = ops.gated(torch.cat([gate, torch.full_like(gate, 3)])[None])[0]
     expected = F.gelu(gate.double(), approximate="tanh") if gelu else F.silu(gate.double())
     torch.testing.assert_close(out.double(), 3 * expected, rtol=rtol, atol=1e-7 if gelu else 1e-36, equal_nan=True)
@@ -125,9 +125,15 @@ def test_the_activation_at_every_scale(sized, dtype, rtol, gelu):
 def test_a_seed_draws_the_same_token_as_in_plain_torch(sized, dtype):
     rows = 200
     logits = (torch.randn(rows, 1003) * 3 - 20).to(dtype)  # all below the zeros that pad a vector
-    shaping = torch.tensor([[0, 1, 0], [1, 1, 0], [0.8, 0.6, 0], [1.5, 0.9, 0.1]]).repeat(rows // 4, 1)
-    for floors in None, logits.topk(50).values.amin(1).float():
-        draws = logits, floors, shaping, np.arange(rows) - 2**62, np.arange(rows, dtype=np.int32)
+    temperature_top_p_min_p = torch.tensor([[0, 1, 0], [1, 1, 0], [0.8, 0.6, 0], [1.5, 0.9, 0.1]]).repeat(rows // 4, 1)
+    for top_k_thresholds in None, logits.topk(50).values.amin(1).float():
+        draws = (
+            logits,
+            top_k_thresholds,
+            temperature_top_p_min_p,
+            np.arange(rows) - 2**62,
+            np.arange(rows, dtype=np.int32),
+        )
         assert sized.sample(*draws).tolist() == sample(*draws).tolist()
 
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from scaffolding.workers.engine.models.config import Architecture, Pattern, Rope
-from scaffolding.workers.engine.runner.kv_cache import Memory
-from scaffolding.workers.engine.scheduler.scheduler import Sizes
+from scaffolding.workers.engine.models.config import AttentionSpec, ModelConfig, Rope
+from scaffolding.workers.engine.runner.kv_cache import KVCache
+from scaffolding.workers.engine.scheduler.scheduler import SchedulerConfig
 
 from tests.support import need_module
 
@@ -30,24 +30,24 @@ def check(request):
     """Attend with the last `tokens` of a sequence that lies in `slots`. All other slots hold NaN."""
     need_module("triton")
     from scaffolding.workers.engine.runner.cuda.attention_plan import WHOLE
-    from scaffolding.workers.engine.runner.cuda.kernels.attention import Attention, Work
+    from scaffolding.workers.engine.runner.cuda.kernels.attention import Attention, AttentionMetadata
 
     dtype, size, tolerance = request.param
     torch.manual_seed(0)
 
     def check(slots, tokens=12, outlier=0, shared=False):
         length, scale, slots = len(slots), size**-0.5, slots.to(DEVICE)
-        shape = Architecture(
-            size, size, HEADS, KV_HEADS, size, 2, length, (Pattern(scale),), (Rope(torch.zeros(size // 2)),), 0
+        config = ModelConfig(
+            size, size, HEADS, KV_HEADS, size, 2, length, (AttentionSpec(scale),), (Rope(torch.zeros(size // 2)),), 0
         )
-        sizes = Sizes(CACHE, length, tokens, tokens)
-        memory = Memory(shape, sizes, DEVICE, dtype)
-        memory.table[0] = slots
+        sizes = SchedulerConfig(CACHE, length, tokens, tokens)
+        kv_cache = KVCache(config, sizes, DEVICE, dtype)
+        kv_cache.table[0] = slots
         qkv = torch.randn(tokens, HEADS + 2 * KV_HEADS, size).to(DEVICE, dtype)
         k, v = torch.randn(2, length, KV_HEADS, size).to(DEVICE, dtype)
         if outlier:  # as the score of one query with a key in the middle
             k[length // 2, 0] = qkv[1, 0] * (outlier / (scale * qkv[1, 0].float().square().sum()))
-        for cache, content in (memory.keys, k), (memory.values, v):
+        for cache, content in (kv_cache.keys, k), (kv_cache.values, v):
             cache.fill_(torch.nan)[0, slots] = content
 
         positions, queries = np.arange(length - tokens, length), tokens * HEADS // KV_HEADS
@@ -57,8 +57,8 @@ def check(request):
         else:
             tiles, own_start, parts = [[0, queries, 0, length, WHOLE]], -1, 0
         columns = [positions, *([each] * tokens for each in (0, 0, 0, own_start, parts)), [len(tiles)], tiles]
-        work = Work(*(torch.tensor(column, dtype=torch.int32, device=DEVICE) for column in columns))
-        attention = Attention(shape, memory, sizes)
+        work = AttentionMetadata(*(torch.tensor(column, dtype=torch.int32, device=DEVICE) for column in columns))
+        attention = Attention(config, kv_cache, sizes)
         attention.prepare(work)
         out = attention(qkv.flatten(1), 0, work).view(tokens, HEADS, size)
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from scaffolding.workers.engine.models.config import Architecture, Pattern, Rope
-from scaffolding.workers.engine.runner.kv_cache import Memory
-from scaffolding.workers.engine.scheduler.scheduler import Sizes
+from scaffolding.workers.engine.models.config import AttentionSpec, ModelConfig, Rope
+from scaffolding.workers.engine.runner.kv_cache import KVCache
+from scaffolding.workers.engine.scheduler.scheduler import SchedulerConfig
 
 from tests.support import need_module
 from tests.support.models import assert_matches, complete, random_ids, save_random, small_config
@@ -45,26 +45,26 @@ def test_the_gated_product_against_float64(tokens, hidden, inner, dtype, gelu):
 @each_dtype
 @pytest.mark.parametrize(("size", "biased", "normed"), [(128, False, False), (128, True, False), (64, True, True)])
 def test_the_rotating_product_against_float64(size, biased, normed, dtype):
-    from scaffolding.workers.engine.runner.cuda.kernels.linear import Product
+    from scaffolding.workers.engine.runner.cuda.kernels.linear import CublasLinear
     from scaffolding.workers.engine.runner.cuda.kernels.qkv_rope import project_and_cache
 
     tokens, hidden, heads, kv_heads, rope = 100, 200, 4, 2, Rope(0.9 ** torch.arange(size // 2))
-    shape = Architecture(hidden, 8, heads, kv_heads, size, 2, 300, (Pattern(1.0),), (rope,), 1e-6)
-    memory = Memory(shape, Sizes(500, 300, 4, tokens), DEVICE, dtype)
-    memory.keys.zero_(), memory.values.zero_()
+    config = ModelConfig(hidden, 8, heads, kv_heads, size, 2, 300, (AttentionSpec(1.0),), (rope,), 1e-6)
+    kv_cache = KVCache(config, SchedulerConfig(500, 300, 4, tokens), DEVICE, dtype)
+    kv_cache.keys.zero_(), kv_cache.values.zero_()
     x, weight = random_product(tokens, hidden, (heads + 2 * kv_heads) * size, dtype)
     bias, gains = torch.randn(len(weight)).to(x) * biased, torch.randn(2, size).to(DEVICE)
     positions, slots = (torch.randperm(limit)[:tokens].int().to(DEVICE) for limit in (300, 500))
-    product, head_norms = Product(weight, bias if biased else None), gains if normed else (None, None)
-    out = project_and_cache(product, x, 0, *head_norms, shape, memory, positions, slots)
+    product, head_norms = CublasLinear(weight, bias if biased else None), gains if normed else (None, None)
+    out = project_and_cache(product, x, 0, *head_norms, config, kv_cache, positions, slots)
 
     q, k, v = (x.double() @ weight.double().T + bias).view(tokens, -1, size).split([heads, kv_heads, kv_heads], 1)
     if normed:
         q, k = (F.rms_norm(each, [size], gain.double(), 1e-6) for each, gain in zip((q, k), gains, strict=True))
-    cos, sin = (each[positions, None].double() for each in memory.rotations[0])
+    cos, sin = (each[positions, None].double() for each in kv_cache.rotations[0])
     q, k = (torch.cat([a * cos - b * sin, b * cos + a * sin], 2) for a, b in (q.chunk(2, 2), k.chunk(2, 2)))
     torch.testing.assert_close(out[:, : heads * size], q.flatten(1).to(dtype))
-    for cache, written in (memory.keys[0], k), (memory.values[0], v):
+    for cache, written in (kv_cache.keys[0], k), (kv_cache.values[0], v):
         torch.testing.assert_close(cache, torch.zeros_like(cache).index_put_((slots,), written.to(dtype)))
 
 

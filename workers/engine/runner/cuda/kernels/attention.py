@@ -18,13 +18,13 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from scaffolding.workers.engine.models.config import Architecture
+from scaffolding.workers.engine.models.config import ModelConfig
 from scaffolding.workers.engine.runner.cuda import attention_plan as layout
 from scaffolding.workers.engine.runner.cuda.kernels.contiguous import NO_RUN, find_runs
 from scaffolding.workers.engine.runner.cuda.kernels.online_softmax import LOWEST, OVERFLOWING, averaged, scan, skim
 from scaffolding.workers.engine.runner.cuda.kernels.pdl import copies_in_bulk, follow, overlapped
-from scaffolding.workers.engine.runner.kv_cache import Memory
-from scaffolding.workers.engine.scheduler.scheduler import Sizes
+from scaffolding.workers.engine.runner.kv_cache import KVCache
+from scaffolding.workers.engine.scheduler.scheduler import SchedulerConfig
 
 _FIELDS = tl.constexpr(layout.FIELDS)
 _WHOLE = tl.constexpr(layout.WHOLE)
@@ -32,7 +32,7 @@ _MAX_PARTS = tl.constexpr(layout.MAX_PARTS + 1)  # with that of a sequence's own
 
 
 @dataclass(frozen=True)
-class Work:
+class AttentionMetadata:
     """A step's int32 inputs on the device. T counts padding too."""
 
     positions: Tensor  # [T], as are the next five
@@ -46,21 +46,23 @@ class Work:
 
 
 class Attention:
-    def __init__(self, shape: Architecture, memory: Memory, sizes: Sizes) -> None:
-        max_batch = sizes.max_batch
-        self._shape, self._memory, self._max_batch = shape, memory, max_batch
-        device, dtype = memory.keys.device, memory.keys.dtype
+    def __init__(self, config: ModelConfig, kv_cache: KVCache, scheduler_config: SchedulerConfig) -> None:
+        max_batch = scheduler_config.max_batch
+        self._config, self._kv_cache, self._max_batch = config, kv_cache, max_batch
+        device, dtype = kv_cache.keys.device, kv_cache.keys.dtype
         self._partials = torch.empty(
-            (max_batch, layout.MAX_PARTS + 1, shape.heads, shape.head_dim), dtype=dtype, device=device
+            (max_batch, layout.MAX_PARTS + 1, config.num_heads, config.head_dim), dtype=dtype, device=device
         )
         self._sums = torch.empty(self._partials.shape[:3], dtype=torch.float32, device=device)
-        self._tickets = torch.zeros(max_batch * shape.kv_heads, dtype=torch.int32, device=device)  # even between steps
+        self._tickets = torch.zeros(
+            max_batch * config.num_kv_heads, dtype=torch.int32, device=device
+        )  # even between steps
 
         gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
         # The fastest of a sweep on an H200. Other GPUs have less shared memory to stage keys and values in.
-        keys = max(16, min(64, 16384 // (shape.head_dim * dtype.itemsize)))
+        keys = max(16, min(64, 16384 // (config.head_dim * dtype.itemsize)))
         stages = 3 if gpu and gpu.shared_memory_per_multiprocessor > 200_000 else 2
-        heads = triton.next_power_of_2(shape.group)
+        heads = triton.next_power_of_2(config.group_size)
         self._tile_launch = {"M": 64, "N": keys, "num_warps": 4, "num_stages": stages, "STAGES": stages}
         self._tile_launch |= overlapped(device)
         own = {"M": max(16, heads), "R": heads, **overlapped(device)}
@@ -69,45 +71,45 @@ class Attention:
         self._many_launch = {
             **own,
             "N": max(16, keys // 2),
-            "num_warps": 1 if shape.head_dim <= 128 else 2,
+            "num_warps": 1 if config.head_dim <= 128 else 2,
             "num_stages": 2,
             "PAIRED": True,
             "maxnreg": 255,  # left to itself the compiler takes 168, which slows a long scan
         }
-        wave = 2 * (gpu.multi_processor_count if gpu else 4) // shape.kv_heads
-        self.tiling = layout.Tiling(shape.group, self._tile_launch["M"], max(1, wave))
-        self.most_tiles = (max_batch * layout.MAX_PARTS + sizes.prefill_tokens) * len(self.tiling.cut(0, 1))
+        wave = 2 * (gpu.multi_processor_count if gpu else 4) // config.num_kv_heads
+        self.tiling = layout.Tiling(config.group_size, self._tile_launch["M"], max(1, wave))
+        self.most_tiles = (max_batch * layout.MAX_PARTS + scheduler_config.prefill_tokens) * len(self.tiling.cut(0, 1))
         self._runs = torch.zeros(self.most_tiles, dtype=torch.int32, device=device)
 
         def blocks(cache: Tensor) -> TensorDescriptor | None:
             bulk = copies_in_bulk(device)
-            return TensorDescriptor.from_tensor(cache.flatten(1), [keys, shape.head_dim]) if bulk else None
+            return TensorDescriptor.from_tensor(cache.flatten(1), [keys, config.head_dim]) if bulk else None
 
-        self._blocks = [(blocks(k), blocks(v)) for k, v in zip(memory.keys, memory.values, strict=True)]
+        self._blocks = [(blocks(k), blocks(v)) for k, v in zip(kv_cache.keys, kv_cache.values, strict=True)]
 
-    def prepare(self, work: Work) -> None:
+    def prepare(self, work: AttentionMetadata) -> None:
         """Once for all layers, when the table has the step's slots."""
-        table, group, block = self._memory.table, self._shape.group, self._tile_launch["N"]
+        table, group, block = self._kv_cache.table, self._config.group_size, self._tile_launch["N"]
         if copies_in_bulk(table.device):
             find_runs(table, work.rows, work.tiles, work.tile_count, self._runs, group=group, shortest=block)
 
-    def __call__(self, qkv: Tensor, layer: int, work: Work) -> Tensor:
-        shape, memory, tokens = self._shape, self._memory, len(qkv)
-        out = qkv.new_empty(tokens, shape.heads * shape.head_dim)
-        tensors = (qkv, memory.keys[layer], memory.values[layer], memory.table, work.rows, work.positions)
+    def __call__(self, qkv: Tensor, layer: int, work: AttentionMetadata) -> Tensor:
+        config, kv_cache, tokens = self._config, self._kv_cache, len(qkv)
+        out = qkv.new_empty(tokens, config.num_heads * config.head_dim)
+        tensors = (qkv, kv_cache.keys[layer], kv_cache.values[layer], kv_cache.table, work.rows, work.positions)
         results = (out, self._partials, self._sums)
-        scale, window, cap, _ = shape.patterns[layer]
+        scale, window, cap, _ = config.attention_specs[layer]
         scores = scale * math.log2(math.e), (cap or 0) * math.log2(math.e), window or 0  # 0 is no cap, or no window
-        constants = (*scores, memory.table.shape[1], shape.heads, shape.kv_heads, shape.head_dim)
-        programs = max(self.tiling.wave, 2 * triton.cdiv(tokens * shape.group, self.tiling.queries))
+        constants = (*scores, kv_cache.table.shape[1], config.num_heads, config.num_kv_heads, config.head_dim)
+        programs = max(self.tiling.wave, 2 * triton.cdiv(tokens * config.group_size, self.tiling.queries))
         skims = not (window or cap) and qkv.dtype != torch.float16
-        _attend_tiles[(programs * shape.kv_heads,)](
+        _attend_tiles[(programs * config.num_kv_heads,)](
             *tensors, *self._blocks[layer], work.tiles, work.tile_count, self._runs, *results, *constants,
             SKIMS=skims, **self._tile_launch,
         )  # fmt: skip
         sequences = min(tokens, self._max_batch)
         launch = self._many_launch if sequences > 2 * self.tiling.wave else self._few_launch
-        _attend_own[(sequences * shape.kv_heads, 1 + launch["PAIRED"])](
+        _attend_own[(sequences * config.num_kv_heads, 1 + launch["PAIRED"])](
             *tensors, work.own_start, work.parts, self._tickets, *results, *constants, **launch
         )
         return out

@@ -6,18 +6,18 @@ import triton.language as tl
 from torch import Tensor
 
 from scaffolding.workers.engine.runner.cuda.kernels.pdl import follow, overlapped
-from scaffolding.workers.engine.runner.kv_cache import Memory
+from scaffolding.workers.engine.runner.kv_cache import KVCache
 from scaffolding.workers.engine.scheduler.batch import ON_DEVICE
 
 _ON_DEVICE = tl.constexpr(ON_DEVICE)
 
 
-def enter(memory: Memory, tokens: Tensor, rows: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
-    """`Memory.enter`, for which torch launches eight kernels."""
+def enter(kv_cache: KVCache, tokens: Tensor, rows: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
+    """`KVCache.enter`, for which torch launches eight kernels."""
     out, block = torch.empty_like(tokens), 256
     _enter[(triton.cdiv(len(tokens), block),)](
-        tokens, rows, positions, slots, memory.last_tokens, memory.table, memory.slot_tokens, out,
-        len(tokens), memory.table.shape[1], block,
+        tokens, rows, positions, slots, kv_cache.last_tokens, kv_cache.table, kv_cache.slot_tokens, out,
+        len(tokens), kv_cache.table.shape[1], block,
     )  # fmt: skip
     return out
 

@@ -7,7 +7,7 @@ from torch import Tensor
 _MOST_TOKENS = 768  # with more, a product has enough tiles for the whole GPU as it is
 
 
-class Product:
+class CublasLinear:
     """A `Linear`."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
@@ -19,7 +19,7 @@ class Product:
     def __call__(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight, self.bias)
 
-    def unsummed(self, x: Tensor) -> Tensor:
+    def split_k(self, x: Tensor) -> Tensor:
         """[1 or 2, T, outputs], to be added up by the next kernel.
 
         A product with many inputs and few outputs has too few tiles to fill a GPU. Each half of its inputs as a product

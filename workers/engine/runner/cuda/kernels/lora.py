@@ -12,25 +12,25 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from scaffolding.workers.engine.lora.layer import NOBODY, Adapted
-from scaffolding.workers.engine.models.linear import Packer
-from scaffolding.workers.engine.runner.cuda.kernels.linear import Product
+from scaffolding.workers.engine.lora.layer import NOBODY, LoRALinear
+from scaffolding.workers.engine.models.linear import LinearMethod
+from scaffolding.workers.engine.runner.cuda.kernels.linear import CublasLinear
 from scaffolding.workers.engine.runner.cuda.kernels.pdl import follow, overlapped
 
 _NOBODY = tl.constexpr(NOBODY)
 _ALIGNMENT = 16  # of the widened product's rows, in elements
 
 
-class FusedAdapted(Adapted):
-    def _lay_out(self, parts: list[Tensor], bias: Tensor | None, pack: Packer) -> Tensor:
+class FusedLoRALinear(LoRALinear):
+    def _lay_out(self, parts: list[Tensor], bias: Tensor | None, pack: LinearMethod) -> Tensor:
         outputs, ranks = len(self.up), self.owners.numel()
         added = ranks + -outputs % _ALIGNMENT
         weight = torch.cat([*parts, parts[0].new_zeros(added, parts[0].shape[1])])
-        self._widened = Product(weight, None if bias is None else F.pad(bias, (0, added)))
+        self._widened = CublasLinear(weight, None if bias is None else F.pad(bias, (0, added)))
         return weight[-ranks:]
 
     def __call__(self, x: Tensor) -> Tensor:
-        wide, out = self._widened.unsummed(x), x.new_empty(len(x), len(self.up))
+        wide, out = self._widened.split_k(x), x.new_empty(len(x), len(self.up))
         assert len(x) <= len(self._choice.adapters)
         rows, columns = (16, 64) if len(x) <= 32 else (64, 128)
         ranks = self.owners.shape[1]

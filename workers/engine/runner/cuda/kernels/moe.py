@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from scaffolding.workers.engine.models.config import Architecture
+from scaffolding.workers.engine.models.config import ModelConfig
 from scaffolding.workers.engine.models.interface import Experts
 from scaffolding.workers.engine.runner.cuda.kernels.elementwise import activation
 from scaffolding.workers.engine.runner.cuda.kernels.pdl import follow, overlapped
@@ -19,17 +19,17 @@ from scaffolding.workers.engine.scheduler.radix_cache import SCRATCH_SLOT
 _SCRATCH_SLOT = tl.constexpr(SCRATCH_SLOT)
 
 
-def mix(shape: Architecture, experts: Experts, x: Tensor, slots: Tensor) -> Tensor:
+def mix(config: ModelConfig, experts: Experts, x: Tensor, slots: Tensor) -> Tensor:
     """Padding, which `slots` tells apart, picks no expert, so that no weights are read for it."""
-    assert shape.mixture is not None
-    tokens, count, active, early = len(x), shape.mixture.experts, shape.mixture.active, overlapped(x.device)
+    assert config.moe is not None
+    tokens, count, active, early = len(x), config.moe.experts, config.moe.active, overlapped(x.device)
     picks, lanes = tokens * active, triton.next_power_of_2(count)
     lengths = torch.zeros(count, dtype=torch.int32, device=x.device)
     lists = torch.empty((count, tokens), dtype=torch.int32, device=x.device)
     weights = torch.empty(picks, dtype=torch.float32, device=x.device)
     _route[(tokens,)](
         experts.router(x), slots, lengths, lists, weights, tokens,
-        count, lanes, active, shape.mixture.normalized, num_warps=1, **early,
+        count, lanes, active, config.moe.normalized, num_warps=1, **early,
     )  # fmt: skip
 
     def product(inputs: Tensor, matrices: Tensor, outputs: int, *, gated: bool) -> Tensor:
@@ -37,13 +37,15 @@ def mix(shape: Architecture, experts: Experts, x: Tensor, slots: Tensor) -> Tens
         tiles = (picks + min(picks, count) * (launch["M"] - 1)) // launch["M"]
         _product[(triton.cdiv(outputs, launch["N"]), tiles)](
             inputs, matrices, out, lengths, lists, tokens,
-            count, lanes, active, inputs.shape[1], outputs, gated, shape.gelu, **launch, **early,
+            count, lanes, active, inputs.shape[1], outputs, gated, config.gelu, **launch, **early,
         )  # fmt: skip
         return out
 
-    inner = product(x, experts.gate_up, shape.mixture.intermediate, gated=True)
-    by_pick, out = product(inner, experts.down, shape.hidden, gated=False), torch.empty_like(x)
-    _add_up[(tokens, triton.cdiv(shape.hidden, 512))](by_pick, weights, out, active, shape.hidden, 512, **early)
+    inner = product(x, experts.gate_up, config.moe.intermediate, gated=True)
+    by_pick, out = product(inner, experts.down, config.hidden_size, gated=False), torch.empty_like(x)
+    _add_up[(tokens, triton.cdiv(config.hidden_size, 512))](
+        by_pick, weights, out, active, config.hidden_size, 512, **early
+    )
     return out
 
 

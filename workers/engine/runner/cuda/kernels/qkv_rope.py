@@ -5,34 +5,38 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from scaffolding.workers.engine.models.config import Architecture
-from scaffolding.workers.engine.runner.cuda.kernels.linear import Product
+from scaffolding.workers.engine.models.config import ModelConfig
+from scaffolding.workers.engine.runner.cuda.kernels.linear import CublasLinear
 from scaffolding.workers.engine.runner.cuda.kernels.pdl import follow, hopper_programs, overlapped
 from scaffolding.workers.engine.runner.cuda.kernels.rope import rotated
-from scaffolding.workers.engine.runner.kv_cache import Memory
+from scaffolding.workers.engine.runner.kv_cache import KVCache
 
 _TOKENS = 64
 _DEPTH, _WARPS, _STAGES = 128, 4, 4
 _LEAST_WAVE = 0.5  # with fewer programs it gains nothing on cuBLAS's smaller tiles
 
 
-def pays(x: Tensor, shape: Architecture) -> bool:
+def pays(x: Tensor, config: ModelConfig) -> bool:
     """Beyond one wave over the GPU, cuBLAS's larger tiles save more than a kernel costs. For 16 bits on Hopper."""
-    wave, programs = hopper_programs(x.device), triton.cdiv(len(x), _TOKENS) * (shape.heads + 2 * shape.kv_heads)
-    suits = x.itemsize == 2 and shape.hidden % 8 == 0 and shape.head_dim in (64, 128)
+    wave, programs = (
+        hopper_programs(x.device),
+        triton.cdiv(len(x), _TOKENS) * (config.num_heads + 2 * config.num_kv_heads),
+    )
+    suits = x.itemsize == 2 and config.hidden_size % 8 == 0 and config.head_dim in (64, 128)
     return suits and bool(_LEAST_WAVE * wave < programs <= wave)
 
 
 def project_and_cache(
-    product: Product, x: Tensor, layer: int, q_gain: Tensor | None, k_gain: Tensor | None,
-    shape: Architecture, memory: Memory, positions: Tensor, slots: Tensor,
+    product: CublasLinear, x: Tensor, layer: int, q_gain: Tensor | None, k_gain: Tensor | None,
+    config: ModelConfig, kv_cache: KVCache, positions: Tensor, slots: Tensor,
 ) -> Tensor:  # fmt: skip
     """[T, (H + 2 KV) D], of which only the queries are written."""
     qkv, blocks = x.new_empty(len(x), len(product.weight)), TensorDescriptor.from_tensor
-    _project_and_cache[(triton.cdiv(len(x), _TOKENS), shape.heads + 2 * shape.kv_heads)](
-        blocks(x, [_TOKENS, _DEPTH]), blocks(product.weight, [shape.head_dim, _DEPTH]), product.bias, q_gain, k_gain,
-        *memory.rotations[shape.patterns[layer].rope], positions, slots, qkv, memory.keys[layer], memory.values[layer],
-        len(x), shape.norm_eps, shape.hidden, shape.heads, shape.kv_heads, shape.head_dim, _TOKENS, _DEPTH,
+    _project_and_cache[(triton.cdiv(len(x), _TOKENS), config.num_heads + 2 * config.num_kv_heads)](
+        blocks(x, [_TOKENS, _DEPTH]), blocks(product.weight, [config.head_dim, _DEPTH]), product.bias, q_gain, k_gain,
+        *kv_cache.rotations[config.attention_specs[layer].rope], positions, slots,
+        qkv, kv_cache.keys[layer], kv_cache.values[layer], len(x), config.norm_eps,
+        config.hidden_size, config.num_heads, config.num_kv_heads, config.head_dim, _TOKENS, _DEPTH,
         num_warps=_WARPS, num_stages=_STAGES, **overlapped(x.device),
     )  # fmt: skip
     return qkv

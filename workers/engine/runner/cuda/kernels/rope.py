@@ -4,21 +4,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from scaffolding.workers.engine.models.config import Architecture
+from scaffolding.workers.engine.models.config import ModelConfig
 from scaffolding.workers.engine.runner.cuda.kernels.pdl import follow, overlapped
-from scaffolding.workers.engine.runner.kv_cache import Memory
+from scaffolding.workers.engine.runner.kv_cache import KVCache
 
 
 def rotate_and_cache(
     qkv: Tensor, layer: int, q_gain: Tensor | None, k_gain: Tensor | None,
-    shape: Architecture, memory: Memory, positions: Tensor, slots: Tensor,
+    config: ModelConfig, kv_cache: KVCache, positions: Tensor, slots: Tensor,
 ) -> None:  # fmt: skip
     """Queries stay in `qkv`; keys and values go to their slots."""
     heads = 16  # for each program
-    _rotate_and_cache[(len(qkv), triton.cdiv(shape.heads + 2 * shape.kv_heads, heads))](
-        qkv, q_gain, k_gain, *memory.rotations[shape.patterns[layer].rope], positions, slots,
-        memory.keys[layer], memory.values[layer], shape.norm_eps,
-        shape.heads, shape.kv_heads, shape.head_dim, heads, **overlapped(qkv.device),
+    _rotate_and_cache[(len(qkv), triton.cdiv(config.num_heads + 2 * config.num_kv_heads, heads))](
+        qkv, q_gain, k_gain, *kv_cache.rotations[config.attention_specs[layer].rope], positions, slots,
+        kv_cache.keys[layer], kv_cache.values[layer], config.norm_eps,
+        config.num_heads, config.num_kv_heads, config.head_dim, heads, **overlapped(qkv.device),
     )  # fmt: skip
 
 

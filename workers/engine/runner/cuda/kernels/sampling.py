@@ -16,9 +16,13 @@ _NOTHING = tl.constexpr(float("-inf"))
 _BLOCK = 16384
 
 
-def sample(logits: Tensor, floors: Tensor | None, shaping: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
+def sample(
+    logits: Tensor, top_k_thresholds: Tensor | None, temperature_top_p_min_p: Tensor, seeds: Tensor, positions: Tensor
+) -> Tensor:
     tokens = torch.empty(len(logits), dtype=torch.int32, device=logits.device)
-    _sample[(len(logits),)](logits, floors, shaping, seeds, positions, tokens, **_blocks(logits))
+    _sample[(len(logits),)](
+        logits, top_k_thresholds, temperature_top_p_min_p, seeds, positions, tokens, **_blocks(logits)
+    )
     return tokens
 
 
@@ -28,9 +32,11 @@ def logprobs(logits: Tensor, tokens: Tensor) -> Tensor:
     return out
 
 
-def forbid(logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
+def apply_token_bitmask(logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
     vocab, block = logits.shape[1], _blocks(logits)["BLOCK"]
-    _forbid[(len(rows), triton.cdiv(vocab, block))](logits, rows, allowed, allowed.shape[1], vocab, block, num_warps=8)
+    _apply_token_bitmask[(len(rows), triton.cdiv(vocab, block))](
+        logits, rows, allowed, allowed.shape[1], vocab, block, num_warps=8
+    )
 
 
 def _blocks(logits: Tensor) -> dict[str, int]:
@@ -78,18 +84,18 @@ def _draw(weights: tl.tensor, uniform: float, SIZE: tl.constexpr) -> tl.tensor:
 
 @triton.jit(do_not_specialize_on_alignment=["positions"])
 def _sample(
-    logits: tl.tensor, floors: tl.tensor, shaping: tl.tensor, seeds: tl.tensor, positions: tl.tensor, out: tl.tensor,
-    V: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
+    logits: tl.tensor, top_k_thresholds: tl.tensor, temperature_top_p_min_p: tl.tensor, seeds: tl.tensor,
+    positions: tl.tensor, out: tl.tensor, V: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0)
     logits += row.to(tl.int64) * V
     temperature, top_p, min_p = (
-        tl.load(shaping + 3 * row),
-        tl.load(shaping + 3 * row + 1),
-        tl.load(shaping + 3 * row + 2),
+        tl.load(temperature_top_p_min_p + 3 * row),
+        tl.load(temperature_top_p_min_p + 3 * row + 1),
+        tl.load(temperature_top_p_min_p + 3 * row + 2),
     )
     scale = 1.0 / tl.where(temperature > 0, temperature, 1.0)
-    floor = _NOTHING if floors is None else tl.load(floors + row)
+    floor = _NOTHING if top_k_thresholds is None else tl.load(top_k_thresholds + row)
     top, best_block, masses = _survey(logits, floor, scale, V, BLOCK, BLOCKS)
     total = tl.sum(masses)
 
@@ -122,7 +128,7 @@ def _sample(
 
 
 @triton.jit(do_not_specialize=["width"])
-def _forbid(
+def _apply_token_bitmask(
     logits: tl.tensor, rows: tl.tensor, allowed: tl.tensor, width: int, V: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     """Only writes, so the logits that are allowed are never touched."""
