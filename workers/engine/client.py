@@ -80,6 +80,15 @@ class EngineWorker(Worker):
             await asyncio.to_thread(engine.stop)
 
     @property
+    def engine(self) -> Engine:
+        """The running engine, for benchmarks. Raises `WorkerLost` unless the worker has started."""
+        return self._running[1]
+
+    @property
+    def _loaded(self) -> LoadedModel:
+        return self._running[0]
+
+    @property
     def _running(self) -> tuple[LoadedModel, Engine]:
         if self._model is None or self._engine is None:
             raise WorkerLost(f"{self.name} is not running: use it inside a Scaffold, or in `async with`.")
