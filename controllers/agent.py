@@ -2,7 +2,7 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
-from scaffolding.controllers.common.fallback import UNFORMATTED
+from scaffolding.controllers.common.overrides import UNFORMATTED
 from scaffolding.controllers.common.requirements import need_generator
 from scaffolding.controllers.sample import Sample
 from scaffolding.errors import BudgetExceeded, ConfigError, PromptTooLong

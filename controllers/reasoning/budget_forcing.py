@@ -2,7 +2,7 @@ from dataclasses import KW_ONLY, dataclass
 
 from scaffolding.answers.statements import missing_tag
 from scaffolding.controllers.common.arguments import check_marker
-from scaffolding.controllers.common.fallback import attempt
+from scaffolding.controllers.common.overrides import attempt
 from scaffolding.controllers.sample import Sample
 from scaffolding.errors import BudgetExceeded, ConfigError, ScaffoldingError
 from scaffolding.runtime.context import Context, Controller

@@ -1,7 +1,7 @@
 from dataclasses import KW_ONLY, dataclass
 
 from scaffolding.controllers.common.arguments import check_role_name, check_share
-from scaffolding.controllers.common.fallback import attempt
+from scaffolding.controllers.common.overrides import attempt
 from scaffolding.controllers.sample import Sample
 from scaffolding.errors import ConfigError, ScaffoldingError
 from scaffolding.runtime.context import Context, Controller

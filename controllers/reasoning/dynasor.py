@@ -6,9 +6,9 @@ from typing import Any
 from scaffolding.answers.statements import closing_brace, missing_tag
 from scaffolding.concurrency import cancel_and_wait
 from scaffolding.controllers.common.arguments import check_marker
-from scaffolding.controllers.common.fallback import ASIDE, attempt
-from scaffolding.controllers.common.step_search import cut_at_stop
+from scaffolding.controllers.common.overrides import ASIDE, attempt
 from scaffolding.controllers.sample import Sample
+from scaffolding.controllers.search.step_search import cut_at_stop
 from scaffolding.errors import BudgetExceeded
 from scaffolding.runtime.context import Context, Controller
 from scaffolding.types.base import check_controller, check_count

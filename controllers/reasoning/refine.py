@@ -3,7 +3,7 @@ from dataclasses import KW_ONLY, dataclass
 
 from scaffolding.answers.statements import without_reasoning
 from scaffolding.controllers.common.arguments import check_role_name
-from scaffolding.controllers.common.fallback import ASIDE, UNFORMATTED, attempt
+from scaffolding.controllers.common.overrides import ASIDE, UNFORMATTED, attempt
 from scaffolding.controllers.sample import Sample
 from scaffolding.errors import ConfigError
 from scaffolding.runtime.context import Context, Controller

@@ -6,9 +6,9 @@ from functools import partial
 from random import Random
 from typing import Literal
 
-from scaffolding.controllers.common.pipeline import Pipeline
 from scaffolding.controllers.common.requirements import need_generator, unit_score
 from scaffolding.controllers.sample import Sample
+from scaffolding.controllers.search.pipeline import Pipeline
 from scaffolding.errors import ConfigError
 from scaffolding.runtime.context import Context, Controller
 from scaffolding.types.base import check_controller, check_count, check_type

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from itertools import cycle, islice
 
-from scaffolding.controllers.common.step_search import Paths, StepSearch
+from scaffolding.controllers.search.step_search import Paths, StepSearch
 from scaffolding.runtime.context import Context
 from scaffolding.types.base import check_count
 from scaffolding.types.candidate import Candidate, best

@@ -2,8 +2,8 @@ from dataclasses import dataclass
 
 from scaffolding.answers.statements import boxes, without_reasoning
 from scaffolding.controllers.common.requirements import vote_weight
-from scaffolding.controllers.common.step_search import Paths, StepSearch
-from scaffolding.controllers.common.tally import weighted_winner
+from scaffolding.controllers.common.scores import weighted_winner
+from scaffolding.controllers.search.step_search import Paths, StepSearch
 from scaffolding.errors import ConfigError
 from scaffolding.runtime.context import Context
 from scaffolding.types.base import check_count

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from scaffolding.controllers.common.arguments import check_number
-from scaffolding.controllers.common.pipeline import Pipeline
 from scaffolding.controllers.common.requirements import unit_score
-from scaffolding.controllers.common.step_search import Paths, StepSearch
+from scaffolding.controllers.search.pipeline import Pipeline
+from scaffolding.controllers.search.step_search import Paths, StepSearch
 from scaffolding.errors import BudgetExceeded
 from scaffolding.runtime.context import Context
 from scaffolding.types.base import check_count, check_type

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
 from scaffolding.controllers.common.requirements import unit_score
-from scaffolding.controllers.common.step_search import Paths, StepSearch
+from scaffolding.controllers.search.step_search import Paths, StepSearch
 from scaffolding.runtime.context import Context
 from scaffolding.types.candidate import Candidate, best
 from scaffolding.types.prompt import Prompt

@@ -4,8 +4,8 @@ from itertools import accumulate
 
 from scaffolding.controllers.common.arguments import check_number
 from scaffolding.controllers.common.requirements import unit_score
-from scaffolding.controllers.common.step_search import Paths, StepSearch
-from scaffolding.controllers.common.tally import weighted_winner
+from scaffolding.controllers.common.scores import weighted_winner
+from scaffolding.controllers.search.step_search import Paths, StepSearch
 from scaffolding.runtime.context import Context
 from scaffolding.types.candidate import Candidate
 from scaffolding.types.prompt import Prompt

@@ -5,9 +5,9 @@ from dataclasses import KW_ONLY, dataclass
 from functools import lru_cache
 from itertools import count
 
-from scaffolding.controllers.common.look_ahead import Arrived, LookAhead
-from scaffolding.controllers.common.running_vote import Poll
 from scaffolding.controllers.sample import Sample
+from scaffolding.controllers.voting.look_ahead import Arrived, LookAhead
+from scaffolding.controllers.voting.running_vote import Poll
 from scaffolding.errors import ConfigError
 from scaffolding.runtime.context import Context, Controller
 from scaffolding.types.base import check_controller, check_count

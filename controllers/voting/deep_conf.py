@@ -3,8 +3,8 @@ from dataclasses import KW_ONLY, dataclass
 from typing import get_args
 
 from scaffolding.controllers.common.arguments import check_share
-from scaffolding.controllers.common.confidence import Measure, bar, confidence_of, rated
 from scaffolding.controllers.sample import Sample
+from scaffolding.controllers.voting.confidence import Measure, bar, confidence_of, rated
 from scaffolding.errors import ConfigError
 from scaffolding.runtime.context import Context, Controller
 from scaffolding.types.base import check_controller, check_count

@@ -2,9 +2,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from scaffolding.controllers.common.arguments import check_share
-from scaffolding.controllers.common.confidence import Groups, bar, confidence_of, rated
-from scaffolding.controllers.common.look_ahead import Arrived, LookAhead
-from scaffolding.controllers.common.running_vote import Poll
+from scaffolding.controllers.voting.confidence import Groups, bar, confidence_of, rated
+from scaffolding.controllers.voting.look_ahead import Arrived, LookAhead
+from scaffolding.controllers.voting.running_vote import Poll
 from scaffolding.errors import ConfigError
 from scaffolding.runtime.context import Context
 from scaffolding.types.base import check_count

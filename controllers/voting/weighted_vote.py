@@ -1,7 +1,7 @@
 from dataclasses import KW_ONLY, dataclass
 
 from scaffolding.controllers.common.requirements import vote_weight
-from scaffolding.controllers.common.tally import weighted_winner
+from scaffolding.controllers.common.scores import weighted_winner
 from scaffolding.controllers.sample import Sample
 from scaffolding.runtime.context import Context, Controller
 from scaffolding.types.base import check_controller, check_count
