@@ -1,4 +1,8 @@
-"""The built-in methods. Each is a frozen value that takes a prompt or a candidate, so any nests in any."""
+"""The built-in methods, which are called controllers.
+
+Each is a frozen dataclass that is called with a context and either a prompt or a candidate to continue, and returns a
+candidate. They all share that signature, so any of them can be the inner `controller` of another.
+"""
 
 from scaffolding.controllers.agent import Agent
 from scaffolding.controllers.reasoning.budget_forcing import BudgetForcing

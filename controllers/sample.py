@@ -2,22 +2,18 @@ from dataclasses import dataclass
 
 from scaffolding.runtime.context import Context
 from scaffolding.types.candidate import Candidate
+from scaffolding.types.constraints import NonNegative, Validated
 from scaffolding.types.prompt import Prompt
-from scaffolding.types.sampling import Sampling
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sample:
-    """One generation: the baseline, and what the other methods repeat unless they are given something else.
+class Sample(Validated):
+    """Generate one sample. This is the baseline, and the default inner controller of the other methods.
 
-    `temperature` replaces the run's, so that greedy decoding can stand beside a vote in one evaluation.
+    `temperature` overrides the run's, so that one evaluation can compare greedy decoding with a vote.
     """
 
-    temperature: float | None = None
-
-    def __post_init__(self) -> None:
-        if self.temperature is not None:
-            Sampling(temperature=self.temperature)
+    temperature: NonNegative | None = None
 
     async def __call__(self, ctx: Context, prompt: Prompt | Candidate) -> Candidate:
         if self.temperature is None:

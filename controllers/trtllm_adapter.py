@@ -1,7 +1,7 @@
-"""Controllers written for `tensorrt_llm.scaffolding`, on any of our workers.
+"""An adapter that runs controllers written for `tensorrt_llm.scaffolding` on any of our workers.
 
-Such a controller is a generator. It yields lists of tasks, to be filled in, or a `ParallelProcess` of more generators.
-The library's classes are known here by name and shape, so it is never imported.
+Such a controller is a Python generator. It yields either a list of tasks for us to fill in, or a `ParallelProcess` that
+holds more generators. We recognise the library's classes by their names and attributes, so it is never imported.
 """
 
 import math
@@ -19,11 +19,13 @@ from scaffolding.runtime.context import Context
 from scaffolding.runtime.stream import Stream
 from scaffolding.types.candidate import Candidate
 from scaffolding.types.prompt import Message, Prompt
+from scaffolding.types.stop_strings import trailing_stop
 
-_SAMPLING = ("max_tokens", "temperature", "top_p", "top_k")  # unset when None
-_SWITCHES = ("stop", "presence_penalty", "frequency_penalty", "ignore_eos")  # unset when falsy
-# Fields that we cannot honour: the values that ask for nothing, and what to do about any other.
-_REFUSED: dict[str, tuple[tuple[object, ...], str]] = {
+# Task fields that are passed on as sampling options of the same name, if they are set.
+_UNSET_IF_NONE = ("max_tokens", "temperature", "top_p", "top_k")
+_UNSET_IF_FALSY = ("stop", "presence_penalty", "frequency_penalty", "ignore_eos")
+# Task fields that we do not support. Each maps to its no-op values, which are accepted, and the advice for any other.
+_UNSUPPORTED: dict[str, tuple[tuple[object, ...], str]] = {
     "n": ((1,), "yield one task for each sample"),
     "best_of": ((1,), "use BestOfN"),
     "seed": ((), "pass seed= to Scaffold.run"),
@@ -34,7 +36,7 @@ _REFUSED: dict[str, tuple[tuple[object, ...], str]] = {
     "min_tokens": ((0,), "drop it"),
     "suffix": (("",), "drop it"),
 }
-_FINISH_REASONS: dict[str | None, str] = {"length": "length", "pruned": "cancelled"}  # the others are "stop"
+_FINISH_REASONS: dict[str | None, str] = {"length": "length", "pruned": "cancelled"}  # Any other becomes "stop".
 
 
 @dataclass(frozen=True)
@@ -71,33 +73,39 @@ class TensorRTLLMController:
             raise ConfigError(
                 f"{type(self.controller).__name__} returned no text: its process() must fill in tasks[0]."
             )
-        answers = [driver.answers[place] for place in sorted(driver.answers)]
+        answers = [driver.answers[path] for path in sorted(driver.answers)]
         sampled = (candidate for candidate, written in answers if written == text)
         return next(sampled, start.append(text)).among(candidate for candidate, _ in answers)
 
 
 class _Driver:
-    """One run of a controller. A `place` is a position in its tree of yields, which no timing can change."""
+    """Runs one controller's generator to its end.
+
+    A `path` locates a task in the tree of yields. It does not depend on timing, so it gives tasks a stable order.
+    """
 
     def __init__(self, start: Candidate, exits: AsyncExitStack) -> None:
-        self.answers: dict[tuple[int, ...], tuple[Candidate, str]] = {}  # to the prompt itself, with their `output_str`
+        # The generations whose input was the run's own prompt, each with the `output_str` that the controller saw.
+        self.answers: dict[tuple[int, ...], tuple[Candidate, str]] = {}
         self._start = start
         self._exits = exits
-        self._readers: dict[tuple[int, ...], _Reader] = {}
+        self._readers: dict[tuple[int, ...], _StreamReader] = {}
 
-    async def drive(self, steps: Iterable[Any], place: tuple[int, ...], ctx: Context, _: object) -> Candidate:
+    async def drive(self, steps: Iterable[Any], path: tuple[int, ...], ctx: Context, _: object) -> Candidate:
         for turn, step in enumerate(steps):
-            if hasattr(step, "sub_gens"):  # a context for each branch keeps its seeds apart from the others' timing
-                branches = [partial(self.drive, each, (*place, turn, at)) for at, each in enumerate(step.sub_gens)]
+            # A `ParallelProcess`. Each branch gets its own context, so its seeds do not depend on the others' timing.
+            if hasattr(step, "sub_gens"):
+                branches = [partial(self.drive, each, (*path, turn, at)) for at, each in enumerate(step.sub_gens)]
                 await gather_or_cancel([ctx.run(branch, self._start) for branch in branches])
             elif isinstance(step, list | tuple):
-                await gather_or_cancel([self._perform(task, (*place, turn, at), ctx) for at, task in enumerate(step)])
+                await gather_or_cancel([self._perform(task, (*path, turn, at), ctx) for at, task in enumerate(step)])
             else:
                 raise ConfigError(f"A controller must yield a list of tasks or a ParallelProcess, got {step!r:.60}")
         return self._start
 
-    async def _perform(self, task: Any, place: tuple[int, ...], ctx: Context) -> None:
-        kind = type(task).__name__  # exactly, as the library's workers do: a subclass has a handler of its own
+    async def _perform(self, task: Any, path: tuple[int, ...], ctx: Context) -> None:
+        # Match the exact class, as the library's workers do, because a subclass needs a handler of its own.
+        kind = type(task).__name__
         if kind not in ("GenerationTask", "StreamGenerationTask"):
             raise ConfigError(f"A {kind} has no equivalent on our workers: rewrite that step with ctx.")
         x, options = self._input(task), _options(task)
@@ -106,16 +114,17 @@ class _Driver:
         else:
             if task.request_handle is None:
                 stream = await self._exits.enter_async_context(ctx.stream(x, **options))
-                self._readers[place] = _Reader(stream, read=x.tokens, shown=x.tokens)
-                task.request_handle = place  # a plain value, since controllers deep-copy tasks
-            place = task.request_handle
-            candidate = await self._readers[place].advance(task)
+                self._readers[path] = _StreamReader(stream, read=x.tokens, shown=x.tokens)
+                # The handle is a plain value, because controllers deep-copy their tasks.
+                task.request_handle = path
+            path = task.request_handle
+            candidate = await self._readers[path].advance(task)
         written = _fill(task, x, candidate, options.get("stop", ()))
         if x is self._start:
-            self.answers[place] = candidate, written
+            self.answers[path] = candidate, written
 
     def _input(self, task: Any) -> Candidate:
-        """The task's input in the form of the run's prompt, so that a chat keeps its template."""
+        """Convert the task's input to the form of the run's prompt, so that a chat still gets its chat template."""
         prompt, text = self._start.prompt, task.input_str
         if task.input_tokens and (text is None or task.skip_tokenizer):
             return Candidate(prompt=Prompt(token_ids=task.input_tokens))
@@ -133,11 +142,12 @@ class _Driver:
 
 
 def _options(task: Any) -> dict[str, Any]:
-    for name, (neutral, advice) in _REFUSED.items():
+    """The keyword arguments of `ctx.generate` that a task asks for."""
+    for name, (neutral, advice) in _UNSUPPORTED.items():
         if (value := getattr(task, name, None)) is not None and value not in neutral:
             raise ConfigError(f"A task's {name}={value!r:.40} has no equivalent on our workers: {advice}.")
-    options = {name: value for name in _SAMPLING if (value := getattr(task, name)) is not None}
-    options |= {name: value for name in _SWITCHES if (value := getattr(task, name, None))}
+    options = {name: value for name in _UNSET_IF_NONE if (value := getattr(task, name)) is not None}
+    options |= {name: value for name in _UNSET_IF_FALSY if (value := getattr(task, name, None))}
     if task.num_logprobs:
         options["logprobs"] = True
     tag = task.worker_tag.value if isinstance(task.worker_tag, Enum) else task.worker_tag
@@ -145,12 +155,12 @@ def _options(task: Any) -> dict[str, Any]:
 
 
 @dataclass
-class _Reader:
-    """The stream behind a `StreamGenerationTask`, which the controller yields again and again."""
+class _StreamReader:
+    """The stream behind a `StreamGenerationTask`. The controller yields that task repeatedly to read more of it."""
 
     stream: Stream
-    read: int  # the turn's tokens, up to the last delta taken from the stream
-    shown: int  # those that the controller has seen, which may be more
+    read: int  # The turn's token count as of the last delta taken from the stream.
+    shown: int  # The token count that the controller has seen. It exceeds `read` if unread deltas had arrived.
 
     async def advance(self, task: Any) -> Candidate:
         """Wait for `streaming_step` more tokens, at least one, or cancel the generation if the controller asks."""
@@ -167,8 +177,8 @@ class _Reader:
 def _fill(task: Any, x: Candidate, candidate: Candidate, stops: str | Iterable[str]) -> str:
     """Write what `candidate` added to `x` into the task, and return its text."""
     text, count = candidate.text[len(x.text) :], candidate.tokens - x.tokens
-    if candidate.finish_reason == "stop":  # the library leaves the stop string out
-        text = min((text.removesuffix(stop) for stop in ([stops] if isinstance(stops, str) else stops)), default=text)
+    if candidate.finish_reason == "stop":  # We keep the stop string in the text, and the library does not.
+        text = text.removesuffix(trailing_stop(text, [stops] if isinstance(stops, str) else stops) or "")
     ids = None if candidate.token_ids is None else list(candidate.token_ids[len(candidate.token_ids) - count :])
     logprobs = total = None
     if task.num_logprobs and count:
@@ -178,7 +188,8 @@ def _fill(task: Any, x: Candidate, candidate: Candidate, stops: str | Iterable[s
         logprobs = [{id_: SimpleNamespace(logprob=value, rank=None)} for id_, value in zip(ids, values, strict=True)]
         total = math.fsum(values)
     reason = _FINISH_REASONS.get(candidate.finish_reason, "stop") if getattr(task, "end_flag", True) else None
-    if isinstance(getattr(type(task), "result", None), property):  # the older layout: outputs are views of `result`
+    # In older versions of the library, a task's outputs are properties that read from `result`.
+    if isinstance(getattr(type(task), "result", None), property):
         output = SimpleNamespace(
             text=text, token_ids=ids, logprobs=logprobs, cumulative_logprob=total, finish_reason=reason
         )

@@ -1,24 +1,31 @@
-"""Checks of the arguments that several methods take."""
+"""The types of arguments that several methods take, and the early check of an inner controller's worker."""
 
-from scaffolding.errors import ConfigError
+from typing import Annotated, TypeAlias
 
+from pydantic import PlainValidator
 
-def check_number(name: str, value: object, *, zero: bool = False) -> None:
-    # The upper bound also keeps out whole numbers that no float can hold.
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 1e300 or not (value or zero):
-        raise ConfigError(f"{name} must be a finite number {'of at least' if zero else 'above'} 0, got {value!r:.60}")
-
-
-def check_share(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= 1:
-        raise ConfigError(f"{name} must be a share above 0 and at most 1, such as 0.9; got {value!r:.60}")
+from scaffolding.controllers.sample import Sample
+from scaffolding.runtime.context import Context, Controller
+from scaffolding.types.base import check_controller
+from scaffolding.types.constraints import MustBe, NonEmptyStr
 
 
-def check_role_name(name: str, value: object) -> None:
-    if not (isinstance(value, str) and value):
-        raise ConfigError(f"{name} must be the name of a role, got {value!r:.60}")
+def _checked_controller(value: object) -> object:
+    check_controller(value)  # Its errors have hints for a class or a number that was given by mistake.
+    return value
 
 
-def check_marker(name: str, value: object) -> None:
-    if value is not None and not (isinstance(value, str) and value):
-        raise ConfigError(f"{name} must be a marker or None, got {value!r:.60}")
+InnerController: TypeAlias = Annotated[Controller, PlainValidator(_checked_controller), MustBe("a controller")]
+RoleName: TypeAlias = Annotated[NonEmptyStr, MustBe("the name of a role")]
+EndOfThinking: TypeAlias = Annotated[NonEmptyStr | None, MustBe("a marker such as '</think>', or None")]
+
+
+def require_generator(
+    ctx: Context, controller: Controller, *, role: str = "generator", continues: bool = False
+) -> None:
+    """Raise now if the worker could not serve a later call of `controller`, before any tokens are spent.
+
+    Only `Sample` is checked, because any other controller may generate with a different role or different options.
+    """
+    if isinstance(controller, Sample):
+        ctx.require(role, continues=continues)

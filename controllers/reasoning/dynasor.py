@@ -5,91 +5,92 @@ from typing import Any
 
 from scaffolding.answers.statements import closing_brace, missing_tag
 from scaffolding.concurrency import cancel_and_wait
-from scaffolding.controllers.common.arguments import check_marker
-from scaffolding.controllers.common.overrides import ASIDE, attempt
+from scaffolding.controllers.common.arguments import EndOfThinking, InnerController
+from scaffolding.controllers.common.continuation import cut_at_stop
+from scaffolding.controllers.common.overrides import AUXILIARY
 from scaffolding.controllers.sample import Sample
-from scaffolding.controllers.search.step_search import cut_at_stop
-from scaffolding.errors import BudgetExceeded
-from scaffolding.runtime.context import Context, Controller
-from scaffolding.types.base import check_controller, check_count
+from scaffolding.errors import BudgetExceeded, ScaffoldingError
+from scaffolding.runtime.branches import result_or_error
+from scaffolding.runtime.context import Context
 from scaffolding.types.candidate import Candidate, FinishReason
+from scaffolding.types.constraints import Count, Validated
 from scaffolding.types.prompt import Prompt
 
 _STATEMENT = "The final answer is \\boxed{"
-_CUE = f"\n\n... I have just seen how the whole problem comes out. {_STATEMENT}"
-_PROBE: dict[str, Any] = ASIDE | {"max_tokens": 20, "temperature": 0.6, "top_p": 0.95}
-_DOUBTS = ("wait", "hold", "but", "okay", "no", "hmm")
+_PROBE_CUE = f"\n\n... I have just seen how the whole problem comes out. {_STATEMENT}"
+_PROBE_SAMPLING: dict[str, Any] = AUXILIARY | {"max_tokens": 20, "temperature": 0.6, "top_p": 0.95}
+_HESITATIONS = ("wait", "hold", "but", "okay", "no", "hmm")
 
 
 @dataclass(frozen=True)
-class Dynasor:
+class Dynasor(Validated):
     """Stop reasoning once the model keeps giving the same answer: Dynasor-CoT (Fu et al., 2024, arXiv:2412.20993).
 
-    `controller` writes `chunk_tokens` at a time. Beside each further chunk, a probe forks the text and asks for the
-    answer. When the last `window` probes are equivalent and show no doubt, the reasoning is closed with that answer.
+    `controller` generates `chunk_tokens` at a time. While each further chunk is generated, a probe forks the text so
+    far and asks for the answer. When the last `window` probes give equivalent answers without hesitating, the reasoning
+    is closed with that answer. The run's `max_tokens` limits the reasoning.
 
-    A thinking block that the text opened is closed with its own tag. One that the chat template opened cannot be seen
-    from here, and is closed with `end_of_thinking` if that is given. The run's `max_tokens` limits the reasoning.
+    A thinking block that the generated text opened is closed with its own tag. A block that the chat template opened is
+    not visible in that text, so it is closed with `end_of_thinking` if that is given.
     """
 
-    controller: Controller = Sample()
+    controller: InnerController = Sample()
     _: KW_ONLY
-    window: int = 3
-    chunk_tokens: int = 64
-    end_of_thinking: str | None = None
-
-    def __post_init__(self) -> None:
-        check_controller(self.controller)
-        check_count("window", self.window)
-        check_count("chunk_tokens", self.chunk_tokens)
-        check_marker("end_of_thinking", self.end_of_thinking)
+    window: Count = 3
+    chunk_tokens: Count = 64
+    end_of_thinking: EndOfThinking = None
 
     async def __call__(self, ctx: Context, prompt: Prompt | Candidate) -> Candidate:
         start = prompt if isinstance(prompt, Candidate) else Candidate(prompt=prompt)
         limit = start.tokens + ctx.sampling.max_tokens
-        streak = deque[Candidate](maxlen=self.window)  # the statements of the latest probes, while all were sure
+        streak = deque[Candidate](maxlen=self.window)  # The answers of the latest consecutive confident probes.
         latest = None
-        draft, unfinished = await self._extend(ctx, start, limit)
+        turn, unfinished = await self._extend(ctx, start, limit)
         while unfinished:
-            probe = ctx.generate(draft.append(_CUE), **_PROBE)  # called first, so it is first in line for a budget
-            chunk = asyncio.create_task(self._extend(ctx, draft, limit))
+            # The probe is launched before the chunk, so that it gets its tokens first when the budget is short.
+            probe = ctx.generate(turn.append(_PROBE_CUE), **_PROBE_SAMPLING)
+            chunk = asyncio.create_task(self._extend(ctx, turn, limit))
             try:
-                if statement := _read(ctx, await attempt(probe), len(draft.text + _CUE)):
+                if statement := _confident_statement(ctx, await result_or_error(probe), len(turn.text + _PROBE_CUE)):
                     streak.append(latest := statement)
                 else:
                     streak.clear()
                 if latest and len(streak) == self.window and len(await ctx.group(streak)) == 1:
-                    return self._conclude(draft, latest, "end")
-                draft, unfinished = await chunk
+                    return self._conclude(turn, latest, "end")
+                turn, unfinished = await chunk
             except BudgetExceeded:
-                return self._conclude(draft, latest, "length") if latest else draft
+                return self._conclude(turn, latest, "length") if latest else turn
             finally:
                 await cancel_and_wait([chunk])
-        return draft
+        return turn
 
-    async def _extend(self, ctx: Context, draft: Candidate, limit: int) -> tuple[Candidate, bool]:
-        """One more chunk, and whether another can follow."""
-        tokens = min(self.chunk_tokens, limit - draft.tokens)
-        longer = await ctx.run(self.controller, draft, max_tokens=tokens)
-        if stopped := cut_at_stop(ctx, draft, longer, ctx.sampling.stop):
+    async def _extend(self, ctx: Context, turn: Candidate, limit: int) -> tuple[Candidate, bool]:
+        """Generate one more chunk. Return the longer turn, and whether another chunk can follow."""
+        tokens = min(self.chunk_tokens, limit - turn.tokens)
+        longer = await ctx.run(self.controller, turn, max_tokens=tokens)
+        if stopped := cut_at_stop(ctx, turn, longer, ctx.sampling.stop):
             return stopped, False
-        # A short chunk that was cut off has met the end of the context.
-        return longer, longer.finish_reason == "length" and draft.tokens + tokens <= longer.tokens < limit
+        # A chunk that is cut off before its own token limit has filled the model's context.
+        return longer, longer.finish_reason == "length" and turn.tokens + tokens <= longer.tokens < limit
 
-    def _conclude(self, draft: Candidate, statement: Candidate, reason: FinishReason) -> Candidate:
-        unseen = self.end_of_thinking if self.end_of_thinking and self.end_of_thinking not in draft.text else None
-        tag = missing_tag(draft.text) or unseen
-        closed = draft.append(f"\n{tag}\n\n{statement.text}" if tag else f"\n\n{statement.text}")
+    def _conclude(self, turn: Candidate, statement: Candidate, reason: FinishReason) -> Candidate:
+        """Close any open thinking block, and append the probe's statement of the answer."""
+        unseen = self.end_of_thinking if self.end_of_thinking and self.end_of_thinking not in turn.text else None
+        tag = missing_tag(turn.text) or unseen
+        closed = turn.append(f"\n{tag}\n\n{statement.text}" if tag else f"\n\n{statement.text}")
         return closed.model_copy(update={"answer": statement.answer, "finish_reason": reason})
 
 
-def _read(ctx: Context, probe: Candidate | None, start: int) -> Candidate | None:
-    """The statement of a probe that filled its box, which opens just before `start`, and showed no doubt."""
-    if probe is None or (end := closing_brace(probe.text, start - 1, len(probe.text))) is None:
+def _confident_statement(ctx: Context, probe: Candidate | ScaffoldingError, start: int) -> Candidate | None:
+    """The probe's answer as a sentence, or None if the probe failed, did not fill its box, or hesitated.
+
+    `start` is the index in the probe's text just after the box's opening brace.
+    """
+    if isinstance(probe, ScaffoldingError) or (end := closing_brace(probe.text, start - 1, len(probe.text))) is None:
         return None
     content, rest = probe.text[start:end].strip(), probe.text[end:].lower()
-    # The source also looks for doubt inside the box, which would bar the answers "no" and "north".
-    if not content or any(doubt in rest for doubt in _DOUBTS):
+    # The authors' code also looks for these words inside the box, which would reject the answers "no" and "north".
+    if not content or any(word in rest for word in _HESITATIONS):
         return None
     statement = ctx.finish(Candidate(prompt=probe.prompt, text=f"{_STATEMENT}{content}}}"), "end")
     return statement if statement.answer is not None else None

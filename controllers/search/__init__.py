@@ -1,1 +1,1 @@
-"""Methods that grow a tree of partial or revised answers under a reward."""
+"""Methods that search a tree of partial or revised answers, guided by a reward."""

@@ -1,26 +1,38 @@
 import inspect
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from random import Random
-from typing import Literal
+from typing import Annotated, Literal, TypeAlias
 
-from scaffolding.controllers.common.requirements import need_generator, unit_score
+from pydantic import AfterValidator, Field, StrictStr
+
+from scaffolding.controllers.common.arguments import InnerController, RoleName, require_generator
+from scaffolding.controllers.common.scores import unit_score
 from scaffolding.controllers.sample import Sample
 from scaffolding.controllers.search.pipeline import Pipeline
 from scaffolding.errors import ConfigError
-from scaffolding.runtime.context import Context, Controller
-from scaffolding.types.base import check_controller, check_count, check_type
+from scaffolding.runtime.context import Context
+from scaffolding.types.base import check_type
 from scaffolding.types.candidate import Candidate, best
+from scaffolding.types.constraints import Count, MustBe, Validated
 from scaffolding.types.prompt import Prompt
 
 _FEEDBACK = "That answer scored {score} out of 1. Look for mistakes in it, then write a better answer in full."
 
+_NotBlank: TypeAlias = Annotated[StrictStr, Field(pattern=r"\S")]
+_RoleNames: TypeAlias = Annotated[
+    Sequence[RoleName],
+    Field(min_length=1),
+    AfterValidator(tuple),
+    MustBe("a list of names of roles, such as ('generator', 'large')"),
+]
+
 
 @dataclass
 class _Arm:
-    """The scores that one choice has led to."""
+    """One arm of a bandit: the count, sum and sum of squares of the scores that choosing it has led to."""
 
     count: int = 0
     total: float = 0.0
@@ -31,14 +43,15 @@ class _Arm:
 
 
 def _beta(random: Random, arm: _Arm) -> float:
+    """Draw a mean score from the Beta posterior, for the Jeffreys prior Beta(1/2, 1/2)."""
     return random.betavariate(0.5 + arm.total, 0.5 + arm.count - arm.total)
 
 
 def _gaussian(random: Random, arm: _Arm) -> float:
-    """A mean from the normal-inverse-chi-squared posterior, for the prior m = 0, kappa = nu = 1, tau^2 = 0.1."""
+    """Draw a mean score from the normal-inverse-chi-squared posterior, for the prior m=0, kappa=nu=1, tau^2=0.1."""
     kappa = nu = 1 + arm.count
-    scatter = 0.1 + arm.squares - arm.total**2 / kappa  # the posterior's nu * tau^2, simplified for this prior
-    variance = scatter / random.gammavariate(nu / 2, 2)  # the divisor is chi-squared
+    scatter = 0.1 + arm.squares - arm.total**2 / kappa  # The posterior's nu * tau^2, simplified for this prior.
+    variance = scatter / random.gammavariate(nu / 2, 2)  # The divisor is chi-squared with nu degrees of freedom.
     return random.normalvariate(arm.total / kappa, math.sqrt(variance / kappa))
 
 
@@ -47,20 +60,22 @@ _PRIORS = {"gaussian": _gaussian, "beta": _beta}
 
 @dataclass(eq=False)
 class _Node:
-    answer: Candidate | None = None  # None at the root
+    answer: Candidate | None = None  # None at the root.
     parent: "_Node | None" = None
     children: list["_Node"] = field(default_factory=list)
-    wider: _Arm = field(default_factory=_Arm)  # the paper's GEN: the scores of its children
-    deeper: _Arm = field(default_factory=_Arm)  # the paper's CONT: the scores below its children
-    subtree: _Arm = field(default_factory=_Arm)  # its own score and all below it
+    wider: _Arm = field(default_factory=_Arm)  # The paper's GEN node, which holds the scores of this node's children.
+    deeper: _Arm = field(default_factory=_Arm)  # The paper's CONT node, which holds the scores below those children.
+    subtree: _Arm = field(default_factory=_Arm)  # This node's own score and all the scores below it.
 
     def select(self, draw: Callable[[_Arm], float]) -> "_Node":
+        """Descend by Thompson sampling to the node that gets the next child."""
         node = self
         while node.children and draw(node.wider) <= draw(node.deeper):
             node = max(node.children, key=lambda child: draw(child.subtree))
         return node
 
     def add(self, answer: Candidate, score: float) -> None:
+        """Add a child, and credit its score to each arm that was chosen on the way to it."""
         self.children.append(child := _Node(answer, self))
         child.subtree.add(score)
         self.wider.add(score)
@@ -72,10 +87,10 @@ class _Node:
 
 
 @dataclass(frozen=True)
-class ABMCTS:
+class ABMCTS(Validated):
     """Adaptive branching tree search, in its variant AB-MCTS-A (Inoue et al., 2025, arXiv:2503.04412).
 
-    `controller` writes `n` whole answers, up to `batch` at once. For each, Thompson sampling chooses between a fresh
+    `controller` generates `n` whole answers, up to `batch` at once. For each, Thompson sampling chooses between a fresh
     answer and a revision of an earlier one, and among the models in `roles`. The best-scored answer wins. Scores are
     from 0 to 1.
 
@@ -83,31 +98,21 @@ class ABMCTS:
     function of the parent that returns one.
     """
 
-    controller: Controller = Sample()
+    controller: InnerController = Sample()
     _: KW_ONLY
-    n: int = 16
-    feedback: str | Callable[[Candidate], str | Awaitable[str]] = _FEEDBACK
-    roles: tuple[str, ...] = ("generator",)
-    prior: Literal["gaussian", "beta"] = "gaussian"
-    batch: int = 5
-
-    def __post_init__(self) -> None:
-        check_controller(self.controller)
-        check_count("n", self.n)
-        check_count("batch", self.batch)
-        if not (callable(self.feedback) or (isinstance(self.feedback, str) and self.feedback.strip())):
-            raise ConfigError(f"feedback must be a text or a function of a candidate, got {self.feedback!r:.60}")
-        if not (isinstance(self.roles, tuple | list) and self.roles and all(isinstance(r, str) for r in self.roles)):
-            raise ConfigError(f"roles must list names of roles, such as ('generator', 'large'); got {self.roles!r:.60}")
-        object.__setattr__(self, "roles", tuple(self.roles))
-        if self.prior not in tuple(_PRIORS):
-            raise ConfigError(f"prior must be 'gaussian' or 'beta', got {self.prior!r:.60}")
+    n: Count = 16
+    feedback: Annotated[
+        _NotBlank | Callable[[Candidate], str | Awaitable[str]], MustBe("a text or a function of a candidate")
+    ] = _FEEDBACK
+    roles: _RoleNames = ("generator",)
+    prior: Annotated[Literal["gaussian", "beta"], MustBe("'gaussian' or 'beta'")] = "gaussian"
+    batch: Count = 5
 
     async def __call__(self, ctx: Context, prompt: Prompt | Candidate) -> Candidate:
         if (prompt.prompt if isinstance(prompt, Candidate) else prompt).messages is None:
             raise ConfigError("ABMCTS revises an answer by replying to it, so it needs a chat, not raw text or ids.")
         for role in self.roles:
-            need_generator(ctx, self.controller, role=role)
+            require_generator(ctx, self.controller, role=role)
         draw = partial(_PRIORS[self.prior], ctx.random)
         root, models = _Node(), {role: _Arm() for role in self.roles}
         async with Pipeline[tuple[_Node, str]]() as pipeline:
@@ -132,7 +137,8 @@ class ABMCTS:
             reply = parent.reply(await self._feedback_on(ctx, parent))
             start = start.model_copy(update={"prompt": reply}) if isinstance(start, Candidate) else reply
         answer = await ctx.run(self.controller, start, role=role)
-        # The reward must judge it as an answer to the question, not to the feedback. This also bounds the context.
+        # Restore the original prompt, so that the reward judges an answer to the question and not to the feedback. This
+        # also stops the conversation from growing with each revision.
         return await ctx.score(answer.model_copy(update={"prompt": question}))
 
     async def _feedback_on(self, ctx: Context, parent: Candidate) -> str:

@@ -3,8 +3,8 @@ from itertools import cycle, islice
 
 from scaffolding.controllers.search.step_search import Paths, StepSearch
 from scaffolding.runtime.context import Context
-from scaffolding.types.base import check_count
 from scaffolding.types.candidate import Candidate, best
+from scaffolding.types.constraints import Count
 from scaffolding.types.prompt import Prompt
 
 
@@ -12,19 +12,15 @@ from scaffolding.types.prompt import Prompt
 class BeamSearch(StepSearch):
     """Grow answers a step at a time, and keep the paths that the reward scores highest (Snell et al., 2024).
 
-    Each round samples `n` steps from the surviving paths, sets finished paths aside, and keeps the best
-    `n // branching` of the distinct others. It ends when `n` paths have finished or none is live, and returns the
-    finished path with the highest score.
+    Each round samples `n` steps from the surviving paths, sets finished paths aside, and keeps the best `n //
+    branching` distinct live paths. It ends when `n` paths have finished or none is live, and returns the finished path
+    with the highest score.
 
-    `controller` writes a step, which ends at the string `step` or after `step_tokens`. The last of `max_steps` rounds
-    runs to the end of the answer. The run's `max_tokens` limits a whole path.
+    `controller` generates a step, which ends at the string `step` or after `step_tokens` tokens. The last of
+    `max_steps` rounds runs to the end of the answer. The run's `max_tokens` limits a whole path.
     """
 
-    branching: int = 4
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_count("branching", self.branching)
+    branching: Count = 4
 
     async def __call__(self, ctx: Context, prompt: Prompt | Candidate) -> Candidate:
         paths = Paths(self, ctx, prompt)

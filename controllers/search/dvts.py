@@ -1,13 +1,12 @@
 from dataclasses import dataclass
 
 from scaffolding.answers.statements import boxes, without_reasoning
-from scaffolding.controllers.common.requirements import vote_weight
-from scaffolding.controllers.common.scores import weighted_winner
+from scaffolding.controllers.common.scores import vote_weight, weighted_winner
 from scaffolding.controllers.search.step_search import Paths, StepSearch
 from scaffolding.errors import ConfigError
 from scaffolding.runtime.context import Context
-from scaffolding.types.base import check_count
 from scaffolding.types.candidate import Candidate, best, ranked
+from scaffolding.types.constraints import Count
 from scaffolding.types.prompt import Prompt
 
 
@@ -15,15 +14,14 @@ from scaffolding.types.prompt import Prompt
 class DVTS(StepSearch):
     """Diverse verifier tree search (Beeching, Tunstall and Rush, 2024; huggingface/search-and-learn).
 
-    Each of `n // branching` independent subtrees samples `branching` steps a round and follows the best, until that
-    one has finished or boxed an answer. The last rounds of all subtrees then hold a vote weighted by score.
+    There are `n // branching` independent subtrees. Each samples `branching` steps a round and follows the best, until
+    that path has finished or boxed an answer. The paths of every subtree's last round then vote, weighted by score.
     """
 
-    branching: int = 4
+    branching: Count = 4
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_count("branching", self.branching)
         if self.n % self.branching:
             raise ConfigError(f"n must be a multiple of branching, got n={self.n} and branching={self.branching}")
 
@@ -36,13 +34,15 @@ class DVTS(StepSearch):
         paths = Paths(self, ctx, prompt, complete=lambda path: _boxed(path.text) != given)
         leader = paths.root
         while order := ranked(grown := await paths.grow([leader] * self.branching)):
-            vote_weight(ctx, order[-1])  # a negative reward is refused now, and not once the search has been paid for
+            # This raises at the first negative reward, before the search spends more tokens.
+            vote_weight(ctx, order[-1])
             leader = order[0]
             if not paths.can_grow(leader):
-                # The last number of an unfinished path is not its answer.
+                # Mark unfinished paths as pruned, so that the last number in their text is not taken for an answer.
                 return best([ctx.finish(path, "pruned") if paths.can_grow(path) else path for path in grown])
         return best(paths.answers())
 
 
 def _boxed(text: str) -> list[str]:
+    """The contents of the non-empty boxes outside the reasoning blocks of `text`."""
     return [box.content for box in boxes(without_reasoning(text), cut_off=True) if box.content]

@@ -4,34 +4,35 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-from scaffolding.controllers.common.arguments import check_number
-from scaffolding.controllers.common.requirements import unit_score
+from scaffolding.controllers.common.scores import unit_score
 from scaffolding.controllers.search.pipeline import Pipeline
 from scaffolding.controllers.search.step_search import Paths, StepSearch
 from scaffolding.errors import BudgetExceeded
 from scaffolding.runtime.context import Context
-from scaffolding.types.base import check_count, check_type
 from scaffolding.types.candidate import Candidate, best, ranked
+from scaffolding.types.constraints import Count, Flag, NonNegative
 from scaffolding.types.prompt import Prompt
 
 
 @dataclass(eq=False)
 class _Node:
-    path: Candidate  # its parent's, until its own step is written
+    path: Candidate  # The text so far. It is the parent's until this node's own step has been generated.
     parent: "_Node | None" = None
     depth: int = 0
-    children: list["_Node"] = field(default_factory=list)  # only those that can grow, so no descent is wasted
-    pending: int = 0  # children in flight
-    visits: int = 0  # counted at launch, which steers the next descents away from work in flight
-    value: float = 0.0
+    # Only children that can grow are kept, so that selection never ends at a finished path.
+    children: list["_Node"] = field(default_factory=list)
+    pending: int = 0  # The number of children that are still being generated.
+    visits: int = 0  # A visit counts at launch (a virtual loss), which steers selection away from work in flight.
+    value: float = 0.0  # The sum of the scores of this node and its descendants.
 
-    def lineage(self) -> Iterator["_Node"]:
+    def path_to_root(self) -> Iterator["_Node"]:
         node: _Node | None = self
         while node:
             yield node
             node = node.parent
 
-    def leaf(self, exploration: float) -> "_Node":
+    def select_leaf(self, exploration: float) -> "_Node":
+        """Descend by the UCT rule to a node that has no children, or whose expansion is still in flight."""
         node = self
         while node.children and not node.pending:
             log = math.log(node.visits)
@@ -44,24 +45,17 @@ class _Node:
 class MCTS(StepSearch):
     """Monte Carlo tree search over steps, with the UCT rule (Kocsis and Szepesvári, 2006).
 
-    Until `n` nodes have been tried: descend to a leaf by mean score + `exploration` * sqrt(ln(parent's visits) /
-    visits), give it `branching` children, and add each one's score to its ancestors. A child's score is that of a
-    `rollout` to the end of the answer, or else that of its own text. The best-scored complete answer wins. Scores are
-    from 0 to 1. Up to `batch` leaves are expanded at once.
+    It repeats three stages until it has tried `n` nodes. Selection descends to a leaf by mean score + `exploration` *
+    sqrt(ln(parent's visits) / visits). Expansion gives that leaf `branching` children. Backpropagation adds each
+    child's score to its ancestors. A child's score is that of a `rollout` to the end of the answer, or else that of its
+    own text. The best-scored complete answer wins. Scores are from 0 to 1. Up to `batch` leaves are expanded at once.
     """
 
-    n: int = 16
-    branching: int = 2
-    exploration: float = math.sqrt(2)
-    rollout: bool = True
-    batch: int = 4
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_count("branching", self.branching)
-        check_count("batch", self.batch)
-        check_number("exploration", self.exploration, zero=True)
-        check_type("rollout", self.rollout, bool)
+    n: Count = 16
+    branching: Count = 2
+    exploration: NonNegative = 2**0.5
+    rollout: Flag = True
+    batch: Count = 4
 
     async def __call__(self, ctx: Context, prompt: Prompt | Candidate) -> Candidate:
         paths = Paths(self, ctx, prompt)
@@ -70,27 +64,28 @@ class MCTS(StepSearch):
             while True:
                 left = 0 if pipeline.out_of_budget else self.n - pipeline.launched
                 room = len(pipeline) <= (self.batch - 1) * self.branching
-                if left and room and not (leaf := root.leaf(self.exploration)).pending:
+                if left and room and not (leaf := root.select_leaf(self.exploration)).pending:
                     for _ in range(min(self.branching, left)):
-                        child = _child_of(leaf)
+                        child = _new_child(leaf)
                         simulate = partial(self._simulate, paths=paths, node=child)
                         pipeline.launch(child, ctx.run(simulate, leaf.path, **ctx.for_scoring))
                 elif pipeline:
                     child, scored = await pipeline.oldest()
-                    _back_up(child, unit_score(ctx, scored, self) if scored else None, paths)
+                    _backpropagate(child, unit_score(ctx, scored, self) if scored else None, paths)
                 else:
                     break
         results = pipeline.results()
         paths.finished += [path for path in results if not paths.can_grow(path)]
         if root.children and not ranked(paths.finished):
-            await paths.grow([root.leaf(exploration=0).path], last=True)
+            await paths.grow([root.select_leaf(exploration=0).path], last=True)
         return best(paths.finished or results)
 
     async def _simulate(self, ctx: Context, _: Prompt | Candidate, *, paths: Paths, node: _Node) -> Candidate:
-        """Write the node's step, and return the scored text that gives the node its value."""
+        """Generate the node's step, and return the scored rollout, or the scored step if there is no rollout."""
         node.path = end = await paths.step(ctx, node.path, last=node.depth == self.max_steps)
         if self.rollout and paths.can_grow(node.path):
-            with suppress(BudgetExceeded):  # the step alone may still be the best so far
+            # If the budget cuts the rollout, score the step, which may be the best so far.
+            with suppress(BudgetExceeded):
                 end = await paths.step(ctx, node.path, last=True)
         scored = await ctx.score(end)
         if end is node.path:
@@ -98,20 +93,20 @@ class MCTS(StepSearch):
         return scored
 
 
-def _child_of(leaf: _Node) -> _Node:
+def _new_child(leaf: _Node) -> _Node:
     child = _Node(leaf.path, leaf, leaf.depth + 1)
     leaf.pending += 1
-    for node in child.lineage():
+    for node in child.path_to_root():
         node.visits += 1
     return child
 
 
-def _back_up(child: _Node, score: float | None, paths: Paths) -> None:
-    """A child that failed or scored NaN is dropped, and stays a visit that earned nothing."""
+def _backpropagate(child: _Node, score: float | None, paths: Paths) -> None:
+    """Add `score` to the child and its ancestors. A child without a score is dropped, and its visit still counts."""
     assert child.parent
     child.parent.pending -= 1
     if score is not None:
-        for node in child.lineage():
+        for node in child.path_to_root():
             node.value += score
         if paths.can_grow(child.path):
             child.parent.children.append(child)

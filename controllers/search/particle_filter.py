@@ -1,23 +1,24 @@
 from dataclasses import dataclass
 
-from scaffolding.controllers.common.requirements import unit_score
+from scaffolding.controllers.common.scores import unit_score
 from scaffolding.controllers.search.step_search import Paths, StepSearch
 from scaffolding.runtime.context import Context
 from scaffolding.types.candidate import Candidate, best
+from scaffolding.types.constraints import Count
 from scaffolding.types.prompt import Prompt
 
-_MARGIN = 1e-7  # keeps the odds of the scores 0 and 1 above zero and finite
+_MARGIN = 1e-7  # Scores are clamped this far inside [0, 1], so that their odds are positive and finite.
 
 
 @dataclass(frozen=True, kw_only=True)
 class ParticleFilter(StepSearch):
     """Particle filtering (Puri et al., 2025, arXiv:2502.01618), with the weights of the authors' its_hub.
 
-    Each round grows the unfinished ones of `n` particles by a step, then draws `n` with replacement from all of them,
-    in proportion to score / (1 - score). When all have finished, the heaviest wins. Scores are from 0 to 1.
+    There are `n` particles. Each round grows the unfinished ones by a step, then resamples `n` from all of them in
+    proportion to score / (1 - score). When all have finished, the highest score wins. Scores are from 0 to 1.
     """
 
-    max_steps: int = 32
+    max_steps: Count = 32
 
     async def __call__(self, ctx: Context, prompt: Prompt | Candidate) -> Candidate:
         paths = Paths(self, ctx, prompt)
@@ -29,7 +30,8 @@ class ParticleFilter(StepSearch):
                 break
             if paths.live(grown):
                 draws = ctx.random.choices(range(len(particles)), weights, k=self.n)
-                particles = [particles[index] for index in sorted(draws)]  # sorted, so ties go to the first launched
+                # Sorting keeps launch order, so that a tie goes to the first launched.
+                particles = [particles[index] for index in sorted(draws)]
             finished = [particle for particle in particles if not paths.can_grow(particle)]
             live = [particle for particle in particles if paths.can_grow(particle)]
             if not paths.live(live):

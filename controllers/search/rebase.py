@@ -2,15 +2,14 @@ import math
 from dataclasses import dataclass
 from itertools import accumulate
 
-from scaffolding.controllers.common.arguments import check_number
-from scaffolding.controllers.common.requirements import unit_score
-from scaffolding.controllers.common.scores import weighted_winner
+from scaffolding.controllers.common.scores import unit_score, weighted_winner
 from scaffolding.controllers.search.step_search import Paths, StepSearch
 from scaffolding.runtime.context import Context
 from scaffolding.types.candidate import Candidate
+from scaffolding.types.constraints import Count, Positive
 from scaffolding.types.prompt import Prompt
 
-_ROUNDING = 1e-9  # a share that is a whole number but for float error must not be rounded up
+_ROUNDING = 1e-9  # This tolerance stops float error from rounding a whole share up to the next integer.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,12 +20,8 @@ class Rebase(StepSearch):
     in proportion to exp(score / `balance`). The finished paths hold a vote weighted by score. Scores are from 0 to 1.
     """
 
-    max_steps: int = 25
-    balance: float = 0.2
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_number("balance", self.balance)
+    max_steps: Count = 25
+    balance: Positive = 0.2
 
     async def __call__(self, ctx: Context, prompt: Prompt | Candidate) -> Candidate:
         paths = Paths(self, ctx, prompt)
@@ -40,7 +35,10 @@ class Rebase(StepSearch):
         return await weighted_winner(ctx, paths.answers())
 
     def _shares(self, scores: list[float], width: int) -> list[int]:
-        """`scores` descend. Each takes its part of the width that is left, rounded up, so that all of it is used."""
+        """Divide `width` samples among paths by the softmax of their `scores`, which are in descending order.
+
+        Each path in turn takes its part of the remaining width, rounded up, so the shares add up to `width`.
+        """
         weights = [math.exp((score - scores[0]) / self.balance) for score in scores]
         remaining = reversed(list(accumulate(reversed(weights))))
         shares = []

@@ -1,1 +1,1 @@
-"""Methods that draw whole samples and choose among them."""
+"""Methods that draw whole samples and choose among them by a vote or a score."""

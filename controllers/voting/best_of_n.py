@@ -1,23 +1,20 @@
 from dataclasses import KW_ONLY, dataclass
 
+from scaffolding.controllers.common.arguments import InnerController
 from scaffolding.controllers.sample import Sample
-from scaffolding.runtime.context import Context, Controller
-from scaffolding.types.base import check_controller, check_count
+from scaffolding.runtime.context import Context
 from scaffolding.types.candidate import Candidate, best
+from scaffolding.types.constraints import Count, Validated
 from scaffolding.types.prompt import Prompt
 
 
 @dataclass(frozen=True)
-class BestOfN:
+class BestOfN(Validated):
     """Run `controller` `n` times and return the candidate that the reward scores highest (Cobbe et al., 2021)."""
 
-    controller: Controller = Sample()
+    controller: InnerController = Sample()
     _: KW_ONLY
-    n: int = 8
-
-    def __post_init__(self) -> None:
-        check_controller(self.controller)
-        check_count("n", self.n)
+    n: Count = 8
 
     async def __call__(self, ctx: Context, prompt: Prompt | Candidate) -> Candidate:
         return best(await ctx.gather(self._scored, [prompt] * self.n, **ctx.for_scoring))

@@ -1,4 +1,7 @@
-"""DeepConf's arithmetic: from the confidences of tokens to that of a trace, and the bar that a trace must reach."""
+"""DeepConf's arithmetic: a trace's confidence from its tokens' confidences, and the threshold for keeping a trace.
+
+As in the paper, a "trace" here is one sampled answer, and a "group" is a window of consecutive tokens.
+"""
 
 import heapq
 import math
@@ -14,8 +17,8 @@ from scaffolding.types.prompt import Prompt
 Measure: TypeAlias = Literal["lowest", "bottom", "tail", "mean"]
 
 
-class Groups:
-    """Mean confidences over a window that slides by one token. The same to the last bit however tokens are chunked."""
+class SlidingMean:
+    """The mean over a window that slides by one token. Results are bit-identical however the input is chunked."""
 
     def __init__(self, window: int) -> None:
         self._window = window
@@ -23,7 +26,7 @@ class Groups:
         self._total = 0.0
 
     def feed(self, confidences: Iterable[float]) -> Iterator[float]:
-        """The mean of each full window that ends at one of these tokens."""
+        """Yield the mean of each full window that ends at one of these tokens."""
         recent, window = self._recent, self._window
         for confidence in confidences:
             recent.append(confidence)
@@ -32,21 +35,24 @@ class Groups:
                 yield self._total / window
 
 
-def rated(trace: Candidate, start: Prompt | Candidate, measure: Measure, window: int) -> Candidate:
-    """`trace` with the confidence of what it added to `start` as its score: NaN if that is empty or not finite."""
+def with_confidence_score(trace: Candidate, start: Prompt | Candidate, measure: Measure, window: int) -> Candidate:
+    """Set `trace`'s score to the confidence of the tokens that it added to `start`.
+
+    The score is NaN if it added no token, or if a token's confidence is not finite.
+    """
     if (tokens := trace.confidences) is None:
         raise ConfigError("DeepConf got a candidate without confidences: its controller must return generated text.")
     if isinstance(start, Candidate) and start.confidences == tokens[: len(start.confidences or ())]:
         tokens = tokens[len(start.confidences) :]
     if not tokens or not all(map(math.isfinite, tokens)):
         score = math.nan
-    elif measure == "mean" or len(tokens) < window:  # a short trace is one group
+    elif measure == "mean" or len(tokens) < window:  # A trace shorter than the window is a single group.
         score = fmean(tokens)
     elif measure == "tail":
         score = fmean(tokens[-window:])
     else:
-        groups = list(Groups(window).feed(tokens))
-        score = fmean(heapq.nsmallest(1 if measure == "lowest" else max(1, len(groups) // 10), groups))
+        means = list(SlidingMean(window).feed(tokens))
+        score = fmean(heapq.nsmallest(1 if measure == "lowest" else max(1, len(means) // 10), means))
     return trace.model_copy(update={"score": score})
 
 
@@ -54,11 +60,12 @@ def confidence_of(trace: Candidate) -> float:
     return math.nan if trace.score is None else trace.score
 
 
-def bar(traces: Iterable[Candidate], keep: float) -> float:
-    """The percentile of the traces' confidences, interpolated linearly, that the share `keep` of them reach."""
+def keep_threshold(traces: Iterable[Candidate], keep: float) -> float:
+    """The confidence that the top share `keep` of the traces reach, as a linearly interpolated percentile."""
     scores = sorted(score for score in map(confidence_of, traces) if not math.isnan(score))
     if not scores:
         raise WorkerError("No trace has a finite confidence, so none can win: check the model's output.")
-    position = round((1 - keep) * (len(scores) - 1), 9)  # or 0.3 * 10 would land just past the score it should keep
+    # Without rounding, float error in (1 - 0.7) * 10 would put the threshold just above a score that it should keep.
+    position = round((1 - keep) * (len(scores) - 1), 9)
     low, high = scores[math.floor(position)], scores[math.ceil(position)]
     return low + (high - low) * (position % 1)

@@ -2,51 +2,51 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
+from scaffolding.controllers.common.arguments import InnerController
 from scaffolding.controllers.sample import Sample
-from scaffolding.controllers.voting.look_ahead import Arrived, LookAhead
-from scaffolding.controllers.voting.running_vote import Poll
+from scaffolding.controllers.voting.look_ahead import FinishedAnswers, LookAhead
+from scaffolding.controllers.voting.running_vote import RunningVote
 from scaffolding.errors import ConfigError
-from scaffolding.runtime.context import Context, Controller
-from scaffolding.types.base import check_controller, check_count
+from scaffolding.runtime.context import Context
 from scaffolding.types.candidate import Candidate
+from scaffolding.types.constraints import Count, Validated
 from scaffolding.types.prompt import Prompt
 
 
 @dataclass(frozen=True)
-class EarlyStoppingVote:
+class EarlyStoppingVote(Validated):
     """Sample in windows, and stop at the first that is unanimous: ESC (Li et al., arXiv:2401.10480).
 
     That window's answer wins, whatever came before it. If none of the `n // window` windows is unanimous, all their
-    samples vote. A sample without an answer spoils its window. Samples run ahead of the rule, which reads them in
-    launch order.
+    samples vote. A window with an unanswered sample is not unanimous. Samples run in parallel, and the stopping rule
+    reads them in launch order.
     """
 
-    controller: Controller = Sample()
+    controller: InnerController = Sample()
     _: KW_ONLY
-    n: int = 64
-    window: int = 8
+    n: Count = 64
+    window: Count = 8
 
     def __post_init__(self) -> None:
-        check_controller(self.controller)
-        check_count("n", self.n)
-        check_count("window", self.window)
+        super().__post_init__()
         if self.window > self.n:
             raise ConfigError(f"A window of {self.window} samples does not fit in n={self.n}: lower window or raise n.")
 
     async def __call__(self, ctx: Context, prompt: Prompt | Candidate) -> Candidate:
-        poll, read, groups = Poll(ctx), [], []
-        async with LookAhead(ctx, self.controller, prompt, self.n - self.n % self.window, self._horizon) as samples:
+        vote, read, groups = RunningVote(ctx), [], []
+        n = self.n - self.n % self.window
+        async with LookAhead(ctx, self.controller, prompt, n, self._launch_target) as samples:
             async for sample in samples:
                 read.append(sample)
-                groups.append(await poll.add(sample))
+                groups.append(await vote.add(sample))
                 if len(read) % self.window == 0 and _unanimous(groups[-self.window :]):
                     return read[-self.window].among(read)
-        return (poll.leader or read[0]).among(read)
+        return (vote.leader or read[0]).among(read)
 
-    def _horizon(self, arrived: Arrived) -> int:
-        """One window beyond those that already look spoiled, so that none waits for another's slowest sample."""
+    def _launch_target(self, finished: FinishedAnswers) -> int:
+        """Launch the next window as soon as one shows disagreement, without waiting for its slowest sample."""
         windows = defaultdict(list)
-        for index, answer in arrived.items():
+        for index, answer in finished.items():
             windows[index // self.window].append(answer)
         return self.window * (1 + sum(not _unanimous(answers) for answers in windows.values()))
 

@@ -1,4 +1,4 @@
-"""Samples that run in parallel, for a stopping rule that must read them one after another."""
+"""Parallel sampling for a stopping rule that is defined on a sequence of samples."""
 
 import asyncio
 from collections.abc import Callable, Mapping
@@ -6,22 +6,25 @@ from functools import partial
 from typing import Self, TypeAlias
 
 from scaffolding.concurrency import cancel_and_wait
-from scaffolding.errors import BudgetExceeded, ConfigError, ScaffoldingError
+from scaffolding.errors import ScaffoldingError
+from scaffolding.runtime.branches import result_or_error, root_cause
 from scaffolding.runtime.context import Context, Controller
 from scaffolding.types.candidate import Candidate
 from scaffolding.types.prompt import Prompt
 
-# The answers of the samples that have ended, read or not, by launch index. A failed sample's is None.
-Arrived: TypeAlias = Mapping[int, str | None]
+# The answer of each sample that has finished, whether or not it was read, by launch index. It is None for a failure.
+FinishedAnswers: TypeAlias = Mapping[int, str | None]
 
 
 class LookAhead:
-    """Yields up to `n` runs of `controller` in launch order, without those that fail. Leaving cancels the rest.
+    """Runs `controller` up to `n` times in parallel, and yields the results in launch order, skipping failures.
 
-    Finishing order favours short samples, so it must not reach the reader. It only steers `horizon`, which says how
-    many samples should have been launched by now: that trades tokens for latency, and cannot change what is read.
-    Samples take the same places in the call tree as in `ctx.gather`. If all fail and one is `required`, the cause is
-    raised.
+    Finishing order favours short samples and would bias the vote, so the reader never sees it. Only `launch_target`
+    does. That function says how many samples should have been launched by now, which trades wasted tokens for latency
+    and cannot change what is read.
+
+    Samples get the same call-tree paths, and so the same seeds, as under `ctx.gather`. If all of them fail and
+    `required` is set, the root cause is raised. Leaving the `async with` block cancels the samples that still run.
     """
 
     def __init__(
@@ -30,20 +33,20 @@ class LookAhead:
         controller: Controller,
         prompt: Prompt | Candidate,
         n: int,
-        horizon: Callable[[Arrived], int],
+        launch_target: Callable[[FinishedAnswers], int],
         *,
         required: bool = True,
     ) -> None:
         self._run = partial(ctx.run, controller, prompt)
         self._n = n
-        self._horizon = horizon
+        self._launch_target = launch_target
         self._required = required
         self._tasks: list[asyncio.Task[Candidate]] = []
-        self._arrived: dict[int, str | None] = {}
+        self._finished: dict[int, str | None] = {}
         self._read = 0
         self._failures: list[ScaffoldingError] = []
-        self._fatal: BaseException | None = None
-        self._news = asyncio.Event()
+        self._bug: BaseException | None = None
+        self._changed = asyncio.Event()
 
     async def __aenter__(self) -> Self:
         return self
@@ -56,36 +59,36 @@ class LookAhead:
 
     async def __anext__(self) -> Candidate:
         while self._read < self._n:
-            if self._fatal:
-                raise self._fatal
-            if self._read not in self._arrived:
-                self._launch()  # only now that the reader has seen all it can, and still wants more
-                self._news.clear()
-                await self._news.wait()
+            if self._bug:
+                raise self._bug
+            if self._read not in self._finished:
+                self._launch()  # Launch only when the reader has consumed every available result and still wants more.
+                self._changed.clear()
+                await self._changed.wait()
                 continue
             task = self._tasks[self._read]
             self._read += 1
-            try:
-                return task.result()
-            except ConfigError:  # only now, as in a sequential run: a replay may lack a sample that is never read
-                raise
-            except ScaffoldingError as error:  # the run has recorded it
-                self._failures.append(error)
+            # A `ConfigError` is raised only when its sample is read, as in a sequential run. A replayed recording may
+            # lack a sample that was launched ahead and is never needed.
+            outcome = await result_or_error(task)
+            if isinstance(outcome, Candidate):
+                return outcome
+            self._failures.append(outcome)
         if self._required and len(self._failures) == self._n:
-            raise min(self._failures, key=lambda error: isinstance(error, BudgetExceeded))
+            raise root_cause(self._failures)
         raise StopAsyncIteration
 
     def _launch(self) -> None:
-        wanted = min(self._n, max(self._read + 1, self._horizon(self._arrived)))
+        wanted = min(self._n, max(self._read + 1, self._launch_target(self._finished)))
         for index in range(len(self._tasks), wanted):
             self._tasks.append(asyncio.create_task(self._run()))
-            self._tasks[index].add_done_callback(partial(self._note, index))
+            self._tasks[index].add_done_callback(partial(self._on_done, index))
 
-    def _note(self, index: int, task: asyncio.Task[Candidate]) -> None:
-        self._arrived[index] = None
+    def _on_done(self, index: int, task: asyncio.Task[Candidate]) -> None:
+        self._finished[index] = None
         if not task.cancelled():
             if (error := task.exception()) is None:
-                self._arrived[index] = task.result().answer
+                self._finished[index] = task.result().answer
             elif not isinstance(error, ScaffoldingError):
-                self._fatal = self._fatal or error  # a bug does not wait for its turn to be read
-        self._news.set()
+                self._bug = self._bug or error  # A bug is raised at once, without waiting for earlier samples.
+        self._changed.set()
