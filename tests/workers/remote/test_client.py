@@ -14,13 +14,15 @@ from subprocess import PIPE, STDOUT
 import pytest
 
 from scaffolding import ConfigError, PromptError, Scaffold, WorkerError, WorkerUnavailable
+from scaffolding.concurrency import cancel_and_wait
 from scaffolding.controllers import MajorityVote
 from scaffolding.workers import OpenAIWorker
 from scaffolding.workers.remote import client
 from scaffolding.workers.remote.errors import retry_after
-from scaffolding.workers.remote.openai.discovery import endpoint_for
+from scaffolding.workers.remote.openai.discovery import client_for
 
-from tests.support import need_program
+from tests.support import need_program, until
+from tests.support.scripts import forever
 from tests.support.servers import free_port
 from tests.workers.remote.stub import encoded, exchange, piece, pieces_of, refusal, stub, task, text_of, web, whole
 
@@ -47,13 +49,19 @@ async def raw(reply):
         yield f"127.0.0.1:{server.sockets[0].getsockname()[1]}", heads
 
 
-async def get(url, **options):
-    endpoint = client.Endpoint(url, **options)
-    await endpoint.open()
+@asynccontextmanager
+async def opened(url, **options):
+    http = client.HttpClient(url, **options)
+    await http.open()
     try:
-        return await endpoint.get("models")
+        yield http
     finally:
-        await endpoint.close()
+        await http.close()
+
+
+async def get(url, **options):
+    async with opened(url, **options) as http:
+        return await http.get("models")
 
 
 async def output_of(*command, **env):
@@ -84,10 +92,12 @@ async def test_every_framing_is_read(reply):
     ],
 )
 async def test_a_broken_connection_is_a_passing_fault_and_is_not_retried_here(reply):
-    async with raw(reply) as (address, heads):
-        with pytest.raises(WorkerUnavailable, match="connection"):
-            await get(f"http://{address}")
-    assert len(heads) == 1
+    async with raw(reply) as (address, heads), opened(f"http://{address}?pin=4711", api_key=KEY) as http:
+        with pytest.raises(WorkerUnavailable, match="connection") as caught:
+            await http.post("completions", {})
+    assert [head.split()[1] for head in heads] == ["/completions?pin=4711"]
+    assert "4711" not in str(caught.value)
+    assert (caught.value.__cause__, caught.value.__context__) == (None, None)  # aiohttp's error holds the key.
 
 
 async def test_a_server_that_is_not_there():
@@ -102,19 +112,20 @@ async def test_https_is_not_downgraded():
     assert not server.requests
 
 
-@pytest.mark.parametrize("trusted", [True, False])
-async def test_a_certificate_is_verified(trusted, tmp_path):
+async def test_a_certificate_is_verified(tmp_path):
     certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
-    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=test"
+    request += " -addext subjectAltName=IP:127.0.0.1"
     await output_of(need_program("openssl"), *request.split(), "-out", certificate, "-keyout", key)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(certificate, key)
     async with stub(lambda _: "It is 4", ssl_context=context) as server:
-        # In a process of its own, since aiohttp reads the trusted certificates on import.
+        with pytest.raises(ConfigError, match="CERTIFICATE_VERIFY_FAILED"):
+            await get(server.url)
+        assert not server.requests
+        # aiohttp reads the trusted certificates on import, so trusting this one takes a new process.
         ask = ("-m", "scaffolding", "ask", "Q?", "--worker", server.url, "--controller", "sample")
-        output = await output_of(sys.executable, *ask, **{"SSL_CERT_FILE": str(certificate)} if trusted else {})
-    assert ("It is 4" if trusted else "CERTIFICATE_VERIFY_FAILED") in output
-    assert bool(server.requests) == trusted
+        assert "It is 4" in await output_of(sys.executable, *ask, SSL_CERT_FILE=str(certificate))
 
 
 async def test_the_environments_proxy_is_used_except_on_loopback(monkeypatch):
@@ -124,7 +135,7 @@ async def test_the_environments_proxy_is_used_except_on_loopback(monkeypatch):
         assert await get("http://model.invalid/v1") == [1]
         assert "data" in await get(server.url)
     (head,) = heads
-    assert head.startswith("GET http://model.invalid/v1/models HTTP/1.1\r\nhost: model.invalid\r\n")
+    assert head.lower().startswith("get http://model.invalid/v1/models http/1.1\r\nhost: model.invalid\r\n")
     assert "proxy-authorization: Basic bWU6cHc=" in head
 
 
@@ -133,10 +144,54 @@ async def test_https_goes_through_a_tunnel_so_the_proxy_sees_no_key(monkeypatch)
         monkeypatch.setenv("https_proxy", f"http://me:proxy-password@{address}")
         monkeypatch.setenv("no_proxy", "other.invalid")
         with pytest.raises(WorkerUnavailable, match="407") as caught:
-            await get("https://model.invalid/v1", api_key=KEY)
+            await get(f"https://model.invalid/v1?key={KEY}", api_key=KEY, headers={"api-key": KEY})
     assert heads[0].startswith("CONNECT model.invalid:443 ")
+    assert "proxy-authorization: Basic bWU6cHJveHktcGFzc3dvcmQ=" in heads[0]
     assert KEY not in heads[0]
     assert "proxy-password" not in str(caught.value)
+
+
+async def test_no_cookie_and_no_netrc_login_is_sent(tmp_path, monkeypatch):
+    (tmp_path / "netrc").write_text("machine localhost login me password from-netrc")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    # aiohttp's usual jar ignores cookies from an IP address, so the server is called by name.
+    async with (
+        stub(lambda _: web.json_response({}, headers={"Set-Cookie": "a=b"})) as server,
+        opened(server.url.replace("127.0.0.1", "localhost")) as http,
+    ):
+        for _ in range(2):
+            await http.post("completions", {})
+    assert [name for name in ("Cookie", "Authorization") if name in server.requests[1].headers] == []
+
+
+async def test_a_connection_that_the_server_closed_while_idle_is_not_reused():
+    async with stub(lambda _: "x") as server, opened(server.url) as http:
+        await http.post("completions", {})
+        server.requests[0].transport.close()
+        await until(lambda: server.requests[0].transport is None)
+        await asyncio.sleep(0.01)  # The client reads the end of the stream on a later turn of the loop.
+        assert await http.post("completions", {}) == whole("x")
+
+
+async def test_a_cancelled_upload_is_cut_short_and_does_not_hold_up_closing():
+    size, connected = 2**25, asyncio.get_running_loop().create_future()
+    async with await asyncio.start_server(lambda *streams: connected.set_result(streams), "127.0.0.1", 0) as server:
+        async with opened(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}") as http:
+            posting = asyncio.create_task(http.post("completions", {"prompt": "x" * size}))
+            reader, writer = await connected
+            await reader.readuntil(b"xxx")  # The server then stops reading.
+            posting.cancel()
+            await asyncio.wait([posting])
+        assert len(await reader.read()) < size / 2
+        writer.close()
+
+
+async def test_requests_in_flight_are_not_limited_by_the_pool():
+    async with stub(forever) as server, opened(server.url) as http:
+        posts = [asyncio.create_task(http.post("completions", {})) for _ in range(101)]  # aiohttp's default is 100.
+        await until(lambda: server.in_flight == 101)
+        await cancel_and_wait(posts)
+        await until(lambda: server.in_flight == 0)
 
 
 @pytest.mark.parametrize(("profile", "connections"), [("generic", 1), ("llama.cpp", 4)])
@@ -159,19 +214,22 @@ async def test_large_replies_and_streams_are_read_whole():
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_reply_without_end_is_refused(stream, monkeypatch):
-    monkeypatch.setattr(client, "MAX_REPLY_BYTES", 2**20)
+    monkeypatch.setattr(client, "MAX_RESPONSE_BYTES", 2**20)
     with pytest.raises(WorkerError, match="more than 1 MiB"):
         await exchange([b"data: ", *[b"x" * 2**16] * 10_000], task(stream=stream))
 
 
 async def test_the_timeout_is_for_progress_which_comments_are_not():
     async def pause(_):
-        await asyncio.sleep(0.2)
+        await asyncio.sleep(0.1)
 
-    deltas, _ = await exchange([*[encoded(piece("a")), pause] * 7, piece("", "stop")], task(stream=True), timeout=1)
-    assert text_of(deltas) == "a" * 7
-    with pytest.raises(WorkerUnavailable, match="did not answer in 1 s"):
-        await exchange([*[b": alive\n\n", pause] * 50, piece("", "stop")], task(stream=True), timeout=1)
+    events, comments = (
+        exchange([*[part, pause] * 12, piece("", "stop")], task(stream=True), timeout=1)
+        for part in (encoded(piece("a")), b": alive\n\n")
+    )
+    (deltas, _), error = await asyncio.gather(events, comments, return_exceptions=True)
+    assert text_of(deltas) == "a" * 12
+    assert isinstance(error, WorkerUnavailable) and "did not answer in 1 s" in str(error)
 
 
 @pytest.mark.parametrize(
@@ -249,8 +307,8 @@ async def test_a_placeholder_key_does_not_garble_names():
 )
 def test_openais_key_is_for_openai_alone(url, holds_key, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    endpoint = endpoint_for(url, None, 1, None)  # never opened
-    assert (KEY in endpoint._headers.get("Authorization", "")) == holds_key
+    http = client_for(url, None, 1, None)  # never opened
+    assert (KEY in http._headers.get("authorization", "")) == holds_key
 
 
 async def test_a_redirect_is_not_followed():

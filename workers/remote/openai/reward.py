@@ -15,7 +15,7 @@ from scaffolding.types.tasks import Score, ScoreTask
 from scaffolding.worker import Capabilities, check_scorable
 from scaffolding.workers.remote.client import TIMEOUT
 from scaffolding.workers.remote.openai.chat_template import LocalTemplate
-from scaffolding.workers.remote.openai.discovery import discover, endpoint_for
+from scaffolding.workers.remote.openai.discovery import client_for, discover
 from scaffolding.workers.remote.openai.profiles import PROFILES, check_profile
 from scaffolding.workers.remote.openai.request import wire_messages, with_extra
 from scaffolding.workers.remote.openai.schema import M, Usage, parse
@@ -101,29 +101,29 @@ class RemoteRewardWorker(ServedWorker):
             raise ConfigError(f"reads must be one of {', '.join(get_args(Reads))}, got {reads!r:.60}")
         if step_tag and reads != "chat":
             raise ConfigError("A process reward model reads the chat: drop reads, or step_tag.")
-        super().__init__(endpoint_for(url, api_key, timeout, headers), profile, model, capacity, extra_body)
+        super().__init__(client_for(url, api_key, timeout, headers), profile, model, capacity, extra_body)
         self._tokenizer = tokenizer
         self._label, self._reads, self._step_tag = label, reads, step_tag
         self._profile = "scaffolding"  # until `start` finds out
 
     async def start(self) -> None:
-        endpoint = self._endpoint
-        await endpoint.open()
-        served = await discover(endpoint, *self._asked)
+        client = self._client
+        await client.open()
+        served = await discover(client, *self._asked)
         if served.profile not in self._routes:
             known = ", ".join(self._routes)
             raise ConfigError(
-                f"{endpoint.name} has no score route that is known here: if it does, set profile ({known})."
+                f"{client.name} has no score route that is known here: if it does, set profile ({known})."
             )
         if served.offer and not served.offer.score:
-            raise ConfigError(f"{endpoint.name} serves no reward: start it with --reward.")
+            raise ConfigError(f"{client.name} serves no reward: start it with --reward.")
         if served.offer and (self._label is not None or self._reads != "chat" or self._step_tag):
-            raise ConfigError(f"{endpoint.name} decides how its reward reads: drop label, reads and step_tag.")
+            raise ConfigError(f"{client.name} decides how its reward reads: drop label, reads and step_tag.")
         if served.profile == "sglang" and (self._step_tag or self._reads == "pair"):
-            raise ConfigError(f"{endpoint.name} is SGLang, whose score route reads neither steps nor pairs: use vLLM.")
+            raise ConfigError(f"{client.name} is SGLang, whose score route reads neither steps nor pairs: use vLLM.")
 
-        shown = endpoint.quote(served.model)
-        self._name = f"{'the reward' if served.offer else shown} at {endpoint.name} ({served.profile})"
+        shown = client.sanitize(served.model)
+        self._name = f"{'the reward' if served.offer else shown} at {client.name} ({served.profile})"
         self._model, self._profile = served.model, served.profile
         self._template = LocalTemplate(self._tokenizer or served.model, f"{self._name} scores only raw text")
         shows_images = self._reads == "text" or (served.profile, self._reads) == ("vllm", "chat")
@@ -173,7 +173,7 @@ class RemoteRewardWorker(ServedWorker):
         return reply.worth(self._value(reply.embedding))
 
     async def _post(self, route: str, shape: type[M], **body: Any) -> M:
-        return parse(shape, await self._endpoint.post(route, with_extra(body, self._extra)), self._name)
+        return parse(shape, await self._client.post(route, with_extra(body, self._extra)), self._name)
 
     def _question(self, candidate: Candidate) -> str:
         if candidate.prompt.token_ids is not None:

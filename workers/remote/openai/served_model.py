@@ -5,7 +5,7 @@ from typing import Any
 
 from scaffolding.types.base import check_count, check_type
 from scaffolding.worker import Worker
-from scaffolding.workers.remote.client import Endpoint
+from scaffolding.workers.remote.client import HttpClient
 from scaffolding.workers.remote.openai.request import checked_extra_body
 
 
@@ -14,7 +14,7 @@ class ServedWorker(Worker):
 
     def __init__(
         self,
-        endpoint: Endpoint,
+        client: HttpClient,
         profile: str | None,
         model: str | None,
         capacity: int | None,
@@ -23,15 +23,15 @@ class ServedWorker(Worker):
         check_type("model", model, str, optional=True)
         if capacity is not None:
             check_count("capacity", capacity)
-        self._endpoint = endpoint
+        self._client = client
         self._extra = checked_extra_body(extra_body)
         self._asked = profile, model
         self._capacity = capacity
-        self._name, self._model = endpoint.name, model
+        self._name, self._model = client.name, model
 
     @property
     def name(self) -> str:
         return self._name
 
     async def close(self) -> None:
-        await self._endpoint.close()
+        await self._client.close()

@@ -17,7 +17,7 @@ from scaffolding.workers.remote.client import TIMEOUT
 from scaffolding.workers.remote.errors import BadRequest, NotFound
 from scaffolding.workers.remote.identical_samples import SamenessWatch
 from scaffolding.workers.remote.openai.chat_template import LocalTemplate
-from scaffolding.workers.remote.openai.discovery import discover, endpoint_for
+from scaffolding.workers.remote.openai.discovery import client_for, discover
 from scaffolding.workers.remote.openai.profiles import PROFILES, Profile, check_profile
 from scaffolding.workers.remote.openai.request import option_fields, raw_prompt, wire_messages, with_extra
 from scaffolding.workers.remote.openai.request_constraints import check_shape, grammar_of, shape_fields
@@ -60,7 +60,7 @@ class OpenAIWorker(ServedWorker):
         extra_body: Mapping[str, Any] | None = None,
     ) -> None:
         check_profile(profile, PROFILES)
-        super().__init__(endpoint_for(url, api_key, timeout, headers), profile, model, capacity, extra_body)
+        super().__init__(client_for(url, api_key, timeout, headers), profile, model, capacity, extra_body)
         self._stream, self._tokenizer = stream, tokenizer
         self._profile = PROFILES["generic"]  # until `start` finds out
         self._watch = SamenessWatch(self._name)
@@ -68,12 +68,14 @@ class OpenAIWorker(ServedWorker):
         self._span_attributes: dict[str, Any] = {}  # for telemetry
 
     async def start(self) -> None:
-        endpoint = self._endpoint
-        await endpoint.open()
-        served = await discover(endpoint, *self._asked)
+        client = self._client
+        await client.open()
+        served = await discover(client, *self._asked)
         profile = PROFILES[served.profile]
         if self._tokenizer and profile.raw_prompts and not profile.native:
             profile = replace(profile, continues="local template")
+        if not profile.keep_alive:
+            await client.open(keep_alive=False)
         properties = await self._properties(profile)
         sampling, continuation = profile.sampling, profile.continues is not None
         tools = profile.tools and properties.chat_template_caps.supports_tools
@@ -83,9 +85,9 @@ class OpenAIWorker(ServedWorker):
             sampling, continuation, tools = offer.sampling & sampling, offer.continuation, offer.tools
             profile = replace(profile, options={k: name for k, name in profile.options.items() if k in sampling})
 
-        shown = endpoint.quote(served.model)
-        self._name = f"{shown} at {endpoint.name} ({served.profile})"
-        self._model, self._profile, endpoint.keep_alive = served.model, profile, profile.keep_alive
+        shown = client.sanitize(served.model)
+        self._name = f"{shown} at {client.name} ({served.profile})"
+        self._model, self._profile = served.model, profile
         self._template = LocalTemplate(self._tokenizer or served.model, f"{self._name} continues only raw text")
         self._watch = SamenessWatch(self._name)
         note = _NO_CONTINUATION if profile.continues is None else ""
@@ -103,8 +105,8 @@ class OpenAIWorker(ServedWorker):
         self._span_attributes = {
             "gen_ai.provider.name": served.profile,
             "gen_ai.request.model": shown,
-            "server.address": endpoint.url.host,
-            "server.port": endpoint.url.port,
+            "server.address": client.url.host,
+            "server.port": client.url.port,
         }
 
     def _refuse(self, sampling: Sampling, continues: bool, tools: tuple[ToolSpec, ...]) -> None:
@@ -119,7 +121,7 @@ class OpenAIWorker(ServedWorker):
         except BadRequest as error:
             # Every sample has the same schema and tools, so none would fare better.
             shaped = grammar_of(task.sampling) or task.prompt.tools
-            if shaped and _ABOUT_SHAPE.search(str(error).removeprefix(self._endpoint.name)):
+            if shaped and _ABOUT_SHAPE.search(str(error).removeprefix(self._client.name)):
                 raise ConfigError(str(error)) from None
             raise
         finally:
@@ -150,9 +152,9 @@ class OpenAIWorker(ServedWorker):
         try:
             if streamed:
                 body |= {"stream": True, **profile.when_streaming}
-                await self._endpoint.stream(route, with_extra(body, self._extra), reply.take)
+                await self._client.stream(route, with_extra(body, self._extra), reply.take)
             else:
-                reply.take(await self._endpoint.post(route, with_extra(body, self._extra)))
+                reply.take(await self._client.post(route, with_extra(body, self._extra)))
             return reply.finish()
         except BaseException:
             reply.flush()  # what was used still counts
@@ -171,7 +173,7 @@ class OpenAIWorker(ServedWorker):
         if way == "server template":
             body = with_extra({"model": self._model, "messages": turns}, self._extra)
             return {
-                "prompt": parse(Rendered, await self._endpoint.post("../apply-template", body), self._name).prompt
+                "prompt": parse(Rendered, await self._client.post("../apply-template", body), self._name).prompt
                 + prefix
             }
         return {"messages": [*turns, {"role": "assistant", "content": prefix}], **way}
@@ -182,7 +184,7 @@ class OpenAIWorker(ServedWorker):
             if self._has_grammars is None:
                 body = {"model": self._model, "prompt": "Hello", "max_tokens": len(_UNLIKELY), "temperature": 0}
                 body |= self._profile.grammars["json_schema"](f'{{"enum":[{_UNLIKELY}]}}')
-                choices = parse(Chunk, await self._endpoint.post("completions", body), self._name).choices
+                choices = parse(Chunk, await self._client.post("completions", body), self._name).choices
                 text = (choices[0].text or "").strip() if choices else ""
                 self._has_grammars = bool(text) and _UNLIKELY.startswith(text)
         if not self._has_grammars:
@@ -191,5 +193,5 @@ class OpenAIWorker(ServedWorker):
     async def _properties(self, profile: Profile) -> Properties:
         if route := profile.properties_route:
             with suppress(NotFound):  # a proxy may pass on /v1 alone
-                return parse(Properties, await self._endpoint.get(route), self._name)
+                return parse(Properties, await self._client.get(route), self._name)
         return Properties()

@@ -12,7 +12,8 @@ from scaffolding.concurrency import cancel_and_wait, in_thread
 from scaffolding.errors import ConfigError, ScaffoldingError, WorkerError, WorkerUnavailable
 from scaffolding.types.tasks import Delta, GenerateTask
 from scaffolding.worker import Capabilities, Emit, Worker
-from scaffolding.workers.remote.client import TIMEOUT, Endpoint, parse_url
+from scaffolding.workers.remote.client import TIMEOUT, HttpClient
+from scaffolding.workers.remote.credentials import parse_url
 from scaffolding.workers.remote.triton.batch_gate import Gate
 from scaffolding.workers.remote.triton.text import Text
 
@@ -24,10 +25,10 @@ _MIXED_BATCH = "input are not equal"  # the deployment's words when another clie
 _FRAMES = re.compile(r"^(.*Traceback \(most recent call last\):|  .*|At:)$", re.MULTILINE)
 
 
-class _Endpoint(Endpoint):
-    def quote(self, text: object) -> str:
+class _TritonClient(HttpClient):
+    def sanitize(self, text: object) -> str:
         """A model's failure arrives as a Python traceback, whose cause would be cut off with its end."""
-        return super().quote(_FRAMES.sub("", str(text)))
+        return super().sanitize(_FRAMES.sub("", str(text)))
 
 
 class TritonWorker(Worker):
@@ -49,7 +50,7 @@ class TritonWorker(Worker):
         timeout: float = TIMEOUT,
     ) -> None:
         base, self._model, named = _parse(url)
-        self._endpoint = _Endpoint(base, api_key=api_key, timeout=timeout)
+        self._client = _TritonClient(base, api_key=api_key, timeout=timeout)
         self._tokenizer = named if tokenizer is None else os.fspath(tokenizer)
         self._text = Text()
         self._gate = Gate(self.capacity)
@@ -57,12 +58,12 @@ class TritonWorker(Worker):
 
     @property
     def name(self) -> str:
-        return f"{self._endpoint.name.replace('http://', 'triton://', 1)}/{self._model}"
+        return f"{self._client.name.replace('client://', 'triton://', 1)}/{self._model}"
 
     async def start(self) -> None:
-        await self._endpoint.open()
+        await self._client.open()
         try:
-            config = await self._endpoint.get(f"v2/models/{self._model}/config")
+            config = await self._client.get(f"v2/models/{self._model}/config")
         except WorkerUnavailable:
             raise
         except ScaffoldingError as error:
@@ -78,7 +79,7 @@ class TritonWorker(Worker):
 
     async def close(self) -> None:
         await cancel_and_wait(self._requests)
-        await self._endpoint.close()
+        await self._client.close()
 
     async def generate(self, task: GenerateTask, emit: Emit) -> Delta:
         prompt, sampling, gate = self._text.render(task), task.sampling, self._gate
@@ -107,7 +108,7 @@ class TritonWorker(Worker):
             {"name": name, "shape": [1, 1], "datatype": _INPUTS[name], "data": [values[name]]} for name in _INPUTS
         ]
         try:
-            reply = await self._endpoint.post(f"v2/models/{self._model}/infer", {"inputs": inputs})
+            reply = await self._client.post(f"v2/models/{self._model}/infer", {"inputs": inputs})
         except ScaffoldingError as error:
             if _MIXED_BATCH in str(error):
                 raise WorkerUnavailable(f"{self.name} batched this request with another client's options.") from error
@@ -115,7 +116,7 @@ class TritonWorker(Worker):
         match reply:
             case {"outputs": [{"name": str(name), "data": [str(text)]}]} if name == _OUTPUT:
                 return text
-        raise WorkerError(f"{self.name} sent no {_OUTPUT!r} text: {self._endpoint.quote(reply)}")
+        raise WorkerError(f"{self.name} sent no {_OUTPUT!r} text: {self._client.sanitize(reply)}")
 
     def _batch_size(self, config: Any) -> int:
         match config:
