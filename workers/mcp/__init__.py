@@ -1,1 +1,1 @@
-"""MCP servers as sources of tools, through the official SDK."""
+"""Tools from Model Context Protocol (MCP) servers, through the official SDK."""

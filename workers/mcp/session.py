@@ -1,46 +1,55 @@
-"""One session with a server. The SDK's client must be entered and left by one task, so it has a task of its own."""
+"""One session with an MCP server."""
 
 import asyncio
 from typing import Any
 
 from scaffolding.errors import WorkerUnavailable
 from scaffolding.extras import needs_extra
-from scaffolding.workers.mcp.transports import Endpoint
+from scaffolding.workers.mcp.transports import Transport
 
 with needs_extra("mcp", "McpTools"):
     import anyio
     from mcp import Client, types
 
 
-class Connection:
-    def __init__(self, endpoint: Endpoint, start_timeout: float) -> None:
+class McpSession:
+    """Connects, lists the server's tools, and stays connected until `close`.
+
+    The SDK's client must be entered and exited by the same task, so the session runs in a task of its own.
+    """
+
+    def __init__(self, transport: Transport, start_timeout: float) -> None:
         self.tools: list[types.Tool] = []
-        self._endpoint = endpoint
-        self._fault = f"it did not answer within start_timeout={start_timeout:g} seconds"
+        self._transport = transport
+        self._failure = f"it did not answer within start_timeout={start_timeout:g} seconds"
         self._ready: asyncio.Future[Client] = asyncio.get_running_loop().create_future()
-        # The SDK shields its clean-up from this kind of cancellation, and not from a task's.
+        # The SDK shields its clean-up from an anyio cancel scope, but not from `Task.cancel`.
         self._scope = anyio.CancelScope(deadline=anyio.current_time() + start_timeout)
-        self.task = asyncio.create_task(self._hold())
+        self.task = asyncio.create_task(self._run())
 
     @property
-    def over(self) -> bool:
+    def ended(self) -> bool:
         return self.task.done() or (self._ready.done() and self._scope.cancel_called)
 
-    def end(self) -> None:
+    def close(self) -> None:
+        """Begin to disconnect. `task` is done once the server's process or connection is gone."""
         self._scope.cancel()
 
     async def client(self) -> Client:
+        """Wait until the server has started, and return the SDK's client."""
         ends: list[asyncio.Future[Any]] = [self._ready, self.task]
         await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         if not self._ready.done():
-            endpoint = self._endpoint
-            raise WorkerUnavailable(f"The MCP server {endpoint.name} did not start: {self._fault}.{endpoint.clue}")
+            transport = self._transport
+            raise WorkerUnavailable(
+                f"The MCP server {transport.name} did not start: {self._failure}.{transport.failure_hint}"
+            )
         return self._ready.result()
 
-    async def _hold(self) -> None:
+    async def _run(self) -> None:
         try:
             with self._scope:
-                async with Client(self._endpoint.transport(), cache=None) as client:
+                async with Client(self._transport.connect(), cache=None) as client:
                     page = await client.list_tools()
                     self.tools += page.tools
                     while page.next_cursor:
@@ -50,10 +59,11 @@ class Connection:
                     self._ready.set_result(client)
                     await anyio.sleep_forever()
         except Exception as error:
-            self._fault = self._endpoint.hidden(describe(error)).rstrip(".")
+            self._failure = self._transport.redact(describe_error(error)).rstrip(".")
 
 
-def describe(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
+    """The type and message of an error, unwrapped from the exception groups of the SDK's task groups."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return f"{type(error).__name__}: {error}"

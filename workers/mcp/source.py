@@ -1,4 +1,4 @@
-"""An MCP server's tools as a source for the scheduler."""
+"""`McpTools`: an MCP server as a source of tools."""
 
 import asyncio
 import json
@@ -14,19 +14,20 @@ from scaffolding.extras import needs_extra
 from scaffolding.tools.source import CONCURRENCY, MAX_OUTPUT, TIMEOUT, Attempt, ToolSource
 from scaffolding.types.base import check_seconds, check_type
 from scaffolding.types.prompt import ToolSpec
-from scaffolding.workers.mcp.session import Connection, describe
-from scaffolding.workers.mcp.transports import Address, Endpoint, Program
+from scaffolding.workers.mcp.session import McpSession, describe_error
+from scaffolding.workers.mcp.transports import HttpTransport, StdioTransport, Transport
 
 with needs_extra("mcp", "McpTools"):
     from mcp import ConnectionClosedError, SessionNotFoundError, types
 
 
 class McpTools(ToolSource):
-    """The tools of an MCP server: a command to run over stdio, as a list, or a URL for streamable HTTP.
+    """The tools of an MCP server. `server` is a command to run over stdio, as a list, or a URL for streamable HTTP.
 
-    It starts on first use, serves all runs and ends with the scaffold. A server that died is started again by the next
-    call. `only` and `repeatable` list tools by the server's names, and the model sees each name after `prefix`. The
-    other options are those of `Tool`, with `concurrency` for the whole server.
+    The server starts on first use, serves all runs, and stops when the scaffold closes. If it dies, the next call
+    starts it again. `only` selects tools and `repeatable` marks those that are safe to retry, both by the server's
+    names. The model sees each name with `prefix` before it. The other options are those of `Tool`, except that
+    `concurrency` applies to the whole server.
     """
 
     def __init__(
@@ -47,41 +48,48 @@ class McpTools(ToolSource):
         super().__init__(timeout, max_output, concurrency)
         check_seconds("start_timeout", start_timeout)
         check_type("prefix", prefix, str)
-        self._endpoint = _endpoint(server, _strings("env", env), cwd, _strings("headers", headers))
-        self._only = None if only is None else _names("only", only)
-        self._prefix, self._repeatable, self._start_timeout = prefix, _names("repeatable", repeatable), start_timeout
-        self._connections: list[Connection] = []  # the last is in use, and any others are ending
+        self._transport = _make_transport(
+            server, _checked_strings("env", env), cwd, _checked_strings("headers", headers)
+        )
+        self._only = None if only is None else _checked_names("only", only)
+        self._prefix, self._repeatable, self._start_timeout = (
+            prefix,
+            _checked_names("repeatable", repeatable),
+            start_timeout,
+        )
+        self._sessions: list[McpSession] = []  # The last is in use, and any others are still closing.
 
     @property
     def name(self) -> str:
-        return self._endpoint.name
+        return self._transport.name
 
     async def __aenter__(self) -> "McpTools":
-        if self._connections and self._connections[-1].task.get_loop() is not asyncio.get_running_loop():
+        if self._sessions and self._sessions[-1].task.get_loop() is not asyncio.get_running_loop():
             raise ConfigError(f"{self!r} is in use on another event loop: close that scaffold, or make a second one.")
         return await super().__aenter__()
 
     async def start(self) -> None:
-        connection = self._connection()
-        await connection.client()
-        offered = [tool.name for tool in connection.tools]
+        session = self._current_session()
+        await session.client()
+        offered = [tool.name for tool in session.tools]
         if unknown := (self._repeatable | (self._only or set())) - set(offered):
             raise ConfigError(f"{self!r} has no tool named {min(unknown)!r}. It has: {offered!r:.1000}")
         self.specs = tuple(
             ToolSpec(name=self._prefix + tool.name, description=tool.description or "", parameters=tool.input_schema)
-            for tool in connection.tools
+            for tool in session.tools
             if self._only is None or tool.name in self._only
         )
 
     async def close(self) -> None:
-        for connection in self._connections:
-            connection.end()
-        if self._connections:
-            await asyncio.wait([connection.task for connection in self._connections])
-        self._connections = [each for each in self._connections if not each.task.done()]
+        for session in self._sessions:
+            session.close()
+        if self._sessions:
+            await asyncio.wait([session.task for session in self._sessions])
+        self._sessions = [each for each in self._sessions if not each.task.done()]
 
     def may_repeat(self, name: str) -> bool:
-        return name.removeprefix(self._prefix) in self._repeatable  # the server's own hints are not ours to trust
+        # Only the user decides this. The server's idempotency hints are not trusted.
+        return name.removeprefix(self._prefix) in self._repeatable
 
     def prepare(self, name: str, arguments: str) -> Attempt:
         try:
@@ -93,28 +101,29 @@ class McpTools(ToolSource):
         return partial(self._call, name, values)
 
     async def _call(self, name: str, arguments: dict[str, Any]) -> str:
-        connection, hidden = self._connection(), self._endpoint.hidden
-        client = await connection.client()
+        session, redact = self._current_session(), self._transport.redact
+        client = await session.client()
         try:
             result = await client.call_tool(name.removeprefix(self._prefix), arguments)
         except (ConnectionClosedError, SessionNotFoundError) as error:
-            # Over HTTP each call has its own connection, and the others may be well.
-            if isinstance(self._endpoint, Program) or isinstance(error, SessionNotFoundError):
-                connection.end()
+            # Over HTTP each call has its own connection, so losing one does not end the session.
+            if isinstance(self._transport, StdioTransport) or isinstance(error, SessionNotFoundError):
+                session.close()
             fault: WorkerError = WorkerUnavailable(f"The connection to the server of {name} was lost.")
         except Exception as error:
-            fault = WorkerError(f"{name} failed with {hidden(describe(error))}")
+            fault = WorkerError(f"{name} failed with {redact(describe_error(error))}")
         else:
             if not result.is_error:
-                return hidden(_text(result))
-            fault = WorkerError(hidden(_text(result)) or f"{name} failed.")
-        raise fault  # out here it has no context: the SDK's errors hold the request, headers and all
+                return redact(_text(result))
+            fault = WorkerError(redact(_text(result)) or f"{name} failed.")
+        # Raising outside `except` leaves the SDK's error, which holds the request's headers, out of the chain.
+        raise fault
 
-    def _connection(self) -> Connection:
-        if not self._connections or self._connections[-1].over:
-            ending = [each for each in self._connections if not each.task.done()]
-            self._connections = [*ending, Connection(self._endpoint, self._start_timeout)]
-        return self._connections[-1]
+    def _current_session(self) -> McpSession:
+        if not self._sessions or self._sessions[-1].ended:
+            ending = [each for each in self._sessions if not each.task.done()]
+            self._sessions = [*ending, McpSession(self._transport, self._start_timeout)]
+        return self._sessions[-1]
 
 
 def _text(result: types.CallToolResult) -> str:
@@ -133,25 +142,25 @@ def _block_text(block: types.ContentBlock) -> str:
     return f"[Content of type {block.type} is left out: only text can be shown.]"
 
 
-# These checks never quote a value, which may be a secret.
+# The errors of these checks never quote a value, because it may be a secret.
 
 
-def _endpoint(
+def _make_transport(
     server: object, env: dict[str, str], cwd: str | os.PathLike[str] | None, headers: dict[str, str]
-) -> Endpoint:
+) -> Transport:
     if isinstance(server, str):
-        address = Address(server, headers)
+        transport = HttpTransport(server, headers)
         if env or cwd:
             raise ConfigError("env and cwd are for a server that is a command. A URL takes headers.")
-        return address
+        return transport
     if not (isinstance(server, list | tuple) and server and all(isinstance(s, str | os.PathLike) for s in server)):
         raise ConfigError('An MCP server is an http(s) URL, or a command as a list: ["python", "server.py"].')
     if headers:
         raise ConfigError("headers are for a server that is a URL. A command takes env.")
-    return Program([os.fspath(part) for part in server], env, cwd)
+    return StdioTransport([os.fspath(part) for part in server], env, cwd)
 
 
-def _strings(option: str, given: Mapping[str, str] | None) -> dict[str, str]:
+def _checked_strings(option: str, given: Mapping[str, str] | None) -> dict[str, str]:
     if given is None:
         return {}
     if not isinstance(given, Mapping) or not all(isinstance(part, str) for pair in given.items() for part in pair):
@@ -159,7 +168,7 @@ def _strings(option: str, given: Mapping[str, str] | None) -> dict[str, str]:
     return dict(given)
 
 
-def _names(option: str, given: Collection[str]) -> set[str]:
+def _checked_names(option: str, given: Collection[str]) -> set[str]:
     if isinstance(given, str) or not isinstance(given, Collection) or not all(isinstance(n, str) for n in given):
         raise ConfigError(f"{option} must be a list of the server's tool names, got {given!r:.60}")
     return set(given)

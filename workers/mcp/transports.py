@@ -1,4 +1,4 @@
-"""The two ways to reach a server, each with a name that is safe to show and the secrets that are not."""
+"""The stdio and streamable HTTP transports to an MCP server, and the redaction of their secrets."""
 
 import asyncio
 import os
@@ -23,31 +23,36 @@ with needs_extra("mcp", "McpTools"):
     import httpx2
 
 _SECRET_NAME = re.compile(r"(key|token|secret|pass|password|authorization|cookie)\Z", re.IGNORECASE)
-# Characters, with such a name and without. A shorter value, as in DEBUG=1, would be found all over a tool's output.
-_NAMED_LENGTH, _UNNAMED_LENGTH = 4, 8
-_HEADER = re.compile(r"[!#-'*+.^-z|~0-9A-Z-]+\n[!-~]([ -~]*[!-~])?")  # a name and a value
-_STDERR_KEPT, _STDERR_SHOWN = 65_536, 1000  # bytes, and characters once the secrets are out
+# The shortest value that is redacted, in characters, if its name matches `_SECRET_NAME` and if it does not. Redacting
+# shorter values, as in DEBUG=1, would garble a tool's output.
+_MIN_NAMED_SECRET, _MIN_UNNAMED_SECRET = 4, 8
+_HEADER = re.compile(r"[!#-'*+.^-z|~0-9A-Z-]+\n[!-~]([ -~]*[!-~])?")  # This matches "name\nvalue".
+# We keep the last bytes of a server's stderr, and show the last characters of those after redaction.
+_STDERR_KEPT, _STDERR_SHOWN = 65_536, 1000
 
 
-class Endpoint:
-    name: str
-    clue = ""  # what the last connection showed of why it failed
+class Transport:
+    """A way to reach a server. `settings` are the (name, value) pairs among which secrets are looked for."""
+
+    name: str  # This is shown in errors and traces, so it holds no secret.
+    failure_hint = ""  # Evidence of why the last connection failed, as a sentence to append to an error.
 
     def __init__(self, settings: Iterable[tuple[str, str]]) -> None:
         secrets = {value for name, value in settings if _is_secret(name, value)}
         spellings = secrets | {repr(secret)[1:-1] for secret in secrets}
         self._secrets = sorted(spellings, key=len, reverse=True)
 
-    def hidden(self, text: str) -> str:
+    def redact(self, text: str) -> str:
         for secret in self._secrets:
             text = text.replace(secret, "***")
         return text
 
-    def transport(self) -> Any:
+    def connect(self) -> Any:
+        """An async context manager that yields the streams for the SDK's `Client`."""
         raise NotImplementedError
 
 
-class Program(Endpoint):
+class StdioTransport(Transport):
     def __init__(self, command: Sequence[str], env: Mapping[str, str], cwd: str | os.PathLike[str] | None) -> None:
         super().__init__(env.items())
         self._command, self._env, self._cwd = list(command), dict(env), Path(cwd) if cwd else None
@@ -56,33 +61,33 @@ class Program(Endpoint):
         program = os.path.join(cwd or "", command[0]) if os.path.dirname(command[0]) else command[0]
         if not shutil.which(program, path=env.get("PATH")):
             raise ConfigError(f"The MCP server's program {command[0]!r:.200} was not found, or cannot be run.")
-        # Other arguments may be secrets.
+        # The name shows only the program and its script, because other arguments may be secrets.
         files = [each for each in command[1:] if os.path.isfile(os.path.join(cwd or "", each))]
         self.name = " ".join(map(os.path.basename, [command[0], *files[:1]]))
 
     @asynccontextmanager
-    async def transport(self) -> AsyncIterator[Any]:
+    async def connect(self) -> AsyncIterator[Any]:
         command = self._command
-        if os.name == "posix":  # on Windows, the SDK's job object ends the whole tree
-            keeper = str(Path(__file__).with_name("supervisor.py"))
-            command = [sys.executable, "-I", "-S", keeper, str(os.getpid()), *command]
+        if os.name == "posix":  # On Windows, the SDK's job object already ends the whole process tree.
+            supervisor = str(Path(__file__).with_name("supervisor.py"))
+            command = [sys.executable, "-I", "-S", supervisor, str(os.getpid()), *command]
         parameters = StdioServerParameters(command=command[0], args=command[1:], env=self._env, cwd=self._cwd)
         reader, writer = os.pipe()
-        stderr = in_thread(lambda: _tail(reader))
+        stderr = in_thread(lambda: _read_tail(reader))
         try:
             with os.fdopen(writer, "w") as errlog:
                 async with stdio_client(parameters, errlog) as streams:
                     yield streams
         finally:
-            stderr.add_done_callback(self._note)
+            stderr.add_done_callback(self._record_stderr)
             await asyncio.wait([stderr], timeout=1)
 
-    def _note(self, stderr: asyncio.Future[str]) -> None:
-        text = self.hidden(stderr.result()).strip()[-_STDERR_SHOWN:]
-        self.clue = text and f" Its stderr ends with {text!r}"
+    def _record_stderr(self, stderr: asyncio.Future[str]) -> None:
+        text = self.redact(stderr.result()).strip()[-_STDERR_SHOWN:]
+        self.failure_hint = text and f" Its stderr ends with {text!r}"
 
 
-class Address(Endpoint):
+class HttpTransport(Transport):
     def __init__(self, url: str, headers: Mapping[str, str]) -> None:
         try:
             parts = urlsplit(url)
@@ -94,20 +99,23 @@ class Address(Endpoint):
         for name, value in headers.items():
             if not _HEADER.fullmatch(f"{name}\n{value}"):
                 raise ConfigError(f"The header {name!r:.60} must be printable ASCII, with no space or newline around.")
-        tokens = [(name, value.partition(" ")[2]) for name, value in headers.items()]  # as after "Bearer"
+        # A server may echo a token without its scheme, such as "Bearer".
+        tokens = [(name, value.partition(" ")[2]) for name, value in headers.items()]
         super().__init__([*headers.items(), *tokens, *parse_qsl(parts.query), ("password", parts.password or "")])
         self._url, self._headers = url, dict(headers)
-        self.name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"  # some services put a key in the path
+        self.name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"  # Some services put a key in the path.
 
     @asynccontextmanager
-    async def transport(self) -> AsyncIterator[Any]:
-        async def note(response: httpx2.Response) -> None:
-            self.clue = f" It answered with HTTP status {response.status_code}." if response.is_error else ""
+    async def connect(self) -> AsyncIterator[Any]:
+        async def record_status(response: httpx2.Response) -> None:
+            self.failure_hint = f" It answered with HTTP status {response.status_code}." if response.is_error else ""
 
-        self.clue = ""
-        timeout = httpx2.Timeout(None, connect=30)  # each call has its own
+        self.failure_hint = ""
+        timeout = httpx2.Timeout(None, connect=30)  # Each tool call has its own timeout.
         async with (
-            httpx2.AsyncClient(headers=self._headers, timeout=timeout, event_hooks={"response": [note]}) as client,
+            httpx2.AsyncClient(
+                headers=self._headers, timeout=timeout, event_hooks={"response": [record_status]}
+            ) as client,
             streamable_http_client(self._url, http_client=client, keep_open_on_network_error=True) as streams,
         ):
             yield streams
@@ -115,11 +123,11 @@ class Address(Endpoint):
 
 def _is_secret(name: str, value: str) -> bool:
     if _SECRET_NAME.search(name):
-        return len(value) >= _NAMED_LENGTH
-    return len(value) >= _UNNAMED_LENGTH and not os.path.exists(value)
+        return len(value) >= _MIN_NAMED_SECRET
+    return len(value) >= _MIN_UNNAMED_SECRET and not os.path.exists(value)
 
 
-def _tail(pipe: int) -> str:
+def _read_tail(pipe: int) -> str:
     kept = b""
     with os.fdopen(pipe, "rb", buffering=0) as stream:
         while chunk := stream.read(_STDERR_KEPT):

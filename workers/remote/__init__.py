@@ -1,1 +1,1 @@
-"""Workers that speak to a server over HTTP. None of them imports torch."""
+"""Workers for models behind an HTTP server: OpenAI-compatible servers and Triton. None of them imports torch."""

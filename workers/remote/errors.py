@@ -1,4 +1,4 @@
-"""What a server's refusal means: which of our errors it is, what it says, and when to try again."""
+"""Interprets a server's error response: which of our errors it is, its message, and when to retry."""
 
 import math
 import re
@@ -10,8 +10,9 @@ from typing import Any
 
 from scaffolding.errors import NoAccess, PromptTooLong, ScaffoldingError, WorkerError, WorkerUnavailable
 
-# OpenAI, trtllm-serve and ours; llama.cpp; vLLM and SGLang; SGLang; transformers serve.
-_TOO_LONG = re.compile(
+# How servers report a prompt that exceeds the context. In order, the phrases come from OpenAI, trtllm-serve and our own
+# server; llama.cpp; vLLM and SGLang; SGLang; and transformers serve.
+_CONTEXT_OVERFLOW = re.compile(
     "context_length_exceeded|exceed_context_size_error|maximum context length|model's context length|max-model-len"
 )
 
@@ -21,15 +22,15 @@ class NotFound(NoAccess):
 
 
 class BadRequest(WorkerError):
-    """The server found fault with this request."""
+    """The server rejected this request as invalid, with status 400 or 422."""
 
 
 def error_class(status: int | None, reply: Any) -> type[ScaffoldingError]:
-    """`status` is None for an error that arrives after a 200, as in the middle of a stream."""
+    """The error to raise. `status` is None if the error came after a status of 200, as in the middle of a stream."""
     if status is None:
         code = detail.get("code") if isinstance(detail := _detail(reply), dict) else None
         status = code if isinstance(code, int) and code >= 400 else None
-    if status == 413 or (status in (None, 400, 422) and _TOO_LONG.search(str(reply))):
+    if status == 413 or (status in (None, 400, 422) and _CONTEXT_OVERFLOW.search(str(reply))):
         return PromptTooLong
     if status is None:
         refused = isinstance(detail, dict) and detail.get("type") == "invalid_request_error"
@@ -49,7 +50,7 @@ def message_of(reply: Any) -> Any:
 
 
 def retry_after(headers: Mapping[str, str]) -> float | None:
-    """Seconds, from OpenAI's `retry-after-ms` or from `Retry-After` as a number or a date."""
+    """The seconds to wait, from OpenAI's `retry-after-ms` header, or from `Retry-After` as a number or a date."""
     for name, unit in (("retry-after-ms", 1e-3), ("Retry-After", 1.0)):
         with suppress(KeyError, ValueError):
             if 0 <= (seconds := float(headers[name]) * unit) < math.inf:
@@ -60,5 +61,5 @@ def retry_after(headers: Mapping[str, str]) -> float | None:
 
 
 def _detail(reply: Any) -> Any:
-    """The error within {"error": ...} or {"detail": ...}; some servers send it bare."""
+    """Unwrap {"error": ...} or {"detail": ...}. Some servers send the error object with no wrapper."""
     return reply.get("error") or reply.get("detail") or reply if isinstance(reply, dict) else reply

@@ -1,16 +1,16 @@
-"""Server-sent events, from bytes that arrive in pieces of any size."""
+"""An incremental parser of server-sent events (SSE)."""
 
 
 class EventParser:
-    """Gives each event's data as bytes, so a character that was split across reads is whole before it is decoded."""
+    """Returns each event's data as bytes, so a character that was split across reads is whole before it is decoded."""
 
     def __init__(self) -> None:
-        self._line = bytearray()  # the line that has not ended yet
-        self._data = bytearray()  # the event that has not ended yet
+        self._line = bytearray()  # The start of a line whose newline has not arrived.
+        self._data = bytearray()  # The data of an event whose blank line has not arrived.
 
     @property
     def pending(self) -> int:
-        """Bytes held back."""
+        """The number of buffered bytes, by which the caller limits the size of an event."""
         return len(self._line) + len(self._data)
 
     def feed(self, piece: bytes) -> list[bytes]:

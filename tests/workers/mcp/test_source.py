@@ -63,7 +63,7 @@ def server(request, tmp_path):
     for process in left:
         process.kill()
     assert not left
-    assert not [child for child in set(psutil.Process().children()) - before if "keeper.py" in str(child.cmdline())]
+    assert not [child for child in set(psutil.Process().children()) - before if str(SCRIPT) in child.cmdline()]
 
 
 def only(transport):

@@ -1,4 +1,4 @@
-"""From a URL to the key that it gets, the kind of server behind it, and the model to ask for."""
+"""Server discovery: which API key a URL gets, which kind of server is behind it, and which model to request."""
 
 import os
 from collections.abc import Mapping
@@ -9,23 +9,26 @@ from scaffolding.workers.remote.client import HttpClient
 from scaffolding.workers.remote.credentials import parse_url
 from scaffolding.workers.remote.errors import NotFound
 from scaffolding.workers.remote.openai.profiles import PROFILES
-from scaffolding.workers.remote.openai.schema import ModelCard, ModelList, Offer, parse
+from scaffolding.workers.remote.openai.schema import ModelCard, ModelList, ServerCapabilities, parse
 
-_OPENAI = "api.openai.com"
+_OPENAI_HOST = "api.openai.com"
 
 
 @dataclass(frozen=True)
-class Served:
+class ServerInfo:
     profile: str
     model: str
     adapters: tuple[str, ...] = ()
-    # Only our own server tells these.
-    offer: Offer | None = None
+    # Only our own server reports these two.
+    capabilities: ServerCapabilities | None = None
     capacity: int | None = None
 
 
 def client_for(url: str, api_key: str | None, timeout: float, headers: Mapping[str, str] | None) -> HttpClient:
-    """Without a key or a password, the environment's key is used: OpenAI's goes to OpenAI alone."""
+    """The HTTP client for `url`, with the key from the environment if no key or password is given.
+
+    OPENAI_API_KEY is sent only to OpenAI's own hosts.
+    """
     parsed = parse_url(url)
     if parsed.path == "/":
         parsed = parsed.with_path("/v1").with_query(parsed.query)
@@ -35,21 +38,21 @@ def client_for(url: str, api_key: str | None, timeout: float, headers: Mapping[s
     return HttpClient(str(parsed), api_key=api_key, timeout=timeout, headers=headers)
 
 
-async def discover(client: HttpClient, profile: str | None, model: str | None) -> Served:
-    """Fill in what the user left out, from the server's list of models."""
+async def discover(client: HttpClient, profile: str | None, model: str | None) -> ServerInfo:
+    """Find the profile and the model from /v1/models, unless the user gave both."""
     if profile is None and _is_openai(client.url.scheme, client.url.host):
         profile = "openai"
     if profile and model and not PROFILES[profile].native:
-        return Served(profile, model)
+        return ServerInfo(profile, model)
     try:
         cards = parse(ModelList, await client.get("models"), client.name).data or []
     except NotFound:
         cards = []
-    profile = profile or _recognised(cards)
+    profile = profile or _detect_profile(cards)
     if PROFILES[profile].native:
-        return _ours(client, profile, cards, model)
+        return _native_server_info(client, profile, cards, model)
     model = model or _only_model(client, cards)
-    return Served(profile, model, _adapters(cards, model))
+    return ServerInfo(profile, model, _adapters(cards, model))
 
 
 def _adapters(cards: list[ModelCard], model: str) -> tuple[str, ...]:
@@ -57,14 +60,14 @@ def _adapters(cards: list[ModelCard], model: str) -> tuple[str, ...]:
 
 
 def _is_openai(scheme: str, host: str | None) -> bool:
-    return scheme == "https" and f".{host}".endswith(f".{_OPENAI}")  # its regional hosts too
+    return scheme == "https" and f".{host}".endswith(f".{_OPENAI_HOST}")  # This includes its regional hosts.
 
 
-def _recognised(cards: list[ModelCard]) -> str:
+def _detect_profile(cards: list[ModelCard]) -> str:
     for name, profile in PROFILES.items():
-        if profile.owner and any(card.owned_by == profile.owner for card in cards):
+        if profile.owned_by and any(card.owned_by == profile.owned_by for card in cards):
             return name
-    # transformers serve names the model's author as the owner, and adds a status.
+    # transformers serve puts the model's author in `owned_by`, so it is recognised by its `status` field.
     if cards and all(card.status in ({"value": "loaded"}, {"value": "unloaded"}) for card in cards):
         return "transformers"
     return "generic"
@@ -78,16 +81,19 @@ def _only_model(client: HttpClient, cards: list[ModelCard]) -> str:
     raise ConfigError(f"{client.name} {found}: check the URL, and name one with model= or --model.")
 
 
-def _ours(client: HttpClient, profile: str, cards: list[ModelCard], model: str | None) -> Served:
+def _native_server_info(client: HttpClient, profile: str, cards: list[ModelCard], model: str | None) -> ServerInfo:
     if not cards or cards[0].capabilities is None:
         raise ConfigError(f"{client.name} does not list its capabilities as scaffolding serve does: check the URL.")
-    plain = cards[0]
-    if model not in (None, plain.id, *_adapters(cards, plain.id)):
-        # A controller spends many samples' tokens on one reply, which no task's max_tokens could account for.
+    base = cards[0]
+    if model not in (None, base.id, *_adapters(cards, base.id)):
+        # The server lists its controllers as models too. One spends many samples' tokens on a reply, so a task's
+        # max_tokens, on which budgets rely, would not bound it.
         raise ConfigError(
-            f"The model of {client.name} is {client.sanitize(plain.id)}, not {model!r}: leave model out. "
+            f"The model of {client.name} is {client.sanitize(base.id)}, not {model!r}: leave model out. "
             "To run one of its controllers, use an OpenAI client."
         )
-    capacity = plain.capacity if isinstance(plain.capacity, int) else None
-    model = model or plain.id
-    return Served(profile, model, _adapters(cards, model), parse(Offer, plain.capabilities, client.name), capacity)
+    capacity = base.capacity if isinstance(base.capacity, int) else None
+    model = model or base.id
+    return ServerInfo(
+        profile, model, _adapters(cards, model), parse(ServerCapabilities, base.capabilities, client.name), capacity
+    )

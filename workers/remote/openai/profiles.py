@@ -1,64 +1,71 @@
-"""How the OpenAI-compatible servers differ. Everything else in this package reads it from here."""
+"""A profile for each kind of OpenAI-compatible server. All differences between the servers are declared here."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from scaffolding.errors import ConfigError
-from scaffolding.workers.remote.openai import structured as words
+from scaffolding.workers.remote.openai import structured
 
 
-def _same(*options: str) -> dict[str, str]:
+def _same_names(*options: str) -> dict[str, str]:
     return dict(zip(options, options, strict=True))
 
 
-_STANDARD = _same("temperature", "top_p", "presence_penalty", "frequency_penalty")
-_EXTENDED = _STANDARD | _same("top_k", "min_p", "repetition_penalty", "ignore_eos")
+_STANDARD = _same_names("temperature", "top_p", "presence_penalty", "frequency_penalty")
+_EXTENDED = _STANDARD | _same_names("top_k", "min_p", "repetition_penalty", "ignore_eos")
 _KEEP_STOP = {"include_stop_str_in_output": True}
 _CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Profile:
-    """The defaults are the plain chat protocol."""
+    """One server's dialect of the API. The defaults describe the standard chat completions API."""
 
-    owner: str | None = None  # the `owned_by` in its list of models that gives it away
-    capacity: int = 64
-    properties_route: str | None = None  # where it tells its capacity, and whether its template has tools
+    owned_by: str | None = None  # The value in /v1/models that identifies this kind of server.
+    capacity: int = 64  # The default number of requests in flight.
+    props_route: str | None = None  # The route that reports its slots, and its support for tools and images.
     keep_alive: bool = True
 
-    # `Sampling` options and their names on the wire.
+    # The `Sampling` options that it supports, each with the name of its request field.
     options: Mapping[str, str] = field(default_factory=_STANDARD.copy)
-    # Its own defaults, or the model's, cut the distribution, so even the values that do nothing are sent.
-    opinionated: bool = False
-    top_k_off: int = 0
-    generation_config: tuple[str, ...] = ()  # options that it takes only inside that JSON string
-    chat_length: str = "max_tokens"
+    # Whether to send neutral values too, such as top_p=1. Otherwise the server's or the model's own defaults would
+    # truncate the distribution.
+    sends_all_options: bool = False
+    top_k_disabled: int = 0  # The value of top_k that turns it off.
+    generation_config: tuple[str, ...] = ()  # Options that it accepts only inside a `generation_config` JSON string.
+    chat_max_tokens_field: str = "max_tokens"
     logprobs: bool = True
-    always: Mapping[str, Any] = field(default_factory=dict)  # fields of every request
-    when_streaming: Mapping[str, Any] = field(default_factory=lambda: {"stream_options": {"include_usage": True}})
+    fixed_fields: Mapping[str, Any] = field(default_factory=dict)  # These are sent with every request.
+    stream_fields: Mapping[str, Any] = field(default_factory=lambda: {"stream_options": {"include_usage": True}})
 
-    # The fields that make it keep a matched stop string. Without a way, it is not told of stop strings: we hang up.
-    keep_stop: Mapping[str, Any] | None = None
-    # How a chat turn is continued: by sending it with these fields, or as raw text after the chat template, which
-    # the server applies or we do.
-    continues: Mapping[str, Any] | Literal["server template", "local template"] | None = None
+    # The request fields that keep a matched stop string in the output. If there are none, we send no stop strings: we
+    # stream, match them here, and disconnect.
+    keep_stop_fields: Mapping[str, Any] | None = None
+    # How a partial assistant turn is continued. A mapping holds the fields to send with the turn as the last message. A
+    # string says who renders the chat template, after which the turn is sent as raw text. None means that it cannot.
+    continuation: Mapping[str, Any] | Literal["server template", "local template"] | None = None
     raw_prompts: tuple[Literal["text", "token ids", "both at once"], ...] = ("text", "token ids")
-    native: bool = False  # ours: it lists its capabilities, and exchanges prefixes and token ids
-    images: bool = True  # it takes image parts, and is trusted to refuse them for a model that cannot see
-    adapter_model: str = "{adapter}"  # the `model` of a request for an adapter
+    # Whether this is our own server, which lists its capabilities, accepts prefixes and returns token ids.
+    native: bool = False
+    images: bool = True  # It accepts image parts, and is trusted to refuse them for a text-only model.
+    adapter_model: str = "{adapter}"  # The `model` field that selects a LoRA adapter.
 
     tools: bool = True
-    # How a call is forced: by the tool's name, or only by "required", with the other tools left out.
+    # How a tool call is forced. With "required" the server cannot be given a name, so we send only the wanted tool.
     forces_calls: Literal["by name", "required"] | None = "by name"
-    grammars: Mapping[str, words.Dialect] = field(default_factory=lambda: {"json_schema": words.standard_schema})
-    raw_grammars: bool = False  # they also hold on the completions route
-    calls_under_grammar: bool = False  # the model may call a tool instead of writing what the grammar demands
-    optional_grammars: bool = False  # it ignores them unless it was started with a backend for them
-    lost_keyword: Callable[[str], str | None] | None = None  # finds in a schema what it would not enforce
+    grammars: Mapping[str, structured.Dialect] = field(
+        default_factory=lambda: {"json_schema": structured.standard_schema}
+    )
+    raw_grammars: bool = False  # Grammars also apply on the /completions route.
+    calls_under_grammar: bool = False  # The model may call a tool instead of following the grammar.
+    optional_grammars: bool = False  # It ignores grammars unless it was started with a guided decoding backend.
+    # Returns a keyword of a JSON schema that the server would accept and then not enforce.
+    unenforced_keyword: Callable[[str], str | None] | None = None
 
     @property
     def sampling(self) -> frozenset[str]:
+        """The names of all supported `Sampling` options, for `Capabilities.sampling`."""
         logprobs = ("logprobs", "top_logprobs") if self.logprobs else ()
         choice = ("tool_choice",) if self.tools else ()
         return frozenset({"stop", *self.options, *self.generation_config, *logprobs, *self.grammars, *choice})
@@ -66,87 +73,90 @@ class Profile:
 
 PROFILES: Mapping[str, Profile] = {
     "scaffolding": Profile(
-        owner="scaffolding",
+        owned_by="scaffolding",
         options=_EXTENDED,
-        opinionated=True,
-        always={"return_token_ids": True},
-        keep_stop=_KEEP_STOP,
-        continues=_CONTINUE,
+        sends_all_options=True,
+        fixed_fields={"return_token_ids": True},
+        keep_stop_fields=_KEEP_STOP,
+        continuation=_CONTINUE,
         native=True,
-        grammars={"json_schema": words.standard_schema, "regex": words.plain_regex},
+        grammars={"json_schema": structured.standard_schema, "regex": structured.top_level_regex},
         raw_grammars=True,
     ),
     "trtllm": Profile(
-        owner="tensorrt_llm",
+        owned_by="tensorrt_llm",
         capacity=256,
         options=_EXTENDED,
-        opinionated=True,
-        keep_stop=_KEEP_STOP,
-        continues="local template",
+        sends_all_options=True,
+        keep_stop_fields=_KEEP_STOP,
+        continuation="local template",
         forces_calls=None,
-        grammars={"json_schema": words.trtllm_schema, "regex": words.trtllm_regex},
+        grammars={"json_schema": structured.trtllm_schema, "regex": structured.trtllm_regex},
         raw_grammars=True,
         optional_grammars=True,
     ),
     "vllm": Profile(
-        owner="vllm",
+        owned_by="vllm",
         capacity=256,
         options=_EXTENDED,
-        opinionated=True,
-        top_k_off=-1,
-        when_streaming={"stream_options": {"include_usage": True, "continuous_usage_stats": True}},
-        keep_stop=_KEEP_STOP,
-        continues=_CONTINUE,
-        grammars={"json_schema": words.standard_schema, "regex": words.vllm_regex},
+        sends_all_options=True,
+        top_k_disabled=-1,
+        stream_fields={"stream_options": {"include_usage": True, "continuous_usage_stats": True}},
+        keep_stop_fields=_KEEP_STOP,
+        continuation=_CONTINUE,
+        grammars={"json_schema": structured.standard_schema, "regex": structured.vllm_regex},
         raw_grammars=True,
     ),
     "sglang": Profile(
-        owner="sglang",
+        owned_by="sglang",
         capacity=256,
         options=_EXTENDED,
-        opinionated=True,
-        top_k_off=-1,
-        keep_stop={"no_stop_trim": True},
-        continues={"continue_final_message": True},
+        sends_all_options=True,
+        top_k_disabled=-1,
+        keep_stop_fields={"no_stop_trim": True},
+        continuation={"continue_final_message": True},
         adapter_model="{model}:{adapter}",
-        grammars={"json_schema": words.standard_schema, "regex": words.plain_regex},
+        grammars={"json_schema": structured.standard_schema, "regex": structured.top_level_regex},
     ),
     "llama.cpp": Profile(
-        owner="llamacpp",
+        owned_by="llamacpp",
         capacity=4,
-        properties_route="../props",
-        keep_alive=False,  # it drops a connection after a stream, without saying that it will
+        props_route="../props",
+        keep_alive=False,  # It closes the connection after a stream, without a "Connection: close" header.
         options=_EXTENDED | {"repetition_penalty": "repeat_penalty"},
-        opinionated=True,
-        # `Sampling`'s order, and penalties over the whole context rather than its last 64 tokens.
-        always={"samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"], "repeat_last_n": -1},
-        when_streaming={"stream_options": {"include_usage": True}, "timings_per_token": True},
-        # Given a trailing assistant message, it repeats that in a whole reply but not in a stream.
-        continues="server template",
+        sends_all_options=True,
+        # These apply the samplers in `Sampling`'s order, and penalties to the whole context instead of 64 tokens.
+        fixed_fields={"samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"], "repeat_last_n": -1},
+        stream_fields={"stream_options": {"include_usage": True}, "timings_per_token": True},
+        # It can continue a last assistant message, but echoes that message in a whole response and not in a stream.
+        continuation="server template",
         raw_prompts=("text", "token ids", "both at once"),
-        forces_calls="required",  # it reads a name as "auto"
-        grammars={"json_schema": words.llama_cpp_schema},
+        forces_calls="required",  # It treats a named tool_choice as "auto".
+        grammars={"json_schema": structured.llama_cpp_schema},
         raw_grammars=True,
-        lost_keyword=words.lost_on_llama_cpp,
+        unenforced_keyword=structured.llama_cpp_unenforced_keyword,
     ),
-    "ollama": Profile(owner="library", capacity=8, opinionated=True, continues={}, raw_prompts=(), forces_calls=None),
+    "ollama": Profile(
+        owned_by="library", capacity=8, sends_all_options=True, continuation={}, raw_prompts=(), forces_calls=None
+    ),
     "transformers": Profile(
         capacity=8,
-        options=_same("temperature", "top_p"),  # it ignores one penalty, and turns the other into a different one
-        opinionated=True,
+        # Of the presence and frequency penalties, it ignores one and turns the other into a different penalty.
+        options=_same_names("temperature", "top_p"),
+        sends_all_options=True,
         generation_config=("top_k", "min_p", "repetition_penalty"),
         logprobs=False,
-        keep_stop={},
-        continues="local template",
+        keep_stop_fields={},
+        continuation="local template",
         raw_prompts=("text",),
-        tools=False,  # it does not tell whether the model's template shows them, or whether it can parse the calls
-        images=False,  # it drops them for a text model, and does not tell which kind it has
+        tools=False,  # It does not report whether the model's template shows tools, or whether it can parse calls.
+        images=False,  # It silently drops images for a text-only model, and does not report which kind it serves.
         grammars={},
     ),
     "openai": Profile(
         capacity=32,
-        chat_length="max_completion_tokens",
-        grammars={"json_schema": words.openai_schema},
+        chat_max_tokens_field="max_completion_tokens",
+        grammars={"json_schema": structured.openai_schema},
         calls_under_grammar=True,
     ),
     "generic": Profile(),

@@ -1,4 +1,4 @@
-"""A task as the fields of a request."""
+"""Builds the body of a completion request: messages, raw prompts and sampling options."""
 
 import asyncio
 import json
@@ -15,9 +15,20 @@ from scaffolding.types.sampling import Sampling
 from scaffolding.types.tasks import GenerateTask
 from scaffolding.workers.remote.openai.profiles import Profile
 
-# Results and budgets rest on these, so `extra_body` may not set them.
-_OURS = {"model", "messages", "prompt", "n", "stream", "stop", "max_tokens", "max_completion_tokens", "tools"}
-_NEUTRAL = dict(Sampling()) | {"temperature": None}  # no two servers have the same default temperature
+# Results and budgets depend on these fields, so `extra_body` may not set them.
+_RESERVED_FIELDS = {
+    "model",
+    "messages",
+    "prompt",
+    "n",
+    "stream",
+    "stop",
+    "max_tokens",
+    "max_completion_tokens",
+    "tools",
+}
+# The values that need not be sent. Servers differ in their default temperature, so that is always sent.
+_NEUTRAL = dict(Sampling()) | {"temperature": None}
 
 
 def checked_extra_body(extra_body: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -26,24 +37,25 @@ def checked_extra_body(extra_body: Mapping[str, Any] | None) -> dict[str, Any]:
         to_json(fields)
     except (TypeError, ValueError):
         raise ConfigError("extra_body must be a dict of values that JSON can hold.") from None
-    if taken := fields.keys() & _OURS:
+    if taken := fields.keys() & _RESERVED_FIELDS:
         raise ConfigError(f"extra_body cannot set {min(taken)!r}, which comes from the worker, the prompt or Sampling.")
     return fields
 
 
-def with_extra(body: dict[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]:
-    """A value of None takes its field out."""
+def with_extra_body(body: dict[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]:
+    """Merge the user's `extra_body` into a request. A value of None removes its field."""
     return {name: value for name, value in {**body, **extra}.items() if value is not None} if extra else body
 
 
-async def wire_messages(messages: Sequence[Message], *, native: bool = False) -> list[dict[str, Any]]:
+async def encode_messages(messages: Sequence[Message], *, native: bool = False) -> list[dict[str, Any]]:
+    """The `messages` field. With `native`, for our own server, images go unconverted and turns keep their token ids."""
     turns = []
     for message in messages:
         turn: dict[str, Any] = {"role": message.role, "content": message.content}
         if message.images:
-            turn["content"] = [await _wire_part(part, native) for part in message.parts]
+            turn["content"] = [await _encode_part(part, native) for part in message.parts]
         if message.tool_calls:
-            turn["tool_calls"] = [_wire_call(call, native) for call in message.tool_calls]
+            turn["tool_calls"] = [_encode_call(call, native) for call in message.tool_calls]
         if native and message.token_ids:
             turn["token_ids"] = message.token_ids
         if message.tool_call_id is not None:
@@ -52,15 +64,18 @@ async def wire_messages(messages: Sequence[Message], *, native: bool = False) ->
     return turns
 
 
-async def _wire_part(part: str | Image, native: bool) -> dict[str, Any]:
+async def _encode_part(part: str | Image, native: bool) -> dict[str, Any]:
     if isinstance(part, str):
         return {"type": "text", "text": part}
     image = part if native else await asyncio.to_thread(plain, part)
     return {"type": "image_url", "image_url": {"url": image.url}}
 
 
-def _wire_call(call: ToolCall, native: bool) -> dict[str, Any]:
-    """Other servers refuse a whole chat over malformed arguments, and the model would never hear of its mistake."""
+def _encode_call(call: ToolCall, native: bool) -> dict[str, Any]:
+    """Encode an earlier tool call, wrapping malformed arguments in valid JSON.
+
+    Other servers reject a whole chat over malformed arguments, so the model would never see the tool's error.
+    """
     arguments = call.arguments if native or _is_object(call.arguments) else json.dumps({"malformed": call.arguments})
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
@@ -71,8 +86,8 @@ def _is_object(text: str) -> bool:
     return False
 
 
-def raw_prompt(profile: Profile, task: GenerateTask, worker: str) -> dict[str, Any]:
-    """The input fields for a prompt of text or token ids, and the turn so far."""
+def raw_prompt_fields(profile: Profile, task: GenerateTask, worker: str) -> dict[str, Any]:
+    """The `prompt` field for a prompt of text or token ids, including the prefix to continue."""
     prompt = task.prompt
     form = "token ids" if prompt.text is None else "text"
     if form not in profile.raw_prompts:
@@ -86,24 +101,25 @@ def raw_prompt(profile: Profile, task: GenerateTask, worker: str) -> dict[str, A
     return {"prompt": [*(prompt.token_ids or ()), *([task.prefix] if task.prefix else ())]}
 
 
-def option_fields(profile: Profile, task: GenerateTask, *, chat: bool) -> dict[str, Any]:
+def sampling_fields(profile: Profile, task: GenerateTask, *, chat: bool) -> dict[str, Any]:
     sampling = task.sampling
     fields: dict[str, Any] = {
-        profile.chat_length if chat else "max_tokens": sampling.max_tokens,
-        "seed": task.seed if profile.native else task.seed % 2**31,  # some servers hold it in 32 bits
-        **profile.always,
+        profile.chat_max_tokens_field if chat else "max_tokens": sampling.max_tokens,
+        "seed": task.seed if profile.native else task.seed % 2**31,  # Some servers store the seed in 32 bits.
+        **profile.fixed_fields,
     }
     for option, name in profile.options.items():
         value = getattr(sampling, option)
-        if profile.opinionated or value != _NEUTRAL[option]:
-            fields[name] = value or profile.top_k_off if option == "top_k" else value
+        if profile.sends_all_options or value != _NEUTRAL[option]:
+            fields[name] = value or profile.top_k_disabled if option == "top_k" else value
     if profile.generation_config:
         config = {option: getattr(sampling, option) for option in profile.generation_config}
         fields["generation_config"] = json.dumps({"do_sample": sampling.temperature > 0, **config})
-    if sampling.stop and profile.keep_stop is not None:
-        fields |= {"stop": sampling.stop, **profile.keep_stop}
+    if sampling.stop and profile.keep_stop_fields is not None:
+        fields |= {"stop": sampling.stop, **profile.keep_stop_fields}
     if sampling.logprobs:
-        alternatives = sampling.top_logprobs or (0 if profile.native else 1)  # to some servers, 0 turns them all off
+        # Some servers return no log-probabilities at all when asked for 0 alternatives.
+        alternatives = sampling.top_logprobs or (0 if profile.native else 1)
         fields |= {"logprobs": True, "top_logprobs": alternatives} if chat else {"logprobs": alternatives}
     if profile.native and task.prefix_ids:
         fields["prefix_token_ids"] = task.prefix_ids

@@ -1,4 +1,7 @@
-"""Tools and grammars in a request, and what a server must not be asked because it would do less without a word."""
+"""The request fields that constrain the output: tools, `tool_choice`, `json_schema` and `regex`.
+
+Servers tend to ignore a constraint that they do not support, so this module refuses those before a request is sent.
+"""
 
 from typing import Any
 
@@ -10,13 +13,14 @@ from scaffolding.workers.remote.openai.profiles import Profile
 
 
 def grammar_of(sampling: Sampling) -> str | None:
-    """The name of the option that is set."""
+    """The name of the structured-output option that is set, if any."""
     return "json_schema" if sampling.json_schema else "regex" if sampling.regex else None
 
 
-def check_shape(
+def check_constraints(
     profile: Profile, worker: str, sampling: Sampling, continues: bool, tools: tuple[ToolSpec, ...]
 ) -> None:
+    """Raise `ConfigError` for a combination that the server would not enforce. `worker` is a name for the message."""
     grammar, forced = grammar_of(sampling), forces_call(sampling)
     if profile.native or not (grammar or forced or tools):
         return
@@ -30,22 +34,27 @@ def check_shape(
         problem = "cannot continue a partial answer that may call tools: use whole samples"
     elif grammar and tools and sampling.tool_choice != "none" and not profile.calls_under_grammar:
         problem = f'never calls a tool under {grammar}: drop one of them, set tool_choice="none"'
-    elif sampling.json_schema and profile.lost_keyword and (keyword := profile.lost_keyword(sampling.json_schema)):
+    elif (
+        sampling.json_schema
+        and profile.unenforced_keyword
+        and (keyword := profile.unenforced_keyword(sampling.json_schema))
+    ):
         problem = f"would ignore {keyword!r} in this schema: take it out"
     else:
         return
     raise ConfigError(f"{worker} {problem}, or use another worker.")
 
 
-def shape_fields(profile: Profile, worker: str, task: GenerateTask) -> dict[str, Any]:
-    """For a task that has passed `check_shape`."""
+def constraint_fields(profile: Profile, worker: str, task: GenerateTask) -> dict[str, Any]:
+    """The grammar and tool fields of a task that has passed `check_constraints`."""
     sampling, tools, choice = task.sampling, task.prompt.tools, task.sampling.tool_choice
     fields: dict[str, Any] = {}
     if grammar := grammar_of(sampling):
         if task.prompt.messages is None and not profile.raw_grammars:
             raise ConfigError(f"{worker} applies {grammar} to chats only: send messages.")
         fields = profile.grammars[grammar](getattr(sampling, grammar))
-    if not tools or (choice == "none" and profile.forces_calls is None):  # a tool that is not shown is not called
+    # A server without tool_choice is kept from calling tools by not sending them.
+    if not tools or (choice == "none" and profile.forces_calls is None):
         return fields
     if choice in ("auto", "none", "required"):
         fields |= {} if choice == "auto" else {"tool_choice": choice}

@@ -1,4 +1,4 @@
-"""A reward model behind vLLM, SGLang or `scaffolding serve`."""
+"""`RemoteRewardWorker`: a reward model behind vLLM, SGLang or `scaffolding serve`."""
 
 import math
 import os
@@ -14,59 +14,63 @@ from scaffolding.types.prompt import Message
 from scaffolding.types.tasks import Score, ScoreTask
 from scaffolding.worker import Capabilities, check_scorable
 from scaffolding.workers.remote.client import TIMEOUT
-from scaffolding.workers.remote.openai.chat_template import LocalTemplate
+from scaffolding.workers.remote.openai.chat_template import LocalChatTemplate
 from scaffolding.workers.remote.openai.discovery import client_for, discover
 from scaffolding.workers.remote.openai.profiles import PROFILES, check_profile
-from scaffolding.workers.remote.openai.request import wire_messages, with_extra
+from scaffolding.workers.remote.openai.request import encode_messages, with_extra_body
 from scaffolding.workers.remote.openai.schema import M, Usage, parse
-from scaffolding.workers.remote.openai.served_model import ServedWorker
+from scaffolding.workers.remote.openai.served_model import ServedModelWorker
 
 Reads: TypeAlias = Literal["chat", "pair", "text"]
 
 
-class _Counted(BaseModel):
+class _WithUsage(BaseModel):
     usage: Usage | None = None
 
-    def worth(self, value: float) -> Score:
+    def to_score(self, value: float) -> Score:
         return Score(value=value, tokens=(self.usage and self.usage.prompt_tokens) or 0)
 
 
-class _Scored(_Counted):
+class _ScoreResponse(_WithUsage):
     score: float
 
 
-class _Embedded(_Counted):
+class _SglangClassifyResponse(_WithUsage):
     embedding: list[float] = Field(min_length=1)
     usage: Usage | None = Field(default=None, alias="meta_info")
 
 
-class _Logits(BaseModel):
+class _ClassifyResult(BaseModel):
     probs: list[float] = Field(min_length=1)
 
 
-class _Steps(BaseModel):
+class _PoolingResult(BaseModel):
     data: list[list[float]]
 
 
-class _Classified(_Counted):
-    data: tuple[_Logits]
+class _VllmClassifyResponse(_WithUsage):
+    data: tuple[_ClassifyResult]
 
 
-class _Paired(_Counted):
-    data: tuple[_Scored]
+class _VllmScoreResponse(_WithUsage):
+    data: tuple[_ScoreResponse]
 
 
-class _Pooled(_Counted):
-    data: tuple[_Steps]
+class _VllmPoolingResponse(_WithUsage):
+    data: tuple[_PoolingResult]
 
 
-class RemoteRewardWorker(ServedWorker):
-    """Scores on the server's route for it. Our own server decides how; the other options are for vLLM and SGLang.
+class RemoteRewardWorker(ServedModelWorker):
+    """Scores candidates on a server's classify, score or pooling route.
 
-    With one output, the score is its logit. With more, it is the probability of the output at index `label`, by default
-    the second of two. The model `reads` the "chat", question and answer as a "pair" (vLLM), or the answer's "text".
-    With `step_tag` it is a process reward model (vLLM): each paragraph ends in that tag, and the score is the last
-    step's probability. SGLang needs the chat template here, from `tokenizer` or else the served model's name.
+    Our own server decides how its reward model reads a candidate. The following options are for vLLM and SGLang.
+
+    If the model has one output, the score is its logit. If it has more, the score is the probability of the output at
+    index `label`, by default the second of two. `reads` selects the input: the "chat", the question and answer as a
+    "pair" (vLLM only), or the answer's "text". `step_tag` selects a process reward model (vLLM only): the tag is put
+    after each paragraph, and the score is the last step's probability. For SGLang the chat template is applied on the
+    client, from `tokenizer` or else from the served model's name.
+
     The remaining arguments are those of `OpenAIWorker`.
     """
 
@@ -89,9 +93,9 @@ class RemoteRewardWorker(ServedWorker):
         extra_body: Mapping[str, Any] | None = None,
     ) -> None:
         self._routes: dict[str, Callable[[Candidate], Awaitable[Score]]] = {
-            "scaffolding": self._on_ours,
-            "vllm": self._on_vllm,
-            "sglang": self._on_sglang,
+            "scaffolding": self._score_native,
+            "vllm": self._score_vllm,
+            "sglang": self._score_sglang,
         }
         check_type("step_tag", step_tag, str, optional=True)
         check_profile(profile, self._routes)
@@ -104,76 +108,78 @@ class RemoteRewardWorker(ServedWorker):
         super().__init__(client_for(url, api_key, timeout, headers), profile, model, capacity, extra_body)
         self._tokenizer = tokenizer
         self._label, self._reads, self._step_tag = label, reads, step_tag
-        self._profile = "scaffolding"  # until `start` finds out
+        self._profile = "scaffolding"  # `start` replaces this with the detected profile.
 
     async def start(self) -> None:
         client = self._client
         await client.open()
-        served = await discover(client, *self._asked)
-        if served.profile not in self._routes:
+        server = await discover(client, *self._requested)
+        if server.profile not in self._routes:
             known = ", ".join(self._routes)
             raise ConfigError(
                 f"{client.name} has no score route that is known here: if it does, set profile ({known})."
             )
-        if served.offer and not served.offer.score:
+        if server.capabilities and not server.capabilities.score:
             raise ConfigError(f"{client.name} serves no reward: start it with --reward.")
-        if served.offer and (self._label is not None or self._reads != "chat" or self._step_tag):
+        if server.capabilities and (self._label is not None or self._reads != "chat" or self._step_tag):
             raise ConfigError(f"{client.name} decides how its reward reads: drop label, reads and step_tag.")
-        if served.profile == "sglang" and (self._step_tag or self._reads == "pair"):
+        if server.profile == "sglang" and (self._step_tag or self._reads == "pair"):
             raise ConfigError(f"{client.name} is SGLang, whose score route reads neither steps nor pairs: use vLLM.")
 
-        shown = client.sanitize(served.model)
-        self._name = f"{'the reward' if served.offer else shown} at {client.name} ({served.profile})"
-        self._model, self._profile = served.model, served.profile
-        self._template = LocalTemplate(self._tokenizer or served.model, f"{self._name} scores only raw text")
-        shows_images = self._reads == "text" or (served.profile, self._reads) == ("vllm", "chat")
-        self.capabilities = Capabilities(score=True, images=served.offer.score_images if served.offer else shows_images)
-        self.capacity = self._capacity or served.capacity or PROFILES[served.profile].capacity
+        shown = client.sanitize(server.model)
+        self._name = f"{'the reward' if server.capabilities else shown} at {client.name} ({server.profile})"
+        self._model, self._profile = server.model, server.profile
+        self._template = LocalChatTemplate(self._tokenizer or server.model, f"{self._name} scores only raw text")
+        accepts_images = self._reads == "text" or (server.profile, self._reads) == ("vllm", "chat")
+        self.capabilities = Capabilities(
+            score=True, images=server.capabilities.score_images if server.capabilities else accepts_images
+        )
+        self.capacity = self._capacity or server.capacity or PROFILES[server.profile].capacity
 
     async def score(self, task: ScoreTask) -> Score:
         check_scorable(self, task.candidate.prompt)
         return await self._routes[self._profile](task.candidate)
 
-    async def _on_ours(self, candidate: Candidate) -> Score:
+    async def _score_native(self, candidate: Candidate) -> Score:
         prompt = candidate.prompt
         asked = (
-            {"messages": await wire_messages(prompt.messages, native=True)}
+            {"messages": await encode_messages(prompt.messages, native=True)}
             if prompt.messages
             else {"prompt": prompt.text or prompt.token_ids}
         )
-        reply = await self._post("score", _Scored, **asked, text=candidate.text)
-        return reply.worth(reply.score)
+        reply = await self._post("score", _ScoreResponse, **asked, text=candidate.text)
+        return reply.to_score(reply.score)
 
-    async def _on_vllm(self, candidate: Candidate) -> Score:
+    async def _score_vllm(self, candidate: Candidate) -> Score:
         if tag := self._step_tag:
-            # A tag in the model's own text would add a step of its choosing.
+            # Tags in the generated text are removed, or the generator could add steps of its own choosing.
             steps = [step.replace(tag, " ") for step in candidate.text.split("\n\n") if step.strip()] or [""]
-            chat = await wire_messages(self._chat(candidate, tag.join(steps) + tag))
-            pooled = await self._post("../pooling", _Pooled, model=self._model, messages=chat)
-            rows = pooled.data[0].data[-len(steps) :]  # the prompt may hold tags too
+            chat = await encode_messages(self._chat(candidate, tag.join(steps) + tag))
+            pooled = await self._post("../pooling", _VllmPoolingResponse, model=self._model, messages=chat)
+            rows = pooled.data[0].data[-len(steps) :]  # The prompt may hold tags too, so we count from the end.
             if len(rows) != len(steps):
                 raise ConfigError(f"{self._name} judged {len(rows)} of {len(steps)} steps: check step_tag.")
-            return pooled.worth(rows[-1][self._index(rows[-1])])
+            return pooled.to_score(rows[-1][self._label_index(rows[-1])])
         if self._reads == "pair":
             texts = {"text_1": self._question(candidate), "text_2": candidate.text}
-            paired = await self._post("../score", _Paired, model=self._model, use_activation=False, **texts)
-            return paired.worth(paired.data[0].score)
+            paired = await self._post("../score", _VllmScoreResponse, model=self._model, use_activation=False, **texts)
+            return paired.to_score(paired.data[0].score)
         read: dict[str, Any] = {"input": candidate.text}
         if self._reads == "chat":
-            read = {"messages": await wire_messages(self._chat(candidate, candidate.text))}
-        reply = await self._post("../classify", _Classified, model=self._model, use_activation=False, **read)
-        return reply.worth(self._value(reply.data[0].probs))
+            read = {"messages": await encode_messages(self._chat(candidate, candidate.text))}
+        reply = await self._post("../classify", _VllmClassifyResponse, model=self._model, use_activation=False, **read)
+        return reply.to_score(self._score_from_logits(reply.data[0].probs))
 
-    async def _on_sglang(self, candidate: Candidate) -> Score:
+    async def _score_sglang(self, candidate: Candidate) -> Score:
         text = candidate.text
         if self._reads == "chat":
             text = await self._template.render(self._chat(candidate, text), add_generation_prompt=False)
-        # Not /v1/classify, whose softmax makes every score of a one-output model 1.
-        reply = await self._post("../classify", _Embedded, text=text)
-        return reply.worth(self._value(reply.embedding))
+        # /v1/classify would apply a softmax, which makes every score of a one-output model 1.
+        reply = await self._post("../classify", _SglangClassifyResponse, text=text)
+        return reply.to_score(self._score_from_logits(reply.embedding))
 
-    async def _post(self, route: str, shape: type[M], **body: Any) -> M:
-        return parse(shape, await self._client.post(route, with_extra(body, self._extra)), self._name)
+    async def _post(self, route: str, model_class: type[M], **body: Any) -> M:
+        return parse(model_class, await self._client.post(route, with_extra_body(body, self._extra_body)), self._name)
 
     def _question(self, candidate: Candidate) -> str:
         if candidate.prompt.token_ids is not None:
@@ -184,15 +190,15 @@ class RemoteRewardWorker(ServedWorker):
         asked = candidate.prompt.messages or [Message(role="user", content=self._question(candidate))]
         return [*asked, Message(role="assistant", content=answer)]
 
-    def _value(self, logits: list[float]) -> float:
-        index = self._index(logits)
+    def _score_from_logits(self, logits: list[float]) -> float:
+        index = self._label_index(logits)
         if len(logits) == 1:
             return logits[index]
         peak = max(logits)
         weights = [math.exp(logit - peak) for logit in logits]
         return weights[index] / sum(weights)
 
-    def _index(self, outputs: list[float]) -> int:
+    def _label_index(self, outputs: list[float]) -> int:
         index = len(outputs) - 1 if self._label is None and len(outputs) <= 2 else self._label
         if index is None or not 0 <= index < len(outputs):
             raise ConfigError(f"{self._name} has {len(outputs)} outputs: give the index of the good one as label.")

@@ -1,4 +1,4 @@
-"""The parts of servers' replies that we read. A server may leave any of them out, or send null."""
+"""Pydantic models of the response fields that we read. A server may omit most of them, or send null."""
 
 from typing import Annotated, Any, TypeVar
 
@@ -9,17 +9,20 @@ from scaffolding.errors import WorkerError
 M = TypeVar("M", bound=BaseModel)
 
 
-def parse(shape: type[M], reply: Any, sender: str) -> M:
+def parse(model_class: type[M], reply: Any, worker_name: str) -> M:
+    """Validate a decoded response, or raise a `WorkerError` that quotes none of its text."""
     try:
-        return shape.model_validate(reply)
+        return model_class.model_validate(reply)
     except ValidationError as error:
         fault = error.errors()[0]
-        # The path's first steps are our own field names, where a later one may be the server's text.
+        # Only the start of the path is shown: it holds our field names, while a later key may be the server's text.
         where = ".".join(map(str, fault["loc"][:4])) or "the whole of it"
-        raise WorkerError(f"{sender} sent a reply of an unexpected shape ({where}: {fault['msg']}).") from None
+        raise WorkerError(f"{worker_name} sent a reply of an unexpected shape ({where}: {fault['msg']}).") from None
 
 
-class Offer(BaseModel):
+class ServerCapabilities(BaseModel):
+    """What our own server lists as a model's `capabilities`."""
+
     continuation: bool = False
     score: bool = False
     tools: bool = False
@@ -29,11 +32,13 @@ class Offer(BaseModel):
 
 
 class ModelCard(BaseModel):
+    """One entry of /v1/models."""
+
     id: str
     owned_by: Any = None
-    parent: Any = None  # set for an adapter
+    parent: Any = None  # For a LoRA adapter, this is the id of its base model.
     status: Any = None
-    # Ours gives an `Offer` and a count. Other servers use these names for other things.
+    # Our server sends `ServerCapabilities` and an int here. Other servers use the same names for other things.
     capabilities: Any = None
     capacity: Any = None
 
@@ -42,7 +47,7 @@ class ModelList(BaseModel):
     data: list[ModelCard] | None = None
 
 
-class TemplateAbilities(BaseModel):
+class ChatTemplateCaps(BaseModel):
     supports_tools: bool = True
 
 
@@ -50,74 +55,76 @@ class Modalities(BaseModel):
     vision: bool = True
 
 
-class Properties(BaseModel):
-    """What llama.cpp tells of itself."""
+class LlamaCppProps(BaseModel):
+    """The response of llama.cpp's /props."""
 
     total_slots: PositiveInt | None = None
-    chat_template_caps: TemplateAbilities = TemplateAbilities()
+    chat_template_caps: ChatTemplateCaps = ChatTemplateCaps()
     modalities: Modalities = Modalities()
 
 
-class Rendered(BaseModel):
+class AppliedTemplate(BaseModel):
+    """The response of llama.cpp's /apply-template."""
+
     prompt: str
 
 
-class PromptDetails(BaseModel):
+class PromptTokensDetails(BaseModel):
     cached_tokens: NonNegativeInt | None = None
 
 
 class Usage(BaseModel):
     prompt_tokens: NonNegativeInt | None = None
     completion_tokens: NonNegativeInt | None = None
-    prompt_tokens_details: PromptDetails | None = None
+    prompt_tokens_details: PromptTokensDetails | None = None
 
 
 class Timings(BaseModel):
-    """llama.cpp's running counts."""
+    """The running token counts that llama.cpp sends with each event."""
 
     cache_n: int = 0
-    prompt_n: int = 0  # without the cached tokens
+    prompt_n: int = 0  # This excludes the cached tokens.
     predicted_n: int = 0
 
 
-class Token(BaseModel):
+class TokenLogprob(BaseModel):
     token: str
-    logprob: float | None  # null stands for minus infinity, which JSON lacks
+    logprob: float | None  # null stands for minus infinity, which JSON cannot express.
     raw: Annotated[list[Annotated[int, Field(ge=0, le=255)]] | None, Field(alias="bytes")] = None
-    top_logprobs: list["Token"] | None = None
+    top_logprobs: list["TokenLogprob"] | None = None
 
 
 class Logprobs(BaseModel):
-    """`content` is the chat route's shape, and the parallel lists are the completion route's."""
+    """The chat route sends `content`, and the completions route sends the three parallel lists."""
 
-    content: list[Token] | None = None
+    content: list[TokenLogprob] | None = None
     tokens: list[str] | None = None
     token_logprobs: list[float | None] | None = None
     top_logprobs: list[dict[str, float | None] | None] | None = None
 
 
-class Function(BaseModel):
+class FunctionDelta(BaseModel):
     name: str | None = None
     arguments: str | dict[str, Any] | None = None
 
 
-class CallPiece(BaseModel):
+class ToolCallDelta(BaseModel):
     index: int | None = None
     id: str | None = None
-    function: Function = Function()
+    function: FunctionDelta = FunctionDelta()
 
 
-class Turn(BaseModel):
-    tool_calls: list[CallPiece] | None = None
+class ChatMessage(BaseModel):
+    tool_calls: list[ToolCallDelta] | None = None
     content: str | None = None
     refusal: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
 
 
-class Choice(BaseModel):
-    message: Turn | None = None
-    delta: Turn | None = None
+class CompletionChoice(BaseModel):
+    message: ChatMessage | None = None
+    delta: ChatMessage | None = None
     text: str | None = None
     logprobs: Logprobs | None = None
     finish_reason: str | None = None
@@ -126,9 +133,9 @@ class Choice(BaseModel):
     prefix_token_ids: tuple[int, ...] | None = None
 
 
-class Chunk(BaseModel):
-    """A whole reply, or one event of a stream."""
+class CompletionChunk(BaseModel):
+    """A whole response, or one event of a stream."""
 
-    choices: list[Choice] | None = None
+    choices: list[CompletionChoice] | None = None
     usage: Usage | None = None
     timings: Timings | None = None

@@ -1,4 +1,4 @@
-"""What the workers for a model behind an OpenAI-compatible server have in common."""
+"""The base class of `OpenAIWorker` and `RemoteRewardWorker`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,8 +9,11 @@ from scaffolding.workers.remote.client import HttpClient
 from scaffolding.workers.remote.openai.request import checked_extra_body
 
 
-class ServedWorker(Worker):
-    """Holds the endpoint. A subclass's `start` opens it, and replaces `_name` and `_model` with what it finds."""
+class ServedModelWorker(Worker):
+    """A worker for a model behind an OpenAI-compatible server. It owns the HTTP client.
+
+    A subclass's `start` opens the client, and replaces `_name` and `_model` with what it discovers on the server.
+    """
 
     def __init__(
         self,
@@ -24,8 +27,8 @@ class ServedWorker(Worker):
         if capacity is not None:
             check_count("capacity", capacity)
         self._client = client
-        self._extra = checked_extra_body(extra_body)
-        self._asked = profile, model
+        self._extra_body = checked_extra_body(extra_body)
+        self._requested = profile, model  # Discovery fills in whichever is None.
         self._capacity = capacity
         self._name, self._model = client.name, model
 

@@ -1,4 +1,4 @@
-"""`json_schema` and `regex` in each server's own words."""
+"""Structured output: the request fields for `json_schema` and `regex` in each server's dialect."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -6,13 +6,13 @@ from functools import lru_cache
 from typing import Any, TypeAlias
 
 Fields: TypeAlias = dict[str, Any]
-Dialect: TypeAlias = Callable[[str], Fields]  # from the option's value to the fields of a request
+Dialect: TypeAlias = Callable[[str], Fields]  # A dialect maps the schema's or the regex's text to request fields.
 
-_NAMED_PARTS = ("properties", "patternProperties", "$defs", "definitions")
-_PARTS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+_SUBSCHEMA_MAP_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions")
+_SUBSCHEMA_KEYWORDS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 _TYPES = ("object", "array", "string", "number", "boolean", "null")
 _BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
-_LOST_ON_LLAMA_CPP = {
+_UNENFORCED_BY_LLAMA_CPP = {
     *("not", "if", "dependentRequired", "dependentSchemas", "propertyNames", "patternProperties", "multipleOf"),
     *("minProperties", "maxProperties", "uniqueItems", "contains"),
 }
@@ -24,27 +24,30 @@ def standard_schema(text: str) -> Fields:
 
 
 def openai_schema(text: str) -> Fields:
-    """Strict mode takes only closed objects with every key required. What fits those also fits the schema as given."""
+    """OpenAI's strict mode accepts only closed objects with every property required, so we tighten the schema.
+
+    Output that matches the tightened schema also matches the original.
+    """
     schema = json.loads(text)
     if schema == {"type": "object"}:
         return {"response_format": {"type": "json_object"}}
-    for part in _parts(schema):
+    for part in _subschemas(schema):
         if isinstance(keys := part.get("properties"), dict) and all(key in keys for key in _required(part)):
             part |= {"required": list(keys), "additionalProperties": False}
     return _response_format(schema)
 
 
 def trtllm_schema(text: str) -> Fields:
-    """Not the standard form, in which release 1.2 takes the wrapper for the schema."""
+    """TensorRT-LLM's own form. Given the standard form, release 1.2 takes the wrapper object for the schema."""
     return {"response_format": {"type": "json", "schema": json.loads(text)}}
 
 
 def llama_cpp_schema(text: str) -> Fields:
-    """It takes the empty schema for none at all."""
+    """llama.cpp treats the empty schema as no constraint, so that schema is sent as a union of all JSON types."""
     return {"json_schema": json.loads(text) or {"anyOf": [{"type": name} for name in _TYPES]}}
 
 
-def plain_regex(pattern: str) -> Fields:
+def top_level_regex(pattern: str) -> Fields:
     return {"regex": pattern}
 
 
@@ -57,18 +60,18 @@ def vllm_regex(pattern: str) -> Fields:
 
 
 @lru_cache(maxsize=64)
-def lost_on_llama_cpp(text: str) -> str | None:
-    """A keyword that llama.cpp would accept and then not enforce."""
-    for part in _parts(json.loads(text)):
-        lost = part.keys() & _LOST_ON_LLAMA_CPP
+def llama_cpp_unenforced_keyword(text: str) -> str | None:
+    """A keyword in the schema that llama.cpp would accept and then not enforce, or None."""
+    for part in _subschemas(json.loads(text)):
+        unenforced = part.keys() & _UNENFORCED_BY_LLAMA_CPP
         if part.get("type") != "integer":
-            lost |= part.keys() & _BOUNDS
+            unenforced |= part.keys() & _BOUNDS
         if "pattern" in part:
-            lost |= part.keys() & {"minLength", "maxLength"}
+            unenforced |= part.keys() & {"minLength", "maxLength"}
         if "format" in part and str(part["format"]) not in _LLAMA_CPP_FORMATS:
-            lost.add("format")
-        if lost := {keyword for keyword in lost if part[keyword] is not False}:
-            return min(lost)
+            unenforced.add("format")
+        if unenforced := {keyword for keyword in unenforced if part[keyword] is not False}:
+            return min(unenforced)
     return None
 
 
@@ -81,13 +84,17 @@ def _required(part: Fields) -> list[str]:
     return list(map(str, part["required"])) if isinstance(part.get("required"), list) else []
 
 
-def _parts(schema: Fields) -> Iterator[Fields]:
-    """The schema and those within it, so that a property named like a keyword is not taken for one."""
+def _subschemas(schema: Fields) -> Iterator[Fields]:
+    """Yield the schema and all nested schemas. A property that is named like a keyword is not mistaken for one."""
     pending: list[Any] = [schema]
     while pending:
         if isinstance(part := pending.pop(), list):
             pending += part
         elif isinstance(part, dict):
-            pending += [part[keyword] for keyword in _PARTS if keyword in part]
-            pending += [list(part[keyword].values()) for keyword in _NAMED_PARTS if isinstance(part.get(keyword), dict)]
+            pending += [part[keyword] for keyword in _SUBSCHEMA_KEYWORDS if keyword in part]
+            pending += [
+                list(part[keyword].values())
+                for keyword in _SUBSCHEMA_MAP_KEYWORDS
+                if isinstance(part.get(keyword), dict)
+            ]
             yield part

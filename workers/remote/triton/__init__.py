@@ -1,1 +1,1 @@
-"""A model on Triton Inference Server."""
+"""A generator behind Triton Inference Server."""

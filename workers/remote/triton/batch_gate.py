@@ -1,43 +1,46 @@
-"""Triton merges queued requests into a batch, and the deployment fails a batch whose sampling options differ."""
+"""Keeps requests with different sampling options out of one Triton batch.
+
+Triton's dynamic batcher merges whatever requests are queued, and the deployment fails a batch whose options differ.
+"""
 
 import asyncio
 from collections import deque
 from collections.abc import Hashable
 
 
-class Gate:
-    """Admits up to `width` requests at once, all with one key. First come, first served, so that no key starves."""
+class BatchGate:
+    """A semaphore for up to `limit` requests that all have the same key. It admits in order, so no key starves."""
 
-    def __init__(self, width: int) -> None:
-        self._width = width
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
         self._key: Hashable = None
-        self._inside = 0
+        self._in_flight = 0
         self._waiting: deque[tuple[Hashable, asyncio.Future[None]]] = deque()
 
-    async def enter(self, key: Hashable) -> None:
-        turn = asyncio.get_running_loop().create_future()
-        self._waiting.append((key, turn))
+    async def acquire(self, key: Hashable) -> None:
+        admitted = asyncio.get_running_loop().create_future()
+        self._waiting.append((key, admitted))
         self._admit()
         try:
-            await turn
+            await admitted
         except asyncio.CancelledError:
-            if turn.cancelled():
+            if admitted.cancelled():
                 self._admit()
-            else:  # its turn and the cancellation crossed
-                self.leave()
+            else:  # It was admitted just before the cancellation, so it holds a slot.
+                self.release()
             raise
 
-    def leave(self) -> None:
-        self._inside -= 1
+    def release(self) -> None:
+        self._in_flight -= 1
         self._admit()
 
     def _admit(self) -> None:
-        """The first in line picks the key, and all that wait with the same key go along, to fill the batch."""
-        self._waiting = deque((key, turn) for key, turn in self._waiting if not turn.cancelled())
-        if not self._waiting or (self._inside and self._waiting[0][0] != self._key):
+        """Admit the oldest waiter, and to fill the batch, the other waiters that have its key."""
+        self._waiting = deque((key, admitted) for key, admitted in self._waiting if not admitted.cancelled())
+        if not self._waiting or (self._in_flight and self._waiting[0][0] != self._key):
             return
         self._key = self._waiting[0][0]
-        for entry in [entry for entry in self._waiting if entry[0] == self._key][: self._width - self._inside]:
+        for entry in [entry for entry in self._waiting if entry[0] == self._key][: self._limit - self._in_flight]:
             self._waiting.remove(entry)
-            self._inside += 1
+            self._in_flight += 1
             entry[1].set_result(None)

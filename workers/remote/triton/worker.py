@@ -1,4 +1,4 @@
-"""A model that NeMo Export-Deploy serves on Triton Inference Server, over KServe v2's HTTP routes."""
+"""`TritonWorker`: a model that NeMo Export-Deploy serves on Triton Inference Server, over KServe v2's HTTP routes."""
 
 import asyncio
 import logging
@@ -14,21 +14,21 @@ from scaffolding.types.tasks import Delta, GenerateTask
 from scaffolding.worker import Capabilities, Emit, Worker
 from scaffolding.workers.remote.client import TIMEOUT, HttpClient
 from scaffolding.workers.remote.credentials import parse_url
-from scaffolding.workers.remote.triton.batch_gate import Gate
-from scaffolding.workers.remote.triton.text import Text
+from scaffolding.workers.remote.triton.batch_gate import BatchGate
+from scaffolding.workers.remote.triton.text import TextProcessor
 
 log = logging.getLogger("scaffolding")
 
 _INPUTS = {"prompts": "BYTES", "max_length": "INT64", "temperature": "FP32", "top_k": "INT64", "top_p": "FP32"}
 _OUTPUT = "sentences"
-_MIXED_BATCH = "input are not equal"  # the deployment's words when another client's options differ from ours
-_FRAMES = re.compile(r"^(.*Traceback \(most recent call last\):|  .*|At:)$", re.MULTILINE)
+_MIXED_BATCH = "input are not equal"  # This is in the error for a batch whose requests have different options.
+_TRACEBACK_LINES = re.compile(r"^(.*Traceback \(most recent call last\):|  .*|At:)$", re.MULTILINE)
 
 
 class _TritonClient(HttpClient):
     def sanitize(self, text: object) -> str:
-        """A model's failure arrives as a Python traceback, whose cause would be cut off with its end."""
-        return super().sanitize(_FRAMES.sub("", str(text)))
+        """Drop the frames of a Python traceback, or truncation would cut off the cause, which comes last."""
+        return super().sanitize(_TRACEBACK_LINES.sub("", str(text)))
 
 
 class TritonWorker(Worker):
@@ -49,11 +49,11 @@ class TritonWorker(Worker):
         api_key: str | None = None,
         timeout: float = TIMEOUT,
     ) -> None:
-        base, self._model, named = _parse(url)
+        base, self._model, named = _parse_triton_url(url)
         self._client = _TritonClient(base, api_key=api_key, timeout=timeout)
         self._tokenizer = named if tokenizer is None else os.fspath(tokenizer)
-        self._text = Text()
-        self._gate = Gate(self.capacity)
+        self._text = TextProcessor()
+        self._gate = BatchGate(self.capacity)
         self._requests: set[asyncio.Task[str]] = set()
 
     @property
@@ -68,10 +68,10 @@ class TritonWorker(Worker):
             raise
         except ScaffoldingError as error:
             raise ConfigError(f"Cannot use the model {self._model!r}: {error}") from error
-        self.capacity = 2 * self._batch_size(config)  # one batch runs while the next one gathers
-        self._gate = Gate(self.capacity)
+        self.capacity = 2 * self._batch_size(config)  # One batch runs while the next one is queued.
+        self._gate = BatchGate(self.capacity)
         if self._tokenizer:
-            self._text = await in_thread(partial(Text.load, self._tokenizer))
+            self._text = await in_thread(partial(TextProcessor.load, self._tokenizer))
         else:
             advice = "add ?tokenizer=MODEL_ID to its URL"
             log.warning("%s applies no chat template, and counts bytes as tokens: %s.", self.name, advice)
@@ -83,25 +83,26 @@ class TritonWorker(Worker):
 
     async def generate(self, task: GenerateTask, emit: Emit) -> Delta:
         prompt, sampling, gate = self._text.render(task), task.sampling, self._gate
-        # Always all four: requests with different sets of inputs cannot share a batch either.
+        # All four options are always sent, because requests with different sets of inputs cannot share a batch either.
         options = {"max_length": sampling.max_tokens} | sampling.model_dump(include={"temperature", "top_k", "top_p"})
-        await gate.enter(tuple(options.values()))
-        # Triton goes on with a request whose client has left, so ours stays, and holds the gate, until it is answered.
+        await gate.acquire(tuple(options.values()))
+        # Triton keeps running a request whose client has disconnected. So a cancelled request stays open in a task of
+        # its own, and holds the gate until it is answered.
         request = asyncio.create_task(self._infer({"prompts": prompt, **options}))
         self._requests.add(request)
-        request.add_done_callback(partial(self._settled, gate))
+        request.add_done_callback(partial(self._on_request_done, gate))
         try:
             reply = await asyncio.shield(request)
         except asyncio.CancelledError:
             emit(Delta(prompt_tokens=self._text.prompt_tokens(prompt), completion_tokens=sampling.max_tokens))
             raise
-        return self._text.read(reply, task).model_copy(update={"prompt_tokens": self._text.prompt_tokens(prompt)})
+        return self._text.to_delta(reply, task).model_copy(update={"prompt_tokens": self._text.prompt_tokens(prompt)})
 
-    def _settled(self, gate: Gate, request: asyncio.Task[str]) -> None:
+    def _on_request_done(self, gate: BatchGate, request: asyncio.Task[str]) -> None:
         self._requests.discard(request)
-        gate.leave()
+        gate.release()
         if not request.cancelled():
-            request.exception()  # marks it as seen, in case its caller has left
+            request.exception()  # If the caller was cancelled, asyncio would log the error as never retrieved.
 
     async def _infer(self, values: Mapping[str, Any]) -> str:
         inputs = [
@@ -130,7 +131,7 @@ class TritonWorker(Worker):
         raise ConfigError(f"{self.name} is not a NeMo Export-Deploy language model: {fault}.")
 
 
-def _parse(url: str) -> tuple[str, str, str | None]:
+def _parse_triton_url(url: str) -> tuple[str, str, str | None]:
     """The server's URL, the model's name, and the tokenizer if the URL names one."""
     form = ConfigError("A Triton URL looks like triton://host:8000/NAME, with any password in it percent-encoded.")
     if not isinstance(url, str):

@@ -11,7 +11,7 @@ from scaffolding import ConfigError, Prompt, PromptTooLong, WorkerError, WorkerU
 from scaffolding.workers import OpenAIWorker
 from scaffolding.workers.remote.errors import BadRequest
 from scaffolding.workers.remote.openai.profiles import PROFILES
-from scaffolding.workers.remote.openai.response import Reply
+from scaffolding.workers.remote.openai.response import ResponseParser
 from scaffolding.workers.remote.sse import EventParser
 
 from tests.support import until
@@ -46,8 +46,8 @@ def test_events_do_not_depend_on_how_bytes_arrive(texts, newline, size):
 @given(st.lists(st.text("ab", max_size=3), max_size=8), st.lists(st.text("ab", min_size=1, max_size=4), min_size=1))
 def test_text_ends_at_the_first_stop_string_however_it_is_split(texts, stops):
     deltas, text = [], "".join(texts)
-    reply = Reply(task(stream=True, stop=stops), PROFILES["generic"], deltas.append, "w", streamed=True)
-    any(map(reply.take, [*map(piece, texts), piece(None, "stop")]))
+    reply = ResponseParser(task(stream=True, stop=stops), PROFILES["generic"], deltas.append, "w", streamed=True)
+    any(map(reply.feed, [*map(piece, texts), piece(None, "stop")]))
     deltas.append(reply.finish())
     end = next((end for end in range(len(text) + 1) if text[:end].endswith(tuple(stops))), None)
     assert (text_of(deltas), deltas[-1].finish_reason) == (text[:end], "end" if end is None else "stop")

@@ -7,7 +7,7 @@ import pytest
 from scaffolding import ConfigError, Message, Prompt, Sampling, Scaffold, ToolCall, ToolSpec, WorkerError
 from scaffolding.controllers import BeamSearch, MajorityVote
 from scaffolding.workers import OpenAIWorker
-from scaffolding.workers.remote.openai.structured import lost_on_llama_cpp
+from scaffolding.workers.remote.openai.structured import llama_cpp_unenforced_keyword
 
 from tests.workers.remote.stub import counts_of, exchange, piece, refusal, stub, task, text_of, whole
 
@@ -96,7 +96,7 @@ async def test_refusals_come_before_any_request(profile, controller, prompt, opt
     ],
 )
 def test_what_llama_cpp_would_not_enforce(schema, keyword):
-    assert lost_on_llama_cpp(json.dumps(schema)) == keyword
+    assert llama_cpp_unenforced_keyword(json.dumps(schema)) == keyword
 
 
 async def test_tools_and_earlier_calls_are_sent():

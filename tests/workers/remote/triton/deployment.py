@@ -1,6 +1,6 @@
 """Real Triton, serving a script behind the tensors and decorators of NeMo Export-Deploy's LLM API deployable.
 
-Run by Triton's own interpreter as `triton_deployment.py PORT FOLDER`. Tests steer it through the folder: the model
+Run by Triton's own interpreter as `deployment.py PORT FOLDER`. Tests steer it through the folder: the model
 writes the tokens in `reply.json`, logs each batch to `batches.jsonl`, and waits while a file named `hold` exists.
 """
 

@@ -13,8 +13,8 @@ from scaffolding import Budget, ConfigError, GenerateTask, Prompt, Sampling, Wor
 from scaffolding.controllers import BeamSearch, MajorityVote, Sample
 from scaffolding.testing import check_worker
 from scaffolding.workers import TritonWorker, connect
-from scaffolding.workers.remote.triton.batch_gate import Gate
-from scaffolding.workers.remote.triton.text import Text
+from scaffolding.workers.remote.triton.batch_gate import BatchGate
+from scaffolding.workers.remote.triton.text import TextProcessor
 
 from tests.support import missing, until
 from tests.support.models import CORPUS, TEMPLATE, small_config, small_tokenizer
@@ -204,7 +204,7 @@ def test_a_bad_url_is_not_repeated(url):
 
 @pytest.mark.parametrize(("count", "used", "reason"), [(96, 97, "end"), (97, 100, "length"), (104, 100, "length")])
 def test_a_reply_near_the_limit_counts_as_cut_off(count, used, reason):
-    delta = Text(TOKENIZER).read(" sea" * count, task(max_tokens=100))
+    delta = TextProcessor(TOKENIZER).to_delta(" sea" * count, task(max_tokens=100))
     assert (delta.completion_tokens, delta.finish_reason) == (used, reason)
 
 
@@ -212,22 +212,22 @@ def test_a_sentencepiece_model_gets_one_bos_and_no_continuation():
     backend = Tokenizer(models.WordLevel({"<s>": 0, "▁of": 1, "▁the": 2}, unk_token="<s>"))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
-    text = Text(PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", chat_template=TEMPLATE))
+    text = TextProcessor(PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", chat_template=TEMPLATE))
     assert text.render(task()) == "user\nQ?</s><s>assistant\n"
     assert not text.can_continue
 
 
 async def test_the_gate_is_fair_and_bounded():
-    gate, admitted = Gate(2), []
+    gate, admitted = BatchGate(2), []
 
-    async def enter(name):
-        await gate.enter(name[0])
+    async def acquire(name):
+        await gate.acquire(name[0])
         admitted.append(name)
 
-    waiting = [asyncio.create_task(enter(name)) for name in ("a1", "b1", "a2", "b2", "b3")]
+    waiting = [asyncio.create_task(acquire(name)) for name in ("a1", "b1", "a2", "b2", "b3")]
     for expected in (["a1"], ["b1", "b2"], [], ["a2"], ["b3"]):
         await asyncio.sleep(0)
         assert admitted == expected
         admitted.clear()
-        gate.leave()
+        gate.release()
     await asyncio.gather(*waiting)
