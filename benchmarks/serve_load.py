@@ -20,8 +20,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from scaffolding import Capabilities, Delta, Emit, GenerateTask, Worker
 
-MOST_GROWTH_MIB = 4.0  # of the server's resident memory, after the first fifth of the requests
-LEAVE_EVERY = 10
+MAX_GROWTH_MIB = 4.0  # The server's resident memory may grow this much after the first fifth of the requests.
+DISCONNECT_EVERY = 10
 
 
 class Echo(Worker):
@@ -55,7 +55,7 @@ class Client:
         self._session = session
 
     async def ask(self, question: str, model: str = "echo", stream: bool = False) -> str | int:
-        """The text, or the status of a refusal."""
+        """Return the response's text, or the HTTP status of a refusal."""
         body = {"model": model, "messages": [{"role": "user", "content": question}], "stream": stream}
         async with self._session.post("/v1/chat/completions", json=body) as response:
             if response.status != 200:
@@ -68,7 +68,7 @@ class Client:
             return text if done == b"[DONE]\n" else "a broken stream"
 
     async def hang_up(self, model: str, stream: bool, after: float) -> str:
-        """Leave in the middle of a request that was not refused."""
+        """Disconnect in the middle of a request, retrying until one is admitted."""
         while True:
             try:
                 if await asyncio.wait_for(self.ask("hang", model, stream), after) != 429:
@@ -76,8 +76,8 @@ class Client:
             except TimeoutError:
                 return "disconnected"
 
-    async def holdings(self) -> dict[str, float]:
-        """What the server, its event loop and its worker hold at present."""
+    async def in_flight_counts(self) -> dict[str, float]:
+        """Return what the server, its event loop and its worker have in flight."""
         async with self._session.get("/metrics") as response:
             families = text_string_to_metric_families(await response.text())
         gauges = {family.name: family.samples[0].value for family in families if family.name.endswith("_in_flight")}
@@ -86,13 +86,13 @@ class Client:
 
 async def load(url: str, server: psutil.Process, requests: int, clients: int, seed: int) -> dict[str, Any]:
     outcomes: Counter[str] = Counter()
-    memory: list[float] = []  # MiB, after each tenth of the requests
+    memory: list[float] = []  # This is the resident memory in MiB, after each tenth of the requests.
     numbers = iter(range(requests))
 
     async def one(client: Client, number: int) -> str:
         chance = random.Random(f"{seed}/{number}")
         model, stream = chance.choice(["echo", "echo", "vote(n=4)"]), chance.random() < 0.5
-        if number % LEAVE_EVERY == 0:
+        if number % DISCONNECT_EVERY == 0:
             return await client.hang_up(model, stream, after=chance.uniform(0.01, 0.4))
         reply = await client.ask(str(number), model, stream)
         if reply == 429:
@@ -110,12 +110,12 @@ async def load(url: str, server: psutil.Process, requests: int, clients: int, se
 
     async with aiohttp.ClientSession(url) as session:
         observer = Client(session)
-        idle = await observer.holdings()
+        idle = await observer.in_flight_counts()
         began = time.perf_counter()
         await asyncio.gather(*(visit() for _ in range(clients)))
         seconds = time.perf_counter() - began
-        for _ in range(100):  # the last disconnects are still on their way
-            left = {name: count - idle[name] for name, count in (await observer.holdings()).items()}
+        for _ in range(100):  # The last disconnects may not have reached the server yet.
+            left = {name: count - idle[name] for name, count in (await observer.in_flight_counts()).items()}
             if not any(left.values()):
                 break
             await asyncio.sleep(0.1)
@@ -155,7 +155,7 @@ def main() -> int:
         parser.error("it takes at least 10 requests and 1 client")
     report = asyncio.run(measure(args.requests, args.clients, args.seed))
     print(json.dumps(report))
-    leaked = any(report["left_in_flight"].values()) or report["growth_mib"] > MOST_GROWTH_MIB
+    leaked = any(report["left_in_flight"].values()) or report["growth_mib"] > MAX_GROWTH_MIB
     return int(bool(report["wrong"] or not report["answered"] or leaked or report["exit_status"]))
 
 

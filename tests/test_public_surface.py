@@ -144,12 +144,12 @@ def _takes(action):
 def _routes():
     from scaffolding import Scaffold
     from scaffolding.apps.server.app import Api
-    from scaffolding.apps.server.settings import Settings
+    from scaffolding.apps.server.settings import ServerSettings
     from scaffolding.testing import ScriptedWorker
 
     async def listed():
         async with Scaffold(ScriptedWorker("4")) as scaffold:
-            routes = Api(scaffold, Settings()).application().router.routes()
+            routes = Api(scaffold, ServerSettings()).application().router.routes()
             return [f"route {route.method} {route.resource.canonical}" for route in routes]
 
     return asyncio.run(listed())

@@ -1,1 +1,4 @@
-"""The command line: the only layer that knows the core, the controllers and the workers together."""
+"""The applications: the command line, the HTTP server, evaluation and benchmarks.
+
+This is the only layer that imports the core, the controllers and the workers together.
+"""

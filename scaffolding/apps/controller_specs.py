@@ -1,6 +1,7 @@
-"""A controller from a call expression such as `vote(best_of_n(n=4), n=8)`.
+"""Parses a controller spec, which is a call expression such as `vote(best_of_n(n=4), n=8)`.
 
-A spec is parsed and never evaluated, and can name only what `CONTROLLERS` lists: it cannot run code or read a file.
+A spec is never evaluated, and can name only what `CONTROLLERS` lists. It cannot run code or read a file, so the server
+can accept one from a client.
 """
 
 import ast
@@ -35,10 +36,10 @@ CONTROLLERS: dict[str, Callable[..., Controller]] = {
 }
 
 MAX_LENGTH = 500  # characters
-MAX_DEPTH = 8  # controllers inside each other
-MAX_N = 100_000  # of one controller; a few more digits would fill the memory before any budget was asked
+MAX_DEPTH = 8  # nested controllers
+MAX_N = 100_000  # A much larger `n` would exhaust memory on creating its tasks, before any budget applied.
 
-_INNER = "controller"  # the parameter that takes the controller to repeat
+_INNER = "controller"  # This parameter of a controller takes the controller that it wraps.
 _EXAMPLE = "such as vote(n=8) or vote(best_of_n(n=4), n=8)"
 
 
@@ -47,7 +48,8 @@ def parse_controller(spec: str) -> Controller:
         raise ConfigError(f"A controller spec has at most {MAX_LENGTH} characters, and this one has {len(spec):,}.")
     try:
         tree = ast.parse(spec.strip(), mode="eval")
-    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:  # the last two are the parser's own limits
+    # Python's parser raises RecursionError or MemoryError on deeply nested input.
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         reason = error.msg if isinstance(error, SyntaxError) else "invalid syntax"
         raise ConfigError(
             f"Cannot read the controller spec {spec!r:.80} ({reason}). Write a call {_EXAMPLE}."
@@ -78,7 +80,7 @@ def _controller(node: ast.expr, depth: int) -> Controller:
 
 
 def _arguments(name: str, call: ast.Call) -> dict[str, ast.expr]:
-    """The call's arguments by the names of their parameters."""
+    """Return the call's arguments by parameter name, after checking them against the controller's signature."""
     parameters = inspect.signature(CONTROLLERS[name]).parameters
     for value in call.args:
         if isinstance(value, ast.Constant) and type(value.value) is int:

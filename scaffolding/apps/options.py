@@ -1,4 +1,4 @@
-"""The flags that commands share, and the objects that they stand for."""
+"""The flags that several commands share, and the functions that build objects from their values."""
 
 import argparse
 from collections.abc import Callable, Collection
@@ -62,7 +62,10 @@ def add_worker_flags(
 
 
 def add_loading_flags(add: Callable[..., object], *, adapters: str | None) -> None:
-    """`adapters` says what the command does with them, and is None for a command that refuses them."""
+    """Add the flags for loading a model.
+
+    `adapters` is the help text on how the command uses `--adapter`. None hides the flag, for a command that refuses it.
+    """
     add("--device", help="cpu, cuda or cuda:N (default: the GPU, if there is one)")
     add("--dtype", help="float32, bfloat16 or float16 (default: chosen for the device)")
     text = f"a LoRA adapter of the --worker, from a folder or a Hugging Face id; repeat for more; {adapters}"
@@ -71,13 +74,14 @@ def add_loading_flags(add: Callable[..., object], *, adapters: str | None) -> No
 
 
 def add_run_flags(parser: argparse.ArgumentParser, *, several_controllers: bool = False) -> None:
-    usual = Sampling()
+    defaults = Sampling()
     add = parser.add_argument_group("method").add_argument
     add(
         "--controller",
         metavar="SPEC",
         action="append" if several_controllers else "store",
-        default=None if several_controllers else DEFAULT_CONTROLLER,  # "append" would add to a default
+        # argparse's "append" would add to a default instead of replacing it.
+        default=None if several_controllers else DEFAULT_CONTROLLER,
         help=f"a call of {', '.join(CONTROLLERS)}, which nest; or file.py:name"
         f"{'; repeat to compare' if several_controllers else ''} (default: {DEFAULT_CONTROLLER})",
     )
@@ -89,9 +93,9 @@ def add_run_flags(parser: argparse.ArgumentParser, *, several_controllers: bool 
     add("--instruction", metavar="TEXT", help="appended to the question")
     add("--seed", type=int, metavar="N", help="repeats a run (default: drawn, and reported)")
     add = parser.add_argument_group("sampling and budget").add_argument
-    add("--max-tokens", type=int, metavar="N", help=f"the most in one sample (default: {usual.max_tokens})")
-    add("--temperature", type=float, metavar="T", help=f"0 is greedy (default: {usual.temperature})")
-    add("--top-p", type=float, metavar="P", help=f"nucleus sampling (default: {usual.top_p})")
+    add("--max-tokens", type=int, metavar="N", help=f"the most in one sample (default: {defaults.max_tokens})")
+    add("--temperature", type=float, metavar="T", help=f"0 is greedy (default: {defaults.temperature})")
+    add("--top-p", type=float, metavar="P", help=f"nucleus sampling (default: {defaults.top_p})")
     add("--json-schema", metavar="FILE", help="a JSON schema that every sample must follow")
     add("--regex", metavar="PATTERN", help="a regular expression that every sample must match")
     add("--budget-tokens", type=int, metavar="N", help="the most completion tokens in a whole run")
@@ -111,7 +115,7 @@ def controller_from(spec: str) -> Controller:
 
 
 def run_options_from(args: argparse.Namespace) -> dict[str, Any]:
-    """The keyword arguments of `Scaffold.run` and `Scaffold.map`."""
+    """Return the keyword arguments for `Scaffold.run` and `Scaffold.map`."""
     try:
         (args.instruction or "").encode()
     except UnicodeError:
@@ -130,8 +134,8 @@ def run_options_from(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def kind_spec(args: argparse.Namespace) -> str:
-    usual = "json" if getattr(args, "json_schema", None) else "math"
-    return usual if args.kind is None else str(args.kind)
+    default = "json" if getattr(args, "json_schema", None) else "math"
+    return default if args.kind is None else str(args.kind)
 
 
 def _schema_text(file: str | None) -> str | None:
@@ -153,14 +157,17 @@ def worker_specs(args: argparse.Namespace) -> list[str]:
 
 
 def models_from(args: argparse.Namespace) -> Models:
-    """Workers that have loaded nothing yet. This may import torch and ask the hub, so check all else first."""
+    """Create the workers, without loading their weights.
+
+    This may import torch and contact the Hugging Face hub, so validate all other input first.
+    """
     return connect_models(worker_specs(args), args.reward, vars(args))
 
 
-def say_unused_adapters(models: Models, used: Collection[str | None]) -> None:
+def warn_unused_adapters(models: Models, used: Collection[str | None]) -> None:
     if unused := [name for name in models.adapters if name not in used]:
-        deal = f"with_adapters(names={list(models.adapters)})"
-        say(f"No sample used --adapter {', '.join(unused)}: vote({deal}) deals samples to each.")
+        spec = f"with_adapters(names={list(models.adapters)})"
+        say(f"No sample used --adapter {', '.join(unused)}: vote({spec}) deals samples to each.")
 
 
 def flag(name: str) -> str:
@@ -168,7 +175,7 @@ def flag(name: str) -> str:
 
 
 def _value(model: type[V], args: argparse.Namespace, **flags: str) -> V:
-    """A `model` with each field taken from its flag, if that was given. Errors name the flag."""
+    """Build `model` from flags, given as field name to flag name. A validation error names the flag."""
     given = {field: value for field, name in flags.items() if (value := getattr(args, name)) is not None}
     try:
         return model(**given)

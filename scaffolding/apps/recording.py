@@ -1,4 +1,4 @@
-"""Live runs, written in the format that `replay:FILE` reads."""
+"""`--record`: writes the samples of live runs in the format that `replay:FILE` reads."""
 
 import gzip
 import os
@@ -15,20 +15,21 @@ from scaffolding.types.image import Image
 from scaffolding.workers.common.files import read_bytes
 from scaffolding.workers.replay.format import VERSION, Recording, Row
 
-_ROW_BEGINS = f'{{"version":{VERSION},'.encode()
+_ROW_PREFIX = f'{{"version":{VERSION},'.encode()
 
 
 class Recorder:
-    """Adds a row to a file for each run, gzipped if its name ends in `.gz`. Make it before loading any model.
+    """Appends one row for each run to a JSONL file, which is gzipped if its name ends in `.gz`.
 
-    An existing file is added to if it was recorded here, and refused otherwise. Nothing is written before `add`.
+    The constructor checks the path and writes nothing, so create it before loading any model. It refuses an existing
+    file that is not one of our recordings.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = file = Path(path).expanduser()
         self._gzipped = file.suffix.lower() == ".gz"
-        self._torn = 0  # bytes of a last row that a kill or a full disk cut short
-        self._lead = b""  # the newline that an editor left off the last row
+        self._partial_bytes = 0  # This is the length of a last row that a kill or a full disk left incomplete.
+        self._missing_newline = b""  # This is b"\n" if an editor stripped the newline from the last row.
         if not file.parent.is_dir():
             raise ConfigError(f"Cannot record to {file}: its folder does not exist.")
         if file.is_dir() or not os.access(file if file.exists() else file.parent, os.W_OK):
@@ -36,38 +37,42 @@ class Recorder:
         if file.is_file() and (data := read_bytes(file)):
             with file.open("rb") as stored:
                 self._gzipped = stored.read(2) == b"\x1f\x8b"
-            if not (data.startswith(_ROW_BEGINS) and _is_row(data.partition(b"\n")[0])):
+            if not (data.startswith(_ROW_PREFIX) and _is_row(data.partition(b"\n")[0])):
                 raise ConfigError(f"Cannot record to {file}: it holds something else. Name a new file.")
             last = data.rpartition(b"\n")[2]
-            self._torn = 0 if self._gzipped or _is_row(last) else len(last)
-            self._lead = b"\n" if last and not self._torn else b""
+            self._partial_bytes = 0 if self._gzipped or _is_row(last) else len(last)
+            self._missing_newline = b"\n" if last and not self._partial_bytes else b""
 
     def add(
         self, question: str, gold: str | None, id: str | None, result: Result, images: Sequence[Image] = ()
     ) -> None:
-        """`question` is without the instruction. A run in which no sample finished adds nothing."""
+        """Append a run, unless none of its samples finished. `question` excludes the instruction."""
         row = row_of(question, gold, id, result)
         row.images = tuple(image.digest for image in images) or None
         if all(sample.finish_reason in ("error", "pruned") for sample in row.samples):
             return
-        line = self._lead + row.model_dump_json(exclude_none=True).encode() + b"\n"
+        line = self._missing_newline + row.model_dump_json(exclude_none=True).encode() + b"\n"
         data = gzip.compress(line, mtime=0) if self._gzipped else line
         try:
             with self._path.open("ab", buffering=0) as file:
-                size = file.tell() - self._torn
-                if self._torn:
+                size = file.tell() - self._partial_bytes
+                if self._partial_bytes:
                     file.truncate(size)
-                self._torn = 0
-                if file.write(data) != len(data):  # one write, so that rows of two processes do not mix
+                self._partial_bytes = 0
+                # A row is a single write, so that rows from two processes cannot interleave.
+                if file.write(data) != len(data):
                     file.truncate(size)
                     raise ConfigError(f"Cannot record to {self._path}: the disk is full.")
         except OSError as error:
             raise ConfigError(f"Cannot record to {self._path}: {error.strerror}.") from None
-        self._lead = b""
+        self._missing_newline = b""
 
 
 def row_of(question: str, gold: str | None, id: str | None, result: Result) -> Row:
-    """Every sample of the question, in launch order. Of a method that works in steps, the answers it chose from."""
+    """Build a run's row, which holds every sample in launch order.
+
+    For a method that generates in steps, such as a search, the row holds the complete candidates that it chose from.
+    """
     spans = list(result.trace.spans)
     generations = [span for span in spans if span.kind == "generate"]
     if any(span.source is not None or span.prompt is not None or span.inserted for span in generations):
@@ -77,7 +82,7 @@ def row_of(question: str, gold: str | None, id: str | None, result: Result) -> R
     else:
         candidates = {source_of(candidate, spans): candidate for candidate in _all(result.candidates)}
         scores = {span.source: span.score for span in spans if span.kind == "score" and span.status == "ok"}
-        # A file stands for one model, so of several roles only the first to be asked is kept.
+        # A recording replays one model, so only the first role that generated is kept.
         own = sorted((span for span in generations if span.name == generations[0].name), key=lambda span: span.path)
         while own and not own[-1].attempts:
             own.pop()
@@ -88,7 +93,7 @@ def row_of(question: str, gold: str | None, id: str | None, result: Result) -> R
 
 
 def _turn_of(candidate: Candidate, spans: list[Span]) -> list[Span]:
-    """The generations that wrote its text, last first."""
+    """Return the generation spans that wrote the candidate's text, last first."""
     turn, source = [], source_of(candidate, spans)
     while source is not None:
         turn.append(span := spans[source])
@@ -97,20 +102,26 @@ def _turn_of(candidate: Candidate, spans: list[Span]) -> list[Span]:
 
 
 def _joined(adapters: Iterable[str | None]) -> str | None:
-    """A text that several adapters wrote is a sample of none of them, so it gets a name of its own."""
+    """Name the adapter of a text. One that several adapters wrote gets a combined name, such as "a+b"."""
     names = set(adapters)
     return "+".join(sorted(name or "base" for name in names)) if len(names) > 1 else next(iter(names), None)
 
 
 def _all(candidates: Iterable[Candidate]) -> Iterator[Candidate]:
-    """Outermost first, so that what an inner method saw, which is nearest to what the model wrote, comes last."""
+    """Yield nested candidates, outermost first.
+
+    A caller that keeps the last one for each span so gets the innermost, which is closest to the model's own output.
+    """
     for candidate in candidates:
         yield candidate
         yield from _all(candidate.candidates)
 
 
 def _of_span(span: Span, candidate: Candidate | None, score: float | None) -> Recording:
-    """Only a candidate holds values for each token, and only a span holds a sample that no method kept."""
+    """Record a sample from its candidate if possible, because only candidates hold per-token values.
+
+    A sample that no controller kept has only its span.
+    """
     if candidate and (candidate.text == span.text or candidate.finish_reason == "pruned"):
         return _of_candidate(candidate, score)
     reason = span.finish_reason if span.status == "ok" else "error" if span.status == "failed" else "pruned"

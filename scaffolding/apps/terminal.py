@@ -1,4 +1,4 @@
-"""Output that is safe whatever a model or a user wrote, and whoever is reading."""
+"""Terminal output that escapes control characters, hides credentials and survives a closed pipe."""
 
 import json
 import logging
@@ -12,28 +12,29 @@ from typing import TextIO
 
 from rich.console import Console
 
-# Control characters but tab and newline, line separators, overrides of the writing direction, and lone surrogates.
+# This matches control characters other than tab and newline, Unicode line separators, bidirectional overrides and lone
+# surrogates.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _USER_INFO = re.compile(r"://\S*@")
 _QUERY = re.compile(r"(://[^\s?]*)\?[^\s'\"]*")
 
 
 class OutputClosed(Exception):
-    """The reader has gone, as `head` does."""
+    """The reader closed the pipe, as `head` does."""
 
 
 def printable(text: str) -> str:
-    """`text` with everything that a terminal would act on spelt out as a backslash escape."""
+    """Replace each character that a terminal would interpret with its backslash escape."""
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 def without_credentials(text: str) -> str:
-    """`text` with the user, the password and the query taken out of each URL in it."""
+    """Remove the user name, password and query string from each URL in `text`."""
     return _QUERY.sub(r"\1", _USER_INFO.sub("://", text))
 
 
 def console_for(stream: TextIO) -> Console:
-    """A console that reads no markup or emoji codes out of strings."""
+    """Return a rich console that does not interpret markup or emoji codes in strings."""
     return Console(file=stream, markup=False, emoji=False, highlight=False)
 
 
@@ -44,26 +45,26 @@ def write(stream: TextIO, text: str) -> None:
         stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
         stream.flush()
     except BrokenPipeError:
-        with open(os.devnull, "w") as nowhere:  # or the flush at exit would fail again, aloud
+        with open(os.devnull, "w") as nowhere:  # Otherwise Python's flush at exit would fail again, and print an error.
             os.dup2(nowhere.fileno(), stream.fileno())
         raise OutputClosed from None
 
 
 def say(message: str) -> None:
-    """A line on stderr. That nobody reads it is no reason to stop."""
+    """Print an escaped line without credentials on stderr. A closed stderr is ignored."""
     with suppress(OutputClosed):
         write(sys.stderr, printable(without_credentials(message)) + "\n")
 
 
-class _Saying(logging.Handler):
+class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         say(self.format(record))
 
 
 @contextmanager
-def logs_said() -> Iterator[None]:
-    """Our warnings and the memory plan go through `say`, since they quote names from users, models and peers."""
-    ours, memory, handler = logging.getLogger("scaffolding"), logging.getLogger("scaffolding.memory"), _Saying()
+def logs_to_stderr() -> Iterator[None]:
+    """Print the package's warnings and the memory plan through `say`, because they quote untrusted names."""
+    ours, memory, handler = logging.getLogger("scaffolding"), logging.getLogger("scaffolding.memory"), _StderrHandler()
     handler.addFilter(lambda record: record.levelno >= logging.WARNING or record.name == memory.name)
     level = memory.level
     memory.setLevel(logging.INFO)
@@ -76,7 +77,7 @@ def logs_said() -> Iterator[None]:
 
 
 def write_json(stream: TextIO, document: object) -> None:
-    """One line of strict JSON in ASCII, with null for NaN and the infinities."""
+    """Write one line of strict JSON in ASCII, with null for NaN and the infinities."""
     write(stream, json.dumps(_finite(document), allow_nan=False) + "\n")
 
 

@@ -1,4 +1,4 @@
-"""`file.py:name`: an object from a user's file. This runs the file, so only command-line flags may reach it."""
+"""Loads an object from a `file.py:name` spec. This runs the file, so never pass it text from a client."""
 
 import sys
 from difflib import get_close_matches
@@ -9,17 +9,19 @@ from typing import Any
 
 from scaffolding.errors import ConfigError
 
-_modules: dict[Path, ModuleType] = {}  # a controller and a reward from one file share its state
+# Each file is imported once, so a controller and a reward from it share its state.
+_modules: dict[Path, ModuleType] = {}
 
 
 def names_a_file(spec: str) -> bool:
     file, _, name = spec.rpartition(":")
-    in_quotes = "'" in name or '"' in name  # as in beam(step="a.py:")
+    # A controller spec can hold ".py:" inside a string, as in beam(step="a.py:").
+    in_quotes = "'" in name or '"' in name
     return spec.endswith(".py") or (file.endswith(".py") and not in_quotes)
 
 
 def load(spec: str) -> Any:
-    """What the file raises is the user's bug, and arrives as itself."""
+    """Return the named object. An exception from the user's file propagates unchanged, with its traceback."""
     file, _, name = spec.rpartition(":")
     if not file.endswith(".py") or not name.isidentifier():
         raise ConfigError(f"Write {spec!r} as file.py:name, where name is something that the file defines.")
@@ -36,10 +38,12 @@ def load(spec: str) -> Any:
 
 
 def _imported(path: Path) -> ModuleType:
-    # The file may import its neighbours, but neither it nor they may stand in for a module that torch imports later.
+    # The file may import its neighbours. Its folder goes last in the path, so that nothing in it shadows a module that
+    # torch imports later.
     sys.path.append(str(path.parent))
     spec = spec_from_file_location(f"_scaffolding_user_{len(_modules)}", path)
     assert spec and spec.loader
-    module = sys.modules[spec.name] = module_from_spec(spec)  # dataclasses look their module up by name
+    # The module must be in `sys.modules`, because dataclasses look their module up by name.
+    module = sys.modules[spec.name] = module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

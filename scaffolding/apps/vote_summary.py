@@ -1,4 +1,4 @@
-"""A result for people to read: the winning text, how the answers fell, and what it cost."""
+"""Groups a result's candidates by answer, and prints the winning text, the votes and the cost."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -14,8 +14,8 @@ from scaffolding.apps.terminal import console_for, counted, printable, write
 from scaffolding.runtime.result import Result
 from scaffolding.types.candidate import Candidate, ranked
 
-_MOST_ROWS = 12
-_MOST_ERRORS = 3
+_MAX_ROWS = 12
+_MAX_ERRORS = 3
 _ANSWER_WIDTH = 40  # characters
 _BAR_WIDTH = 24
 
@@ -23,8 +23,9 @@ _BAR_WIDTH = 24
 @dataclass(frozen=True)
 class Tally:
     result: Result
-    groups: list[list[Candidate]]  # by equivalent answer: largest first, then in launch order
-    voted: bool  # whether votes, rather than scores, chose the winner
+    # Each group has equivalent answers. The largest is first, and ties keep launch order.
+    groups: list[list[Candidate]]
+    voted: bool  # This is False if scores chose the winner.
 
 
 async def count(result: Result, kind: Kind, *, voted: bool) -> Tally:
@@ -48,7 +49,7 @@ def show(tally: Tally, out: TextIO) -> None:
 
 
 def remarks(result: Result) -> Iterator[str]:
-    """What a reader must know of how the result came about."""
+    """Yield caveats on how the result was reached."""
     if result.stop_reason == "budget":
         yield "The budget ran out: this is the best so far."
     if result.scored_by == "logprobs":
@@ -76,16 +77,16 @@ def _table(tally: Tally, bar: str) -> Table:
     for place, members in enumerate(tally.groups):
         if any(member.answer == tally.result.answer for member in members):
             add(_label(members), members, style="green", mark="*")
-        elif place < _MOST_ROWS:
+        elif place < _MAX_ROWS:
             add(_label(members), members, style="none")
         else:
             rest.append(members)
     if rest:
         others = [member for members in rest for member in members]
         add(f"({counted(len(rest), 'other answer')})", others, style="dim", votes=False)
-    silent = [candidate for candidate in candidates if candidate.answer is None]
+    unanswered = [candidate for candidate in candidates if candidate.answer is None]
     for label, cut_off in (("(no answer)", False), ("(cut off)", True)):
-        if members := [c for c in silent if (c.finish_reason in ("length", "pruned")) == cut_off]:
+        if members := [c for c in unanswered if (c.finish_reason in ("length", "pruned")) == cut_off]:
             add(label, members, style="dim", votes=False)
     return table
 
@@ -104,9 +105,9 @@ def _tie(tally: Tally) -> Iterator[str]:
 def _failures(result: Result) -> Iterator[str]:
     causes = Counter(f"{type(error).__name__}: {error}" for error in result.errors).most_common()
     of_tools = {span.error for span in result.trace.spans if span.kind == "tool"}
-    for cause, times in causes[:_MOST_ERRORS]:
+    for cause, times in causes[:_MAX_ERRORS]:
         yield f"{counted(times, 'tool call' if cause in of_tools else 'sample')} failed with {cause}"
-    if others := sum(times for _, times in causes[_MOST_ERRORS:]):
+    if others := sum(times for _, times in causes[_MAX_ERRORS:]):
         yield f"{others:,} more failed: --json lists every error."
 
 

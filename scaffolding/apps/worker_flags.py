@@ -1,4 +1,4 @@
-"""The workers that `--worker`, `--reward` and `--role` name, each with the flags that apply to it."""
+"""Creates the workers that `--worker`, `--reward` and `--role` name, and gives each the flags that apply to it."""
 
 import os
 import re
@@ -29,23 +29,25 @@ _APPLIES_TO = {
     "replica_gpus": "ray:MODEL",
     "ray_address": "ray:MODEL",
 }
-_WORKER_ONLY = ("model", "profile", "adapter")  # no --role or judge takes them
+_WORKER_ONLY = ("model", "profile", "adapter")  # These flags never apply to a --role or a judge.
 _JUDGE = "judge"
 _ADAPTER = re.compile(r"([\w.-]+)=(.*\S.*)")
 
 
 @dataclass(frozen=True)
 class Models:
+    """The workers of one command, by role."""
+
     generators: list[Worker]
     reward: Binding | None
     roles: Mapping[str, list[Worker]] = field(default_factory=dict)
-    adapters: tuple[str, ...] = ()  # the names in --adapter
+    adapters: tuple[str, ...] = ()  # These are the names given to --adapter, in order.
 
     def scaffold(self) -> Scaffold:
         return Scaffold(self.generators, self.reward, roles=self.roles)
 
     def check(self) -> None:
-        """Call this once the workers have started: a remote one knows only then what it can do."""
+        """Check that each worker can fill its role. Call it after they start, when remote capabilities are known."""
         for worker in self.generators:
             _check_role(worker, reward=False)
             if lacking := [name for name in self.adapters if name not in worker.capabilities.adapters]:
@@ -55,6 +57,7 @@ class Models:
 
 
 def connect_models(specs: Sequence[str], reward: str | None, flags: Mapping[str, Any]) -> Models:
+    """Create the workers without starting them. `flags` holds the other flags' values by name."""
     roles, adapters = _roles(flags), adapters_from(flags.get("adapter"))
     flags = {**flags, "adapter": adapters or None}
     if (size := flags.get("tensor_parallel_size")) is not None:
@@ -73,7 +76,7 @@ def connect_models(specs: Sequence[str], reward: str | None, flags: Mapping[str,
     loaded = {spec: worker for spec, worker in zip(specs, generators, strict=True) if _is_local(spec)}
 
     def other(spec: str, model: str | None, **own: Any) -> Worker:
-        """Weights are loaded once, whatever their roles."""
+        """Create a judge's or a role's worker. A local model that is already in use is shared, to load it once."""
         worker = loaded.get(spec) or _generator(spec, {**flags, **dict.fromkeys(_WORKER_ONLY), "model": model, **own})
         return loaded.setdefault(spec, worker) if _is_local(spec) else worker
 
@@ -88,7 +91,7 @@ def connect_models(specs: Sequence[str], reward: str | None, flags: Mapping[str,
 
 
 def adapters_from(values: Sequence[str] | None) -> dict[str, str]:
-    """The source of each --adapter by its name, in the order given."""
+    """Return the source of each --adapter by its name, in the order given."""
     adapters: dict[str, str] = {}
     for value in values or ():
         if (match := _ADAPTER.fullmatch(value)) is None:
@@ -111,7 +114,7 @@ def _is_local(spec: str) -> bool:
 
 
 def _judge_spec(reward: str | None) -> str | None:
-    """The spec after `judge:`, which is empty for the generator itself; None for any other reward."""
+    """Return the spec after `judge:`, an empty string for a bare `judge`, or None for any other reward."""
     scheme, colon, spec = (reward or "").partition(":")
     if scheme.lower() != _JUDGE:
         return None
@@ -121,22 +124,23 @@ def _judge_spec(reward: str | None) -> str | None:
 
 
 def _roles(flags: Mapping[str, Any]) -> list[tuple[str, str, str | None]]:
-    """The name, the spec and the served model of each --role."""
+    """Return the name, the spec and the served model of each --role."""
     roles = [_named("--role", value, "SPEC") for value in flags.get("role") or ()]
     models = dict(_named("--role-model", value, "MODEL") for value in flags.get("role_model") or ())
     for name, _ in roles:
         if flag := {"generator": "--worker", "reward": "--reward"}.get(name):
             raise ConfigError(f"The role {name} is set with {flag}, not with --role.")
-    if strays := models.keys() - {name for name, spec in roles if "model" in _options(spec, reward=False)}:
+    if unmatched := models.keys() - {name for name, spec in roles if "model" in _options(spec, reward=False)}:
         raise ConfigError(
-            f"--role-model applies only to a --role that is an http(s) URL or a fleet, and {min(strays)} is none."
+            f"--role-model applies only to a --role that is an http(s) URL or a fleet, and {min(unmatched)} is none."
         )
     return [(name, spec, models.get(name)) for name, spec in roles]
 
 
 def _named(flag: str, value: str, what: str) -> tuple[str, str]:
     name, _, rest = value.partition("=")
-    if not name.replace("-", "_").isidentifier() or not rest.strip():  # not echoed: it may be a URL with a password
+    # The error does not quote the value, which may be a URL with a password.
+    if not name.replace("-", "_").isidentifier() or not rest.strip():
         raise ConfigError(f"Write {flag} as NAME={what}, such as {flag} strong={what}.")
     return name, rest
 
@@ -162,16 +166,18 @@ def _connect(spec: str, flags: Mapping[str, Any], *, reward: bool) -> Worker:
     names = _options(spec, reward=reward)
     options = {option: flags[flag] for flag, option in names.items() if flags.get(flag) is not None}
     if _form(spec) == "ray" and _form(inner := spec.partition(":")[2]) == "file":
-        load = partial(user_code.load, os.path.abspath(os.path.expanduser(inner)))  # each replica runs the file
+        # Each Ray replica imports the file itself, so the path must be absolute.
+        load = partial(user_code.load, os.path.abspath(os.path.expanduser(inner)))
         return workers.RayWorker(load, reward=reward, **options)
     worker = workers.connect(spec, reward=True, **options) if reward else workers.connect(spec, **options)
-    if is_embedded(spec):  # it knows already, so spare the user the wait for its weights
+    # An embedded worker knows its capabilities before its weights load, so a wrong role can fail early.
+    if is_embedded(spec):
         _check_role(worker, reward=reward)
     return worker
 
 
 def _options(spec: str, *, reward: bool) -> dict[str, str]:
-    """The flags that this worker takes, and their names in its constructor."""
+    """Map each flag that this worker takes to the name of its constructor's argument."""
     match _form(spec):
         case "embedded":
             return {"device": "device", "dtype": "dtype"} | ({} if reward else {"adapter": "adapters"})
@@ -190,6 +196,7 @@ def _options(spec: str, *, reward: bool) -> dict[str, str]:
 
 
 def _form(spec: str) -> str:
+    """Return the spec's scheme, "file" for `file.py:name`, or "embedded" for a bare model id or folder."""
     scheme = (scheme_of(spec) or "embedded").lower()
     return "file" if scheme not in ("replay", "ray") and "://" not in spec and user_code.names_a_file(spec) else scheme
 

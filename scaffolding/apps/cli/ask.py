@@ -1,4 +1,4 @@
-"""`scaffolding ask`: one question, one run, one report."""
+"""`scaffolding ask`: runs one controller on one question, and prints the answer with its votes."""
 
 import argparse
 import sys
@@ -22,7 +22,7 @@ from scaffolding.types.prompt import Prompt, as_prompt
 
 SUMMARY = "Answer one question, and show how the samples fell."
 
-# Programs depend on these, so a new field of `Result` does not reach the JSON by itself.
+# Programs depend on this shape, so the fields are listed: a new field of `Result` must not appear by accident.
 _JSON_FIELDS: dict[str, Any] = {
     "answer": True,
     "text": True,
@@ -56,12 +56,13 @@ def run(args: argparse.Namespace, out: TextIO) -> None:
         say(f"Loading {', '.join(dict.fromkeys(options.worker_specs(args)))}")
     models = options.models_from(args)
     result = process.run_interruptibly(_answer(models, controller, prompt, run_options, trace))
-    faults = [trace.fault] if trace.fault else []  # they wait, so that the answer is not lost with a file
+    # A file that cannot be written is reported last, so that the answer is still printed.
+    errors = [trace.fault] if trace.fault else []
     if recorder:
         try:
             recorder.add(prompt.question, None, None, result, prompt.images)
         except ScaffoldingError as error:
-            faults.append(error)
+            errors.append(error)
 
     if args.json:
         write_json(out, result.model_dump(include=_JSON_FIELDS))
@@ -74,9 +75,9 @@ def run(args: argparse.Namespace, out: TextIO) -> None:
         vote_summary.show(process.run_interruptibly(vote_summary.count(result, run_options["kind"], voted=voted)), out)
     if args.reward and not any(span.kind == "score" for span in result.trace.spans):
         say("The controller scored nothing, so --reward had no effect: best_of_n and beam use it.")
-    options.say_unused_adapters(models, {span.adapter for span in result.trace.spans})
-    if faults:
-        raise ScaffoldingError(" ".join(map(str, faults)))
+    options.warn_unused_adapters(models, {span.adapter for span in result.trace.spans})
+    if errors:
+        raise ScaffoldingError(" ".join(map(str, errors)))
 
 
 async def _answer(
@@ -91,7 +92,7 @@ async def _answer(
 
 
 def _image(file: str) -> Image:
-    """Decoded once here, so that a damaged file is refused before any model loads."""
+    """Load and decode an image, so that a damaged file is refused before any model loads."""
     try:
         image = Image(file)
         image.to_pil()
@@ -102,7 +103,7 @@ def _image(file: str) -> Image:
 
 def _prompt(question: str, images: list[Image]) -> Prompt:
     try:
-        # Python hands over undecodable bytes of an argument as surrogates, which do not encode.
+        # Python turns an argument's undecodable bytes into surrogates, so encoding it again detects them.
         data = sys.stdin.buffer.read().strip() if question == "-" else question.encode()
         return as_prompt(Prompt(data.decode("utf-8-sig"), images=images))
     except UnicodeError:

@@ -1,4 +1,4 @@
-"""`scaffolding eval`: its flags, and the order of its steps."""
+"""`scaffolding eval`: reads the questions, runs each method on those that remain, and writes the reports."""
 
 import argparse
 import secrets
@@ -15,11 +15,11 @@ from scaffolding.apps.evaluation.datasets import Question, read_questions
 from scaffolding.apps.evaluation.grading import Grader
 from scaffolding.apps.evaluation.methods import Method, methods_from
 from scaffolding.apps.evaluation.progress import progress
-from scaffolding.apps.evaluation.recorder import Tape
+from scaffolding.apps.evaluation.recorder import ResumableRecorder
 from scaffolding.apps.evaluation.report import csv_export, html, terminal
-from scaffolding.apps.evaluation.runner import Runner
+from scaffolding.apps.evaluation.runner import MethodRunner
 from scaffolding.apps.evaluation.settings import settings_from
-from scaffolding.apps.evaluation.store import REPORT, RESULTS, SETTINGS, TABLE, Folder, locked
+from scaffolding.apps.evaluation.store import REPORT, RESULTS, SETTINGS, TABLE, ResultStore, locked
 from scaffolding.apps.evaluation.summary import Summary
 from scaffolding.apps.terminal import counted, say
 from scaffolding.apps.worker_flags import Models
@@ -67,31 +67,33 @@ def run(args: argparse.Namespace, out: TextIO) -> None:
     columns = {name: getattr(args, name) for name in ("question_column", "answer_column", "id_column")}
     everything = read_questions(Path(args.file), encoding=args.encoding, **columns)
     questions = everything[: args.limit]
-    if doubt := grader.doubt(everything):
-        say(doubt)
+    if warning := grader.warning(everything):
+        say(warning)
 
-    with locked(Path(args.out).expanduser()) as folder:
+    with locked(Path(args.out).expanduser()) as store:
         if args.seed is None:
-            run_options["seed"] = folder.settings.seed if folder.settings else secrets.randbits(31)
+            run_options["seed"] = store.settings.seed if store.settings else secrets.randbits(31)
         keys = [method.key for method in methods]
         settings = settings_from(_setting_flags(args, run_options["sampling"]), everything, keys, run_options["seed"])
-        tape = None if args.record is None else Tape(Path(args.record).expanduser())  # it may be in the folder
-        folder.adopt(settings, keys)
-        if tape and (count := _unrecorded(tape, folder, methods[0], questions, settings.seed)):
-            say(f"{tape.path} lacks {counted(count, 'question')} that finished earlier: a new --out would record all.")
-        if unfinished := [method for method in methods if any(folder.left(method.key, len(questions)))]:
+        # The recording may be inside the output folder, which exists only from here on.
+        recorder = None if args.record is None else ResumableRecorder(Path(args.record).expanduser())
+        store.open_with(settings, keys)
+        if recorder and (count := _unrecorded(recorder, store, methods[0], questions, settings.seed)):
+            lacking = counted(count, "question")
+            say(f"{recorder.path} lacks {lacking} that finished earlier: a new --out would record all.")
+        if unfinished := [method for method in methods if any(store.remaining(method.key, len(questions)))]:
             if sys.stderr.isatty():
                 say(f"Loading {', '.join(dict.fromkeys(options.worker_specs(args)))}")
             models = options.models_from(args)
-            process.run_interruptibly(_evaluate(models, unfinished, questions, grader, run_options, folder, tape))
+            process.run_interruptibly(_evaluate(models, unfinished, questions, grader, run_options, store, recorder))
 
         summaries = [
-            Summary(method.spec, letter, [folder.outcomes[method.key, index] for index in range(len(questions))])
+            Summary(method.spec, letter, [store.outcomes[method.key, index] for index in range(len(questions))])
             for method, letter in zip(methods, ascii_uppercase, strict=False)
         ]
         disputed = process.run_interruptibly(html.disagreements(summaries, run_options["kind"]))
-        folder.write(TABLE, csv_export.as_csv(questions, summaries))
-        folder.write(REPORT, html.as_html(Path(args.file).name, questions, summaries, disputed, settings))
+        store.write(TABLE, csv_export.as_csv(questions, summaries))
+        store.write(REPORT, html.as_html(Path(args.file).name, questions, summaries, disputed, settings))
 
     (terminal.show_json if args.json else terminal.show)(summaries, out)
     for summary in summaries:
@@ -99,9 +101,9 @@ def run(args: argparse.Namespace, out: TextIO) -> None:
             say(f"{summary.name}: {remark}")
     if args.reward and not any(outcome.usage.scores for summary in summaries for outcome in summary.outcomes):
         say("No controller scored anything, so --reward had no effect.")
-    if others := [key for key in folder.controllers if key not in keys]:
+    if others := [key for key in store.controllers if key not in keys]:
         say(f"The folder also holds results of {', '.join(others)}. The report has those that --controller names.")
-    say(f"Report: {folder.path / REPORT} (seed {settings.seed})")
+    say(f"Report: {store.path / REPORT} (seed {settings.seed})")
     if failed := sum(summary.failed for summary in summaries):
         raise ScaffoldingError(f"{counted(failed, 'question')} failed. The same command tries again.")
 
@@ -112,31 +114,33 @@ async def _evaluate(
     questions: Sequence[Question],
     grader: Grader,
     run_options: dict[str, Any],
-    folder: Folder,
-    tape: Tape | None,
+    store: ResultStore,
+    recorder: ResumableRecorder | None,
 ) -> None:
     used: set[str | None] = set()
-    resumed = bool(folder.outcomes)  # which adapters the earlier results used is not stored
+    # Stored results do not say which adapters they used, so a resumed run cannot warn about unused ones.
+    resumed = bool(store.outcomes)
     async with models.scaffold() as scaffold:
         models.check()
         try:
-            for method in methods:  # one at a time, so that each has the models to itself and seconds compare
-                runner = Runner(scaffold, method, questions, grader, run_options)
-                with progress(method.spec, len(questions), folder.finished(method.key, len(questions))) as advance:
-                    async with aclosing(runner.attempts(*folder.left(method.key, len(questions)))) as attempts:
+            # Methods run one at a time, so that each has the models to itself and their seconds are comparable.
+            for method in methods:
+                runner = MethodRunner(scaffold, method, questions, grader, run_options)
+                with progress(method.spec, len(questions), store.finished(method.key, len(questions))) as advance:
+                    async with aclosing(runner.attempts(*store.remaining(method.key, len(questions)))) as attempts:
                         async for attempt in attempts:
-                            if tape and attempt.result:
-                                tape.add(questions[attempt.outcome.index], attempt.result)
+                            if recorder and attempt.result:
+                                recorder.add(questions[attempt.outcome.index], attempt.result)
                             if attempt.result:
                                 used.update(span.adapter for span in attempt.result.trace.spans)
-                            folder.add(attempt.outcome)
+                            store.add(attempt.outcome)
                             advance(attempt.outcome)
         except BaseException:
-            if kept := sum(not outcome.failed for outcome in folder.outcomes.values()):
-                say(f"{folder.path} keeps {counted(kept, 'finished result')}, and the same command resumes.")
+            if kept := sum(not outcome.failed for outcome in store.outcomes.values()):
+                say(f"{store.path} keeps {counted(kept, 'finished result')}, and the same command resumes.")
             raise
     if not resumed:
-        options.say_unused_adapters(models, used)
+        options.warn_unused_adapters(models, used)
 
 
 def _setting_flags(args: argparse.Namespace, sampling: Sampling) -> dict[str, Any]:
@@ -149,13 +153,16 @@ def _setting_flags(args: argparse.Namespace, sampling: Sampling) -> dict[str, An
 
 
 def _check_record(args: argparse.Namespace, methods: Sequence[Method]) -> None:
-    if len(methods) > 1:  # a replay would pool their samples, greedy ones and all
+    if len(methods) > 1:  # A replay would mix the methods' samples, even those drawn at other temperatures.
         raise ConfigError("--record takes one --controller. Record the widest, and replay the others from that file.")
     taken = [Path(args.file), *(Path(args.out, name) for name in (SETTINGS, RESULTS, REPORT, TABLE))]
     if Path(args.record).expanduser().resolve() in [path.expanduser().resolve() for path in taken]:
         raise ConfigError(f"--record {args.record} is a file that this command already uses: name another.")
 
 
-def _unrecorded(tape: Tape, folder: Folder, method: Method, questions: Sequence[Question], seed: int) -> int:
-    sampled = [outcome.index for outcome in folder.finished(method.key, len(questions)) if outcome.samples]
-    return sum(not tape.holds(questions[index], derive_seed(seed, index)) for index in sampled)
+def _unrecorded(
+    recorder: ResumableRecorder, store: ResultStore, method: Method, questions: Sequence[Question], seed: int
+) -> int:
+    """Count the finished questions whose samples are not in the recording."""
+    sampled = [outcome.index for outcome in store.finished(method.key, len(questions)) if outcome.samples]
+    return sum(not recorder.holds(questions[index], derive_seed(seed, index)) for index in sampled)

@@ -1,4 +1,4 @@
-"""`scaffolding join`: its flags, and the process around a fleet's members."""
+"""`scaffolding join`: serves this machine's workers to a fleet through an MQTT broker, until SIGTERM."""
 
 import argparse
 import asyncio
@@ -47,17 +47,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, out: TextIO) -> None:
     address = parse_address(args.url)
     _check(args)
-    from scaffolding.workers.distributed.mqtt.member import Member  # it needs the extra
+    from scaffolding.workers.distributed.mqtt.member import Member  # This import needs the `mqtt` extra.
 
     async def serve(models: Models) -> None:
         generators, rewards = models.generators, _rewards(models)
         members = [Member(address, worker, reward=False, model=args.name) for worker in generators]
         members += [Member(address, worker, reward=True, model=None if generators else args.name) for worker in rewards]
-        await members[0].check_broker()  # weights may take minutes to load
-        # It starts them all at once. A generator that loaded first would take the reward's memory for its cache.
+        await members[0].check_broker()  # A wrong broker should fail now, since weights may take minutes to load.
+        # A scaffold starts its workers together. A generator that started first would size its KV cache before the
+        # reward model had taken its memory.
         async with Scaffold([*generators, *rewards]):
             models.check()
-            await _stay(address, members, args.drain_seconds, out)
+            await _serve_until_sigterm(address, members, args.drain_seconds, out)
 
     process.run_interruptibly(serve(connect_models(args.worker, args.reward, vars(args))))
     process.abandon_threads(0)
@@ -84,7 +85,7 @@ def _rewards(models: Models) -> list[Worker]:
     return [FunctionReward(reward)] if callable(reward) else list(reward)
 
 
-async def _stay(address: Address, members: list["Member"], drain_seconds: float, out: TextIO) -> None:
+async def _serve_until_sigterm(address: Address, members: list["Member"], drain_seconds: float, out: TextIO) -> None:
     async with AsyncExitStack() as stack:
         for member in members:
             await stack.enter_async_context(member)
@@ -97,14 +98,17 @@ async def _stay(address: Address, members: list["Member"], drain_seconds: float,
             each.result()
 
         draining = asyncio.gather(*(member.drain() for member in members))
-        await asyncio.sleep(0)  # so that no task starts after the count
+        await asyncio.sleep(0)  # Let the drains begin, so that no task is accepted after the count below.
         say(f"Draining {counted(sum(member.host.running for member in members), 'task')}.")
         with suppress(TimeoutError):
             await asyncio.wait_for(draining, drain_seconds)
 
 
 def _on_sigterm() -> asyncio.Future[None]:
-    """A second SIGTERM is left to the system, which ends the process even if a model is blocking the loop."""
+    """Return a future that the first SIGTERM completes.
+
+    A second SIGTERM gets the default action, which ends the process even if a model is blocking the event loop.
+    """
     loop = asyncio.get_running_loop()
     terminated: asyncio.Future[None] = loop.create_future()
 

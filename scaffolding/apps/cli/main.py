@@ -1,4 +1,4 @@
-"""The `scaffolding` command: picks a subcommand, and turns its outcome into an exit status."""
+"""The entry point of `scaffolding`: it dispatches to a subcommand, and maps errors to exit statuses."""
 
 import argparse
 import sys
@@ -10,19 +10,22 @@ from typing import NoReturn, TextIO
 
 from scaffolding.apps.cli import ask, bench, join, process, serve
 from scaffolding.apps.cli import eval as evaluate
-from scaffolding.apps.terminal import OutputClosed, logs_said, say
+from scaffolding.apps.terminal import OutputClosed, logs_to_stderr, say
 from scaffolding.errors import ConfigError, PromptError, ScaffoldingError
 
 # A command is a module with SUMMARY, add_arguments(parser) and run(args, out). Importing it must not import torch.
 COMMANDS = {"ask": ask, "eval": evaluate, "serve": serve, "bench": bench, "join": join}
 
 FAILED = 1
-MISTAKE = 2
-PIPE_CLOSED = 141  # as shells report SIGPIPE
+USAGE_ERROR = 2
+PIPE_CLOSED = 141  # Shells report SIGPIPE as 128 + 13.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command and return its exit status. Without `argv` it is the program, and owns Ctrl-C and stdout."""
+    """Run a command and return its exit status.
+
+    Without `argv`, it acts as the whole program: it reads `sys.argv`, and takes over Ctrl-C and stdout.
+    """
     if argv is not None:
         return _run(_parser().parse_args(argv), sys.stdout)
     process.exit_on_interrupt()
@@ -35,13 +38,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(args: argparse.Namespace, out: TextIO) -> int:
     try:
-        with logs_said(), redirect_stdout(sys.stderr):  # `out` is for the report alone, whatever a user's code prints
+        # Only the report goes to `out`. Whatever a user's code prints goes to stderr.
+        with logs_to_stderr(), redirect_stdout(sys.stderr):
             COMMANDS[args.command].run(args, out)
     except OutputClosed:
         return PIPE_CLOSED
     except ScaffoldingError as error:
         say(f"scaffolding {args.command}: error: {error}")
-        return MISTAKE if isinstance(error, ConfigError | PromptError) else FAILED
+        return USAGE_ERROR if isinstance(error, ConfigError | PromptError) else FAILED
     except Exception:
         say(traceback.format_exc().rstrip())
         return FAILED
@@ -51,11 +55,11 @@ def _run(args: argparse.Namespace, out: TextIO) -> int:
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         say(f"{self.prog}: error: {message}\nSee `{self.prog} --help`.")
-        sys.exit(MISTAKE)
+        sys.exit(USAGE_ERROR)
 
 
 def _parser() -> argparse.ArgumentParser:
-    # No abbreviations: a script that used one would break as soon as a similar flag was added.
+    # Abbreviations are off, because a script that used one would break as soon as a similar flag was added.
     parser = _Parser(
         prog="scaffolding", description="Vote, score and search with a language model.", allow_abbrev=False
     )

@@ -1,4 +1,4 @@
-"""What a command may do only because it owns the process: handle Ctrl-C, keep stdout to itself, and leave at once."""
+"""Process-wide behaviour of the command line: Ctrl-C, exclusive use of stdout, and immediate exit."""
 
 import asyncio
 import os
@@ -11,24 +11,32 @@ from typing import Any, NoReturn, TextIO, TypeVar
 
 T = TypeVar("T")
 
-INTERRUPTED = 130  # as shells report SIGINT
-_GRACE = 2.0  # seconds that a cancelled run gets to close its workers
+INTERRUPTED = 130  # Shells report SIGINT as 128 + 2.
+_GRACE_SECONDS = 2.0  # A cancelled run gets this long to close its workers.
 
 
 def exit_on_interrupt() -> None:
-    """Make Ctrl-C end the process. A `KeyboardInterrupt` is not enough: imports swallow it and downloads outlast it."""
-    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # a shell's background jobs ignore it
+    """Make Ctrl-C end the process.
+
+    `KeyboardInterrupt` is not enough, because some imports swallow it and download threads keep running after it.
+    """
+    # A shell's background job ignores SIGINT, and should go on ignoring it.
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, _interrupted)
 
 
 def run_interruptibly(work: Coroutine[Any, Any, T]) -> T:
-    """`asyncio.run`. Ctrl-C cancels `work`; the process ends once it has, or after the grace, or at a second Ctrl-C."""
+    """Run `work` like `asyncio.run`, and cancel it on Ctrl-C.
+
+    The process then exits when the cancellation completes, the grace period ends, or a second Ctrl-C arrives.
+    """
     if signal.getsignal(signal.SIGINT) is not _interrupted:
         return asyncio.run(work)
 
     async def guarded() -> T:
         task = asyncio.create_task(work)
-        deadline = threading.Timer(_GRACE, _interrupted)  # a thread, since a controller may be blocking the loop
+        # The timer is a thread, because a controller may be blocking the event loop.
+        deadline = threading.Timer(_GRACE_SECONDS, _interrupted)
 
         def cancel(*_: object) -> None:
             signal.signal(signal.SIGINT, _interrupted)
@@ -46,9 +54,13 @@ def run_interruptibly(work: Coroutine[Any, Any, T]) -> T:
 
 
 def reserve_stdout() -> TextIO:
-    """The only way left to stdout. What native code, child processes and exit hooks write there goes to stderr."""
+    """Return a private stream to the real stdout, and point file descriptor 1 at stderr.
+
+    Native code, child processes and exit hooks then cannot corrupt the report.
+    """
     for name in ("stdin", "stdout", "stderr"):
-        if getattr(sys, name) is None:  # closed by the shell; opening a file takes the lowest free descriptor
+        # The shell closed this stream. Opening a file takes the lowest free descriptor, which refills it.
+        if getattr(sys, name) is None:
             setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), "r" if name == "stdin" else "w"))
     out = os.fdopen(os.dup(sys.stdout.fileno()), "w", encoding=sys.stdout.encoding, closefd=False)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
@@ -56,7 +68,10 @@ def reserve_stdout() -> TextIO:
 
 
 def abandon_threads(status: int) -> None:
-    """Exit now if other threads are at work. A normal exit would wait for a download, and abort in a model's load."""
+    """Exit at once if other threads are still running.
+
+    A normal exit would wait for a download to finish, and can abort the interpreter while a model is loading.
+    """
     if threading.active_count() > 1:
         _exit(status)
 
@@ -65,10 +80,11 @@ def _interrupted(*_: object) -> NoReturn:
     _exit(INTERRUPTED, "\nInterrupted.\n")
 
 
-def _exit(status: int, farewell: str = "") -> NoReturn:
-    for stream, text in ((sys.__stdout__, ""), (sys.__stderr__, farewell)):
+def _exit(status: int, message: str = "") -> NoReturn:
+    for stream, text in ((sys.__stdout__, ""), (sys.__stderr__, message)):
         if stream:
-            with suppress(OSError, ValueError, RuntimeError):  # the last, if the signal came in the middle of a write
+            # A write raises RuntimeError if the signal interrupted another write to the same stream.
+            with suppress(OSError, ValueError, RuntimeError):
                 stream.write(text)
                 stream.flush()
     os._exit(status)

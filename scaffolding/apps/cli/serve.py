@@ -1,4 +1,4 @@
-"""`scaffolding serve`: its flags, and the process around the server."""
+"""`scaffolding serve`: turns flags into `ServerSettings`, and runs the HTTP server until SIGTERM."""
 
 import argparse
 import asyncio
@@ -11,7 +11,7 @@ from typing import TextIO
 from scaffolding.apps import options, user_code
 from scaffolding.apps.cli import process
 from scaffolding.apps.server import address
-from scaffolding.apps.server.settings import BODY_BYTES, BODY_BYTES_WITH_IMAGES, Settings
+from scaffolding.apps.server.settings import BODY_BYTES, BODY_BYTES_WITH_IMAGES, ServerSettings
 from scaffolding.apps.terminal import counted, printable, say, write
 from scaffolding.apps.worker_flags import Models
 from scaffolding.errors import ConfigError
@@ -23,7 +23,7 @@ from scaffolding.types.image_io import MAX_PIXELS
 SUMMARY = "Serve a model, and controllers on top of it, behind the OpenAI API."
 
 _BINDING = re.compile(r"([\w.:/-]+)=(.*)", re.DOTALL)
-_LIMITS = {  # the least value, and the help
+_LIMITS = {  # Each limit has its minimum and its help text.
     "max_body_bytes": (1, "the largest request body"),
     "max_images": (0, "the most images in one request"),
     "max_image_pixels": (1, "the most pixels in one image"),
@@ -35,7 +35,7 @@ _LIMITS = {  # the least value, and the help
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    usual = Settings()
+    defaults = ServerSettings()
     add = parser.add_argument_group("address and access").add_argument
     add("--host", default="127.0.0.1", help="any but loopback needs a key, or --no-auth (default: %(default)s)")
     add("--port", type=int, default=8000, help="0 takes a free one (default: %(default)s)")
@@ -55,20 +55,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--kind", default="math", help="how answers are compared: math (default), choice, text, json or json:FIELD")
     add("--instruction", metavar="TEXT", help="appended to the last user turn of chats that a controller answers")
     add(
-        "--max-tokens", type=int, metavar="N", help=f"where a request gives none (default: {usual.sampling.max_tokens})"
+        "--max-tokens",
+        type=int,
+        metavar="N",
+        help=f"where a request gives none (default: {defaults.sampling.max_tokens})",
     )
-    add("--temperature", type=float, metavar="T", help=f"likewise (default: {usual.sampling.temperature})")
+    add("--temperature", type=float, metavar="T", help=f"likewise (default: {defaults.sampling.temperature})")
 
     add = parser.add_argument_group("limits").add_argument
     for name, (_, text) in _LIMITS.items():
-        default = getattr(usual, name)
+        default = getattr(defaults, name)
         shown = default or f"{BODY_BYTES}, or {BODY_BYTES_WITH_IMAGES} if the model takes images"
         add(options.flag(name), type=int, default=default, metavar="N", help=f"{text} (default: {shown})")
     add("--budget-seconds", type=float, metavar="S", help="the longest that one request generates")
     add(
         "--drain-seconds",
         type=float,
-        default=usual.drain_seconds,
+        default=defaults.drain_seconds,
         metavar="S",
         help="how long requests may go on after SIGTERM (default: %(default)s)",
     )
@@ -81,7 +84,7 @@ def run(args: argparse.Namespace, out: TextIO) -> None:
 
     settings = _settings(args)
     check_servable(settings)
-    where = address.resolve(args.host, args.port, may_expose=bool(settings.api_key or args.no_auth))
+    sockaddr = address.resolve(args.host, args.port, may_expose=bool(settings.api_key or args.no_auth))
 
     async def serve(models: Models) -> None:
         async with serving(models.scaffold(), settings, bound) as api:
@@ -92,22 +95,22 @@ def run(args: argparse.Namespace, out: TextIO) -> None:
             await terminated.wait()
             say(f"Draining {counted(api.admission.requests, 'request')}.")
 
-    with address.bind(where) as bound:
+    with address.bind(sockaddr) as bound:
         process.run_interruptibly(serve(options.models_from(args)))
     process.abandon_threads(0)
 
 
-def _settings(args: argparse.Namespace) -> Settings:
-    for name, (least, _) in _LIMITS.items():
+def _settings(args: argparse.Namespace) -> ServerSettings:
+    for name, (minimum, _) in _LIMITS.items():
         if (limit := getattr(args, name)) is not None:
-            check_count(options.flag(name), limit, least=least)
+            check_count(options.flag(name), limit, least=minimum)
     if args.max_image_pixels > MAX_PIXELS:
         raise ConfigError(f"--max-image-pixels must be at most {MAX_PIXELS:,}, got {args.max_image_pixels:,}")
     if not 0 <= args.drain_seconds < math.inf:
         raise ConfigError(f"--drain-seconds must be 0 or more, got {args.drain_seconds}")
     left_to_requests = dict.fromkeys(("top_p", "seed", "adapter"))
     run_options = options.run_options_from(argparse.Namespace(**vars(args) | left_to_requests))
-    return Settings(
+    return ServerSettings(
         name=args.name,
         controllers=_controllers(args.controller),
         sampling=run_options["sampling"],
@@ -135,7 +138,7 @@ def _controllers(bindings: list[str]) -> dict[str, Controller]:
     for binding in bindings:
         if named := _BINDING.fullmatch(binding):
             name, spec = named.groups()
-        else:  # clients have no need to know the path of a file
+        else:  # A controller from a file is served under its own name, so clients do not see the path.
             name, spec = binding.rpartition(":")[2] if user_code.names_a_file(binding) else binding, binding
         if name in controllers:
             raise ConfigError(f"--controller binds the name {name!r:.60} twice.")

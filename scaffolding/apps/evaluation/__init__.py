@@ -1,1 +1,1 @@
-"""`scaffolding eval`: several methods on a file of questions, in a folder that outlives the process."""
+"""Evaluation: runs several methods on a file of questions, and stores the results in a resumable folder."""

@@ -1,4 +1,4 @@
-"""Whether answers are right: by the gold answer and the run's kind, or by a user's function."""
+"""Grades answers, by equivalence to the gold answer or with the user's `--grader` function."""
 
 import asyncio
 import inspect
@@ -13,9 +13,9 @@ from scaffolding.apps.evaluation.datasets import Question
 from scaffolding.concurrency import in_thread
 from scaffolding.errors import ConfigError
 
-Check = Callable[[str, str, str | None], object]  # question, answer, gold
+Check = Callable[[str, str, str | None], object]  # The arguments are the question, the answer and the gold answer.
 
-_FEWEST_ALIKE = 10  # gold answers, of which fewer may well be the same by chance
+_MIN_IDENTICAL_GOLDS = 10  # Fewer gold answers than this may all be equal by chance.
 
 
 class Grader:
@@ -23,32 +23,33 @@ class Grader:
         self._kind = kind
         self._spec = spec
         self._check = None if spec is None else _loaded(spec)
-        self._turn = asyncio.Lock()  # nobody promised that a blocking function is thread-safe
+        self._lock = asyncio.Lock()  # A user's blocking grader may not be thread-safe, so calls take turns.
 
     def grades(self, question: Question) -> bool:
         return self._check is not None or question.gold is not None
 
-    def doubt(self, questions: Sequence[Question]) -> str | None:
-        """Why comparing with these gold answers may give a figure that looks fine and means nothing."""
+    def warning(self, questions: Sequence[Question]) -> str | None:
+        """Return a warning if these gold answers would give an accuracy that looks plausible but is meaningless."""
         golds = [question.gold for question in questions if question.gold is not None]
         if self._check is not None or not golds:
             return None
         if self._kind is resolve("math") and all(re.fullmatch("[A-J]", gold) for gold in golds):
             return "Every gold answer is a letter, and answers are read as maths: --kind choice reads choices."
-        if len(golds) >= _FEWEST_ALIKE and len(set(golds)) == 1:
+        if len(golds) >= _MIN_IDENTICAL_GOLDS and len(set(golds)) == 1:
             return f"Every gold answer is {golds[0]!r:.60}, so merely stating it counts as right: see --grader."
         return None
 
     async def right(self, question: Question, answers: Iterable[str | None]) -> set[str]:
-        """Those of `answers` that are right. Each spelling is graded once."""
+        """Return the correct ones among `answers`. Each distinct string is graded once."""
         distinct = [answer for answer in dict.fromkeys(answers) if answer is not None]
         return {answer for answer in distinct if await self._is_right(question, answer)}
 
     async def _is_right(self, question: Question, answer: str) -> bool:
         if self._check is None:
-            # Unlike `equivalent`, `group` waits its turn for a verdict, so a busy machine cannot change a grade.
+            # `group` queues for the symbolic checker, whereas `equivalent` can time out while it is busy. Load on the
+            # machine must not change a grade.
             return await group(self._kind, [question.gold, answer]) == [[0, 1]]
-        async with self._turn:
+        async with self._lock:
             verdict = await in_thread(partial(self._check, question.text, answer, question.gold))
         if inspect.isawaitable(verdict):
             verdict = await verdict

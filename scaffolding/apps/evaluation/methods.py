@@ -1,4 +1,4 @@
-"""The controllers under comparison, each with the key that its results are stored by."""
+"""The methods under comparison: each is a controller, with the key that its results are stored under."""
 
 import ast
 from collections.abc import Sequence
@@ -11,18 +11,18 @@ from scaffolding.controllers.voting.weighted_vote import WeightedVote
 from scaffolding.errors import ConfigError
 from scaffolding.runtime.context import Controller
 
-MAX_METHODS = 26  # the report names each by a letter
+MAX_METHODS = 26  # The report labels each method with a letter.
 
 
 @dataclass(frozen=True)
 class Method:
-    spec: str  # as typed
-    key: str  # the same whatever the spacing, the quotes and the order of named arguments
+    spec: str  # This is the text that the user typed.
+    key: str  # The key does not depend on spacing, quoting or the order of keyword arguments.
     controller: Controller
 
     @property
     def independent_samples(self) -> int | None:
-        """`n`, if the method draws that many plain samples whatever they say. Only then is pass@k unbiased."""
+        """The method's `n` if it always draws that many independent samples, or None. Only then is pass@k unbiased."""
         controller: Any = self.controller
         flat = type(controller) in (MajorityVote, WeightedVote, BestOfN) and type(controller.controller) is Sample
         return controller.n if flat else None

@@ -1,4 +1,4 @@
-"""What is kept of one method's run on one question: a line of `results.jsonl`."""
+"""The stored result of one method on one question, which is one line of `results.jsonl`."""
 
 import json
 from typing import Literal, Self
@@ -11,24 +11,24 @@ from scaffolding.tracing.trace import Usage
 class Outcome(BaseModel):
     model_config = ConfigDict(frozen=True)
 
-    controller: str  # the method's key
-    index: int  # the question's place in its file, from 0
+    controller: str  # This is `Method.key`.
+    index: int  # This is the question's position in its file, from 0.
     id: str
     status: Literal["done", "budget", "failed"]
     answer: str | None = None
-    correct: bool | None = None  # None if it failed, or there is nothing to grade it by
-    samples: int = 0  # the candidates that the decision read
-    correct_samples: int | None = None  # how many of those are right, if they are a whole set of independent samples
-    errors: tuple[str, ...] = ()  # if it failed, the cause is last
-    usage: Usage = Usage()  # its `seconds` include the wait behind other questions
-    seconds: float = 0.0  # its share of the wall clock, so that a method's shares add up to the time that it took
+    correct: bool | None = None  # It is None if the run failed or the question has no gold answer.
+    samples: int = 0  # This counts the candidates that the controller chose from.
+    correct_samples: int | None = None  # This feeds pass@k, and is None unless the samples are a full independent set.
+    errors: tuple[str, ...] = ()  # If the run failed, the cause is last.
+    usage: Usage = Usage()  # Its `seconds` is the latency, which includes queueing behind other questions.
+    seconds: float = 0.0  # This is its share of wall-clock time. A method's shares sum to the time that it took.
     text: str = ""
 
     @property
     def failed(self) -> bool:
         return self.status == "failed"
 
-    # Both go through `json`, which carries the lone surrogates that pydantic's own JSON refuses.
+    # Both methods use `json`, because pydantic's own JSON refuses the lone surrogates that model text can hold.
     def line(self) -> bytes:
         return json.dumps(self.model_dump()).encode() + b"\n"
 

@@ -1,4 +1,4 @@
-"""How far a method has got, and its accuracy so far, on stderr."""
+"""Shows a method's progress and running accuracy on stderr."""
 
 import sys
 import time
@@ -12,13 +12,13 @@ from rich.table import Column
 from scaffolding.apps.evaluation.outcome import Outcome
 from scaffolding.apps.terminal import console_for, printable, say
 
-_LOG_SECONDS = 30.0  # between lines, where they pile up in a log
+_LOG_SECONDS = 30.0  # When stderr is not a terminal, a line is printed at most this often.
 
 
 @contextmanager
 def progress(name: str, total: int, finished: Iterable[Outcome]) -> Iterator[Callable[[Outcome], None]]:
-    """A function to call with each new outcome. It drives a bar on a terminal, and plain lines elsewhere."""
-    counts = Counter(map(_verdict, finished))
+    """Yield a function to call with each new outcome. It updates a bar on a terminal, and prints lines elsewhere."""
+    counts = Counter(map(_grade_label, finished))
     if counts:
         say(f"{name}: resuming after {_described(counts, total)}")
     console = console_for(sys.stderr)
@@ -36,7 +36,7 @@ def progress(name: str, total: int, finished: Iterable[Outcome]) -> Iterator[Cal
 
     def advance(outcome: Outcome) -> None:
         nonlocal logged
-        counts[_verdict(outcome)] += 1
+        counts[_grade_label(outcome)] += 1
         if not bar.disable:
             bar.update(task, advance=1, state=_described(counts, total))
         elif time.monotonic() - logged >= _LOG_SECONDS and counts.total() < total:
@@ -47,12 +47,12 @@ def progress(name: str, total: int, finished: Iterable[Outcome]) -> Iterator[Cal
         yield advance
     else:
         with bar:
-            console.show_cursor()  # rich hides it, and an abrupt exit would leave it hidden
+            console.show_cursor()  # Rich hides the cursor, and an abrupt exit would leave it hidden.
             yield advance
     say(f"{name}: {_described(counts, total)}")
 
 
-def _verdict(outcome: Outcome) -> str:
+def _grade_label(outcome: Outcome) -> str:
     return "failed" if outcome.failed else {True: "right", False: "wrong", None: "ungraded"}[outcome.correct]
 
 

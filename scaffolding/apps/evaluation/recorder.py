@@ -1,4 +1,4 @@
-"""`--record` across resumptions: one row for each question, however often the process dies."""
+"""`--record` for an evaluation: writes one row for each question, however often the process is killed and resumed."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -10,23 +10,26 @@ from scaffolding.workers.common.files import read_bytes
 from scaffolding.workers.replay.format import Holding, Row
 
 
-class Tape:
-    """Add a run before its outcome is stored. A kill between the two then repeats the run, but not its row."""
+class ResumableRecorder:
+    """A `Recorder` that skips a run whose samples the file already holds.
+
+    Record a run before storing its outcome. A kill between the two then repeats the run, but not its row.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._recorder = Recorder(path)
-        self._held: dict[tuple[str | None, int | None], set[Holding]] = {}  # by id and seed
+        self._recorded: dict[tuple[str | None, int | None], set[Holding]] = {}  # The key is the question's id and seed.
         for line in read_bytes(path).split(b"\n") if path.is_file() else ():
-            with suppress(ValueError):  # a torn last row, which the recorder replaces
+            with suppress(ValueError):  # The last row may be incomplete, and `Recorder` will replace it.
                 row = Row.model_validate_json(line)
-                self._held.setdefault((row.id, row.seed), set()).update(row.holdings())
+                self._recorded.setdefault((row.id, row.seed), set()).update(row.holdings())
 
     def holds(self, question: Question, seed: int) -> bool:
-        return (question.id, seed) in self._held
+        return (question.id, seed) in self._recorded
 
     def add(self, question: Question, result: Result) -> None:
         run = (question.text, question.gold, question.id, result)
-        held = self._held.get((question.id, result.seed))
+        held = self._recorded.get((question.id, result.seed))
         if held is None or not row_of(*run).holdings() <= held:
             self._recorder.add(*run)

@@ -31,7 +31,7 @@ from scaffolding.tracing.trace import Usage
 from scaffolding.types.candidate import Candidate
 from scaffolding.types.prompt import Prompt
 
-MOST_FAILURES_IN_A_ROW = 20
+MAX_CONSECUTIVE_FAILURES = 20
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Attempt:
 
 
 @dataclass
-class Runner:
+class MethodRunner:
     scaffold: Scaffold  # started
     method: Method
     questions: Sequence[Question]
@@ -58,7 +58,7 @@ class Runner:
         """
         # Neighbours in the file, not in time: failures end first, so a few scattered ones would arrive in a row.
         places = {index: place for place, index in enumerate(untried)}
-        suspects: set[int] = set()
+        failed_places: set[int] = set()
         traced = False
         pool, waiting = self.scaffold._scheduler.pool("generator"), [*untried, *failed][::-1]
         ended: asyncio.Queue[asyncio.Task[Attempt]] = asyncio.Queue()
@@ -85,10 +85,10 @@ class Runner:
                     say("".join(traceback.format_exception(cause)).rstrip())
                 self._raise_if_a_role_is_lost()
                 if (place := places.get(attempt.outcome.index)) is not None:
-                    suspects.add(place)
-                    if _streak(suspects, place) >= MOST_FAILURES_IN_A_ROW:
+                    failed_places.add(place)
+                    if _streak(failed_places, place) >= MAX_CONSECUTIVE_FAILURES:
                         raise ScaffoldingError(
-                            f"Stopped, as {MOST_FAILURES_IN_A_ROW} questions in a row failed. {_described(cause)}"
+                            f"Stopped, as {MAX_CONSECUTIVE_FAILURES} questions in a row failed. {_described(cause)}"
                         )
         finally:
             await cancel_and_wait([launcher, *running])
@@ -107,12 +107,12 @@ class Runner:
         watcher.__name__ = getattr(controller, "__name__", type(controller).__name__)
         seed = derive_seed(self.run_options["seed"], index)  # the one that `Scaffold.map` gives this question
         run_options: dict[str, Any] = self.run_options | {"seed": seed}
-        mark = self._clock.join()
+        mark = self._clock.start()
         try:
             try:
                 result = await self.scaffold.run(watcher, question.text, **run_options)
             finally:
-                known |= {"seconds": self._clock.leave(mark), "usage": context.usage if context else Usage()}
+                known |= {"seconds": self._clock.stop(mark), "usage": context.usage if context else Usage()}
             # A vote thinned by an outage is not the method that was asked for, and another try can do better.
             for error in result.errors:
                 if isinstance(error, WorkerUnavailable | Overloaded):

@@ -1,4 +1,4 @@
-"""Everything that results depend on, so that results of different experiments never share a folder."""
+"""The settings that results depend on. They are compared on resuming, so that two experiments never share a folder."""
 
 import hashlib
 import json
@@ -17,56 +17,63 @@ from scaffolding.errors import ConfigError
 
 VERSION = 1
 
-_PROSE = {"instruction", "regex", "json_schema"}  # go to the model as they are, and name neither a server nor a file
+# These flags hold text for the model, so they are never searched for URLs or file names.
+_TEXT_FLAGS = {"instruction", "regex", "json_schema"}
 _SPEC = re.compile(
     r"(?:[\w-]+=)?(?:judge:)?(?:ray:)?(?:replay:(?P<recording>.+)|(?P<other>.*))", re.DOTALL | re.IGNORECASE
 )
 
 
-class Settings(BaseModel):
+class EvaluationSettings(BaseModel):
     """The content of `evaluation.json`."""
 
     model_config = ConfigDict(frozen=True)
 
     version: Literal[1] = 1
     seed: int
-    questions: str  # SHA-256 of every question's id, text and gold answer, in order
-    flags: dict[str, Any]  # by name, without those that are unset
-    files: dict[str, str]  # SHA-256 of the code, the recordings and the adapters that flags and controllers name
+    questions: str  # This is the SHA-256 of every question's id, text and gold answer, in order.
+    flags: dict[str, Any]  # Unset flags are left out.
+    files: dict[str, str]  # This maps each code file, recording and adapter that is in use to its SHA-256.
 
 
 def settings_from(
     flags: dict[str, Any], questions: Sequence[Question], controllers: Iterable[str], seed: int
-) -> Settings:
+) -> EvaluationSettings:
     """`flags` holds the value of each flag that results depend on. URLs are stored without their credentials."""
     content = json.dumps([(question.id, question.text, question.gold) for question in questions])
-    return Settings(
+    return EvaluationSettings(
         seed=seed,
         questions=hashlib.sha256(content.encode()).hexdigest(),
-        flags={name: value if name in _PROSE else _public(value) for name, value in flags.items()},
+        flags={name: value if name in _TEXT_FLAGS else _redacted(value) for name, value in flags.items()},
         files={file: _digest(file) for file in _files(flags, controllers)}
         | {source: _adapter_digest(source) for source in _adapters(flags)},
     )
 
 
 def differences(
-    stored: Settings, wanted: Settings, controllers: Iterable[str], *, further: bool, scored: bool
+    stored: EvaluationSettings,
+    current: EvaluationSettings,
+    controllers: Iterable[str],
+    *,
+    adds_method: bool,
+    scored: bool,
 ) -> Iterator[str]:
-    """What keeps `wanted` from joining the `stored` results of `controllers`.
+    """Yield each difference that forbids adding `current` results to the `stored` results of `controllers`.
 
-    A `further` method may bring models that no result has used: new roles, and a reward unless some were `scored`.
+    A command that adds a method may also add models that no stored result has used: new roles, and a reward if nothing
+    was `scored`.
     """
-    if stored.questions != wanted.questions:
+    if stored.questions != current.questions:
         yield "the questions, their ids or their gold answers differ (if the file is the same, see --encoding)"
-    old, new = stored.flags | {"seed": stored.seed}, wanted.flags | {"seed": wanted.seed}
-    if further:
+    old, new = stored.flags | {"seed": stored.seed}, current.flags | {"seed": current.seed}
+    if adds_method:
         roles = {_role_of(spec) for spec in stored.flags.get("role", ())}
         old, new = _in_use(old, roles, scored), _in_use(new, roles, scored)
     for name in sorted(old.keys() | new.keys()):
         if old.get(name) != new.get(name):
             yield f"{options.flag(name)} was {shown(old.get(name))} and is now {shown(new.get(name))}"
     for file in (*_files(old, controllers), *_adapters(old)):
-        if file in stored.files and wanted.files.get(file, stored.files[file]) != stored.files[file]:
+        if file in stored.files and current.files.get(file, stored.files[file]) != stored.files[file]:
             yield f'{file} has changed (if its results still hold, delete its line under "files" in evaluation.json)'
 
 
@@ -77,6 +84,7 @@ def shown(value: object) -> str:
 
 
 def _in_use(flags: dict[str, Any], roles: set[str], scored: bool) -> dict[str, Any]:
+    """Drop the flags of roles and rewards that no stored result has used."""
     flags = dict(flags)
     for name in ("role", "role_model"):
         flags[name] = [spec for spec in flags.get(name, ()) if _role_of(spec) in roles] or None
@@ -87,14 +95,15 @@ def _role_of(spec: str) -> str:
     return spec.partition("=")[0]
 
 
-def _public(value: object) -> object:
+def _redacted(value: object) -> object:
     if isinstance(value, list | tuple):
-        return [_public(item) for item in value]
+        return [_redacted(item) for item in value]
     return without_credentials(value) if isinstance(value, str) else value
 
 
 def _files(flags: dict[str, Any], controllers: Iterable[str]) -> list[str]:
-    values = [value for name, value in flags.items() if name not in _PROSE]
+    """Return the code files and recordings that the flags and the controller specs name."""
+    values = [value for name, value in flags.items() if name not in _TEXT_FLAGS]
     specs = [spec for value in values for spec in (value if isinstance(value, list) else [value])]
     files = []
     for spec in (*specs, *controllers):
@@ -111,7 +120,7 @@ def _adapters(flags: dict[str, Any]) -> list[str]:
 
 
 def _adapter_digest(source: str) -> str:
-    """Training often writes its next checkpoint over the last one."""
+    """Hash an adapter's files, because training often writes its next checkpoint to the same path."""
     from scaffolding.workers.common import hub
 
     folder = hub.fetch_adapter(source)

@@ -1,4 +1,4 @@
-"""Intervals and tests for counts of right answers. Intervals are at 95%."""
+"""Confidence intervals at 95%, significance tests and pass@k, from counts of correct answers."""
 
 from math import comb, sqrt
 from statistics import NormalDist
@@ -7,16 +7,16 @@ _Z = NormalDist().inv_cdf(0.975)
 
 
 def wilson(right: int, total: int) -> tuple[float, float]:
-    """The score interval of a proportion (Wilson, 1927)."""
+    """Return the Wilson score interval of a proportion (Wilson, 1927)."""
     centre = (right + _Z**2 / 2) / (total + _Z**2)
     half = _Z * sqrt(right * (total - right) / total + _Z**2 / 4) / (total + _Z**2)
     return (centre - half if right else 0.0), (centre + half if right < total else 1.0)
 
 
 def paired_interval(wins: int, losses: int, total: int) -> tuple[float, float]:
-    """The interval of `(wins - losses) / total`, the gain in accuracy on the same questions (Bonett and Price, 2012).
+    """Return the interval of `(wins - losses) / total`, a paired difference in accuracy (Bonett and Price, 2012).
 
-    One made-up win and one made-up loss keep it from shrinking to nothing when two methods seldom differ.
+    One pseudo-count each for wins and losses keeps the interval from collapsing when two methods seldom differ.
     """
     win, loss = (wins + 1) / (total + 2), (losses + 1) / (total + 2)
     half = _Z * sqrt((win + loss - (win - loss) ** 2) / (total + 2))
@@ -24,7 +24,7 @@ def paired_interval(wins: int, losses: int, total: int) -> tuple[float, float]:
 
 
 def mcnemar(wins: int, losses: int) -> float:
-    """The exact two-sided p-value: how often a fair coin splits the disagreements at least this unevenly."""
+    """Return the exact two-sided p-value of McNemar's test, on the questions where two methods disagree."""
     tosses = wins + losses
     ways, tail = 1, 0
     for heads in range(min(wins, losses) + 1):
@@ -34,5 +34,5 @@ def mcnemar(wins: int, losses: int) -> float:
 
 
 def pass_at(k: int, right: int, samples: int) -> float:
-    """The chance that any of `k` samples is right, estimated without bias from `samples` (Chen et al., 2021)."""
+    """Return the unbiased estimate of pass@k, given `right` correct ones among `samples` (Chen et al., 2021)."""
     return 1 - comb(samples - right, k) / comb(samples, k)

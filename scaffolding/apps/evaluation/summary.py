@@ -1,4 +1,4 @@
-"""The figures of each method, and of each pair of methods."""
+"""Aggregate statistics for each method, and paired comparisons between methods."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -10,16 +10,16 @@ from scaffolding.apps.evaluation import statistics
 from scaffolding.apps.evaluation.outcome import Outcome
 from scaffolding.apps.terminal import counted
 
-_MOST_IN_ALL_PAIRS = 6  # methods, which make 15 pairs
+_MAX_METHODS_FOR_ALL_PAIRS = 6  # Six methods make 15 pairs.
 
 
 @dataclass(frozen=True)
 class Summary:
-    """Failed questions are in none of the figures, since another try replaces them."""
+    """One method's statistics. Failed questions are excluded from all of them, because resuming retries those."""
 
     name: str
     letter: str
-    outcomes: Sequence[Outcome]  # one for each question, in the file's order
+    outcomes: Sequence[Outcome]  # There is one for each question, in the file's order.
 
     @cached_property
     def finished(self) -> list[Outcome]:
@@ -62,7 +62,7 @@ class Summary:
 
     @cached_property
     def pass_at(self) -> dict[int, float]:
-        """By k, for the powers of two and n. Empty unless every graded question has its n independent samples."""
+        """The mean pass@k for each power of two and for n. It is empty unless every graded question has n samples."""
         counts = [outcome.correct_samples for outcome in self.graded if outcome.correct_samples is not None]
         if not counts or len(counts) < len(self.graded):
             return {}
@@ -73,12 +73,12 @@ class Summary:
         }
 
     def remarks(self) -> Iterator[str]:
-        """What a reader must know before trusting the figures."""
+        """Yield the caveats that a reader needs before trusting the figures."""
         if causes := Counter(outcome.errors[-1] for outcome in self.outcomes if outcome.failed and outcome.errors):
             cause = causes.most_common(1)[0][0]
             yield f"{counted(self.failed, 'question')} failed, and the figures leave that out. Most often: {cause:.300}"
-        if thinned := [outcome for outcome in self.finished if outcome.errors]:
-            yield f"{counted(len(thinned), 'question')} went on after an error: {thinned[0].errors[0]:.300}"
+        if with_errors := [outcome for outcome in self.finished if outcome.errors]:
+            yield f"{counted(len(with_errors), 'question')} went on after an error: {with_errors[0].errors[0]:.300}"
         if count := sum(outcome.status == "budget" for outcome in self.finished):
             yield f"The budget ran out on {counted(count, 'question')}."
         if count := sum(outcome.answer is None for outcome in self.finished):
@@ -89,12 +89,12 @@ class Summary:
 
 @dataclass(frozen=True)
 class Comparison:
-    """`method` against `baseline`, on the questions that both have a grade for."""
+    """A paired comparison of `method` with `baseline`, on the questions that were graded for both."""
 
     method: Summary
     baseline: Summary
     questions: int
-    wins: int  # only `method` is right
+    wins: int  # A win is a question that only `method` got right.
     losses: int
 
     @property
@@ -111,10 +111,10 @@ class Comparison:
 
 
 def comparisons(summaries: Sequence[Summary]) -> list[Comparison]:
-    """Each method against each earlier one, or only against the first if there are many."""
+    """Compare each method with every earlier one, or only with the first if there are many."""
     found = []
     for baseline, method in combinations(summaries, 2):
-        if len(summaries) <= _MOST_IN_ALL_PAIRS or baseline is summaries[0]:
+        if len(summaries) <= _MAX_METHODS_FOR_ALL_PAIRS or baseline is summaries[0]:
             grades = [(new.correct, old.correct) for new, old in zip(method.outcomes, baseline.outcomes, strict=True)]
             if pairs := Counter(pair for pair in grades if None not in pair):
                 found.append(Comparison(method, baseline, pairs.total(), pairs[True, False], pairs[False, True]))

@@ -1,4 +1,4 @@
-"""Who gets in. The unit is the sample, since one request can be hundreds of them."""
+"""Admission control. Load is counted in samples, because one request can ask for hundreds."""
 
 import asyncio
 from collections.abc import Callable, Iterator
@@ -8,17 +8,22 @@ from scaffolding.apps.server.errors import ApiError, shutting_down
 
 
 class Admission:
-    def __init__(self, room: Callable[[], int]) -> None:
+    """Counts the requests and samples in flight. `limit` returns the most samples allowed, which follows capacity."""
+
+    def __init__(self, limit: Callable[[], int]) -> None:
         self.requests = 0
         self.samples = 0
         self.closed = False
         self.idle = asyncio.Event()
         self.idle.set()
-        self._room = room
+        self._limit = limit
 
     @contextmanager
-    def place(self) -> Iterator[Callable[[int], None]]:
-        """Hold room for one sample, while the body is read. Yields a function that asks for the real number."""
+    def admit(self) -> Iterator[Callable[[int], None]]:
+        """Admit a request for the duration of the block, or raise a 429 or a 503.
+
+        The request counts as one sample while its body is read. Call the yielded function with the real number.
+        """
         if self.closed:
             raise shutting_down()
         held = 0
@@ -26,7 +31,8 @@ class Admission:
         def resize(samples: int) -> None:
             nonlocal held
             others = self.samples - held
-            if others and others + samples > self._room():  # alone, any request within the limits gets in
+            # A request that is alone is always admitted, even if it is larger than the queue.
+            if others and others + samples > self._limit():
                 raise ApiError(429, "queue_full", "The server's queue is full: try again.", retry_after=1)
             self.samples, held = others + samples, samples
 

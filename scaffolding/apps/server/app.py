@@ -1,4 +1,4 @@
-"""The routes."""
+"""The aiohttp application: routes, authentication and request metrics."""
 
 import asyncio
 import hmac
@@ -12,15 +12,25 @@ from aiohttp.typedefs import Handler
 from prometheus_client.exposition import choose_encoder
 
 from scaffolding.apps.server.admission import Admission
-from scaffolding.apps.server.choices import Piece, joined
-from scaffolding.apps.server.errors import ApiError, shutting_down, translated
-from scaffolding.apps.server.images import ImageGate
+from scaffolding.apps.server.choices import ChoiceChunk, merge_chunks
+from scaffolding.apps.server.errors import ApiError, shutting_down, to_api_error
+from scaffolding.apps.server.images import ImageChecker
 from scaffolding.apps.server.jobs import check_names, controller_named, plan, widths
 from scaffolding.apps.server.metrics import Metrics
-from scaffolding.apps.server.protocol.requests import ChatBody, CompletionBody, GenerationBody, ScoreBody
-from scaffolding.apps.server.protocol.responses import ChatReply, CompletionReply, Json, Reply
-from scaffolding.apps.server.runner import Runner
-from scaffolding.apps.server.settings import BODY_BYTES, BODY_BYTES_WITH_IMAGES, Settings
+from scaffolding.apps.server.protocol.requests import (
+    ChatCompletionRequest,
+    CompletionRequest,
+    GenerationRequest,
+    ScoringRequest,
+)
+from scaffolding.apps.server.protocol.responses import (
+    ChatResponseBuilder,
+    CompletionResponseBuilder,
+    Json,
+    ResponseBuilder,
+)
+from scaffolding.apps.server.runner import JobRunner
+from scaffolding.apps.server.settings import BODY_BYTES, BODY_BYTES_WITH_IMAGES, ServerSettings
 from scaffolding.apps.server.streaming import EventStream
 from scaffolding.errors import WorkerError
 from scaffolding.rewards import LogprobReward
@@ -29,13 +39,13 @@ from scaffolding.scaffold import Scaffold
 from scaffolding.types.sampling import Sampling
 from scaffolding.worker import check_scorable, check_supported
 
-_DISCONNECTED = 499  # as nginx logs it
+_DISCONNECTED = 499  # This is nginx's status for a client that disconnected. It appears only in metrics.
 
 
 class Api:
-    """The HTTP face of a scaffold that has started."""
+    """Serves the OpenAI API on a scaffold that has already started."""
 
-    def __init__(self, scaffold: Scaffold, settings: Settings) -> None:
+    def __init__(self, scaffold: Scaffold, settings: ServerSettings) -> None:
         self._settings = settings
         self._generators, self._rewards = (scaffold._scheduler.pool(role) for role in ("generator", "reward"))
         self._workers = self._generators.workers
@@ -45,14 +55,14 @@ class Api:
         first, *others = [worker.capabilities.adapters for worker in self._workers]
         self._adapters = [name for name in first if all(name in names for names in others)]
         check_names(settings, self.name, self._adapters)
-        sees = all(worker.capabilities.images for worker in self._workers)
-        self._max_body_bytes = settings.max_body_bytes or (BODY_BYTES_WITH_IMAGES if sees else BODY_BYTES)
-        self._images = ImageGate(settings)
+        takes_images = all(worker.capabilities.images for worker in self._workers)
+        self._max_body_bytes = settings.max_body_bytes or (BODY_BYTES_WITH_IMAGES if takes_images else BODY_BYTES)
+        self._images = ImageChecker(settings)
         for worker in self._workers:
             check_supported(worker, settings.sampling, continues=False)
         self.admission = Admission(lambda: self._generators.capacity + settings.max_queue)
         self._metrics = Metrics(self.admission)
-        self._runner = Runner(scaffold, settings, self._metrics.count_usage)
+        self._runner = JobRunner(scaffold, settings, self._metrics.count_usage)
 
     def application(self) -> web.Application:
         @web.middleware
@@ -70,6 +80,7 @@ class Api:
         return app
 
     async def _handle(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """The middleware of every route: it authenticates, turns errors into responses and records metrics."""
         resource = request.match_info.route.resource
         route = resource.canonical if resource else "unknown"
         began, status = time.perf_counter(), _DISCONNECTED
@@ -83,7 +94,7 @@ class Api:
                 response = ApiError(error.status, "unknown_route", message).response()
                 response.headers.extend(("Allow", methods) for methods in error.headers.getall("Allow", ()))
             except Exception as error:
-                response = translated(error).response()
+                response = to_api_error(error).response()
             status = response.outcome if isinstance(response, EventStream) else response.status
             return response
         finally:
@@ -94,38 +105,39 @@ class Api:
             scheme, _, given = request.headers.get("Authorization", "").partition(" ")
             if not (scheme.lower() == "bearer" and given.isascii() and hmac.compare_digest(given, key)):
                 raise ApiError(401, "invalid_api_key", "Send the server's key as 'Authorization: Bearer KEY'.")
-        elif "Origin" in request.headers:  # any web page can make its visitor's browser post to loopback
+        # Browsers send Origin, and any web page can make its visitor's browser post to loopback.
+        elif "Origin" in request.headers:
             raise ApiError(403, "browser_request", "A server without an API key does not answer web pages.")
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
-        return await self._generate(request, ChatBody, ChatReply)
+        return await self._generate(request, ChatCompletionRequest, ChatResponseBuilder)
 
     async def _completions(self, request: web.Request) -> web.StreamResponse:
-        return await self._generate(request, CompletionBody, CompletionReply)
+        return await self._generate(request, CompletionRequest, CompletionResponseBuilder)
 
     async def _generate(
-        self, request: web.Request, body: type[GenerationBody], form: type[Reply]
+        self, request: web.Request, request_type: type[GenerationRequest], builder: type[ResponseBuilder]
     ) -> web.StreamResponse:
-        with self.admission.place() as resize:
-            asked = body.parse(await self._read(request))
-            if isinstance(asked, ChatBody):
-                self._images.count(asked.messages)
-            job = plan(asked, self._settings, self.name, self._adapters)
+        with self.admission.admit() as resize:
+            body = request_type.parse(await self._read(request))
+            if isinstance(body, ChatCompletionRequest):
+                self._images.count(body.messages)
+            job = plan(body, self._settings, self.name, self._adapters)
             resize(job.samples)
-            await self._images.check(job.starts[0])  # a chat's choices all have one prompt
+            await self._images.check(job.starts[0])  # Only chats have images, and all their choices share one prompt.
             if job.body.stream:
                 stream = EventStream(request, self._settings)
-                await stream.relay(self._runner, form(job))
+                await stream.relay(self._runner, builder(job))
                 return stream
-            choices: list[list[Piece]] = [[] for _ in job.starts]
-            usages = await self._runner.generate(job, lambda piece: choices[piece.index].append(piece))
-            return web.json_response(form(job).document([joined(pieces) for pieces in choices], usages))
+            choices: list[list[ChoiceChunk]] = [[] for _ in job.starts]
+            usages = await self._runner.generate(job, lambda chunk: choices[chunk.index].append(chunk))
+            return web.json_response(builder(job).document([merge_chunks(chunks) for chunks in choices], usages))
 
     async def _score(self, request: web.Request) -> web.Response:
         if not self._scores:
             raise ApiError(400, "no_reward", "This server has nothing to score with: start it with --reward.")
-        with self.admission.place():
-            body = ScoreBody.parse(await self._read(request))
+        with self.admission.admit():
+            body = ScoringRequest.parse(await self._read(request))
             if body.model is not None:
                 self._named(body.model)
             self._images.count(body.messages or ())
@@ -136,7 +148,7 @@ class Api:
             result = await self._runner.score(candidate)
         if result.score is None or math.isnan(result.score):
             raise WorkerError(f"The reward {result.scored_by} scored this text NaN.")
-        score = max(-sys.float_info.max, min(result.score, sys.float_info.max))  # JSON has no infinities
+        score = max(-sys.float_info.max, min(result.score, sys.float_info.max))  # JSON has no infinities.
         return web.json_response({"score": score, "usage": {"prompt_tokens": result.usage.reward_tokens}})
 
     async def _read(self, request: web.Request) -> bytes:
@@ -145,7 +157,7 @@ class Api:
         if (request.content_length or 0) > limit:
             raise too_large()
         try:
-            async with asyncio.timeout(self._settings.patience_seconds):
+            async with asyncio.timeout(self._settings.client_timeout_seconds):
                 data = await request.read()
         except web.HTTPRequestEntityTooLarge:
             raise too_large() from None
@@ -158,22 +170,22 @@ class Api:
         return data
 
     async def _models(self, _: web.Request) -> web.Response:
-        cards = [self._card(name) for name in (self.name, *self._adapters, *self._settings.controllers)]
+        cards = [self._model_card(name) for name in (self.name, *self._adapters, *self._settings.controllers)]
         return web.json_response({"object": "list", "data": cards})
 
     async def _model(self, request: web.Request) -> web.Response:
         self._named(request.match_info["model"])
-        return web.json_response(self._card(request.match_info["model"]))
+        return web.json_response(self._model_card(request.match_info["model"]))
 
     def _named(self, model: str) -> Controller | None:
         return controller_named(model, self._settings, self.name, self._adapters)
 
-    def _card(self, name: str) -> Json:
-        """What every replica can do, since a request may reach any."""
+    def _model_card(self, name: str) -> Json:
+        """Describe a model for /v1/models. It lists only what every replica can do, since a request may reach any."""
         controller = self._named(name)
-        able = [worker.capabilities for worker in self._workers]
+        capabilities = [worker.capabilities for worker in self._workers]
         sampling = (Sampling.model_fields.keys() - {"confidence", "adapter"}).intersection(
-            *(each.sampling | {"max_tokens"} for each in able)
+            *(each.sampling | {"max_tokens"} for each in capabilities)
         )
         samples = math.prod(widths(controller))
         return {
@@ -184,10 +196,10 @@ class Api:
             **({"parent": self.name} if name in self._adapters else {}),
             "capacity": max(1, self._generators.capacity // samples),
             "capabilities": {
-                "continuation": all(each.continuation for each in able),
+                "continuation": all(each.continuation for each in capabilities),
                 "score": self._scores,
-                "tools": all(each.tools for each in able),
-                "images": all(each.images for each in able),
+                "tools": all(each.tools for each in capabilities),
+                "images": all(each.images for each in capabilities),
                 "score_images": self._scores and all(worker.capabilities.images for worker in self._rewards.workers),
                 "sampling": sorted(sampling - {"logprobs", "top_logprobs"} if controller else sampling),
             },

@@ -1,4 +1,4 @@
-"""Every failure as an HTTP status and a body in OpenAI's shape."""
+"""Maps each exception to an HTTP status and an error body in OpenAI's format."""
 
 import math
 import traceback
@@ -39,7 +39,7 @@ class ApiError(Exception):
         if self.retry_after is not None:
             headers["Retry-After"] = str(math.ceil(self.retry_after))
         elif self.status >= 500:
-            headers["X-Should-Retry"] = "false"  # OpenAI's clients would otherwise repeat the whole run twice
+            headers["X-Should-Retry"] = "false"  # OpenAI's clients would otherwise repeat the whole run twice.
         return web.json_response(self.body(), status=self.status, headers=headers)
 
 
@@ -54,14 +54,14 @@ def shutting_down() -> ApiError:
     return ApiError(503, "shutting_down", "The server is shutting down: try again.", retry_after=1)
 
 
-def translated(error: Exception) -> ApiError:
-    """What the client is told. A bug goes to stderr instead, since its text may hold anything."""
+def to_api_error(error: Exception) -> ApiError:
+    """Return the error to send to the client. An unexpected exception goes only to stderr, as it may hold secrets."""
     match error:
         case ApiError():
             return error
         case PromptTooLong():
             return ApiError(400, "context_length_exceeded", str(error))
-        case NoAccess():  # only the operator can act on it
+        case NoAccess():  # Only the operator can fix this, and the message names the upstream server.
             say(str(error))
             return ApiError(502, "upstream_error", "The server cannot use the model behind it. Its log has the cause.")
         case PromptError() | ConfigError():

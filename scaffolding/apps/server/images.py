@@ -1,38 +1,39 @@
-"""The images of a request, checked before any worker decodes one."""
+"""Checks a request's images against the server's limits, before any worker sees them."""
 
 import asyncio
 from collections.abc import Callable, Sequence
 
 from scaffolding.apps.server.errors import ApiError, invalid
-from scaffolding.apps.server.protocol.parts import Turn
-from scaffolding.apps.server.settings import Settings
+from scaffolding.apps.server.protocol.parts import ChatMessage
+from scaffolding.apps.server.settings import ServerSettings
 from scaffolding.errors import PromptError
 from scaffolding.types import image_io
 from scaffolding.types.candidate import Candidate
 from scaffolding.types.image import Image
 from scaffolding.types.prompt import Prompt
 
-_AT_ONCE = 2  # requests being decoded: an image at the default limit takes 128 MB, and more while it is converted
+# This bounds memory: one decoded image at the default pixel limit takes 128 MB, and more while it is converted.
+_MAX_CONCURRENT_DECODES = 2
 
 
-class ImageGate:
-    def __init__(self, settings: Settings) -> None:
+class ImageChecker:
+    def __init__(self, settings: ServerSettings) -> None:
         self._settings = settings
-        self._decoding = asyncio.Semaphore(_AT_ONCE)
+        self._decoding = asyncio.Semaphore(_MAX_CONCURRENT_DECODES)
 
-    def count(self, turns: Sequence[Turn]) -> None:
-        if (count := sum(turn.pictures for turn in turns)) > (most := self._settings.max_images):
-            message = f"A request has at most {most:,} images, and this one has {count:,}."
+    def count(self, turns: Sequence[ChatMessage]) -> None:
+        if (count := sum(turn.image_count for turn in turns)) > (limit := self._settings.max_images):
+            message = f"A request has at most {limit:,} images, and this one has {count:,}."
             raise ApiError(400, "too_many_images", message, param="messages")
 
     async def check(self, start: Prompt | Candidate) -> None:
-        """A damaged file is the client's mistake, and must not reach it as a failure of every sample."""
+        """Decode the prompt's images, so that a damaged one gives a 400 instead of a failure in every sample."""
         if images := (start.prompt if isinstance(start, Candidate) else start).images:
             async with self._decoding:
                 await asyncio.to_thread(self._check, images)
 
     def _check(self, images: Sequence[Image]) -> None:
-        """Every header comes before any pixel, so that a bomb is refused at once wherever it is."""
+        """Check every image's header before decoding any, so that a decompression bomb is refused at once."""
         _each(images, lambda image: image_io.check_size(image.data, self._settings.max_image_pixels))
         _each(images, Image.to_pil)
 

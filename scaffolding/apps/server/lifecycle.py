@@ -1,4 +1,4 @@
-"""The life of a server: start the workers, listen, drain, close."""
+"""Starts the workers and the listener, and drains and closes them on shutdown."""
 
 import asyncio
 import logging
@@ -10,29 +10,33 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from scaffolding.apps.server.app import Api
-from scaffolding.apps.server.settings import Settings
+from scaffolding.apps.server.settings import ServerSettings
 from scaffolding.scaffold import Scaffold
 
-_BACKLOG = 2048  # connections; past it, a burst of clients waits a second for TCP to try again
-_LAST_WORDS = 1.0  # seconds that requests get to send their errors, once the scaffold has closed
+_BACKLOG = 2048  # With a shorter listen queue, a burst of connections would wait a second for TCP to retry.
+_SHUTDOWN_SECONDS = 1.0  # Requests get this long to send their errors after the scaffold has closed.
 
 
-def _our_fault(record: logging.LogRecord) -> bool:
-    """A client that sends broken HTTP gets a 400. Its error quotes the line, which may hold the key."""
+def _is_server_error(record: logging.LogRecord) -> bool:
+    """Filter out aiohttp's log of malformed HTTP, which quotes the offending line and so may hold the API key."""
     return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))
 
 
 logger = logging.getLogger(__name__)
-logger.addFilter(_our_fault)
+logger.addFilter(_is_server_error)
 
 
 @asynccontextmanager
-async def serving(scaffold: Scaffold, settings: Settings, bound: socket.socket) -> AsyncIterator[Api]:
-    """Serve on a bound socket. Leaving the block drains; leaving it by an exception ends the requests at once."""
+async def serving(scaffold: Scaffold, settings: ServerSettings, bound: socket.socket) -> AsyncIterator[Api]:
+    """Serve on a bound socket. Leaving the block drains the requests, unless an exception ends them at once."""
     async with scaffold:
         api = Api(scaffold, settings)
         runner = web.AppRunner(
-            api.application(), handler_cancellation=True, access_log=None, logger=logger, shutdown_timeout=_LAST_WORDS
+            api.application(),
+            handler_cancellation=True,
+            access_log=None,
+            logger=logger,
+            shutdown_timeout=_SHUTDOWN_SECONDS,
         )
         await runner.setup()
         try:

@@ -1,4 +1,4 @@
-"""What Prometheus reads. No label holds a client's text, so the number of series is fixed."""
+"""Prometheus metrics. No label holds a client's text, so the number of series is bounded."""
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 

@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 
 from scaffolding.answers.kinds import KindLike
 from scaffolding.apps import vote_summary
-from scaffolding.apps.server.choices import Piece, StopTrimmer, added, piece_of
+from scaffolding.apps.server.choices import ChoiceChunk, StopTrimmer, chunk_of, continuation_delta
 from scaffolding.apps.server.jobs import Job
-from scaffolding.apps.server.settings import Settings
+from scaffolding.apps.server.settings import ServerSettings
 from scaffolding.concurrency import gather_or_cancel
 from scaffolding.runtime.budget import Budget
 from scaffolding.runtime.context import Context, Controller
@@ -21,22 +21,22 @@ from scaffolding.types.candidate import Candidate, ranked
 from scaffolding.types.prompt import Prompt
 from scaffolding.types.tasks import Delta
 
-Send: TypeAlias = Callable[[Piece], None]
+Send: TypeAlias = Callable[[ChoiceChunk], None]
 
 
-class Runner:
+class JobRunner:
     """`count` is told what each run used, however it ended."""
 
-    def __init__(self, scaffold: Scaffold, settings: Settings, count: Callable[[Usage], None]) -> None:
+    def __init__(self, scaffold: Scaffold, settings: ServerSettings, count: Callable[[Usage], None]) -> None:
         self._scaffold = scaffold
         self._settings = settings
-        self._count = count
+        self._on_usage = count
 
     async def generate(self, job: Job, send: Send) -> list[Usage]:
         """Send every choice, or raise: a reply never has fewer choices than were asked for."""
         choices = range(len(job.starts))
         if job.controller:
-            return await gather_or_cancel(self._search(job, job.controller, index, send) for index in choices)
+            return await gather_or_cancel(self._run_controller(job, job.controller, index, send) for index in choices)
 
         async def plain(ctx: Context, _: Prompt | Candidate) -> Candidate:  # one run, so that siblings share a replica
             return (await gather_or_cancel(_sample(ctx, job, index, send) for index in choices))[0]
@@ -52,7 +52,7 @@ class Runner:
         budget = Budget(seconds=self._settings.budget_seconds)
         return await self._run(score, candidate, self._settings.kind, budget=budget)
 
-    async def _search(self, job: Job, controller: Controller, index: int, send: Send) -> Usage:
+    async def _run_controller(self, job: Job, controller: Controller, index: int, send: Send) -> Usage:
         settings, start = self._settings, job.starts[index]
         winners: list[Candidate] = []
 
@@ -63,9 +63,9 @@ class Runner:
         budget = Budget(tokens=settings.budget_tokens // len(job.starts), seconds=settings.budget_seconds)
         seed = derive_seed(job.seed, index) >> 10 if index else job.seed
         result = await self._run(search, start, job.kind, sampling=job.sampling, seed=seed, budget=budget)
-        piece = _pieces(job, index)(added(start, winners[0]))
-        piece.tally = _tally(await vote_summary.count(result, job.kind, voted=False))
-        send(piece)
+        chunk = _chunker(job, index)(continuation_delta(start, winners[0]))
+        chunk.tally = _tally(await vote_summary.count(result, job.kind, voted=False))
+        send(chunk)
         return result.usage
 
     async def _run(self, controller: Controller, x: Prompt | Candidate, kind: KindLike, **options: Any) -> Result:
@@ -79,32 +79,32 @@ class Runner:
             return await self._scaffold.run(request, x, kind=kind, **options)
         finally:
             if contexts:
-                self._count(contexts.pop().usage)
+                self._on_usage(contexts.pop().usage)
 
 
 async def _sample(ctx: Context, job: Job, index: int, send: Send) -> Candidate:
-    start, cut = job.starts[index], _pieces(job, index)
+    start, to_chunk = job.starts[index], _chunker(job, index)
     if not (job.body.stream or job.body.return_token_ids or job.sampling.logprobs):
         candidate = await ctx.generate(start)  # unlike a stream, it can be tried again after its first token
-        send(cut(added(start, candidate)))
+        send(to_chunk(continuation_delta(start, candidate)))
         return candidate
     last = Delta(finish_reason="end")
     async with ctx.stream(start) as stream:
         async for delta in stream:
             if delta.finish_reason:
                 last = delta  # sent only once the generation is known not to have failed
-            elif not (piece := cut(delta)).empty:
-                send(piece)
+            elif not (chunk := to_chunk(delta)).empty:
+                send(chunk)
     candidate = stream.candidate
     if last.token_ids is None and candidate.token_ids is not None:  # null would say that the worker gives none
         last = last.model_copy(update={"token_ids": ()})
-    send(cut(last))
+    send(to_chunk(last))
     return candidate
 
 
-def _pieces(job: Job, index: int) -> Callable[[Delta], Piece]:
+def _chunker(job: Job, index: int) -> Callable[[Delta], ChoiceChunk]:
     trimmer = StopTrimmer(job.sampling.stop, keep=job.body.include_stop_str_in_output)
-    return partial(piece_of, index, trimmer=trimmer, ids=job.body.return_token_ids, most_calls=job.most_calls)
+    return partial(chunk_of, index, trimmer=trimmer, ids=job.body.return_token_ids, max_tool_calls=job.max_tool_calls)
 
 
 def _tally(counted: vote_summary.Tally) -> dict[str, Any]:

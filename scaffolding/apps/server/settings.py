@@ -1,4 +1,4 @@
-"""What the operator decides."""
+"""The server's configuration, which the operator sets with the flags of `scaffolding serve`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,27 +8,27 @@ from scaffolding.runtime.context import Controller
 from scaffolding.types.sampling import Sampling
 
 BODY_BYTES = 4 * 2**20
-BODY_BYTES_WITH_IMAGES = 20 * 2**20  # a phone's photo alone is past the other
+BODY_BYTES_WITH_IMAGES = 20 * 2**20  # A single photo from a phone can exceed the smaller limit.
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    name: str | None = None  # of the plain model; by default, the first worker's
+class ServerSettings:
+    name: str | None = None  # This names the base model. The default is the first worker's name.
     controllers: Mapping[str, Controller] = field(default_factory=dict)
-    sampling: Sampling = field(default_factory=Sampling)  # for what a request leaves out
+    sampling: Sampling = field(default_factory=Sampling)  # These are the defaults for fields that a request leaves out.
     kind: Kind = field(default_factory=lambda: resolve("math"))
     instruction: str | None = None
     api_key: str | None = field(default=None, repr=False)
 
-    max_body_bytes: int | None = None  # by default, one of the two above
-    max_images: int = 8  # in one request
-    max_image_pixels: int = 32_000_000  # of each
-    max_depth: int = 4  # controllers that repeat another, inside each other
-    max_samples: int = 256  # in one request
-    max_queue: int = 1024  # samples admitted beyond the workers' capacity
-    budget_tokens: int = 2**20  # completion tokens in one request
+    max_body_bytes: int | None = None  # The default depends on whether the model takes images.
+    max_images: int = 8  # This is per request.
+    max_image_pixels: int = 32_000_000  # This is per image.
+    max_depth: int = 4  # This counts the nested controllers in a request's spec.
+    max_samples: int = 256  # This is per request.
+    max_queue: int = 1024  # This many samples are admitted beyond the workers' capacity.
+    budget_tokens: int = 2**20  # This limits the completion tokens of one request.
     budget_seconds: float | None = None
     drain_seconds: float = 30.0
 
-    keep_alive_seconds: float = 10.0  # of silence in a stream
-    patience_seconds: float = 60.0  # for a client to send its body, or to take one write
+    keep_alive_seconds: float = 10.0  # A stream that is silent for this long gets an SSE comment.
+    client_timeout_seconds: float = 60.0  # A client gets this long to send its body, or to accept one write.

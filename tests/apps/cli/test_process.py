@@ -92,9 +92,9 @@ def connect(spec):
 workers.connect = connect
 """,
     "loading weights": """
-from scaffolding.workers.engine import build
-decoder = build.Decoder
-build.Decoder = lambda *arguments: ready() or decoder(*arguments)
+from scaffolding.workers.engine import loader
+decoder = loader.Decoder
+loader.Decoder = lambda *arguments: ready() or decoder(*arguments)
 """,
     "blocking the loop": "use(ScriptedWorker(lambda task: ready() or time.sleep(3600)))",
     "ignoring cancellation": """

@@ -53,8 +53,8 @@ def test_a_pair_is_compared_only_where_both_finished():
 
 def test_shares_of_the_clock_add_up_to_the_busy_time():
     clock = SharedClock(iter([0, 1, 3, 7, 10, 50, 51]).__next__)
-    first, second = clock.join(), clock.join()
-    assert (clock.leave(first), clock.leave(second), clock.leave(clock.join())) == (2 + 2, 2 + 3, 1)
+    first, second = clock.start(), clock.start()
+    assert (clock.stop(first), clock.stop(second), clock.stop(clock.start())) == (2 + 2, 2 + 3, 1)
 
 
 @given(st.lists(st.tuples(st.integers(0, 40), st.integers(0, 40), st.just(0) | st.floats(1e-5, 1e7)), min_size=1))

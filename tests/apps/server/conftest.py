@@ -10,7 +10,7 @@ from scaffolding import Scaffold, Worker
 from scaffolding.apps.server import address
 from scaffolding.apps.server.app import Api
 from scaffolding.apps.server.lifecycle import serving
-from scaffolding.apps.server.settings import Settings
+from scaffolding.apps.server.settings import ServerSettings
 from scaffolding.testing import ScriptedWorker
 
 QUESTION = [{"role": "user", "content": "How many is it?"}]
@@ -46,7 +46,7 @@ async def serve():
             if not isinstance(worker[0] if isinstance(worker, list) else worker, Worker):
                 worker = ScriptedWorker(worker)
             bound = stack.enter_context(address.bind(address.resolve("127.0.0.1", 0, may_expose=False)))
-            settings = Settings(**{"name": "plain", "drain_seconds": 0} | settings)
+            settings = ServerSettings(**{"name": "plain", "drain_seconds": 0} | settings)
             api = await stack.enter_async_context(serving(Scaffold(worker, reward, retries=0), settings, bound))
             url = address.base_url(bound)
             client = openai.AsyncOpenAI(base_url=url, api_key=settings.api_key or "none", max_retries=0)

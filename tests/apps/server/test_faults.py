@@ -24,8 +24,8 @@ from scaffolding import (
 from scaffolding.apps.server import lifecycle
 from scaffolding.apps.server.errors import ApiError
 from scaffolding.apps.server.jobs import plan
-from scaffolding.apps.server.protocol.requests import ChatBody, CompletionBody
-from scaffolding.apps.server.settings import Settings
+from scaffolding.apps.server.protocol.requests import ChatCompletionRequest, CompletionRequest
+from scaffolding.apps.server.settings import ServerSettings
 from scaffolding.controllers import MajorityVote
 from scaffolding.errors import ConfigError
 from scaffolding.testing import ScriptedWorker
@@ -143,12 +143,14 @@ LEAVES = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) 
 VALUES = st.recursive(LEAVES, lambda inner: st.lists(inner) | st.dictionaries(st.just("role"), inner), max_leaves=4)
 
 
-@pytest.mark.parametrize(("body", "base"), [(ChatBody, {"messages": [USER]}), (CompletionBody, {"prompt": "Q"})])
+@pytest.mark.parametrize(
+    ("body", "base"), [(ChatCompletionRequest, {"messages": [USER]}), (CompletionRequest, {"prompt": "Q"})]
+)
 @given(data=st.data())
 def test_any_value_in_any_field_is_served_or_refused(body, base, data):
     fields = data.draw(st.dictionaries(st.sampled_from(sorted(body.model_fields)), VALUES, max_size=2))
     try:
-        job = plan(body.parse(json.dumps({"model": "plain"} | base | fields).encode()), Settings(), "plain")
+        job = plan(body.parse(json.dumps({"model": "plain"} | base | fields).encode()), ServerSettings(), "plain")
     except (ApiError, ConfigError, PromptError) as error:
         assert len(str(error)) < 300
     else:
@@ -324,7 +326,7 @@ async def test_a_disconnect_cancels_the_run_and_its_work_is_counted(serve, strea
 
 
 async def test_a_client_that_stops_reading_or_sending_loses_its_place(serve):
-    server = await serve(Stalling(token="x" * 2**25), patience_seconds=0.2)
+    server = await serve(Stalling(token="x" * 2**25), client_timeout_seconds=0.2)
     async with server.post(stream=True):
         await until(server.api.admission.idle.is_set)
     assert server.worker.in_flight == 0

@@ -100,8 +100,8 @@ class Reached(BaseException):
 
 @pytest.fixture
 def unbound(monkeypatch):
-    def bind(where):
-        raise Reached(where.where[0])
+    def bind(sockaddr):
+        raise Reached(sockaddr.sockaddr[0])
 
     monkeypatch.delenv(address.KEY_VARIABLE, raising=False)
     monkeypatch.setattr(address, "bind", bind)

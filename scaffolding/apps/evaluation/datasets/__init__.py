@@ -1,4 +1,4 @@
-"""Question files, as people really save them."""
+"""Reads question files: JSONL, JSON, CSV, TSV and Parquet, as people and spreadsheets save them."""
 
 from scaffolding.apps.evaluation.datasets.reader import Question, read_questions
 

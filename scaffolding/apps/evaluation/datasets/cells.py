@@ -1,4 +1,4 @@
-"""From a cell's value to the text of a question, an id or a gold answer. Faults are `ValueError`s."""
+"""Converts a cell's value to a question, an id, a gold answer or choices. A bad value raises `ValueError`."""
 
 import json
 import re
@@ -6,21 +6,21 @@ from decimal import Decimal, InvalidOperation
 from string import ascii_uppercase
 
 from scaffolding import answers
-from scaffolding.apps.evaluation.datasets.table import Number
+from scaffolding.apps.evaluation.datasets.table import JsonNumber
 
-_LONGEST_EXPONENT = 400  # past any float's; writing out 1e999999999 would take a gigabyte
-_FINAL_LINE = re.compile(r"####[ \t]*([^#\n]*)\Z")  # GSM8K's
+_MAX_EXPONENT = 400  # No float has a larger exponent, and writing out 1e999999999 would take a gigabyte.
+_FINAL_LINE = re.compile(r"####[ \t]*([^#\n]*)\Z")  # GSM8K ends each solution with "#### answer".
 
 
 def text_of(value: object) -> str:
-    """Empty for a value that is missing."""
+    """Return a cell's value as text, which is empty for a missing value."""
     if isinstance(value, list) and len(value) < 2:
         return text_of(value[0]) if value else ""
     if isinstance(value, list | dict):
         raise ValueError(f"must be text or a number, and is {value!r:.60}")
     if isinstance(value, bool):
         return str(value).lower()
-    if isinstance(value, Number | float | Decimal):
+    if isinstance(value, JsonNumber | float | Decimal):
         return _number(str(value))
     try:
         data = value if isinstance(value, bytes) else ("" if value is None else str(value)).encode()
@@ -30,7 +30,7 @@ def text_of(value: object) -> str:
 
 
 def gold_of(value: object) -> str:
-    """A worked solution stands for its final answer."""
+    """Return the gold answer. For a worked solution, that is its final or boxed answer."""
     text = text_of(value)
     if final := _FINAL_LINE.search(text):
         return final[1]
@@ -38,9 +38,9 @@ def gold_of(value: object) -> str:
 
 
 def choices_of(value: object) -> dict[str, str]:
-    """Choices by their label in the file: a list, an object by label, or ARC's `{"label": [], "text": []}`.
+    """Return choices by label, from a list, an object keyed by label, or ARC's `{"label": [], "text": []}`.
 
-    Empty ones are kept, since an index counts them.
+    Empty choices are kept, because a gold answer given as an index counts them.
     """
     if isinstance(value, str) and value.strip():
         try:
@@ -58,18 +58,18 @@ def choices_of(value: object) -> dict[str, str]:
 
 
 def letter_of(value: object, choices: dict[str, str]) -> str:
-    """The letter of the choice that `value` names: by label, by text, or, if it is stored as a number, by index.
+    """Return the letter of the choice that `value` names by label, by text or, if it is a number, by index from 0.
 
-    Empty choices are not shown, and take no letter.
+    Empty choices are not shown to the model, so they get no letter.
     """
     if not (gold := text_of(value)):
         return ""
     labels, texts = [label.casefold() for label in choices], list(choices.values())
     if (label := gold.strip("().").casefold()) in labels:
         index = labels.index(label)
-    elif isinstance(value, Number | int | float) and gold in map(str, range(len(choices))):
+    elif isinstance(value, JsonNumber | int | float) and gold in map(str, range(len(choices))):
         index = int(gold)
-    elif not isinstance(value, Number | int | float) and gold in texts:
+    elif not isinstance(value, JsonNumber | int | float) and gold in texts:
         index = texts.index(gold)
     else:
         raise ValueError(f"{gold!r:.60} names no choice. Give its letter")
@@ -81,11 +81,11 @@ def letter_of(value: object, choices: dict[str, str]) -> str:
 def _number(written: str) -> str:
     try:
         number = Decimal(written)
-    except InvalidOperation:  # an exponent past Decimal's own range
+    except InvalidOperation:  # The exponent is beyond Decimal's range.
         return written
-    if number.is_nan():  # what pandas writes for an empty cell
+    if number.is_nan():  # Pandas writes NaN for an empty cell.
         return ""
-    if number.is_infinite() or abs(number.adjusted()) > _LONGEST_EXPONENT:
+    if number.is_infinite() or abs(number.adjusted()) > _MAX_EXPONENT:
         return written
     digits = f"{number:f}"
     return digits.rstrip("0").removesuffix(".") if "." in digits else digits

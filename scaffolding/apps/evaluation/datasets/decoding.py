@@ -5,7 +5,7 @@ from itertools import islice
 
 import chardet
 
-from scaffolding.apps.evaluation.datasets.table import BadFile
+from scaffolding.apps.evaluation.datasets.table import QuestionFileError
 from scaffolding.errors import ConfigError
 
 MAX_LINES = 5_000_000
@@ -35,14 +35,14 @@ def decode(data: bytes, encoding: str | None = None) -> tuple[str, str]:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
         if mime_type and not mime_type.startswith("text/"):
-            raise BadFile(
+            raise QuestionFileError(
                 f"it is not text in a known encoding, and looks like {mime_type}. Save a workbook or another format "
                 "as CSV, TSV, JSON, JSONL or Parquet, plain or gzipped. If it is text, give --encoding."
             ) from None
         reason = (
             f"the byte 0x{data[error.start]:02x} is not valid {encoding}. Give the right --encoding, or fix the line."
         )
-        raise BadFile(reason, data[: error.start].decode(encoding, "replace").count("\n") + 1) from None
+        raise QuestionFileError(reason, data[: error.start].decode(encoding, "replace").count("\n") + 1) from None
     except (LookupError, ValueError):
         raise ConfigError(
             f"--encoding {encoding!r:.60} is not an encoding of text files. Give a name such as utf-8 or cp1252."
@@ -59,12 +59,12 @@ def non_ascii_words(text: str) -> list[str]:
 def _normalized(text: str) -> str:
     text = text.rstrip("\x1a")  # MS-DOS programs end a file with Ctrl-Z.
     if (at := text.find("\0")) >= 0:
-        raise BadFile(
+        raise QuestionFileError(
             "it holds a NUL byte, so it is damaged, is not text, or needs another --encoding. "
             "Save it as CSV, TSV, JSON, JSONL or Parquet.",
             text.count("\n", 0, at) + 1,
         )
     if max(text.count("\n"), text.count("\r")) > MAX_LINES:
-        raise BadFile(f"it has more than the limit of {MAX_LINES:,} lines. Split it.")
+        raise QuestionFileError(f"it has more than the limit of {MAX_LINES:,} lines. Split it.")
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     return text.lstrip("\ufeff").replace("\n\ufeff", "\n")  # Concatenated files each keep their byte order mark.

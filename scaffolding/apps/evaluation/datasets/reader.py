@@ -1,4 +1,4 @@
-"""From a file of any format to its questions."""
+"""Picks the reader for a file's format, and turns the table's rows into questions."""
 
 import codecs
 import os
@@ -10,12 +10,12 @@ from string import ascii_uppercase
 from typing import TypeVar
 
 from scaffolding.apps.evaluation.datasets import cells
-from scaffolding.apps.evaluation.datasets.columns import Columns, Wanted
+from scaffolding.apps.evaluation.datasets.columns import ColumnOverrides, Columns
 from scaffolding.apps.evaluation.datasets.decoding import decode, non_ascii_words
 from scaffolding.apps.evaluation.datasets.delimited import read_delimited
 from scaffolding.apps.evaluation.datasets.json_rows import read_json
 from scaffolding.apps.evaluation.datasets.parquet import read_parquet
-from scaffolding.apps.evaluation.datasets.table import BadFile, Table
+from scaffolding.apps.evaluation.datasets.table import QuestionFileError, Table
 from scaffolding.apps.terminal import say
 from scaffolding.errors import ConfigError
 from scaffolding.workers.common.files import read_bytes
@@ -23,17 +23,17 @@ from scaffolding.workers.common.files import read_bytes
 T = TypeVar("T")
 
 _JSON = re.compile(r'\s*(\{\s*"|\[\s*[]{"])')
-_CONTINENTAL = re.compile(r"[-+−]?(\d+|[1-9]\d{0,2}([.\s]\d{3})+)(,\d+)?")
+_DECIMAL_COMMA_NUMBER = re.compile(r"[-+−]?(\d+|[1-9]\d{0,2}([.\s]\d{3})+)(,\d+)?")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _DECIMAL_POINT_OR_LATEX = re.compile(r"\d\.\d|\\")
 
 
 @dataclass(frozen=True)
 class Question:
-    id: str  # unique in its file; without an id column, the question's number from 1
+    id: str  # It is unique in the file. Without an id column, it is the question's number from 1.
     text: str
     gold: str | None
-    line: int  # where its row begins; in a format that stores columns, the row's number
+    line: int  # This is the line where the row begins, or the row's number in a columnar format.
 
 
 def read_questions(
@@ -44,47 +44,50 @@ def read_questions(
     id_column: str | None = None,
     encoding: str | None = None,
 ) -> list[Question]:
-    """All the questions of a JSONL, JSON, CSV, TSV or Parquet file, or a `ConfigError` that names the first fault."""
-    file, wanted = Path(path), Wanted(question_column, answer_column, id_column)
+    """Read every question of a JSONL, JSON, CSV, TSV or Parquet file, or raise `ConfigError` at the first problem.
+
+    Without `encoding`, a text file's encoding is detected. One that is not Unicode is reported on stderr.
+    """
+    file, overrides = Path(path), ColumnOverrides(question_column, answer_column, id_column)
     try:
-        return _questions(_table(file, wanted, encoding), wanted)
-    except BadFile as fault:
-        raise ConfigError(f"{file}{fault}") from None
+        return _questions(_table(file, overrides, encoding), overrides)
+    except QuestionFileError as error:
+        raise ConfigError(f"{file}{error}") from None
 
 
-def _table(file: Path, wanted: Wanted, encoding: str | None) -> Table:
+def _table(file: Path, overrides: ColumnOverrides, encoding: str | None) -> Table:
     data = read_bytes(file)
     if data.startswith(b"PAR1"):
         if encoding is not None:
-            raise BadFile("it is Parquet, whose text is always UTF-8. Drop --encoding.")
-        return read_parquet(data, wanted)
+            raise QuestionFileError("it is Parquet, whose text is always UTF-8. Drop --encoding.")
+        return read_parquet(data, overrides)
     text, encoding = decode(data, encoding)
     if not codecs.lookup(encoding).name.startswith("utf") and (words := non_ascii_words(text)):
         say(f"Read {file} as {encoding}, with text such as {', '.join(words)}. If that is garbled, give --encoding.")
     named_json = file.name.lower().removesuffix(".gz").endswith((".json", ".jsonl", ".ndjson"))
-    return read_json(text, wanted) if named_json or _JSON.match(text) else read_delimited(text, wanted)
+    return read_json(text, overrides) if named_json or _JSON.match(text) else read_delimited(text, overrides)
 
 
-def _questions(table: Table, wanted: Wanted) -> list[Question]:
+def _questions(table: Table, overrides: ColumnOverrides) -> list[Question]:
     rows = [(line, row) for line, row in table.rows if any(value not in (None, "") for value in row.values())]
     if not rows:
-        raise BadFile("it holds no questions.")
+        raise QuestionFileError("it holds no questions.")
     try:
-        columns = wanted.among(list(dict.fromkeys(name for _, row in rows for name in row)))
-    except BadFile as fault:
-        raise BadFile(fault.reason, table.header_line) from None
+        columns = overrides.resolve(list(dict.fromkeys(name for _, row in rows for name in row)))
+    except QuestionFileError as error:
+        raise QuestionFileError(error.reason, table.header_line) from None
     questions: dict[str, Question] = {}
     for number, (line, row) in enumerate(rows, 1):
         try:
             question = _question(row, columns, number, line)
         except ValueError as error:
-            raise BadFile(f"{error}.", line, table.unit) from None
+            raise QuestionFileError(f"{error}.", line, table.unit) from None
         first = questions.setdefault(question.id, question)
         # A recording has a row for each run, and a question may have been run several times.
         again = isinstance(row.get("samples"), list) and first == replace(question, line=first.line)
         if first is not question and not again:
             reason = f"the id {question.id!r:.60} is also on {table.unit} {first.line}."
-            raise BadFile(f"{reason} Make ids unique, or choose another --id-column.", line, table.unit)
+            raise QuestionFileError(f"{reason} Make ids unique, or choose another --id-column.", line, table.unit)
     listed = list(questions.values())
     if not table.decimal_commas:
         return listed
@@ -118,19 +121,20 @@ def _cell(row: dict[str, object], spellings: list[str], role: str, read: Callabl
 
 
 def _with_decimal_points(questions: list[Question], written: list[str]) -> list[Question]:
-    """A spreadsheet that separates cells with semicolons writes 1234.5 as 1234,5 or 1.234,5, and some programs do not.
+    """Convert gold answers with decimal commas, such as 1234,5 or 1.234,5, to 1234.5.
 
-    The whole answer column decides which of them wrote this file.
+    Spreadsheets that separate cells with semicolons write numbers that way, but other programs use semicolons with
+    decimal points. The whole answer column decides which convention the file follows.
     """
-    numbers = {q.id: q for q, cell in zip(questions, written, strict=True) if _CONTINENTAL.fullmatch(cell)}
+    numbers = {q.id: q for q, cell in zip(questions, written, strict=True) if _DECIMAL_COMMA_NUMBER.fullmatch(cell)}
     with_comma = [question for question in numbers.values() if "," in (question.gold or "")]
-    others = (cell for cell in written if not _CONTINENTAL.fullmatch(cell))
+    others = (cell for cell in written if not _DECIMAL_COMMA_NUMBER.fullmatch(cell))
     if not with_comma or any(map(_DECIMAL_POINT_OR_LATEX.search, others)):
         return questions
     if all(_THOUSANDS.fullmatch(question.gold or "") for question in with_comma):
         first = with_comma[0]
         readings = " or ".join((first.gold or "").replace(",", mark) for mark in ("", "."))
-        raise BadFile(f"the answer {first.gold} could be {readings}. Write it as one of these.", first.line)
+        raise QuestionFileError(f"the answer {first.gold} could be {readings}. Write it as one of these.", first.line)
     return [
         replace(q, gold=re.sub(r"[.\s]", "", q.gold or "").replace(",", ".")) if q.id in numbers else q
         for q in questions

@@ -1,23 +1,24 @@
-"""What every format is read into."""
+"""The table that every format's reader returns, and the error that they raise."""
 
 from dataclasses import dataclass, field
 
 
-class BadFile(Exception):
-    """A fault in a question file. The reader adds the file's name."""
+class QuestionFileError(Exception):
+    """A problem in a question file. `read_questions` puts the file's name before the message."""
 
     def __init__(self, reason: str, line: int | None = None, unit: str = "line") -> None:
         super().__init__(f": {reason}" if line is None else f", {unit} {line}: {reason}")
         self.reason = reason
 
 
-class Number(str):
-    """A JSON number as it was written, so that no digit is lost."""
+class JsonNumber(str):
+    """A JSON number kept as its source text, so that no digit is lost."""
 
 
 @dataclass(frozen=True)
 class Table:
-    rows: list[tuple[int, dict[str, object]]] = field(default_factory=list)  # each with the line where it begins
-    unit: str = "line"  # "row" where a format stores columns, and a row has no line
+    # Each row comes with the number of the line where it begins.
+    rows: list[tuple[int, dict[str, object]]] = field(default_factory=list)
+    unit: str = "line"  # Errors say "row" for a columnar format, whose rows have no line.
     header_line: int | None = None
-    decimal_commas: bool = False  # whether its numbers may have them
+    decimal_commas: bool = False  # This is True if the file's numbers may have decimal commas.

@@ -1,4 +1,4 @@
-"""Where things go in a chart of accuracy against cost, in the units of its SVG view box."""
+"""Lays out the chart of accuracy against cost. All coordinates are in the units of its SVG view box."""
 
 import math
 from collections.abc import Sequence
@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from scaffolding.apps.evaluation.report.format import amount
 from scaffolding.apps.evaluation.summary import Summary
 
-LEFT, RIGHT, TOP, BOTTOM = 44, 388, 14, 234  # the plot, in a view box of 400 by 280
-_MARGIN = 24  # between the outermost points and the plot's sides
-_APART = 21  # the least distance between two labels
+LEFT, RIGHT, TOP, BOTTOM = 44, 388, 14, 234  # These are the plot's edges in a view box of 400 by 280.
+_MARGIN = 24  # This is the gap between the outermost points and the plot's sides.
+_LABEL_SPACING = 21  # Overlapping labels move sideways in steps of this size.
 
 
 @dataclass(frozen=True)
@@ -18,9 +18,9 @@ class Point:
     cost: float
     x: float
     y: float
-    low: float  # the y of the interval's ends
+    low: float  # `low` and `high` are the y coordinates of the confidence interval's ends.
     high: float
-    label_x: float  # beside the point, if another's label is on it
+    label_x: float  # This differs from `x` if another label is in the way.
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Chart:
 
 
 def chart(unit: str, summaries: Sequence[Summary], totals: Sequence[float]) -> Chart | None:
-    """Accuracy against each method's total `unit` per question. None if nothing was graded."""
+    """Lay out accuracy against the mean cost of a question, in `unit`. Return None if nothing was graded."""
     shown = [(each, each.mean(total) or 0.0) for each, total in zip(summaries, totals, strict=True) if each.graded]
     if not shown:
         return None
@@ -52,7 +52,7 @@ def chart(unit: str, summaries: Sequence[Summary], totals: Sequence[float]) -> C
     points: list[Point] = []
     for summary, cost in shown:
         at_x, at_y = x(cost), y(summary.accuracy or 0.0)
-        places = [at_x + side * step * _APART for step in range(len(shown)) for side in (1, -1)]
+        places = [at_x + side * step * _LABEL_SPACING for step in range(len(shown)) for side in (1, -1)]
         free = (
             place
             for place in places
@@ -74,7 +74,7 @@ def _short(value: float) -> str:
 
 
 def _ticks(least: float, most: float) -> list[float]:
-    """At most seven round numbers, evenly spaced, that enclose the range."""
+    """Return at most seven evenly spaced round numbers that enclose the range."""
     power = 10.0 ** math.floor(math.log10((most - least) / 5))
     step = next(step for times in (1, 2, 5, 10, 20) if (most - least) / (step := times * power) <= 5)
     return [step * count for count in range(math.floor(least / step + 1e-9), math.ceil(most / step - 1e-9) + 1)]

@@ -1,4 +1,4 @@
-"""The results as CSV, in which no text turns into a formula."""
+"""Exports the results as CSV, escaped so that a spreadsheet reads no text as a formula or a date."""
 
 import csv
 import io
@@ -10,7 +10,7 @@ from scaffolding.apps.evaluation.summary import Summary
 from scaffolding.apps.terminal import printable
 
 _HEADER = "controller id status correct answer gold samples completion_tokens seconds errors question text"
-_LONGEST = 32_000  # UTF-16 units; Excel breaks a row at a cell of more than 32,767
+_MAX_CELL_UNITS = 32_000  # Excel breaks the row at a cell of more than 32,767 UTF-16 code units.
 _FORMULA = re.compile(r"[\s\u200b\ufeff]*[-+=@－＋＝＠]|\t")
 _NUMBER = re.compile(r"-?(\d+(\.\d*)?|\.\d+)", re.ASCII)
 # Excel reads 1/2 and 3-4 as dates and 4:30 as a time, drops leading zeros, and keeps 15 digits.
@@ -39,13 +39,13 @@ def as_csv(questions: Sequence[Question], summaries: Sequence[Summary]) -> bytes
                     _text(outcome.text),
                 ]
             )
-    return sheet.getvalue().encode("utf-8-sig")  # without the mark, Excel assumes the system's code page
+    return sheet.getvalue().encode("utf-8-sig")  # Without the byte order mark, Excel assumes the system's code page.
 
 
 def _text(text: str) -> str:
     text = printable(text)
-    if len(units := text.encode("utf-16-le")) > 2 * _LONGEST:
-        text = units[: 2 * _LONGEST].decode("utf-16-le", "ignore") + " [cut]"
+    if len(units := text.encode("utf-16-le")) > 2 * _MAX_CELL_UNITS:
+        text = units[: 2 * _MAX_CELL_UNITS].decode("utf-16-le", "ignore") + " [cut]"
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 
 

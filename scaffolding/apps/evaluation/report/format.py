@@ -1,4 +1,4 @@
-"""Numbers as the terminal and the report both write them."""
+"""Number formats that the terminal summary and the HTML report share."""
 
 
 def percent(share: float | None) -> str:
@@ -18,7 +18,7 @@ def points_range(interval: tuple[float, float]) -> str:
 
 
 def amount(value: float | None) -> str:
-    """Three significant digits, or all the whole ones, and never an exponent."""
+    """Format to three significant digits, or to a whole number from 100 up, and never with an exponent."""
     if value is None:
         return "-"
     if value >= 100:

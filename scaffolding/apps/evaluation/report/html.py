@@ -1,4 +1,4 @@
-"""The HTML report: one file with no script, which loads nothing."""
+"""Renders the HTML report, which is one self-contained file with no script."""
 
 import base64
 import hashlib
@@ -12,19 +12,19 @@ from scaffolding.answers.grouping import group
 from scaffolding.answers.kinds import Kind
 from scaffolding.apps.evaluation.datasets import Question
 from scaffolding.apps.evaluation.report import chart, format
-from scaffolding.apps.evaluation.settings import Settings, shown
+from scaffolding.apps.evaluation.settings import EvaluationSettings, shown
 from scaffolding.apps.evaluation.summary import Summary, comparisons
 from scaffolding.apps.options import flag
 from scaffolding.apps.terminal import counted, printable
 
-# These bound the page however many questions there are. The CSV has the rest.
-MOST_QUESTIONS = 200
-_MOST_TEXTS = 1200  # of the models, over all listed questions
-_MOST_FAILURES = 50
+# These limits bound the page's size. The CSV has every question.
+MAX_QUESTIONS = 200
+_MAX_TEXTS = 1200  # This counts model outputs over all listed questions.
+_MAX_FAILURES = 50
 
 
 async def disagreements(summaries: Sequence[Summary], kind: Kind) -> list[int]:
-    """The questions that one method got right and another wrong or, without grades, that they answer differently."""
+    """Return the indices of the questions whose grades differ between methods or, if ungraded, whose answers do."""
     found = []
     for index, outcomes in enumerate(zip(*(summary.outcomes for summary in summaries), strict=True)):
         finished = [outcome for outcome in outcomes if not outcome.failed]
@@ -39,7 +39,11 @@ async def disagreements(summaries: Sequence[Summary], kind: Kind) -> list[int]:
 
 
 def as_html(
-    title: str, questions: Sequence[Question], summaries: Sequence[Summary], disputed: Sequence[int], settings: Settings
+    title: str,
+    questions: Sequence[Question],
+    summaries: Sequence[Summary],
+    disputed: Sequence[int],
+    settings: EvaluationSettings,
 ) -> bytes:
     environment = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_visible
@@ -67,21 +71,21 @@ def as_html(
         comparisons=comparisons(summaries),
         ks=sorted({k for summary in summaries for k in summary.pass_at}),
         disputed=len(disputed),
-        listed=disputed[: min(MOST_QUESTIONS, _MOST_TEXTS // len(summaries))],
+        listed=disputed[: min(MAX_QUESTIONS, _MAX_TEXTS // len(summaries))],
         failed=len(failures),
-        failures=failures[:_MOST_FAILURES],
+        failures=failures[:_MAX_FAILURES],
         flags={flag(name): shown(value) for name, value in (settings.flags | {"seed": settings.seed}).items()},
     )
     return page.encode()
 
 
 def _visible(value: object) -> object:
-    """Text with its control characters spelt out, so that none can reorder the page or fail to encode."""
+    """Escape control characters and surrogates, which could reorder the page's text or fail to encode."""
     return printable(value) if type(value) is str else value
 
 
 def _clipped(text: str, most: int) -> str:
-    """The start and the end of a long text: its answer is at the end."""
+    """Shorten a long text from the middle, because its answer is at the end."""
     if len(text) <= most:
         return text
     return f"{text[: most // 2]} [… {len(text) - most:,} characters …] {text[-most // 2 :]}"

@@ -1,4 +1,4 @@
-"""The summary on stdout, for people or for programs."""
+"""Prints the summary on stdout, as a table or as JSON."""
 
 from collections.abc import Sequence
 from typing import TextIO
@@ -30,7 +30,7 @@ def show_json(summaries: Sequence[Summary], out: TextIO) -> None:
 def show(summaries: Sequence[Summary], out: TextIO) -> None:
     console = console_for(out)
     if not out.isatty():
-        console.width = 200  # a log has no edge to fold rows at
+        console.width = 200  # A file or a pipe has no width, so rows should not wrap.
     with console.capture() as page:
         console.print(_table(summaries))
         for pair in comparisons(summaries):

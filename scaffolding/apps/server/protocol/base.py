@@ -1,4 +1,4 @@
-"""How JSON from clients is read. A field that is not declared is refused, and a null stands for a field left out."""
+"""Strict parsing of clients' JSON. An unknown field is refused, and null means that a field was left out."""
 
 from typing import Annotated, Self, TypeAlias, TypeVar
 
@@ -8,11 +8,13 @@ from pydantic_core import from_json
 from scaffolding.apps.server.errors import ApiError, invalid
 
 T = TypeVar("T")
-Many: TypeAlias = Annotated[list[T], Field(fail_fast=True)]  # or a long list of wrong items would cost an error each
-TokenIds: TypeAlias = Many[Annotated[int, Field(ge=0, lt=2**31)]]
+# Validation stops at the first bad item, or a long list of them would cost one error object each.
+FailFastList: TypeAlias = Annotated[list[T], Field(fail_fast=True)]
+TokenIds: TypeAlias = FailFastList[Annotated[int, Field(ge=0, lt=2**31)]]
 
-# Features of OpenAI's that a route lacks, each with the values that ask for nothing. Many clients always send those.
-_IDLE: dict[str, tuple[object, ...]] = {
+# These OpenAI fields are accepted on routes that lack the feature, but only with a value that asks for nothing. Many
+# clients always send them.
+_NO_OP_VALUES: dict[str, tuple[object, ...]] = {
     "annotations": ([],),
     "best_of": (1,),
     "echo": (False,),
@@ -26,7 +28,7 @@ _IDLE: dict[str, tuple[object, ...]] = {
 }
 
 
-class Body(BaseModel):
+class StrictModel(BaseModel):
     model_config = ConfigDict(strict=True, frozen=True)
 
     @classmethod
@@ -40,20 +42,20 @@ class Body(BaseModel):
         try:
             return cls.model_validate(document)
         except ValidationError as error:
-            fault = error.errors(include_input=False)[0]
-            # Pydantic also lists the members of unions that it tried, by the names of their types.
-            param = ".".join(str(part) for part in fault["loc"] if part != "str" and "[" not in str(part))
-            raise invalid(f"{param}: {fault['msg'].removeprefix('Value error, ')}.", param) from None
+            first = error.errors(include_input=False)[0]
+            # Pydantic's error path includes the type names of union members, which mean nothing to a client.
+            param = ".".join(str(part) for part in first["loc"] if part != "str" and "[" not in str(part))
+            raise invalid(f"{param}: {first['msg'].removeprefix('Value error, ')}.", param) from None
 
     @model_validator(mode="before")
     @classmethod
-    def _only_what_we_honour(cls, fields: object) -> object:
+    def _refuse_unknown_fields(cls, fields: object) -> object:
         if not isinstance(fields, dict):
             raise ValueError("Input should be an object")
         given = {name: value for name, value in fields.items() if value is not None}
         known = {field.alias or name for name, field in cls.model_fields.items()}
         for name, value in given.items():
-            if name not in known and value not in _IDLE.get(name, ()):
+            if name not in known and value not in _NO_OP_VALUES.get(name, ()):
                 message = f"This server does not support the field {name!r:.60}: leave it out."
                 raise ApiError(400, "unsupported_parameter", message, param=name[:60])
         return given

@@ -1,12 +1,12 @@
-"""The JSON that clients send to each route."""
+"""The request bodies of /v1/chat/completions, /v1/completions and /v1/score."""
 
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
 from scaffolding.apps.server.errors import invalid
-from scaffolding.apps.server.protocol.base import Body, Many, TokenIds
-from scaffolding.apps.server.protocol.parts import ResponseFormat, Tool, Turn, tool_choice_of
+from scaffolding.apps.server.protocol.base import FailFastList, StrictModel, TokenIds
+from scaffolding.apps.server.protocol.parts import ChatMessage, ResponseFormat, Tool, tool_choice_of
 from scaffolding.errors import ConfigError
 from scaffolding.types.candidate import Candidate
 from scaffolding.types.prompt import Prompt, as_prompt
@@ -18,21 +18,22 @@ MAX_STOPS = 64
 MAX_STOP_LENGTH = 256  # characters
 
 
-class _StreamOptions(Body):
+class _StreamOptions(StrictModel):
     include_usage: bool = False
 
 
-class GenerationBody(Body):
-    """What both generation routes take."""
+class GenerationRequest(StrictModel):
+    """The fields that chat completions and text completions share."""
 
     model: str
     n: int = Field(default=1, ge=1)
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
-    user: str | None = None  # names the end user, and asks for nothing
+    user: str | None = None  # This identifies the end user, and is ignored.
 
-    # `Sampling` checks the rest. These bounds lie past any use, and keep a model's arithmetic from overflowing.
+    # `Sampling` validates these fields. The extra bounds here are beyond any real use, and keep a model's arithmetic
+    # from overflowing.
     max_tokens: int | None = None
     temperature: float | None = Field(default=None, le=100)
     top_p: float | None = None
@@ -42,7 +43,7 @@ class GenerationBody(Body):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     ignore_eos: bool | None = None
-    stop: Many[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]] = Field(default=[], max_length=MAX_STOPS)
+    stop: FailFastList[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]] = Field(default=[], max_length=MAX_STOPS)
     regex: str | None = None
     adapter: str | None = None
     response_format: ResponseFormat | None = None
@@ -56,11 +57,11 @@ class GenerationBody(Body):
     def _one_or_many(cls, stop: object) -> object:
         return [stop] if isinstance(stop, str) else stop
 
-    # The fields for log-probabilities differ by route, and depend on each other.
+    # The logprob fields are left out, because they differ by route and depend on each other.
     @field_validator(*Sampling.model_fields.keys() - {"logprobs", "top_logprobs"}, check_fields=False)
     @classmethod
-    def _as_sampling_allows(cls, value: Any, info: ValidationInfo) -> Any:
-        """One option at a time, so that the error's `param` names it."""
+    def _check_sampling_field(cls, value: Any, info: ValidationInfo) -> Any:
+        """Validate one sampling field by itself, so that the error's `param` can name it."""
         try:
             Sampling(**{str(info.field_name): value})
         except ConfigError as error:
@@ -68,9 +69,9 @@ class GenerationBody(Body):
         return value
 
     def sampling(self) -> dict[str, Any]:
-        """The fields of `Sampling` that the request sets."""
+        """Return the fields of `Sampling` that the request sets."""
         fields = {name: getattr(self, name) for name in self.model_fields_set & Sampling.model_fields.keys()}
-        schema = self.response_format.wanted() if self.response_format else None
+        schema = self.response_format.required_schema() if self.response_format else None
         return fields if schema is None else fields | {"json_schema": schema}
 
     @property
@@ -78,7 +79,7 @@ class GenerationBody(Body):
         return self.n
 
     def starts(self) -> list[Prompt | Candidate]:
-        """The prompts to answer, or the turns to continue."""
+        """Return the prompts to answer, or the partial assistant turns to continue."""
         raise NotImplementedError
 
     def _start(self, prompt: Prompt, prefix: str | None) -> Prompt | Candidate:
@@ -90,20 +91,21 @@ class GenerationBody(Body):
         return Candidate(prompt=prompt, text=prefix or "", token_ids=tuple(ids) if ids else None, tokens=len(ids or ()))
 
 
-class ChatBody(GenerationBody):
-    messages: Many[Turn] = Field(min_length=1, max_length=MAX_MESSAGES)
+class ChatCompletionRequest(GenerationRequest):
+    messages: FailFastList[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
     max_completion_tokens: int | None = Field(default=None, ge=1)
     logprobs: bool = False
     top_logprobs: int = 0
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
-    tools: Many[Tool] = Field(default=[], max_length=MAX_TOOLS)
+    tools: FailFastList[Tool] = Field(default=[], max_length=MAX_TOOLS)
     tool_choice: Annotated[str, BeforeValidator(tool_choice_of)] = "auto"
     parallel_tool_calls: bool = True
 
     def sampling(self) -> dict[str, Any]:
         fields = super().sampling()
-        if self.tool_choice == "none" and not self.tools:  # asks for nothing, so any worker can serve it
+        # This asks for nothing, so a worker without tool support can serve it.
+        if self.tool_choice == "none" and not self.tools:
             del fields["tool_choice"]
         if self.max_completion_tokens is None:
             return fields
@@ -125,8 +127,8 @@ class ChatBody(GenerationBody):
         return [self._start(Prompt(messages, tools=tools), last.content)]
 
 
-class CompletionBody(GenerationBody):
-    prompt: str | TokenIds | Many[str] | Many[TokenIds]
+class CompletionRequest(GenerationRequest):
+    prompt: str | TokenIds | FailFastList[str] | FailFastList[TokenIds]
     prefix: str | None = None
     logprobs: int | None = Field(default=None, ge=0, le=20)
 
@@ -149,8 +151,8 @@ class CompletionBody(GenerationBody):
         return prompt if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else [prompt]
 
 
-class ScoreBody(Body):
-    messages: Many[Turn] | None = Field(default=None, max_length=MAX_MESSAGES)
+class ScoringRequest(StrictModel):
+    messages: FailFastList[ChatMessage] | None = Field(default=None, max_length=MAX_MESSAGES)
     prompt: str | TokenIds | None = None
     text: str
     model: str | None = None

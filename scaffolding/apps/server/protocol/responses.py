@@ -1,4 +1,4 @@
-"""Pieces and usage in the JSON of OpenAI's two generation routes."""
+"""Builds the JSON of chat completion and text completion responses from chunks and usage."""
 
 import re
 import secrets
@@ -8,19 +8,19 @@ from collections.abc import Sequence
 from itertools import starmap
 from typing import Any, ClassVar, TypeAlias
 
-from scaffolding.apps.server.choices import Piece
+from scaffolding.apps.server.choices import ChoiceChunk
 from scaffolding.apps.server.jobs import Job
 from scaffolding.tracing.trace import Usage
 from scaffolding.types.prompt import ToolCall
 
 Json: TypeAlias = dict[str, Any]
 
-_IMPOSSIBLE = -9999.0  # OpenAI's stand-in for a log-probability that JSON cannot hold
+_MIN_LOGPROB = -9999.0  # OpenAI sends this in place of negative infinity, which JSON cannot hold.
 _STRAY_BYTE = re.compile(rb"\\x([89a-f][0-9a-f])")
 
 
-class Reply:
-    """The reply to one request. A subclass supplies what differs between the routes."""
+class ResponseBuilder:
+    """Builds the response to one request. A subclass supplies the fields that differ between the routes."""
 
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
@@ -35,49 +35,49 @@ class Reply:
             "model": job.body.model,
         }
 
-    def document(self, pieces: Sequence[Piece], usages: Sequence[Usage] = ()) -> Json:
-        """A whole reply, or one chunk of a stream."""
-        document = self._head | {"choices": [self._choice(piece) for piece in pieces]}
+    def document(self, chunks: Sequence[ChoiceChunk], usages: Sequence[Usage] = ()) -> Json:
+        """Return a whole response, or one event of a stream."""
+        document = self._head | {"choices": [self._choice(chunk) for chunk in chunks]}
         return document | {"usage": _usage(usages)} if usages else document
 
-    def _choice(self, piece: Piece) -> Json:
+    def _choice(self, chunk: ChoiceChunk) -> Json:
         choice = {
-            "index": piece.index,
-            **self._text(piece),
-            "logprobs": self._logprobs(piece) if self.job.sampling.logprobs else None,
-            "finish_reason": piece.finish_reason,
-            "stop_reason": piece.stop_reason,
+            "index": chunk.index,
+            **self._text(chunk),
+            "logprobs": self._logprobs(chunk) if self.job.sampling.logprobs else None,
+            "finish_reason": chunk.finish_reason,
+            "stop_reason": chunk.stop_reason,
         }
         if self.job.body.return_token_ids:
-            choice["token_ids"] = piece.token_ids
-        if piece.prefix_ids is not None:
-            choice["prefix_token_ids"] = piece.prefix_ids
-        if piece.tally:
-            choice["tally"] = piece.tally
+            choice["token_ids"] = chunk.token_ids
+        if chunk.prefix_ids is not None:
+            choice["prefix_token_ids"] = chunk.prefix_ids
+        if chunk.tally:
+            choice["tally"] = chunk.tally
         return choice
 
-    def _text(self, piece: Piece) -> Json:
+    def _text(self, chunk: ChoiceChunk) -> Json:
         raise NotImplementedError
 
-    def _logprobs(self, piece: Piece) -> Json:
+    def _logprobs(self, chunk: ChoiceChunk) -> Json:
         raise NotImplementedError
 
 
-class ChatReply(Reply):
+class ChatResponseBuilder(ResponseBuilder):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._begun: set[int] = set()
+        self._role_sent: set[int] = set()
 
-    def _text(self, piece: Piece) -> Json:
-        role = {} if piece.index in self._begun else {"role": "assistant"}
-        self._begun.add(piece.index)
-        turn: Json = role | {"content": piece.text}
-        if piece.tool_calls:
+    def _text(self, chunk: ChoiceChunk) -> Json:
+        role = {} if chunk.index in self._role_sent else {"role": "assistant"}
+        self._role_sent.add(chunk.index)
+        turn: Json = role | {"content": chunk.text}
+        if chunk.tool_calls:
             turn |= {
-                "content": piece.text or None,
-                "tool_calls": list(starmap(self._call, enumerate(piece.tool_calls))),
+                "content": chunk.text or None,
+                "tool_calls": list(starmap(self._call, enumerate(chunk.tool_calls))),
             }
         return {"delta" if self.job.body.stream else "message": turn}
 
@@ -85,58 +85,61 @@ class ChatReply(Reply):
         fields = {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
         return {"index": index, **fields} if self.job.body.stream else fields
 
-    def _logprobs(self, piece: Piece) -> Json:
+    def _logprobs(self, chunk: ChoiceChunk) -> Json:
         return {
             "content": [
-                _entry(token.spelling, token.logprob) | {"top_logprobs": [_entry(*each) for each in token.alternatives]}
-                for token in piece.tokens
+                _entry(token.token_text, token.logprob)
+                | {"top_logprobs": [_entry(*each) for each in token.alternatives]}
+                for token in chunk.tokens
             ]
         }
 
 
-class CompletionReply(Reply):
+class CompletionResponseBuilder(ResponseBuilder):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._spelt: Counter[int] = Counter()  # characters so far, by choice
+        self._offsets: Counter[int] = Counter()  # This counts each choice's characters so far, for `text_offset`.
 
-    def _text(self, piece: Piece) -> Json:
-        return {"text": piece.text}
+    def _text(self, chunk: ChoiceChunk) -> Json:
+        return {"text": chunk.text}
 
-    def _logprobs(self, piece: Piece) -> Json:
+    def _logprobs(self, chunk: ChoiceChunk) -> Json:
         offsets = []
-        for token in piece.tokens:
-            offsets.append(self._spelt[piece.index])
-            self._spelt[piece.index] += len(_bytes(token.spelling).translate(None, _CONTINUATION_BYTES))
+        for token in chunk.tokens:
+            offsets.append(self._offsets[chunk.index])
+            self._offsets[chunk.index] += len(_bytes(token.token_text).translate(None, _CONTINUATION_BYTES))
         return {
-            "tokens": [token.spelling for token in piece.tokens],
-            "token_logprobs": [_finite(token.logprob) for token in piece.tokens],
-            "top_logprobs": [_by_spelling(token.alternatives) for token in piece.tokens],
+            "tokens": [token.token_text for token in chunk.tokens],
+            "token_logprobs": [_finite(token.logprob) for token in chunk.tokens],
+            "top_logprobs": [_by_token_text(token.alternatives) for token in chunk.tokens],
             "text_offset": offsets,
         }
 
 
-_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))  # UTF-8 has exactly one other byte in each character
+_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))  # Removing these from UTF-8 leaves exactly one byte for each character.
 
 
-def _by_spelling(alternatives: Sequence[tuple[str, float]]) -> dict[str, float]:
+def _by_token_text(alternatives: Sequence[tuple[str, float]]) -> dict[str, float]:
     likeliest: dict[str, float] = {}
-    for spelling, logprob in alternatives:  # special tokens are all spelt alike
-        likeliest.setdefault(spelling, _finite(logprob))
+    # Several tokens can have the same text, as special tokens do. The likeliest is first.
+    for token_text, logprob in alternatives:
+        likeliest.setdefault(token_text, _finite(logprob))
     return likeliest
 
 
-def _entry(spelling: str, logprob: float) -> Json:
-    return {"token": spelling, "logprob": _finite(logprob), "bytes": list(_bytes(spelling))}
+def _entry(token_text: str, logprob: float) -> Json:
+    return {"token": token_text, "logprob": _finite(logprob), "bytes": list(_bytes(token_text))}
 
 
-def _bytes(spelling: str) -> bytes:
-    return _STRAY_BYTE.sub(lambda match: bytes([int(match[1], 16)]), spelling.encode(errors="replace"))
+def _bytes(token_text: str) -> bytes:
+    """Return a token's bytes. Workers write a byte that is not valid UTF-8 by itself as a hexadecimal escape."""
+    return _STRAY_BYTE.sub(lambda match: bytes([int(match[1], 16)]), token_text.encode(errors="replace"))
 
 
 def _finite(logprob: float) -> float:
-    return logprob if logprob > _IMPOSSIBLE else _IMPOSSIBLE
+    return logprob if logprob > _MIN_LOGPROB else _MIN_LOGPROB
 
 
 def _usage(usages: Sequence[Usage]) -> Json:
