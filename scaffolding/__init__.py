@@ -14,6 +14,7 @@ from scaffolding.errors import (
 )
 from scaffolding.runtime.budget import Budget
 from scaffolding.runtime.context import Context, Controller
+from scaffolding.runtime.handle import RunHandle
 from scaffolding.runtime.result import Result
 from scaffolding.runtime.stream import Stream
 from scaffolding.scaffold import Scaffold
@@ -44,6 +45,7 @@ __all__ = [
     "PromptError",
     "PromptTooLong",
     "Result",
+    "RunHandle",
     "Sampling",
     "Scaffold",
     "ScaffoldClosed",

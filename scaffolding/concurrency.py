@@ -1,4 +1,4 @@
-"""What asyncio lacks: a cancellation that always completes, and threads that never delay exit."""
+"""Helpers that asyncio lacks: cancellation that waits for clean-up, and threads that never delay exit."""
 
 import asyncio
 import contextvars
@@ -10,35 +10,45 @@ from weakref import WeakSet
 
 T = TypeVar("T")
 
-_PATIENCE = 5.0  # seconds that a task gets to clean up before it is cancelled again
-# A second cancel would cut their clean-up short. `Task.cancelling` cannot tell: a failed TaskGroup leaves it set.
+_CLEANUP_TIMEOUT = 5.0  # seconds that a cancelled task gets to clean up before it is cancelled again
+_POLL_INTERVAL = 0.01  # seconds
+# The tasks that we have cancelled already, since a second cancellation would cut their clean-up short.
+# `Task.cancelling` cannot tell us this, because a failed TaskGroup leaves it set.
 _cancelled: WeakSet[asyncio.Future[Any]] = WeakSet()
 
 
+def cancel_once(task: asyncio.Future[Any]) -> None:
+    """Cancel `task`, unless we have done so before."""
+    if task not in _cancelled and task.cancel():
+        _cancelled.add(task)
+
+
 async def cancel_and_wait(tasks: Iterable[asyncio.Future[Any]]) -> None:
-    """Return once all `tasks` have ended, dropping their outcomes. Being cancelled meanwhile is put off until then."""
+    """Cancel `tasks`, wait until all have ended, and discard their results and errors.
+
+    If the caller is itself cancelled meanwhile, that cancellation is raised only after they have ended.
+    """
     tasks = list(tasks)
     for task in tasks:
-        if task not in _cancelled and task.cancel():
-            _cancelled.add(task)
+        cancel_once(task)
     interrupted: asyncio.CancelledError | None = None
     while pending := [task for task in tasks if not task.done()]:
         try:
-            _, stubborn = await asyncio.wait(pending, timeout=_PATIENCE)
+            _, overdue = await asyncio.wait(pending, timeout=_CLEANUP_TIMEOUT)
         except asyncio.CancelledError as error:
             interrupted = error
         else:
-            for task in stubborn:
+            for task in overdue:
                 task.cancel()
     for task in tasks:
         if not task.cancelled():
-            task.exception()  # marks it as seen
+            task.exception()  # Reading the error keeps asyncio from logging it as never retrieved.
     if interrupted:
         raise interrupted
 
 
 async def gather_or_cancel(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """`asyncio.gather`, where the first failure cancels the rest. Unlike in a `TaskGroup`, it arrives as itself."""
+    """Like `asyncio.gather`, but the first failure cancels the rest. It is raised as itself, not in a group."""
     tasks = [asyncio.create_task(each) for each in work]
     try:
         return await asyncio.gather(*tasks)
@@ -47,23 +57,43 @@ async def gather_or_cancel(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
 
 
 def in_thread(call: Callable[[], T]) -> asyncio.Future[T]:
-    """Run `call` on a daemon thread of its own. Cancelling abandons it: Python cannot stop a thread."""
+    """Run `call` on a new daemon thread. Python cannot stop a thread, so a cancelled call is left to run on."""
     loop = asyncio.get_running_loop()
     outcome: asyncio.Future[T] = loop.create_future()
 
-    def settle(setter: Callable[[Any], None], value: object) -> None:
-        with suppress(RuntimeError):  # the loop has closed, and the caller is gone
+    def resolve(setter: Callable[[Any], None], value: object) -> None:
+        with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
             loop.call_soon_threadsafe(lambda: None if outcome.done() else setter(value))
 
     def work() -> None:
         try:
-            settle(outcome.set_result, call())
-        except StopIteration as error:  # futures refuse it, which would leave the caller waiting for ever
+            resolve(outcome.set_result, call())
+        except StopIteration as error:  # A future refuses this exception, which would leave the caller waiting.
             wrapped = RuntimeError("the function raised StopIteration")
             wrapped.__cause__ = error
-            settle(outcome.set_exception, wrapped)
+            resolve(outcome.set_exception, wrapped)
         except BaseException as error:
-            settle(outcome.set_exception, error)
+            resolve(outcome.set_exception, error)
 
     threading.Thread(target=contextvars.copy_context().run, args=(work,), name="scaffolding-call", daemon=True).start()
     return outcome
+
+
+class ThreadLimiter:
+    """`in_thread` for at most `limit` calls at once. A cancelled call counts until its thread has really returned."""
+
+    def __init__(self, limit: int) -> None:
+        self._slots = threading.Semaphore(limit)
+
+    async def run(self, call: Callable[[], T]) -> T:
+        # The semaphore is polled, because the thread that frees a slot may outlive the event loop that started it.
+        while not self._slots.acquire(blocking=False):  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_INTERVAL)
+
+        def holding_slot() -> T:
+            try:
+                return call()
+            finally:
+                self._slots.release()
+
+        return await in_thread(holding_slot)

@@ -3,9 +3,10 @@
 import inspect
 import math
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import SupportsFloat, TypeAlias
 
-from scaffolding.concurrency import in_thread
+from scaffolding.concurrency import ThreadLimiter
 from scaffolding.errors import ConfigError
 from scaffolding.types.candidate import Candidate
 from scaffolding.types.tasks import Score, ScoreTask
@@ -22,15 +23,16 @@ class FunctionReward(Worker):
     def __init__(self, function: RewardFunction) -> None:
         self._function = function
         self._is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
-        self.capacity = 256 if self._is_async else 1  # nobody promised that it is thread-safe
+        self.capacity = 256 if self._is_async else 1  # A blocking function may not be thread-safe.
+        self._threads = ThreadLimiter(1)  # A cancelled call gives up its slot in the pool, but its thread runs on.
 
     @property
     def name(self) -> str:
         return getattr(self._function, "__name__", type(self._function).__name__)
 
     async def score(self, task: ScoreTask) -> Score:
-        candidate = task.candidate
-        value = self._function(candidate) if self._is_async else await in_thread(lambda: self._function(candidate))
+        call = partial(self._function, task.candidate)
+        value = call() if self._is_async else await self._threads.run(call)
         if inspect.isawaitable(value):
             value = await value
         if not isinstance(value, SupportsFloat):
@@ -39,7 +41,7 @@ class FunctionReward(Worker):
 
 
 class LogprobReward(Worker):
-    """The generator's mean log-probability per token: what scores when a scaffold has no reward."""
+    """The generator's mean log-probability per token. It is the reward of a scaffold that was given none."""
 
     name = "logprobs"
     capabilities = Capabilities(score=True, images=True)

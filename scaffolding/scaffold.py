@@ -1,6 +1,7 @@
 """The entry point: workers bound to roles, and runs on top of them."""
 
 import asyncio
+import itertools
 import secrets
 import threading
 from collections.abc import AsyncGenerator, Coroutine, Iterable, Iterator, Mapping, Sequence
@@ -14,11 +15,12 @@ from scaffolding.errors import ConfigError, ScaffoldClosed
 from scaffolding.rewards import FunctionReward, LogprobReward, RewardFunction
 from scaffolding.runtime.budget import Budget, Limits
 from scaffolding.runtime.context import Context, Controller, Start
+from scaffolding.runtime.handle import RunHandle
 from scaffolding.runtime.result import Result, result_of
 from scaffolding.runtime.run import Run, derive_seed
 from scaffolding.runtime.telemetry import new_run
-from scaffolding.scheduling.backpressure import in_order
-from scaffolding.scheduling.scheduler import Scheduler
+from scaffolding.scheduling.backpressure import run_lazily
+from scaffolding.scheduling.scheduler import RoleStatus, Scheduler
 from scaffolding.types.base import check_controller, check_count, check_type
 from scaffolding.types.candidate import Candidate
 from scaffolding.types.prompt import Prompt, as_prompt, with_instruction
@@ -51,15 +53,21 @@ class Scaffold:
         if twice := given.keys() & (roles or {}):
             raise ConfigError(f"The role {min(twice)!r} is given twice: remove it from roles.")
         bindings: dict[str, Binding] = {"reward": LogprobReward(), **given, **(roles or {})}
-        pools = {role: _workers(role, binding) for role, binding in bindings.items()}
+        pools = _workers_by_role(bindings)
         self._workers = list({id(worker): worker for pool in pools.values() for worker in pool}.values())
         self._scheduler = Scheduler(pools, max_queued=max_queued, retries=retries)
         self._open_workers = AsyncExitStack()
         self._starting: asyncio.Task[None] | None = None
         self._closing: asyncio.Task[None] | None = None
-        self._runs: set[asyncio.Task[Any]] = set()
+        self._runs: set[asyncio.Task[Any]] = set()  # the outermost controllers that are running
+        self._handles: set[asyncio.Task[Result]] = set()  # the tasks behind the handles of unfinished runs
         self._background: BackgroundLoop | None = None
         self._background_lock = threading.Lock()
+
+    @property
+    def roles(self) -> Mapping[str, RoleStatus]:
+        """A snapshot of each role's workers and load."""
+        return self._scheduler.status()
 
     async def run(
         self,
@@ -74,9 +82,35 @@ class Scaffold:
     ) -> Result:
         """Answer one prompt. Without a `seed` one is drawn, and the result holds it."""
         _check_options(controller, sampling, budget, seed, instruction)
-        run = new_run(self._scheduler, secrets.randbits(63) if seed is None else seed, resolve(kind))
-        x = _prepared(prompt, instruction)
-        return result_of(run, await self._execute(run, controller, x, sampling, budget))
+        run = new_run(self._scheduler, _seed_or_random(seed), resolve(kind))
+        return result_of(run, await self._execute(run, controller, _prepared(prompt, instruction), sampling, budget))
+
+    def start(
+        self,
+        controller: Controller,
+        prompt: Start,
+        *,
+        sampling: Sampling | None = None,
+        budget: Budget | None = None,
+        seed: int | None = None,
+        kind: KindLike = "math",
+        instruction: str | None = None,
+    ) -> RunHandle:
+        """Begin a `run` in the background, and return a handle with its live usage and trace."""
+        _check_options(controller, sampling, budget, seed, instruction)
+        try:
+            self._check_usable(asyncio.get_running_loop())
+        except RuntimeError:
+            raise ConfigError("start needs a running event loop: in blocking code, use start_sync.") from None
+        run, x = new_run(self._scheduler, _seed_or_random(seed), resolve(kind)), _prepared(prompt, instruction)
+
+        async def result() -> Result:
+            return result_of(run, await self._execute(run, controller, x, sampling, budget))
+
+        task = asyncio.create_task(result())
+        self._handles.add(task)
+        task.add_done_callback(self._handles.discard)
+        return RunHandle(run, task, self._wait)
 
     async def map(
         self,
@@ -89,8 +123,13 @@ class Scaffold:
         kind: KindLike = "math",
         instruction: str | None = None,
         concurrency: int | None = None,
+        ordered: bool = True,
+        indices: Iterable[int] | None = None,
     ) -> AsyncGenerator[Result, None]:
-        """Yield a result for each prompt, in order. Each has its own seed and budget.
+        """Yield a result for each prompt: in order, or with `ordered=False` as they finish.
+
+        Each has its own budget, and a seed that follows from `seed` and its `index`. That is its position in `prompts`,
+        or its entry in `indices`, with which part of a job can be run again with the same seeds.
 
         Prompts are read only as the generator has room for them, and at most `concurrency` ahead of the reader (by
         default, twice the generator's capacity). An item that fails yields a result whose `stop_reason` is "error".
@@ -100,22 +139,24 @@ class Scaffold:
             raise ConfigError("map takes a list of prompts: use run for one.")
         if concurrency is not None:
             check_count("concurrency", concurrency)
-        answer_kind, base = resolve(kind), secrets.randbits(63) if seed is None else seed
+        check_type("ordered", ordered, bool)
+        check_type("indices", indices, Iterable, optional=True)
+        answer_kind, base = resolve(kind), _seed_or_random(seed)
 
         async def item(index: int, prompt: Start) -> Result:
             run = new_run(self._scheduler, derive_seed(base, index), answer_kind)
             try:
                 x = _prepared(prompt, instruction)
-                return result_of(run, await self._execute(run, controller, x, sampling, budget))
+                return result_of(run, await self._execute(run, controller, x, sampling, budget), index)
             except ScaffoldClosed:
                 raise
             except Exception as error:
-                return result_of(run, error)
+                return result_of(run, error, index)
 
         await self._start()
         pool = self._scheduler.pool("generator")
-        runs = (item(index, prompt) for index, prompt in enumerate(prompts))
-        async with aclosing(in_order(runs, pool, concurrency)) as results:
+        runs = (item(index, prompt) for index, prompt in _indexed(prompts, indices))
+        async with aclosing(run_lazily(runs, pool, limit=concurrency, ordered=ordered)) as results:
             async for result in results:
                 yield result
 
@@ -123,15 +164,23 @@ class Scaffold:
         """`run`, blocking. It also works where an event loop is already running, as in Jupyter."""
         return self._wait(self.run(controller, prompt, **options))
 
+    def start_sync(self, controller: Controller, prompt: Start, **options: Any) -> RunHandle:
+        """`start`, from blocking code. The handle's `result_sync` waits for the result."""
+
+        async def started() -> RunHandle:
+            return self.start(controller, prompt, **options)
+
+        return self._wait(started())
+
     def map_sync(self, controller: Controller, prompts: Iterable[Start], **options: Any) -> Iterator[Result]:
         """`map`, blocking."""
         results = self.map(controller, prompts, **options)
 
-        async def following() -> Result | None:
+        async def next_result() -> Result | None:
             return await anext(results, None)
 
-        # On leaving early, the loop closes the dropped generator, which cancels its runs.
-        while result := self._wait(following()):
+        # If the caller leaves early, the event loop closes the dropped generator, which cancels its runs.
+        while result := self._wait(next_result()):
             yield result
 
     async def close(self) -> None:
@@ -181,7 +230,7 @@ class Scaffold:
         await self._start()
         run.begin()
         root = Context(run, sampling or Sampling(), Limits().within(budget), "generator", ())
-        task = asyncio.create_task(root._drive(controller, x, None))  # its own task, so that `close` can cancel it
+        task = asyncio.create_task(root._drive(controller, x, None))  # `close` cancels this task, not the caller's.
         self._runs.add(task)
         try:
             return await task
@@ -190,17 +239,20 @@ class Scaffold:
             raise
         finally:
             self._runs.discard(task)
-            self._scheduler.forget(run)
+            run.end()
 
     async def _start(self) -> None:
-        self._raise_if_closed()
+        self._check_usable(asyncio.get_running_loop())
         self._starting = self._starting or asyncio.create_task(self._start_workers())
-        if self._starting.get_loop() is not asyncio.get_running_loop():
-            raise ConfigError("This scaffold runs on another event loop: use it either with await or with run_sync.")
         try:
-            await asyncio.shield(self._starting)  # other runs may be waiting for the same start
+            await asyncio.shield(self._starting)  # Other runs may be waiting for the same start.
         finally:
             self._raise_if_closed()
+
+    def _check_usable(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._raise_if_closed()
+        if self._starting and self._starting.get_loop() is not loop:
+            raise ConfigError("This scaffold runs on another event loop: use it either with await or with run_sync.")
 
     def _raise_if_closed(self) -> None:
         caller = asyncio.current_task()
@@ -208,7 +260,7 @@ class Scaffold:
             raise ScaffoldClosed("The scaffold is closed: keep it open until its runs have ended.") from None
 
     async def _start_workers(self) -> None:
-        # All at once, so that models on one GPU can wait for each other's weights before they size their caches.
+        # Workers start together, so that models on one GPU can all load their weights before any sizes its KV cache.
         tasks = [asyncio.create_task(self._open_workers.enter_async_context(worker)) for worker in self._workers]
         try:
             await asyncio.gather(*tasks)
@@ -218,15 +270,21 @@ class Scaffold:
             await cancel_and_wait(tasks)
             await self._open_workers.aclose()
             raise
+        self._scheduler.open()
 
     async def _close(self) -> None:
+        # Each of these now ends with `ScaffoldClosed`, which nobody need read.
+        handles = asyncio.gather(*self._handles, return_exceptions=True)
         if self._starting and not self._starting.done():
             await cancel_and_wait([self._starting])
         await cancel_and_wait(self._runs)
+        await handles
+        self._scheduler.close()
         self._open_workers.push_async_callback(self._scheduler.sources.close)
         await self._open_workers.aclose()
 
     def _wait(self, work: Coroutine[Any, Any, T]) -> T:
+        """Block on `work`, which runs on this scaffold's background event loop."""
         with self._background_lock:
             if self._background is None and (self._closing or self._starting):
                 work.close()
@@ -239,14 +297,36 @@ class Scaffold:
         return background.wait(work)
 
 
-def _workers(role: str, binding: Binding) -> list[Worker]:
-    members: list[Any] = list(binding) if isinstance(binding, list | tuple) else [binding]
-    if members and all(isinstance(member, Worker) for member in members):
-        return list({id(member): member for member in members}.values())
-    if role != "generator" and callable(binding) and not isinstance(binding, type):
-        return [FunctionReward(binding)]
-    hint = " For a model name, pass scaffolding.workers.connect(name)." if isinstance(binding, str) else ""
-    raise ConfigError(f"The {role} must be a worker or a list of workers, got a {type(binding).__name__}.{hint}")
+def _workers_by_role(bindings: Mapping[str, Binding]) -> dict[str, list[Worker]]:
+    functions: list[tuple[RewardFunction, Worker]] = []  # A function in two roles is one worker, with one capacity.
+    workers: dict[str, list[Worker]] = {}
+    for role, binding in bindings.items():
+        members: list[Any] = list(binding) if isinstance(binding, list | tuple) else [binding]
+        if members and all(isinstance(member, Worker) for member in members):
+            workers[role] = list({id(member): member for member in members}.values())
+        elif role != "generator" and callable(binding) and not isinstance(binding, type):
+            functions.append((binding, FunctionReward(binding)))
+            workers[role] = [next(worker for function, worker in functions if function == binding)]
+        else:
+            hint = " For a model name, pass scaffolding.workers.connect(name)." if isinstance(binding, str) else ""
+            got = type(binding).__name__
+            raise ConfigError(f"The {role} must be a worker or a list of workers, got a {got}.{hint}")
+    return workers
+
+
+def _seed_or_random(seed: int | None) -> int:
+    return secrets.randbits(63) if seed is None else seed
+
+
+def _indexed(prompts: Iterable[Start], indices: Iterable[int] | None) -> Iterator[tuple[int, Start]]:
+    numbers = itertools.count() if indices is None else iter(indices)
+    for prompt in prompts:
+        if (index := next(numbers, None)) is None:
+            raise ConfigError("map got more prompts than indices: give one index for each prompt.")
+        check_count("Each of indices", index, least=0)
+        yield index, prompt
+    if indices is not None and next(numbers, None) is not None:
+        raise ConfigError("map got more indices than prompts: give one index for each prompt.")
 
 
 def _check_options(controller: object, sampling: object, budget: object, seed: object, instruction: object) -> None:

@@ -1,9 +1,8 @@
 """The protocol between the scheduler and whatever runs a model."""
 
 import asyncio
-from collections.abc import Callable, Hashable
-from functools import cached_property
-from typing import Any, Self, TypeAlias
+from collections.abc import Callable
+from typing import Self, TypeAlias
 
 from scaffolding.errors import ConfigError
 from scaffolding.types.base import Value
@@ -19,13 +18,13 @@ class Capabilities(Value):
 
     generate: bool = False
     score: bool = False
-    continuation: bool = False  # of a turn, from `GenerateTask.prefix`
-    tools: bool = False  # it shows the model `Prompt.tools`, and returns the calls
-    images: bool = False  # it shows the model a prompt's images, or is a reward that reads no prompt
+    continuation: bool = False  # It can continue a turn from `GenerateTask.prefix`.
+    tools: bool = False  # It shows the model `Prompt.tools`, and returns the calls.
+    images: bool = False  # It shows the model a prompt's images, or it is a reward that does not read the prompt.
     adapters: tuple[str, ...] = ()  # the names that `Sampling.adapter` may take
-    # The `Sampling` options that it honours. Every generator honours `max_tokens`, which budgets rest on.
+    # The `Sampling` options that it honours. Every generator honours `max_tokens`, which budgets depend on.
     sampling: frozenset[str] = frozenset()
-    note: str = ""  # added to a refusal to continue: why not, and what would help
+    note: str = ""  # why it cannot continue a turn and what would help, for the error message
 
 
 class Worker:
@@ -37,11 +36,13 @@ class Worker:
 
     capabilities: Capabilities = Capabilities()
     capacity: int = 64
-    _users: int = 0
+    __users: int = 0
+    __started: bool = False
+    __lock: tuple[asyncio.AbstractEventLoop, asyncio.Lock] | None = None
 
     @property
     def name(self) -> str:
-        """What errors and traces call this worker, so it must hold no secret."""
+        """The name in errors and traces, which therefore must hold no secret."""
         return type(self).__name__
 
     async def start(self) -> None:
@@ -64,42 +65,40 @@ class Worker:
     def _refuse(self, sampling: Sampling, continues: bool, tools: tuple[ToolSpec, ...]) -> None:
         """Raise `ConfigError` for a value or a combination that `capabilities` is too coarse to rule out."""
 
-    # A replay must know each run's launch order, which the queues hide. A run therefore shows each task to the first
-    # worker of its pool before any queue or budget sees it. `notes` lasts as long as the run, and holds its
-    # "spans".
-
-    def _launching(self, task: GenerateTask, notes: dict[Hashable, Any]) -> GenerateTask:
-        return task
-
-    def _scoring(self, task: ScoreTask, source: tuple[int, ...], notes: dict[Hashable, Any]) -> ScoreTask:
-        """`source` is the path of the generation that wrote the candidate."""
-        return task
-
-    # Entering nests: the outermost block starts and closes, so several scaffolds can share one loaded model.
+    # Entering nests, so that several scaffolds can share one loaded model: the first block starts the worker, and the
+    # last one closes it. The names are mangled, so that they cannot clash with a subclass's attributes.
 
     async def __aenter__(self) -> Self:
-        async with self._starting:
-            if not self._users:
+        async with self.__lifecycle:  # This waits for a start or a close that is under way.
+            if not self.__started:
                 try:
                     await self.start()
                 except BaseException:
                     await self.close()
                     raise
-            self._users += 1
+                self.__started = True
+            self.__users += 1
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        self._users -= 1
-        if not self._users:
-            await self.close()
+        self.__users -= 1
+        if not self.__users:
+            async with self.__lifecycle:
+                if self.__started and not self.__users:
+                    self.__started = False
+                    await self.close()
 
-    @cached_property
-    def _starting(self) -> asyncio.Lock:
-        return asyncio.Lock()
+    @property
+    def __lifecycle(self) -> asyncio.Lock:
+        """A lock works on one event loop only, and a closed worker may be started again on another."""
+        loop = asyncio.get_running_loop()
+        if self.__lock is None or self.__lock[0] is not loop:
+            self.__lock = loop, asyncio.Lock()
+        return self.__lock[1]
 
 
 def check_scorable(worker: Worker, prompt: Prompt) -> None:
-    """A reward that read the question without its images would score something else than it was asked to."""
+    """Raise if the prompt has images that `worker` cannot see, since it would then score a different question."""
     if prompt.images and not worker.capabilities.images:
         raise ConfigError(
             f"The reward {worker.name} cannot see the prompt's images: use a judge with a vision-language model, "
@@ -108,7 +107,7 @@ def check_scorable(worker: Worker, prompt: Prompt) -> None:
 
 
 def check_supported(worker: Worker, sampling: Sampling, *, continues: bool, prompt: Prompt | None = None) -> None:
-    """Raise unless `worker` can generate exactly what is asked for, of `prompt` if that is known."""
+    """Raise `ConfigError` unless `worker` can honour all of `sampling`, and all of `prompt` if one is given."""
     able, tools = worker.capabilities, prompt.tools if prompt else None
     if not able.generate:
         raise ConfigError(f"{worker.name} cannot generate: give this role a language model.")

@@ -42,14 +42,51 @@ async def test_map_keeps_order_and_goes_on_after_a_failed_item():
     assert [type(error) for result in results for error in result.errors] == [WorkerError, PromptError, KeyError]
 
 
+async def test_an_unordered_map_is_not_held_up_by_a_slow_item_and_keeps_the_seeds():
+    read = []
+
+    async def script(task):
+        if task.prompt.question == "slow":
+            await until(lambda: len(read) >= 9)
+        return WorkerError("broken") if task.prompt.question == "fail" else str(task.seed)
+
+    prompts = ["slow", "fail", *"abcdefgh"]
+    async with Scaffold(ScriptedWorker(script)) as scaffold:
+        async for result in scaffold.map(Sample(), prompts, seed=1, concurrency=2, ordered=False):
+            read.append(result)
+        ordered = [result async for result in scaffold.map(Sample(), prompts, seed=1)]
+    assert [result.index for result in read] == [*range(1, 10), 0]
+    assert read[0].stop_reason == "error"
+    assert {result.index: result.text for result in read} == {at: each.text for at, each in enumerate(ordered)}
+
+
+def test_part_of_a_map_runs_again_with_the_same_seeds():
+    with Scaffold(ScriptedWorker(lambda task: str(task.seed))) as scaffold:
+        whole = list(scaffold.map_sync(Sample(), list("abcd"), seed=1))
+        part = list(scaffold.map_sync(Sample(), list("db"), seed=1, indices=[3, 1]))
+    assert [(each.index, each.text) for each in part] == [(3, whole[3].text), (1, whole[1].text)]
+
+
+@pytest.mark.parametrize(
+    ("indices", "message"),
+    [([0], "more prompts"), ([0, 1, 2], "more indices"), ([0, -1], "at least 0"), (2, "Iterable")],
+)
+async def test_indices_must_fit_the_prompts(indices, message):
+    async with Scaffold(echo()) as scaffold:
+        with pytest.raises(ConfigError, match=message):
+            [result async for result in scaffold.map(Sample(), ["1", "2"], indices=indices)]
+
+
+@pytest.mark.parametrize("ordered", [True, False])
 @pytest.mark.parametrize(("capacity", "concurrency", "most"), [(64, 3, 3), (4, None, 8)])
-async def test_map_is_lazy_and_bounded_and_leaving_it_cancels(capacity, concurrency, most):
+async def test_map_is_lazy_and_bounded_and_leaving_it_cancels(capacity, concurrency, most, ordered):
     numbers = itertools.count()
     worker = ScriptedWorker(
         lambda task: "0" if task.prompt.question == "0" else forever(), capacity=capacity, delay=0.05
     )
     async with Scaffold(worker) as scaffold:
-        async with aclosing(scaffold.map(Sample(), map(str, numbers), concurrency=concurrency)) as results:
+        results = scaffold.map(Sample(), map(str, numbers), concurrency=concurrency, ordered=ordered)
+        async with aclosing(results):
             assert (await anext(results)).answer == "0"
         assert worker.in_flight == 0
     assert 1 < next(numbers) <= most
@@ -148,6 +185,27 @@ async def test_a_worker_that_was_entered_outlives_its_scaffolds():
             await run(Sample(), worker)
         assert (worker.starts, worker.closes) == (1, 0)
     assert worker.closes == 1
+
+
+async def test_entering_a_worker_that_is_closing_starts_it_again():
+    events = []
+
+    class Slow(ScriptedWorker):
+        async def start(self):
+            events.append("start")
+
+        async def close(self):
+            events.append("closing")
+            await asyncio.sleep(0.01)
+            events.append("closed")
+
+    worker = Slow("1")
+    first = asyncio.create_task(run(Sample(), worker))
+    await until(lambda: "closing" in events)
+    async with worker:
+        await first
+        assert events == ["start", "closing", "closed", "start"]
+    assert events[4:] == ["closing", "closed"]
 
 
 async def test_a_prompt_is_unaltered_but_for_the_instruction():

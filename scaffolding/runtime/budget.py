@@ -35,12 +35,12 @@ class Account:
 
 @dataclass(frozen=True, slots=True)
 class Limits:
-    """All the budgets around one context. Deadlines are on the event loop's clock."""
+    """All the budgets that enclose one context. Deadlines are on the event loop's clock."""
 
-    accounts: tuple[Account, ...] = ()
+    accounts: tuple[Account, ...] = ()  # of tokens, outermost first
     deadline: float = math.inf
     scoring_deadline: float = math.inf
-    calls: tuple[Account, ...] = ()  # of tools
+    calls: tuple[Account, ...] = ()  # of tool calls
 
     def within(self, budget: Budget | None) -> "Limits":
         """These limits and one more, whose clock starts now."""
@@ -67,7 +67,7 @@ class Reservation:
     path: tuple[int, ...]
     accounts: tuple[Account, ...]
     wanted: int
-    tokens: int = 0  # held in every account; below `wanted` only for the last of a budget
+    tokens: int = 0  # held in every account; less than `wanted` only when a budget has no more to give
     decided: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -100,7 +100,7 @@ class Ledger:
         self._grant()
 
     def _grant(self) -> None:
-        blocked: set[Account] = set()  # an earlier branch waits on these, and later ones must not overtake it
+        blocked: set[Account] = set()  # An earlier branch waits on these, and later ones must not overtake it.
         at = 0
         while at < len(self._waiting):
             reservation = self._waiting[at]
@@ -113,7 +113,7 @@ class Ledger:
                 reservation.decided.set()
                 del self._waiting[at]
             elif accounts[0] in blocked and accounts[0] is self._waiting[-1].accounts[0]:
-                return  # an account covers a contiguous range of paths, so all the rest wait on it too
+                return  # An account covers a contiguous range of paths, so all the rest wait on it too.
             else:
                 at += 1
 

@@ -1,4 +1,4 @@
-"""A controller's whole view of the world."""
+"""`Context`: the interface through which a controller generates, scores and runs other controllers."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
@@ -9,16 +9,18 @@ from typing import Any, TypeAlias
 
 from scaffolding.answers.grouping import group
 from scaffolding.concurrency import cancel_and_wait
-from scaffolding.errors import BudgetExceeded, ConfigError, ScaffoldingError, WorkerError
+from scaffolding.errors import ConfigError, ScaffoldingError, WorkerError
 from scaffolding.rewards import LogprobReward
+from scaffolding.runtime.branches import result_or_error, root_cause
 from scaffolding.runtime.budget import Budget, Limits
-from scaffolding.runtime.run import Draft, Run, answer_of, derive_seed
+from scaffolding.runtime.generation import Generation, answer_of
+from scaffolding.runtime.run import Run, derive_seed
 from scaffolding.runtime.scopes import Callers, Traced
 from scaffolding.runtime.stream import Stream
 from scaffolding.runtime.tool_calls import call_tool, open_tools
 from scaffolding.tools.function import ToolLike, as_sources
 from scaffolding.tracing.trace import Usage
-from scaffolding.types.base import check_controller, check_type
+from scaffolding.types.base import check_controller, check_count, check_type
 from scaffolding.types.candidate import Candidate, FinishReason
 from scaffolding.types.prompt import Prompt, PromptLike, ToolCall, ToolSpec
 from scaffolding.types.sampling import Sampling, merged
@@ -28,7 +30,7 @@ from scaffolding.worker import check_supported
 Controller: TypeAlias = Callable[["Context", Prompt | Candidate], Awaitable[Candidate]]
 Start: TypeAlias = PromptLike | Candidate
 
-_LAUNCHES_AT_ONCE = 256  # a very wide gather then lets other runs have the event loop
+_LAUNCHES_AT_ONCE = 256  # A wider `gather` yields the event loop to other runs after each such batch.
 
 
 class Context:
@@ -39,12 +41,16 @@ class Context:
     several steps has a context of its own from `run` or `gather`.
     """
 
-    def __init__(self, run: Run, sampling: Sampling, limits: Limits, role: str, path: tuple[int, ...]) -> None:
+    def __init__(
+        self, run: Run, sampling: Sampling, limits: Limits, role: str, path: tuple[int, ...], branch_index: int = 0
+    ) -> None:
         self._run = run
         self._sampling = sampling
         self._limits = limits
         self._role = role  # the role that stands in for "generator" here
-        self._path = path
+        self._path = path  # the launch number at each level of the call tree
+        self._branch_index = branch_index
+        self._fan_out = 1
         self._span: int | None = None
         self._launched = 0
         self._callers = Callers()
@@ -55,11 +61,25 @@ class Context:
 
     @property
     def ordinal(self) -> int:
-        """0 at the root, and a child's is its parent's plus the launches before it, generations included.
+        """0 at the root. A child's is its parent's plus the parent's earlier launches, generations included.
 
-        So siblings count off, also where a method wraps each in a context of its own. Cousins may share a number.
+        Siblings get consecutive numbers. The number is not unique across the run: `branch_index` also parts cousins.
         """
         return sum(self._path)
+
+    @property
+    def branch_index(self) -> int:
+        """This branch's number among its siblings and cousins, for dealing out adapters, personas or temperatures.
+
+        It is 0 at the root. A child's is its parent's times the parent's fan-out, plus the parent's earlier launches.
+        So the six leaves of a vote of two votes of three get 0 to 5, whatever the timing.
+        """
+        return self._branch_index
+
+    def expect_branches(self, n: int) -> None:
+        """Declare the fan-out of a controller that launches `n` branches one by one. `gather` does this by itself."""
+        check_count("n", n)
+        self._fan_out = n
 
     @property
     def usage(self) -> Usage:
@@ -79,12 +99,12 @@ class Context:
 
     def generate(self, x: Start, *, role: str = "generator", **sampling: Any) -> Coroutine[Any, Any, Candidate]:
         """Sample an answer to a prompt, or continue a candidate."""
-        return self._generate(self._draft(x, role, sampling, stream=False), role)
+        return self._generate(self._new_generation(x, role, sampling, stream=False), role)
 
     def stream(self, x: Start, *, role: str = "generator", **sampling: Any) -> Stream:
         """`generate`, readable as it goes: `async with ctx.stream(x) as stream: async for delta in stream: ...`."""
-        draft = self._draft(x, role, sampling, stream=True)
-        return Stream(draft, self._run.kind, lambda: self._generate(draft, role))
+        generation = self._new_generation(x, role, sampling, stream=True)
+        return Stream(generation, self._run.kind, lambda: self._generate(generation, role))
 
     async def score(self, candidate: Candidate, *, role: str = "reward") -> Candidate:
         """The candidate with its `score` set."""
@@ -139,7 +159,9 @@ class Context:
         """
         if isinstance(xs, str | Prompt | Candidate):
             raise ConfigError("ctx.gather takes a list of prompts or candidates, such as [prompt] * 8.")
-        return self._gather(controller, [self._child(x, role, budget, sampling) for x in xs])
+        starts = list(xs)
+        self._fan_out = max(self._fan_out, len(starts))
+        return self._gather(controller, [self._child(x, role, budget, sampling) for x in starts])
 
     async def group(self, candidates: Iterable[Candidate]) -> list[list[Candidate]]:
         """Candidates by equivalent answer, in order of first appearance. Those without an answer are left out."""
@@ -148,17 +170,17 @@ class Context:
         return [[pool[index] for index in indices] for indices in groups]
 
     def finish(self, candidate: Candidate, reason: FinishReason) -> Candidate:
-        """The candidate ended for `reason`. After `length` or `pruned`, only an answer stated outright counts."""
+        """A copy of the candidate that ended for `reason`. After `length` or `pruned`, only a stated answer counts."""
         answer = answer_of(self._run.kind, candidate.text, reason)
         return candidate.model_copy(update={"finish_reason": reason, "answer": answer})
 
     def require(self, role: str = "generator", *, continues: bool = False, **sampling: Any) -> None:
-        """Raise now the `ConfigError` that a later generation by `role` would, so that no work is spent first."""
+        """Raise `ConfigError` now if `role` could not serve such a generation later, so that no work is wasted."""
         for worker in self._run.scheduler.pool(self._resolve(role)).workers:
             check_supported(worker, self._sampling_for(role, sampling), continues=continues)
 
     def _sampling_for(self, role: str | None, overrides: dict[str, Any]) -> Sampling:
-        """An adapter belongs to one model, so another role does not inherit it."""
+        """Our options with `overrides`. An adapter belongs to one model, so another role does not inherit it."""
         if self._sampling.adapter is not None and self._resolve(role) != self._role:
             overrides = {"adapter": None} | overrides
         return merged(self._sampling, overrides)
@@ -169,8 +191,8 @@ class Context:
         self._launched += 1
         return (*self._path, self._launched - 1)
 
-    def _draft(self, x: Start, role: str, overrides: dict[str, Any], *, stream: bool) -> Draft:
-        start = x if isinstance(x, Candidate) else self._run.opening(x)
+    def _new_generation(self, x: Start, role: str, overrides: dict[str, Any], *, stream: bool) -> Generation:
+        start = x if isinstance(x, Candidate) else self._run.empty_turn(x)
         path = self._next_path()
         task = GenerateTask(
             prompt=start.prompt,
@@ -181,15 +203,17 @@ class Context:
             stream=stream,
             path=path,
         )
-        return Draft(start, task)
+        return Generation(start, task)
 
     def _child(
         self, x: Start, role: str | None, budget: Budget | None, overrides: dict[str, Any]
     ) -> tuple["Context", Prompt | Candidate]:
         check_type("budget", budget, Budget, optional=True)
         sampling, limits = self._sampling_for(role, overrides), self._limits.within(budget)
-        child = Context(self._run, sampling, limits, self._resolve(role), self._next_path())
-        return child, x if isinstance(x, Candidate) else self._run.opening(x).prompt
+        path = self._next_path()
+        branch_index = self._branch_index * self._fan_out + path[-1]
+        child = Context(self._run, sampling, limits, self._resolve(role), path, branch_index)
+        return child, x if isinstance(x, Candidate) else self._run.empty_turn(x).prompt
 
     def _resolve(self, role: str | None) -> str:
         return self._role if role is None or role == "generator" else role
@@ -200,9 +224,12 @@ class Context:
             return candidate
         return candidate.model_copy(update={"answer": answer_of(self._run.kind, candidate.text, "end")})
 
-    async def _generate(self, draft: Draft, role: str) -> Candidate:
-        with self._callers, Traced(self._run, self._span, "generate", self._resolve(role), draft.task.path) as span:
-            return await self._run.generate(draft, span, self._limits)
+    async def _generate(self, generation: Generation, role: str) -> Candidate:
+        with (
+            self._callers,
+            Traced(self._run, self._span, "generate", self._resolve(role), generation.task.path) as span,
+        ):
+            return await self._run.generate(generation, span, self._limits)
 
     async def _branch(self, controller: Controller, child: "Context", x: Prompt | Candidate) -> Candidate:
         with self._callers:
@@ -213,7 +240,7 @@ class Context:
         check_controller(controller)
         if parent is None:
             self._run.prompt = x.prompt if isinstance(x, Candidate) else x
-        function = getattr(controller, "func", controller)  # a partial goes by its function's name
+        function = getattr(controller, "func", controller)  # A `partial` is named after its function.
         name = getattr(function, "__name__", type(function).__name__).lstrip("_")
         with Traced(self._run, parent, "controller", name, self._path) as span:
             self._span = span.id
@@ -229,7 +256,7 @@ class Context:
                 self._callers.closed = True
                 if self._callers.tasks:
                     await cancel_and_wait(self._callers.tasks)
-            if type(winner) is not Candidate:  # spares each branch the making of the message
+            if type(winner) is not Candidate:  # This test saves formatting the message for every branch.
                 check_type(f"What the controller {name} returns", winner, Candidate)
             winner = self._answered(winner)
             span.answer, span.score, span.finish_reason = winner.answer, winner.score, winner.finish_reason
@@ -239,19 +266,15 @@ class Context:
     async def _gather(
         self, controller: Controller, branches: list[tuple["Context", Prompt | Candidate]]
     ) -> list[Candidate]:
-        async def survive(child: Context, x: Prompt | Candidate) -> Candidate | ScaffoldingError:
-            try:
-                return await child._drive(controller, x, self._span)
-            except ConfigError:
-                raise
-            except ScaffoldingError as error:
-                return error
+        async def branch(child: Context, x: Prompt | Candidate) -> Candidate | ScaffoldingError:
+            # The coroutine is made in here, so that a task that is cancelled before it starts leaves none unawaited.
+            return await result_or_error(child._drive(controller, x, self._span))
 
         tasks: list[asyncio.Task[Candidate | ScaffoldingError]] = []
         with self._callers:
             try:
-                for branch in branches:
-                    tasks.append(asyncio.create_task(survive(*branch)))
+                for child, x in branches:
+                    tasks.append(asyncio.create_task(branch(child, x)))
                     if not len(tasks) % _LAUNCHES_AT_ONCE:
                         await asyncio.sleep(0)
                 done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION) if tasks else ((), ())
@@ -261,16 +284,11 @@ class Context:
                 raise
         survivors = [outcome for outcome in outcomes if isinstance(outcome, Candidate)]
         if outcomes and not survivors:
-            raise _cause([outcome for outcome in outcomes if isinstance(outcome, Exception)])
+            raise root_cause([outcome for outcome in outcomes if isinstance(outcome, Exception)])
         return survivors
 
 
-def _cause(errors: list[Exception]) -> Exception:
-    """The error that explains the most: a mistake before a failure, and a failure before a spent budget."""
-    return min(errors, key=lambda error: (not isinstance(error, ConfigError), isinstance(error, BudgetExceeded)))
-
-
 def _unwrapped(errors: ExceptionGroup[Exception]) -> Exception:
-    """A `TaskGroup`'s group of our own errors as one of them, so that callers can catch it by type."""
+    """Reduce a `TaskGroup`'s group of our own errors to one of them, so that callers can catch it by type."""
     leaves = [_unwrapped(error) if isinstance(error, ExceptionGroup) else error for error in errors.exceptions]
-    return _cause(leaves) if all(isinstance(leaf, ScaffoldingError) for leaf in leaves) else errors
+    return root_cause(leaves) if all(isinstance(leaf, ScaffoldingError) for leaf in leaves) else errors

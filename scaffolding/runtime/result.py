@@ -23,13 +23,14 @@ class Result(BaseModel):
     trace: Trace = Field(repr=False)
     stop_reason: Literal["done", "budget", "error"]  # "error" only from `map`, with the cause last in `errors`
     seed: int  # repeats this run when passed to `Scaffold.run`
+    index: int | None = None  # from `map`: which prompt this answers
 
     @field_serializer("errors")
     def _as_text(self, errors: tuple[Exception, ...]) -> list[str]:
         return [f"{type(error).__name__}: {error}" for error in errors]
 
 
-def result_of(run: Run, outcome: Candidate | Exception) -> Result:
+def result_of(run: Run, outcome: Candidate | Exception, index: int | None = None) -> Result:
     winner = outcome if isinstance(outcome, Candidate) else None
     errors = [error for error in run.errors.values() if error is not outcome]
     return Result(
@@ -44,4 +45,5 @@ def result_of(run: Run, outcome: Candidate | Exception) -> Result:
         trace=run.trace,
         stop_reason="error" if winner is None else "budget" if run.over_budget else "done",
         seed=run.seed,
+        index=index,
     )

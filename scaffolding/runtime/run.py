@@ -1,21 +1,25 @@
-"""The state that all contexts of one run share, and the way of one task through budget, scheduler and worker."""
+"""The state that all contexts of one run share, and the path of a task through budget, scheduler and worker."""
 
 import asyncio
 import hashlib
 import math
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Hashable
-from itertools import chain
+from collections.abc import Awaitable, Coroutine
+from functools import partial
 from typing import Any, TypeVar
 
-from scaffolding.answers.kinds import Kind, read, read_calls
+from scaffolding.answers.kinds import Kind
 from scaffolding.errors import BudgetExceeded, ConfigError, ScaffoldingError, WorkerError
 from scaffolding.runtime.budget import Ledger, Limits, out_of_tokens
-from scaffolding.scheduling.scheduler import Pool, Scheduler
+from scaffolding.runtime.generation import Generation
+from scaffolding.runtime.hooks import LaunchHook, RunView
+from scaffolding.scheduling.pool import Pool
+from scaffolding.scheduling.retry import RetryState
+from scaffolding.scheduling.scheduler import Scheduler
 from scaffolding.tracing.lineage import Lineage
 from scaffolding.tracing.span import Span, SpanKind
 from scaffolding.tracing.trace import Trace, Usage, usage_of
-from scaffolding.types.candidate import ORIGIN, Candidate, FinishReason
+from scaffolding.types.candidate import Candidate
 from scaffolding.types.prompt import Prompt, PromptLike, as_prompt
 from scaffolding.types.sampling import merged
 from scaffolding.types.tasks import Delta, GenerateTask, Score, ScoreTask
@@ -25,59 +29,13 @@ T = TypeVar("T")
 
 
 def derive_seed(seed: int, place: object) -> int:
-    """A 63-bit hash, so that near seeds and near places give unrelated samples."""
+    """A 63-bit seed for one place in a run. It is a hash, so that similar inputs give unrelated samples."""
     return int.from_bytes(hashlib.blake2b(f"{seed}/{place}".encode(), digest_size=8).digest()) >> 1
 
 
-class Draft:
-    """A generation under way: the candidate that it continues, and the deltas so far."""
-
-    def __init__(self, start: Candidate, task: GenerateTask, on_delta: Callable[[], None] | None = None) -> None:
-        self.start = start
-        self.task = task
-        self.deltas: list[Delta] = []
-        self.on_delta = on_delta
-        self.span: Span | None = None  # once it has begun
-
-    def candidate(self, kind: Kind, finish_reason: FinishReason) -> Candidate:
-        start = self.start
-        text, tokens, prefix_ids = start.text, start.tokens, start.token_ids if start.text or start.tokens else ()
-        token_ids, logprobs, confidences = [], [], []
-        for delta in self.deltas:
-            text += delta.text
-            tokens += delta.completion_tokens
-            if delta.prefix_ids is not None:
-                prefix_ids = delta.prefix_ids
-            if delta.token_ids is not None:
-                token_ids.append(delta.token_ids)
-            if delta.logprobs is not None:
-                logprobs.append(delta.logprobs)
-            if delta.confidences is not None:
-                confidences.append(delta.confidences)
-        candidate = Candidate(
-            prompt=start.prompt,
-            text=text,
-            answer=answer_of(kind, text, finish_reason),
-            finish_reason=finish_reason,
-            tokens=tokens,
-            token_ids=tuple(chain(prefix_ids, *token_ids)) if token_ids and prefix_ids is not None else None,
-            logprobs=tuple(chain(start.logprobs or (), *logprobs)) if logprobs else None,
-            confidences=tuple(chain(start.confidences or (), *confidences)) if confidences else None,
-        )
-        if finish_reason == "tool":
-            calls = self.deltas[-1].tool_calls
-            candidate = candidate.model_copy(update={"tool_calls": calls, "answer": read_calls(kind, calls)})
-        if self.span is None:
-            return start._passing_origin(candidate)
-        candidate.__dict__[ORIGIN] = (self.span, text, len(start.text))
-        return candidate
-
-
-def answer_of(kind: Kind, text: str, finish_reason: FinishReason) -> str | None:
-    return None if finish_reason == "tool" else read(kind, text, cut_off=finish_reason in ("length", "pruned"))
-
-
 class Run:
+    """One prompt being answered. It owns the spans, from which usage and the trace are derived."""
+
     def __init__(self, scheduler: Scheduler, seed: int, kind: Kind) -> None:
         self.scheduler = scheduler
         self.seed = seed
@@ -85,21 +43,29 @@ class Run:
         self.prompt: Prompt | None = None  # what the outermost controller got
         self.spans: list[Span] = []
         self.lineage = Lineage(self.spans)
-        self.errors: dict[int, Exception] = {}  # by identity: one failure passes several contexts on its way up
+        self.errors: dict[int, Exception] = {}  # keyed by `id`, since one error passes through several contexts
         self.over_budget = False
-        self._opening: Candidate | None = None
-        self._supported: object = None  # the last request that passed its check, which its siblings repeat
+        self._empty_turn: Candidate | None = None
+        self._last_checked: object = None  # the last request to pass `check_supported`, which siblings then skip
         self._ledger = Ledger()
-        self._notes: dict[Hashable, Any] = {"spans": self.spans}  # see `Worker._launching`
-        self.begin()
+        self._view = RunView(self.spans)
+        self._began: float | None = None
+        self._ended: float | None = None
 
     def begin(self) -> None:
-        """Start the clock, which leaves out the time that workers took to load."""
+        """Start the clock. This comes after the workers have loaded, so that loading is not counted."""
         self._began = time.perf_counter()
+
+    def end(self) -> None:
+        self._ended = time.perf_counter()
+        self.scheduler.forget(self)
+
+    def seconds(self) -> float:
+        return 0.0 if self._began is None else (self._ended or time.perf_counter()) - self._began
 
     @property
     def usage(self) -> Usage:
-        return usage_of(self.spans, time.perf_counter() - self._began)
+        return usage_of(self.spans, self.seconds())
 
     @property
     def trace(self) -> Trace:
@@ -107,19 +73,19 @@ class Run:
         question, images = (self.prompt.question, self.prompt.images) if self.prompt else ("", ())
         return Trace(question=question, images=images, seed=self.seed, spans=tuple(self.spans))
 
-    def opening(self, prompt: PromptLike) -> Candidate:
-        """A prompt as a turn with no text yet. Siblings pass the same one, which is checked once."""
-        if self._opening is None or self._opening.prompt is not prompt:
-            self._opening = Candidate(prompt=as_prompt(prompt))
-        return self._opening
+    def empty_turn(self, prompt: PromptLike) -> Candidate:
+        """An empty candidate for `prompt`. The last one is cached, because siblings all pass the same prompt."""
+        if self._empty_turn is None or self._empty_turn.prompt is not prompt:
+            self._empty_turn = Candidate(prompt=as_prompt(prompt))
+        return self._empty_turn
 
     def open_span(self, parent: int | None, kind: SpanKind, name: str, path: tuple[int, ...]) -> Span:
-        span = Span(len(self.spans), parent, kind, name, path, time.perf_counter() - self._began)
+        span = Span(len(self.spans), parent, kind, name, path, self.seconds())
         self.spans.append(span)
         return span
 
     def close_span(self, span: Span, error: BaseException | None) -> None:
-        span.end = time.perf_counter() - self._began
+        span.end = self.seconds()
         if error is None:
             span.status = "ok"
         elif not isinstance(error, Exception):
@@ -132,30 +98,34 @@ class Run:
             elif isinstance(error, ScaffoldingError):
                 self.errors[id(error)] = error
 
-    async def generate(self, draft: Draft, span: Span, limits: Limits) -> Candidate:
-        draft.span, start = span, draft.start
-        if start is not self._opening or start.prompt is not self.prompt:  # a plain sample has nothing to record
+    async def generate(self, generation: Generation, span: Span, limits: Limits) -> Candidate:
+        generation.span, start = span, generation.start
+        if start is not self._empty_turn or start.prompt is not self.prompt:  # A plain sample has no lineage.
             self.lineage.record_start(span, start, self.prompt)
-        span.adapter = draft.task.sampling.adapter
+        span.adapter = generation.task.sampling.adapter
         pool = self.scheduler.pool(span.name)
-        task = draft.task = pool.workers[0]._launching(draft.task, self._notes)
+        if isinstance(hook := pool.workers[0], LaunchHook):
+            generation.task = hook._launch_generation(generation.task, span, self._view)
+        task = generation.task
         continues = bool(task.prefix or task.prefix_ids)
         for worker in pool.workers:
-            if (request := (worker.capabilities, task.sampling, continues, task.prompt)) != self._supported:
+            if (request := (worker.capabilities, task.sampling, continues, task.prompt)) != self._last_checked:
                 check_supported(worker, task.sampling, continues=continues, prompt=task.prompt)
-                self._supported = request
+                self._last_checked = request
 
-        def attempt() -> Awaitable[None]:
-            draft.deltas.clear()
-            return self._reserved(pool, draft, span, limits) if limits.accounts else self._sent(pool, task, draft, span)
+        def attempt(state: RetryState) -> Awaitable[None]:
+            generation.deltas.clear()
+            if limits.accounts:
+                return self._submit_within_budget(pool, generation, span, state, limits)
+            return self._submit(pool, task, generation, span, state)
 
         # A reader may already have seen a stream's text, and another attempt could not take it back.
-        attempts = pool.retrying(attempt, repeatable=lambda: not (task.stream and draft.deltas))
+        attempts = pool.retrying(attempt, repeatable=lambda: not (task.stream and generation.deltas))
         try:
             await within_deadline(limits.deadline, attempts)
         finally:
-            span.text = "".join([delta.text for delta in draft.deltas])
-        candidate = draft.candidate(self.kind, draft.deltas[-1].finish_reason or "end")
+            span.text = "".join([delta.text for delta in generation.deltas])
+        candidate = generation.candidate(self.kind, generation.deltas[-1].finish_reason or "end")
         span.finish_reason, span.answer = candidate.finish_reason, candidate.answer
         self.lineage.wrote(span, candidate.text)
         return candidate
@@ -164,8 +134,8 @@ class Run:
         span.source = self.lineage.source_of(candidate, span)
         pool = self.scheduler.pool(span.name)
         task = ScoreTask(candidate=candidate.among(()) if candidate.candidates else candidate)
-        if span.source is not None:
-            task = pool.workers[0]._scoring(task, self.spans[span.source].path, self._notes)
+        if isinstance(hook := pool.workers[0], LaunchHook):
+            task = hook._launch_score(task, span, self._view)
 
         async def work(worker: Worker) -> Score:
             if not worker.capabilities.score:
@@ -174,44 +144,51 @@ class Run:
             span.worker, span.attempts = worker.name, span.attempts + 1
             return _expect(Score, await worker.score(task), worker)
 
-        attempts = pool.retrying(lambda: pool.call(self, span.path, work), repeatable=lambda: True)
+        attempts = pool.retrying(partial(pool.call, self, span.path, work), repeatable=lambda: True)
         score = await within_deadline(limits.scoring_deadline, attempts)
         span.score, span.reward_tokens, span.answer = score.value, score.tokens, candidate.answer
         return candidate.model_copy(update={"score": score.value})
 
-    async def _reserved(self, pool: Pool, draft: Draft, span: Span, limits: Limits) -> None:
-        task, before = draft.task, span.completion_tokens
+    async def _submit_within_budget(
+        self, pool: Pool, generation: Generation, span: Span, state: RetryState, limits: Limits
+    ) -> None:
+        """Reserve `max_tokens` in every enclosing budget, run one attempt, and refund what it did not use."""
+        task, before = generation.task, span.completion_tokens
         reservation = await self._ledger.reserve(limits.accounts, task.sampling.max_tokens, task.path)
         capped = reservation.tokens < task.sampling.max_tokens
         try:
             if capped:
                 task = task.model_copy(update={"sampling": merged(task.sampling, {"max_tokens": reservation.tokens})})
-            await self._sent(pool, task, draft, span)
+            await self._submit(pool, task, generation, span, state)
         finally:
             used = span.completion_tokens - before
             self._ledger.settle(reservation, used)
-        if capped and used >= reservation.tokens and draft.deltas[-1].finish_reason == "length":
+        if capped and used >= reservation.tokens and generation.deltas[-1].finish_reason == "length":
             self.over_budget = True
-            if reservation.tokens < reservation.wanted:  # it ran on the leftovers of whole samples, and is not one
+            if reservation.tokens < reservation.wanted:  # It ran on the budget's remainder and was cut off.
                 raise out_of_tokens(limits.accounts)
 
-    async def _sent(self, pool: Pool, task: GenerateTask, draft: Draft, span: Span) -> None:
+    async def _submit(
+        self, pool: Pool, task: GenerateTask, generation: Generation, span: Span, state: RetryState
+    ) -> None:
+        """Run one attempt. Each delta is added to the span at once, so usage is right even after a cancellation."""
+
         def emit(delta: Delta) -> None:
             span.prompt_tokens += delta.prompt_tokens
             span.cached_tokens += delta.cached_tokens
             span.completion_tokens += delta.completion_tokens
-            draft.deltas.append(delta)
-            if draft.on_delta:
-                draft.on_delta()
+            generation.deltas.append(delta)
+            if generation.on_delta:
+                generation.on_delta()
 
         async def work(worker: Worker) -> int:
             span.worker, span.attempts = worker.name, span.attempts + 1
             emit(_expect(Delta, await worker.generate(task, emit), worker))
-            if (made := sum([delta.completion_tokens for delta in draft.deltas])) > task.sampling.max_tokens:
+            if (made := sum([delta.completion_tokens for delta in generation.deltas])) > task.sampling.max_tokens:
                 raise WorkerError(f"{worker.name} wrote {made} tokens, past max_tokens={task.sampling.max_tokens}.")
             return made
 
-        await pool.call(self, task.path, work, None if span.source is None else self.spans[span.source])
+        await pool.call(self, task.path, work, state, None if span.source is None else self.spans[span.source])
 
 
 def _expect(kind: type[T], outcome: object, worker: Worker) -> T:
@@ -221,6 +198,7 @@ def _expect(kind: type[T], outcome: object, worker: Worker) -> T:
 
 
 def within_deadline(deadline: float, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
+    """`work`, which raises `BudgetExceeded` at `deadline` on the event loop's clock."""
     return work if deadline == math.inf else _timed(deadline, work)
 
 
@@ -230,7 +208,7 @@ async def _timed(deadline: float, work: Coroutine[Any, Any, T]) -> T:
             async with asyncio.timeout_at(deadline) as timeout:
                 return await work
         except TimeoutError:
-            if not timeout.expired():  # the user's own code timed out
+            if not timeout.expired():  # The user's own code timed out.
                 raise
     work.close()
     raise BudgetExceeded("The budget's seconds are spent: raise them, or lower n or max_tokens.")

@@ -1,4 +1,4 @@
-"""The two blocks that every call on a context runs in. As classes, they cost less than `contextmanager`s."""
+"""The two context managers around every call on a `Context`. They are classes because `contextmanager` is slower."""
 
 import asyncio
 from typing import Any
@@ -8,7 +8,7 @@ from scaffolding.tracing.span import Span, SpanKind
 
 
 class Callers:
-    """The tasks that are inside a call on one context, so that no work outlives its controller."""
+    """The asyncio tasks that are inside a call on one context. They are cancelled when its controller returns."""
 
     __slots__ = ("closed", "tasks")
 
@@ -18,17 +18,18 @@ class Callers:
 
     def __enter__(self) -> None:
         task = asyncio.current_task()
-        if self.closed or task is None:  # the call was handed to a task that the controller never waited for
+        if self.closed or task is None:  # The controller returned before this call's task first ran.
             raise asyncio.CancelledError
         self.tasks[task] = None
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is not GeneratorExit and (task := asyncio.current_task()):  # that comes when the loop is gone
+        # The garbage collector raises `GeneratorExit` when the event loop is gone, and then there is no current task.
+        if kind is not GeneratorExit and (task := asyncio.current_task()):
             self.tasks.pop(task, None)
 
 
 class Traced:
-    """A span that ends with its block, in the way that the block ended."""
+    """Opens a span, and closes it with the outcome of the block."""
 
     __slots__ = ("_run", "_span")
 

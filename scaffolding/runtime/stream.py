@@ -7,7 +7,7 @@ from typing import Any, Self
 from scaffolding.answers.kinds import Kind
 from scaffolding.concurrency import cancel_and_wait
 from scaffolding.errors import ConfigError
-from scaffolding.runtime.run import Draft
+from scaffolding.runtime.generation import Generation
 from scaffolding.types.candidate import Candidate
 from scaffolding.types.tasks import Delta
 
@@ -15,30 +15,32 @@ from scaffolding.types.tasks import Delta
 class Stream:
     """An async context manager that yields `Delta`s. Leaving it early cancels the generation.
 
-    The generation drains into a buffer on a task of its own, so its slot and its reservation never wait on the reader.
+    The generation runs on its own task and fills a buffer, so a slow reader holds up neither a slot nor a budget.
     """
 
-    def __init__(self, draft: Draft, kind: Kind, generate: Callable[[], Coroutine[Any, Any, Candidate]]) -> None:
-        self._draft = draft
+    def __init__(
+        self, generation: Generation, kind: Kind, generate: Callable[[], Coroutine[Any, Any, Candidate]]
+    ) -> None:
+        self._generation = generation
         self._kind = kind
         self._generate = generate
         self._task: asyncio.Task[Candidate] | None = None
         self._read = 0
-        self._news = asyncio.Event()
-        draft.on_delta = self._news.set
+        self._changed = asyncio.Event()
+        generation.on_delta = self._changed.set
 
     @property
     def candidate(self) -> Candidate:
-        """All that has arrived, which may be more than was read. It is `pruned` unless the generation has finished."""
+        """The text that has arrived, read or not. Its `finish_reason` is "pruned" until the generation finishes."""
         if self._task is None or not self._task.done() or self._task.cancelled() or self._task.exception():
-            return self._draft.candidate(self._kind, "pruned")
+            return self._generation.candidate(self._kind, "pruned")
         return self._task.result()
 
     async def __aenter__(self) -> Self:
         if self._task is not None:
             raise ConfigError("A stream can be entered once: call ctx.stream() again for another sample.")
         self._task = asyncio.create_task(self._generate())
-        self._task.add_done_callback(lambda _: self._news.set())
+        self._task.add_done_callback(lambda _: self._changed.set())
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -50,12 +52,12 @@ class Stream:
     async def __anext__(self) -> Delta:
         if self._task is None:
             raise ConfigError("Read a stream inside its block: async with ctx.stream(prompt) as stream: ...")
-        while self._read == len(self._draft.deltas):
+        while self._read == len(self._generation.deltas):
             if self._task.done():
                 if not self._task.cancelled():
-                    self._task.result()  # raises what the generation raised
+                    self._task.result()  # This raises the generation's error, if it failed.
                 raise StopAsyncIteration
-            self._news.clear()
-            await self._news.wait()
+            self._changed.clear()
+            await self._changed.wait()
         self._read += 1
-        return self._draft.deltas[self._read - 1]
+        return self._generation.deltas[self._read - 1]

@@ -11,7 +11,8 @@ from typing import Any
 
 from scaffolding.answers.kinds import Kind
 from scaffolding.runtime.budget import Limits
-from scaffolding.runtime.run import Draft, Run
+from scaffolding.runtime.generation import Generation
+from scaffolding.runtime.run import Run
 from scaffolding.scheduling.scheduler import Scheduler
 from scaffolding.tracing.span import Span, SpanKind
 from scaffolding.types.base import encodable
@@ -27,7 +28,7 @@ _FINISH_REASONS = {"end": "stop", "tool": "tool_call"}  # where the conventions'
 
 
 def new_run(scheduler: Scheduler, seed: int, kind: Kind) -> Run:
-    """Whoever sets a tracer provider has imported OpenTelemetry, so it is looked for and never imported here."""
+    """A run, traced if there is a tracer provider. Setting one imports OpenTelemetry, so we never need to."""
     if trace := sys.modules.get("opentelemetry.trace"):
         provider = trace.get_tracer_provider()
         if not isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider):
@@ -36,54 +37,60 @@ def new_run(scheduler: Scheduler, seed: int, kind: Kind) -> Run:
 
 
 class _ObservedRun(Run):
-    """Each span has a twin, which is the current span while it is open: a tool's or a reward's own spans nest in it."""
+    """Mirrors each of our spans in an OpenTelemetry span.
+
+    That span is the current one while it is open, so the spans that a tool or a reward creates nest inside it.
+    """
 
     def __init__(self, scheduler: Scheduler, seed: int, kind: Kind, tracer: Any) -> None:
         super().__init__(scheduler, seed, kind)
         self._tracer = tracer
         self._trace, self._context = sys.modules["opentelemetry.trace"], sys.modules["opentelemetry.context"]
         self._content = os.environ.get(_CONTENT_VARIABLE, "").lower() in _CONTENT_WANTED
-        self._open: dict[int, tuple[Any, object]] = {}  # by span id: the twin, and the token that undoes its attachment
+        # For the id of each open span: its OpenTelemetry span, and the token that detaches it from the context.
+        self._open: dict[int, tuple[Any, object]] = {}
 
     def open_span(self, parent: int | None, kind: SpanKind, name: str, path: tuple[int, ...]) -> Span:
         span = super().open_span(parent, kind, name, path)
-        title, attributes = _opening(span)
-        twin = self._tracer.start_span(
+        title, attributes = _name_and_attributes(span)
+        otel_span = self._tracer.start_span(
             title,
             kind=self._trace.SpanKind.CLIENT if kind == "generate" else self._trace.SpanKind.INTERNAL,
             attributes=attributes | {"scaffolding.path": path},
         )
-        self._open[span.id] = twin, self._context.attach(self._trace.set_span_in_context(twin))
+        self._open[span.id] = otel_span, self._context.attach(self._trace.set_span_in_context(otel_span))
         return span
 
     def close_span(self, span: Span, error: BaseException | None) -> None:
         super().close_span(span, error)
-        twin, token = self._open.pop(span.id)
-        if not isinstance(error, GeneratorExit):  # that comes from the collector, in some other task's context
+        otel_span, token = self._open.pop(span.id)
+        if not isinstance(error, GeneratorExit):  # The garbage collector raises that, in another task's context.
             self._context.detach(token)
-        twin.set_attributes(_outcome(span))
+        otel_span.set_attributes(_outcome(span))
         if span.parent is None:
-            twin.set_attributes({f"scaffolding.usage.{name}": value for name, value in self.usage})
-            twin.set_attribute("scaffolding.seed", str(self.seed))  # any integer, so it may not fit 64 bits
+            otel_span.set_attributes({f"scaffolding.usage.{name}": value for name, value in self.usage})
+            otel_span.set_attribute("scaffolding.seed", str(self.seed))  # any integer, so it may not fit 64 bits
         if self._content:
-            twin.set_attributes(_content(span))
+            otel_span.set_attributes(_content(span))
         if span.status in ("failed", "budget"):
             cause = type(error).__name__
-            twin.set_attribute("error.type", cause)
+            otel_span.set_attribute("error.type", cause)
             # A message may quote the prompt or the output.
-            twin.set_status(self._trace.StatusCode.ERROR, encodable(span.error or cause) if self._content else cause)
-        twin.end()
+            otel_span.set_status(
+                self._trace.StatusCode.ERROR, encodable(span.error or cause) if self._content else cause
+            )
+        otel_span.end()
 
-    async def generate(self, draft: Draft, span: Span, limits: Limits) -> Candidate:
-        twin, task = self._open[span.id][0], draft.task
-        if not twin.is_recording():
-            return await super().generate(draft, span, limits)
-        twin.set_attributes(_request(task.sampling) | {"gen_ai.request.seed": task.seed})
+    async def generate(self, generation: Generation, span: Span, limits: Limits) -> Candidate:
+        otel_span, task = self._open[span.id][0], generation.task
+        if not otel_span.is_recording():
+            return await super().generate(generation, span, limits)
+        otel_span.set_attributes(_request(task.sampling) | {"gen_ai.request.seed": task.seed})
         if self._content:
-            twin.set_attributes(_input(task.prompt, task.prefix, task.sampling))
+            otel_span.set_attributes(_input(task.prompt, task.prefix, task.sampling))
         calls: tuple[ToolCall, ...] = ()
         try:
-            candidate = await super().generate(draft, span, limits)
+            candidate = await super().generate(generation, span, limits)
             calls = candidate.tool_calls
             return candidate
         finally:
@@ -92,15 +99,15 @@ class _ObservedRun(Run):
             # A remote worker knows more: its server, and the model's name there.
             served = {"gen_ai.request.model": span.worker or span.name} | getattr(worker, "_span_attributes", {})
             operation = "text_completion" if task.prompt.messages is None else "chat"
-            twin.update_name(f"{operation} {served['gen_ai.request.model']}")
-            twin.set_attributes(served | {"gen_ai.operation.name": operation})
+            otel_span.update_name(f"{operation} {served['gen_ai.request.model']}")
+            otel_span.set_attributes(served | {"gen_ai.operation.name": operation})
             if self._content:
                 output = _message(Message(role="assistant", content=span.text, tool_calls=calls))
-                twin.set_attribute("gen_ai.output.messages", _json([output | {"finish_reason": _finish(span)}]))
+                otel_span.set_attribute("gen_ai.output.messages", _json([output | {"finish_reason": _finish(span)}]))
 
 
-def _opening(span: Span) -> tuple[str, dict[str, Any]]:
-    """A twin's name, and what a sampler may decide by."""
+def _name_and_attributes(span: Span) -> tuple[str, dict[str, Any]]:
+    """The OpenTelemetry span's name, and the attributes that a trace sampler can see."""
     if span.kind == "generate":
         attributes = {"gen_ai.operation.name": "chat", "gen_ai.provider.name": "scaffolding"}
         return "chat", attributes | {"scaffolding.role": span.name}
@@ -175,7 +182,7 @@ def _message(message: Message) -> dict[str, Any]:
 
 
 def _part(part: str | Image) -> dict[str, Any]:
-    """An image is named and never sent: each sample's span would repeat it."""
+    """An image is given by its digest alone, because every sample's span would repeat its bytes."""
     if isinstance(part, str):
         return {"type": "text", "content": part}
     return {"type": "image", "mime_type": part.media_type, "sha256": part.digest}

@@ -1,7 +1,8 @@
-"""The way of one tool call through budget, scheduler and source, and back to the model as text."""
+"""Runs one tool call through the budget and the scheduler, and turns its outcome into text for the model."""
 
 import asyncio
 from collections.abc import Sequence
+from functools import partial
 
 from scaffolding.errors import WorkerError, WorkerUnavailable
 from scaffolding.runtime.budget import Limits
@@ -20,20 +21,20 @@ async def open_tools(run: Run, sources: Sequence[ToolSource], limits: Limits) ->
 
 
 async def call_tool(run: Run, call: ToolCall, owners: dict[str, ToolSource], span: Span, limits: Limits) -> None:
-    """Leave in `span.text` what the model is to read, also when this raises `WorkerError`."""
+    """Run `call`. The reply for the model is left in `span.text`, even when this raises `WorkerError`."""
     span.prompt, span.source = clipped(call.arguments), _caller(run.spans, span)
     source = owners.get(call.name)
     try:
         if source is None:
             raise WorkerError(f"There is no tool named {call.name!r:.80}. The tools are: {', '.join(owners)}.")
-        span.text = _fitted(await _scheduled(run, call, source, span, limits), source.max_output)
+        span.text = _truncated(await _submit(run, call, source, span, limits), source.max_output)
     except WorkerError as error:
-        message = _fitted(str(error), source.max_output if source else MAX_OUTPUT)
+        message = _truncated(str(error), source.max_output if source else MAX_OUTPUT)
         span.text = f"Error: {message}"
         raise WorkerError(message) from error.__cause__
 
 
-async def _scheduled(run: Run, call: ToolCall, source: ToolSource, span: Span, limits: Limits) -> str:
+async def _submit(run: Run, call: ToolCall, source: ToolSource, span: Span, limits: Limits) -> str:
     attempt, repeatable = source.prepare(call.name, call.arguments), source.may_repeat(call.name)
     limits.spend_tool_call()
     pool = run.scheduler.tool_pool(source)
@@ -48,9 +49,10 @@ async def _scheduled(run: Run, call: ToolCall, source: ToolSource, span: Span, l
         except WorkerUnavailable as error:
             if repeatable:
                 raise
-            raise WorkerError(str(error)) from error.__cause__  # or the pool would make the other calls wait
+            # `WorkerUnavailable` would start a back-off, which would only delay the other calls.
+            raise WorkerError(str(error)) from error.__cause__
 
-    attempts = pool.retrying(lambda: pool.call(run, span.path, work), repeatable=lambda: repeatable)
+    attempts = pool.retrying(partial(pool.call, run, span.path, work), repeatable=lambda: repeatable)
     return await within_deadline(limits.deadline, attempts)
 
 
@@ -62,7 +64,7 @@ def _caller(spans: list[Span], call: Span) -> int | None:
     return None
 
 
-def _fitted(text: str, limit: int) -> str:
+def _truncated(text: str, limit: int) -> str:
     # Half of a surrogate pair, as in an undecodable file name, is refused by tokenizers and by JSON.
     kept = text[:limit].encode(errors="replace").decode()
     return kept if len(text) <= limit else f"{kept}\n[Cut off after {limit} of {len(text)} characters.]"

@@ -1,14 +1,15 @@
-"""A worker that is really a changing set of replicas."""
+"""The base of the Ray and MQTT workers: one worker that stands for a changing set of replicas."""
 
 import asyncio
 import logging
 import math
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import TypeVar
 
 from scaffolding.errors import ConfigError, WorkerLost, WorkerUnavailable
-from scaffolding.scheduling.replica import Replica, Roster
-from scaffolding.scheduling.scheduler import Pool
+from scaffolding.scheduling.pool import Pool
+from scaffolding.scheduling.replica import Membership, Replica, ReplicaGroup
 from scaffolding.types.base import check_count
 from scaffolding.types.tasks import Delta, GenerateTask, Score, ScoreTask
 from scaffolding.worker import Capabilities, Emit, Worker
@@ -17,7 +18,7 @@ T = TypeVar("T")
 log = logging.getLogger("scaffolding")
 
 
-class Cluster(Worker):
+class Cluster(ReplicaGroup):
     """The base of workers whose members come and go. Every pool that holds one treats each member as a replica.
 
     A subclass finds members and reports them, on the event loop's thread, with `join`, `drain` and `leave`. It owns
@@ -39,21 +40,21 @@ class Cluster(Worker):
         if isinstance(wait, bool) or not isinstance(wait, int | float) or not 0 <= wait < math.inf:
             raise ConfigError(f"wait must be a number of seconds, got {wait!r:.60}")
         self.wait = wait
-        self._roster = Roster()
-        self._roster.on_lost = self.leave
-        self._pool = Pool([self], max_queued=100_000, retries=3)  # for direct calls
+        self.membership = Membership(on_lost=lambda member, error: self.leave(member, str(error)))
+        self._pool = Pool([self], max_queued=100_000, retries=3)  # for direct calls of `generate` and `score`
+        self._pool.open()
         self._deadline: asyncio.TimerHandle | None = None
         self._joined: asyncio.Event | None = None
-        self._described = False
+        self._has_capabilities = False
 
     @property
     def members(self) -> list[Worker]:
-        """Those that take new tasks, in the order that they joined."""
-        return [replica.worker for replica in self._roster.replicas.values() if not replica.draining]
+        """The members that take new tasks, in the order that they joined."""
+        return [replica.worker for replica in self.membership.replicas.values() if not replica.draining]
 
     @property
     def capacity(self) -> int:  # type: ignore[override]
-        """Of the present members together. It is 1 with none, so that a task can wait for one."""
+        """The sum over the current members. It is 1 when there are none, so that a task can wait for one."""
         return max(1, sum(member.capacity for member in self.members))
 
     def absence(self) -> str:
@@ -63,27 +64,25 @@ class Cluster(Worker):
     def join(self, member: Worker) -> None:
         """Give tasks to `member`, which has started. One that left may join again; one that is present is ignored.
 
-        It raises `ConfigError` for a member that can do less than the first did, since tasks were checked against that.
-        Lacking only images is no bar, as earlier releases take none: the cluster takes them while all members do.
+        A member that can do less than the first one raises `ConfigError`, since tasks are checked against the first.
         """
-        if id(member) in self._roster.replicas:
+        if id(member) in self.membership.replicas:
             return
         check_count(f"The capacity of {member.name}", member.capacity)
-        if not self._described:
-            self.capabilities, self._described = member.capabilities, True
-        elif (lacking := _abilities(self.capabilities) - _abilities(member.capabilities)) - {"images"}:
+        if not self._has_capabilities:
+            self.capabilities, self._has_capabilities = member.capabilities, True
+        elif lacking := _abilities(self.capabilities) - _abilities(member.capabilities):
             raise ConfigError(f"{member.name} cannot join {self.name}: it lacks {', '.join(sorted(lacking))}.")
-        self._roster.replicas[id(member)] = Replica(member, self._roster)
-        self._roster.absent = None
-        self._agree_on_images()
+        self.membership.replicas[id(member)] = Replica(member, self.membership)
+        self.membership.lost = None
         self._stop_waiting()
         if self._joined:
             self._joined.set()
-        self._roster.notify(changed=True)
+        self.membership.members_changed()
 
     def drain(self, member: Worker) -> None:
         """Give `member` no new tasks, and let it finish those it has. Call `leave` when it has gone."""
-        if replica := self._roster.replicas.get(id(member)):
+        if replica := self.membership.replicas.get(id(member)):
             replica.draining = True
             self._shrunk()
 
@@ -92,7 +91,7 @@ class Cluster(Worker):
 
         A member that raises `WorkerLost` leaves without this call.
         """
-        if replica := self._roster.replicas.pop(id(member), None):
+        if replica := self.membership.replicas.pop(id(member), None):
             log.info("%s has left %s: %s", member.name, self.name, reason)
             replica.lost = WorkerLost(reason)
             self._shrunk()
@@ -112,13 +111,13 @@ class Cluster(Worker):
 
     async def close(self) -> None:
         """Forget all members and fail the tasks that wait. A subclass calls this last. It may start again later."""
-        closed = self._roster.absent = WorkerLost(f"{self.name} is closed.")
-        for replica in self._roster.replicas.values():
+        closed = self.membership.lost = WorkerLost(f"{self.name} is closed.")
+        for replica in self.membership.replicas.values():
             replica.lost = closed
-        self._roster.replicas.clear()
+        self.membership.replicas.clear()
         self._stop_waiting()
-        self._joined, self._described = None, False
-        self._roster.notify(changed=True)
+        self._joined, self._has_capabilities = None, False
+        self.membership.members_changed()
 
     async def generate(self, task: GenerateTask, emit: Emit) -> Delta:
         """For callers without a scaffold, such as a judge. It is routed and retried as a scaffold's task is."""
@@ -135,31 +134,25 @@ class Cluster(Worker):
         return await self._call(lambda member: member.score(task), repeatable=lambda: True)
 
     async def _call(self, work: Callable[[Worker], Awaitable[T]], *, repeatable: Callable[[], bool]) -> T:
-        if not (self._described or self._roster.absent):
+        if not (self._has_capabilities or self.membership.lost):
             raise ConfigError(f"{self.name} has not started: use it in `async with`.")
         run = object()
         try:
-            return await self._pool.retrying(lambda: self._pool.call(run, (), work), repeatable=repeatable)
-        except WorkerLost as error:  # the caller's own pool would give up on us for good, though members may come
+            return await self._pool.retrying(partial(self._pool.call, run, (), work), repeatable=repeatable)
+        except WorkerLost as error:  # The caller's pool would drop this cluster for good, but members may still join.
             raise WorkerUnavailable(str(error)) from error
         finally:
             self._pool.forget(run)
 
-    def _agree_on_images(self) -> None:
-        if members := self.members:
-            images = all(member.capabilities.images for member in members)
-            self.capabilities = self.capabilities.model_copy(update={"images": images})
-
     def _shrunk(self) -> None:
-        self._agree_on_images()
-        if not (self.members or self._deadline or self._roster.absent):
+        if not (self.members or self._deadline or self.membership.lost):
             self._deadline = asyncio.get_running_loop().call_later(self.wait, self._give_up)
-        self._roster.notify(changed=True)
+        self.membership.members_changed()
 
     def _give_up(self) -> None:
         self._deadline = None
-        self._roster.absent = WorkerLost(self.absence())
-        self._roster.notify(changed=True)
+        self.membership.lost = WorkerLost(self.absence())
+        self.membership.members_changed()
 
     def _stop_waiting(self) -> None:
         if self._deadline:
@@ -168,6 +161,6 @@ class Cluster(Worker):
 
 
 def _abilities(able: Capabilities) -> set[str]:
-    """The option `adapter` is nothing without the names, and earlier releases do not declare it."""
+    """Everything that `able` declares, by the names that an error message uses."""
     general = {name for name, value in able if value is True} | able.sampling
-    return (general - {"adapter"}) | {f"the adapter {name!r:.60}" for name in able.adapters}
+    return general | {f"the adapter {name!r:.60}" for name in able.adapters}

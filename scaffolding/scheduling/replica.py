@@ -1,67 +1,112 @@
-"""What the scheduler knows of each replica, and of a set of replicas that changes."""
+"""A worker's load and health, which every pool that uses the worker shares."""
 
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
-from weakref import WeakMethod
+from typing import Protocol
+from weakref import WeakValueDictionary
 
 from scaffolding.errors import WorkerLost, WorkerUnavailable
 from scaffolding.worker import Worker
 
-_MEMORY = 0.9  # the weight that a replica's past keeps at each new timing
+_DECAY = 0.9  # the weight that a replica's earlier timings keep when a new one is added
 
 
 class Declined(WorkerUnavailable):
-    """A draining member handed the task back unstarted, which is no fault of either."""
+    """A draining member returned the task without starting it. This counts against neither the task nor the member."""
 
 
 @dataclass(eq=False, slots=True)
 class Replica:
+    """The scheduler's state for one worker."""
+
     worker: Worker
-    roster: "Roster | None" = None  # of the cluster that it is a member of
-    busy: int = 0
-    runs: int = 0  # whose home it is
-    faults: int = 0  # rests since its last success
-    resting: asyncio.TimerHandle | None = None
+    membership: "Membership"
+    busy: int = 0  # tasks in flight, from all pools
+    runs: int = 0  # runs that send their new samples here
+    faults: int = 0  # back-offs since its last success
+    backoff: asyncio.TimerHandle | None = None  # While this timer runs, it gets no tasks.
     lost: WorkerLost | None = None
     draining: bool = False
-    probed: bool = False  # it has failed, and one task is finding out whether it still does
-    suspected: bool = False  # it runs a task that may have killed other replicas
-    seconds: float = 0.0  # with `tokens`, decaying sums over the tasks that it finished
+    probing: bool = False  # It has failed, and a single task is testing whether it has recovered.
+    quarantined: bool = False  # It runs a task that may have killed other replicas.
+    seconds: float = 0.0  # This and `tokens` are decaying sums over the tasks that it has finished.
     tokens: float = 0.0
-    timed: float = 0.0  # when it last finished one, on the loop's clock
+    last_finished: float = 0.0  # on the event loop's clock
 
     @property
     def usable(self) -> bool:
-        return not (self.resting or self.lost or self.draining)
+        return not (self.backoff or self.lost or self.draining)
 
     @property
-    def open(self) -> bool:
-        return self.busy < self.worker.capacity and not (self.resting or self.lost or self.draining)
+    def has_free_slot(self) -> bool:
+        return self.busy < self.worker.capacity and not (self.backoff or self.lost or self.draining)
 
-    def record(self, began: float, ended: float, tokens: int) -> None:
-        self.seconds = self.seconds * _MEMORY + ended - began
-        self.tokens = self.tokens * _MEMORY + max(1, tokens)
-        self.timed = ended
+    def record_timing(self, began: float, ended: float, tokens: int) -> None:
+        self.seconds = self.seconds * _DECAY + ended - began
+        self.tokens = self.tokens * _DECAY + max(1, tokens)
+        self.last_finished = ended
 
 
-class Roster:
-    """A cluster's replicas. Every pool that uses the cluster shares them, and with them their load and health."""
+class Subscriber(Protocol):
+    """What a membership needs of a pool."""
 
-    def __init__(self) -> None:
-        self.replicas: dict[int, Replica] = {}  # by the member's identity
-        self.absent: WorkerLost | None = None  # set once the wait for a member has run out
-        self.on_lost: Callable[[Worker, str], None] = lambda member, reason: None
-        # Weak, since a cluster may outlive many scaffolds.
-        self._pools: list[WeakMethod[Callable[[bool], None]]] = []
+    def dispatch(self) -> None: ...
 
-    def watch(self, pool: Callable[[bool], None]) -> None:
-        self._pools = [*(each for each in self._pools if each()), WeakMethod(pool)]
+    def refresh_replicas(self) -> None: ...
 
-    def notify(self, *, changed: bool) -> None:
-        """Offer free slots to the pools, which take turns to be first. `changed` says that the members have."""
-        pools = self._pools
-        self._pools = pools[1:] + pools[:1]
-        for reference in pools:
-            if pool := reference():
-                pool(changed)
+
+class Membership:
+    """The replicas behind one worker, and the pools that use them.
+
+    A plain worker has exactly one replica. A cluster has one for each of its current members.
+    """
+
+    def __init__(self, on_lost: Callable[[Worker, WorkerLost], None] | None = None) -> None:
+        """`on_lost` is told of each member that raises `WorkerLost`."""
+        self.replicas: dict[int, Replica] = {}  # by the `id` of the member
+        self.lost: WorkerLost | None = None  # set when there is no replica, and none is expected
+        self.pools: list[Subscriber] = []
+        self._on_lost = on_lost
+
+    def mark_lost(self, replica: Replica, error: WorkerLost) -> None:
+        replica.lost = error
+        if self._on_lost:
+            self._on_lost(replica.worker, error)
+        else:
+            self.lost = error
+
+    def offer_slots(self) -> None:
+        """Let the pools dispatch their waiting tasks. They take turns to go first, so that none starves."""
+        pools = self.pools
+        if len(pools) > 1:
+            self.pools = pools[1:] + pools[:1]
+        for pool in pools:
+            pool.dispatch()
+
+    def members_changed(self) -> None:
+        for pool in self.pools:
+            pool.refresh_replicas()
+        self.offer_slots()
+
+
+class ReplicaGroup(Worker):
+    """A worker that stands for several replicas. `Cluster` implements it."""
+
+    membership: Membership
+
+
+# A replica holds timers and wakes futures, so pools can share one only on the same event loop.
+_plain_workers: WeakValueDictionary[tuple[int, asyncio.AbstractEventLoop], Membership] = WeakValueDictionary()
+
+
+def membership_of(worker: Worker) -> Membership:
+    """The membership that all pools share for `worker`, so that its capacity holds across roles and scaffolds."""
+    if isinstance(worker, ReplicaGroup):
+        return worker.membership
+    key = id(worker), asyncio.get_running_loop()
+    membership = _plain_workers.get(key)
+    if membership is None or not membership.pools:  # The worker may have been restarted since its last pool closed.
+        membership = _plain_workers[key] = Membership()
+        membership.replicas[id(worker)] = Replica(worker, membership)
+    return membership

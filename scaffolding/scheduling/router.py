@@ -1,35 +1,35 @@
-"""Which of a pool's replicas a task should go to."""
+"""Cache-aware routing: which of a pool's replicas a task should go to."""
 
 import asyncio
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from enum import IntEnum
+from enum import Enum, auto
 
 from scaffolding.scheduling.replica import Replica
 from scaffolding.tracing.span import Span
 
-SLOW = 1.5  # times the best pace; less than this is noise
-STALE = 30.0  # seconds after which an idle replica's pace is no longer held against it
-SPILL_SHARE = 0.07  # of the prefix tokens that a run continues, which it may compute again to use idle replicas
+SLOW = 1.5  # A replica counts as slow from this multiple of the best time per token. Less is noise.
+STALE = 30.0  # seconds after which an idle replica's timings are ignored, so that it gets another chance
+SPILL_SHARE = 0.07  # the share of its continued prefix tokens that a run may recompute in order to use idle replicas
 
 
-class Reach(IntEnum):
-    """How far a task may go from the replicas that hold its prefix, while they are merely full."""
+class Affinity(Enum):
+    """How strongly a task is tied to the replicas that hold its prefix, while those are healthy but full."""
 
-    STAY = 0
-    SPILL = 1  # a new sample goes anywhere, and a continuation where its run can afford to compute the prefix again
-    MOVE = 2  # anywhere, whatever it costs
+    STRICT = auto()  # It waits for them.
+    SOFT = auto()  # A new sample goes anywhere. A continuation moves if its run can afford to recompute the prefix.
+    NONE = auto()  # It goes anywhere, whatever that costs.
 
 
 @dataclass(eq=False, slots=True)
 class Prefix:
-    """A node of a run's tree: the prompt, or the end of a generation that was continued."""
+    """A node of a run's prefix tree: the prompt, or the end of a generation that was continued."""
 
     tokens: int  # from the start of the prompt
     parent: "Prefix | None"
-    holders: set[Replica]
+    holders: set[Replica]  # the replicas that have it in their prefix cache
 
-    def missing(self, replica: Replica) -> int:
+    def uncached_tokens(self, replica: Replica) -> int:
         node: Prefix | None = self
         while node and replica not in node.holders:
             node = node.parent
@@ -37,25 +37,27 @@ class Prefix:
 
 
 @dataclass(eq=False, slots=True)
-class _Placed:
+class _Placement:
     """Where one run's work has gone."""
 
     home: Replica | None = None  # where its new samples go
     prompt: Prefix = field(default_factory=lambda: Prefix(0, None, set()))
-    writers: dict[tuple[int, ...], tuple[Replica, Prefix | None]] = field(default_factory=dict)  # by the task's path
-    prefixes: dict[tuple[int, ...], Prefix] = field(default_factory=dict)  # likewise
-    allowance: float = 0.0  # tokens that it may still compute twice
+    # Both are keyed by a generation's path. `writers` has the replica that wrote it, and the prefix that it continued.
+    writers: dict[tuple[int, ...], tuple[Replica, Prefix | None]] = field(default_factory=dict)
+    prefixes: dict[tuple[int, ...], Prefix] = field(default_factory=dict)
+    allowance: float = 0.0  # tokens that it may still recompute
 
 
 class Router:
-    """Keeps tasks with their prefixes. It reads the pool's list of replicas, and changes no load.
+    """Sends tasks to the replicas that have their prefixes cached. It chooses, and the pool occupies the slot.
 
-    A replica is taken to hold what it was given and what it wrote, for as long as the run lasts.
+    It never asks a replica what it has cached. A replica is assumed to hold what it was given and what it wrote, for as
+    long as the run lasts.
     """
 
     def __init__(self, replicas: list[Replica]) -> None:
-        self._replicas = replicas
-        self.runs: dict[Hashable, _Placed] = {}
+        self._replicas = replicas  # The pool owns this list, and updates it in place.
+        self.runs: dict[Hashable, _Placement] = {}
 
     def any_healthy(self) -> bool:
         return any(replica.usable and not replica.faults for replica in self._replicas)
@@ -64,87 +66,94 @@ class Router:
         return any(map(self._has_room, self._replicas))
 
     def wrote(self, run: Hashable, path: tuple[int, ...], replica: Replica, prefix: Prefix | None) -> None:
-        if placed := self.runs.get(run):
-            placed.writers[path] = replica, prefix
+        if placement := self.runs.get(run):
+            placement.writers[path] = replica, prefix
 
     def continuing(self, run: Hashable, source: Span) -> Prefix | None:
-        """Note one more task that goes on from the generation `source`. None if that was not written in this pool."""
-        if (placed := self.runs.get(run)) is None or source.path not in placed.writers:
+        """Count one more task that continues the generation `source`. None if another pool wrote that generation."""
+        if (placement := self.runs.get(run)) is None or source.path not in placement.writers:
             return None
-        if (prefix := placed.prefixes.get(source.path)) is None:
-            writer, parent = placed.writers[source.path]
-            if parent is None and not placed.prompt.tokens:  # only now is it known what spilling the samples cost
-                placed.prompt.tokens = source.prompt_tokens
-                placed.allowance -= source.prompt_tokens * (len(placed.prompt.holders) - 1)
+        if (prefix := placement.prefixes.get(source.path)) is None:
+            writer, parent = placement.writers[source.path]
+            if parent is None and not placement.prompt.tokens:
+                # Only now is the prompt's length known, and with it the cost of the samples that have spilled.
+                placement.prompt.tokens = source.prompt_tokens
+                placement.allowance -= source.prompt_tokens * (len(placement.prompt.holders) - 1)
             tokens = source.prompt_tokens + source.completion_tokens
-            prefix = placed.prefixes[source.path] = Prefix(tokens, parent or placed.prompt, {writer})
-        placed.allowance += SPILL_SHARE * prefix.tokens
+            prefix = placement.prefixes[source.path] = Prefix(tokens, parent or placement.prompt, {writer})
+        placement.allowance += SPILL_SHARE * prefix.tokens
         return prefix
 
-    def place(self, run: Hashable, prefix: Prefix | None, reach: Reach) -> Replica | None:
-        """A replica with room, which the caller must give the task to."""
-        placed = self.runs.get(run) or self.runs.setdefault(run, _Placed())
-        return self._continuation(placed, prefix, reach) if prefix else self._sample(placed, reach)
+    def place(self, run: Hashable, prefix: Prefix | None, affinity: Affinity) -> Replica | None:
+        """A replica with a free slot, or None if the task should wait. The caller must send the task there."""
+        placement = self.runs.get(run) or self.runs.setdefault(run, _Placement())
+        if prefix:
+            return self._place_continuation(placement, prefix, affinity)
+        return self._place_sample(placement, affinity)
 
-    def quickest(self, *, apart: bool = False) -> Replica | None:
-        """The replica with room that has the least load for its pace. With `apart`, one that runs no suspect."""
-        return _quickest([each for each in self._replicas if self._has_room(each) and not (apart and each.suspected)])
+    def least_loaded(self, *, for_quarantine: bool = False) -> Replica | None:
+        """The best replica with a free slot. A quarantined task gets one that runs no other quarantined task."""
+        free = [each for each in self._replicas if self._has_room(each) and not (for_quarantine and each.quarantined)]
+        return _least_loaded(free)
 
     def forget(self, run: Hashable) -> None:
-        if (placed := self.runs.pop(run, None)) and placed.home:
-            placed.home.runs -= 1
+        if (placement := self.runs.pop(run, None)) and placement.home:
+            placement.home.runs -= 1
 
-    def _sample(self, placed: _Placed, reach: Reach) -> Replica | None:
-        home = placed.home
+    def _place_sample(self, placement: _Placement, affinity: Affinity) -> Replica | None:
+        home = placement.home
         if home and self._has_room(home):
             return home
-        settled = home and _worth_waiting_for(home) and reach < Reach.MOVE
-        if (settled and reach == Reach.STAY) or not (replica := self.quickest()):
+        keeps_home = home and _worth_waiting_for(home) and affinity is not Affinity.NONE
+        if (keeps_home and affinity is Affinity.STRICT) or not (replica := self.least_loaded()):
             return None
-        placed.prompt.holders.add(replica)
-        if not settled:
+        placement.prompt.holders.add(replica)
+        if not keeps_home:
             if home:
                 home.runs -= 1
-            placed.home = replica
+            placement.home = replica
             replica.runs += 1
         return replica
 
-    def _continuation(self, placed: _Placed, prefix: Prefix, reach: Reach) -> Replica | None:
+    def _place_continuation(self, placement: _Placement, prefix: Prefix, affinity: Affinity) -> Replica | None:
         if holders := [each for each in prefix.holders if self._has_room(each)]:
-            return _quickest(holders)
-        bound = reach < Reach.MOVE and any(map(_worth_waiting_for, prefix.holders))
-        if bound and reach == Reach.STAY:
+            return _least_loaded(holders)
+        tied = affinity is not Affinity.NONE and any(map(_worth_waiting_for, prefix.holders))
+        if tied and affinity is Affinity.STRICT:
             return None
-        costs = {each: prefix.missing(each) for each in self._replicas if self._has_room(each)}
+        costs = {each: prefix.uncached_tokens(each) for each in self._replicas if self._has_room(each)}
         least = min(costs.values(), default=0)
-        if bound and least > placed.allowance:
+        if tied and least > placement.allowance:
             return None
-        if replica := _quickest([each for each, cost in costs.items() if cost == least]):
-            placed.allowance -= least
+        if replica := _least_loaded([each for each, cost in costs.items() if cost == least]):
+            placement.allowance -= least
             node: Prefix | None = prefix
-            while node and replica not in node.holders:  # so its siblings follow at no cost
+            while node and replica not in node.holders:  # The task's siblings can now follow it at no cost.
                 node.holders.add(replica)
                 node = node.parent
         return replica
 
     def _has_room(self, replica: Replica) -> bool:
-        # With no healthy replica to wait for, one task at a time would only drag out the failures.
-        return replica.open and not (replica.probed and self.any_healthy())
+        # A failing replica gets one probe at a time. With no healthy replica, that would only drag out the failures.
+        return replica.has_free_slot and not (replica.probing and self.any_healthy())
 
 
 def _worth_waiting_for(replica: Replica) -> bool:
-    return replica.usable and not replica.probed
+    return replica.usable and not replica.probing
 
 
-def _quickest(free: list[Replica]) -> Replica | None:
+def _least_loaded(free: list[Replica]) -> Replica | None:
+    """Load is relative to capacity, and is scaled up for a replica that is slow."""
     if len(free) < 2:
         return free[0] if free else None
     recent = asyncio.get_running_loop().time() - STALE
-    paces = [each.seconds / each.tokens if each.tokens and (each.busy or each.timed > recent) else 0 for each in free]
-    best = min(filter(None, paces), default=1.0)
-    # Runs count besides tasks, since a search between two steps has no task in flight.
+    seconds_per_token = [  # 0 where it is unknown
+        each.seconds / each.tokens if each.tokens and (each.busy or each.last_finished > recent) else 0 for each in free
+    ]
+    best = min(filter(None, seconds_per_token), default=1.0)
+    # Runs count as load too, because a search that is between two steps has no task in flight.
     costs = [
-        (each.busy + each.runs + 1) / each.worker.capacity * (pace / best if pace > SLOW * best else 1)
-        for each, pace in zip(free, paces, strict=True)
+        (each.busy + each.runs + 1) / each.worker.capacity * (seconds / best if seconds > SLOW * best else 1)
+        for each, seconds in zip(free, seconds_per_token, strict=True)
     ]
     return free[costs.index(min(costs))]

@@ -1,4 +1,4 @@
-"""A generator that says what it is told to."""
+"""A fake generator that replies from a script, for testing controllers without a model."""
 
 import asyncio
 import inspect
@@ -11,6 +11,7 @@ from scaffolding.errors import ConfigError
 from scaffolding.types.candidate import FinishReason
 from scaffolding.types.prompt import ToolCall
 from scaffolding.types.sampling import Sampling
+from scaffolding.types.stop_strings import find_stop
 from scaffolding.types.tasks import Delta, GenerateTask, call_id
 from scaffolding.worker import Capabilities, Emit, Worker
 
@@ -67,8 +68,8 @@ class ScriptedWorker(Worker):
         calls = [part for part in parts if isinstance(part, ToolCall)]
         sampling = task.sampling
         reason: FinishReason = "end"
-        if ends := [reply.index(stop) + len(stop) for stop in sampling.stop if stop in reply]:
-            reply, reason = reply[: min(ends)], "stop"
+        if (end := find_stop(reply, sampling.stop)) is not None:
+            reply, reason = reply[:end], "stop"
         tokens = _TOKEN.findall(reply)
         if calls and reason == "end":
             tokens, reason = tokens + [""] * len(calls), "tool"

@@ -1,33 +1,35 @@
 """Which generation a candidate came from, so that a trace shows a search with no help from its controller."""
 
-from typing import TypeAlias
-
 from scaffolding.tracing.span import Span
-from scaffolding.types.candidate import ORIGIN, Candidate
+from scaffolding.types.candidate import Candidate
+from scaffolding.types.origin import Origin
 from scaffolding.types.prompt import Prompt
 
-# The generation, the turn's text as it left that generation, and the length of the part that was there before it.
-Origin: TypeAlias = tuple[Span, str, int]
-
-# Characters. A controller may build each prompt from its whole path, and the trace must not grow with the square.
+# The characters that a long text keeps at each end. A controller may build each prompt from its whole path, and the
+# trace must not grow quadratically.
 _HEAD, _TAIL = 500, 1500
-_TWINS = 256  # how many generations with the same text are searched for the nearest
+_MAX_DUPLICATES = 256  # generations with the same text that are searched for the nearest one
 
 
 class Lineage:
-    """A candidate carries its origin through `append`, `reply` and copies. One built by hand is known by its text."""
+    """Links the spans of one run into a search tree.
+
+    A candidate carries its `Origin` through `append`, `reply` and copies. One that a controller built by hand has none,
+    and is matched to a generation by its text.
+    """
 
     def __init__(self, spans: list[Span]) -> None:
         self._spans = spans
-        self._by_text: dict[int, list[Span]] = {}  # by hash: keeping each step's whole path would be quadratic
+        # The key is a hash, because keeping the whole text of every step would take quadratic memory.
+        self._by_text: dict[int, list[Span]] = {}
 
     def wrote(self, span: Span, text: str) -> None:
         self._by_text.setdefault(hash(text.strip()), []).append(span)
 
     def source_of(self, candidate: Candidate, user: Span) -> int | None:
-        """The generation of this run behind a candidate that `user` got."""
+        """The id of the generation that wrote `candidate`. `user` is the span that received it."""
         origin = _origin(candidate, self._spans)
-        return origin[0].id if origin else self._writer(candidate.text, user)
+        return origin.span_id if origin else self._writer(candidate.text, user)
 
     def record_choice(self, span: Span, winner: Candidate) -> None:
         """Note in `span` what its controller returned."""
@@ -40,16 +42,15 @@ class Lineage:
         """Note in `span` what its generation starts from. `asked` is the run's own prompt."""
         prompt, kept = start.prompt, 0
         if origin := _origin(start, self._spans):
-            source, written, before = origin
-            kept = _shared(written, start.text)
-            span.source, span.offset = source.id, kept - before
+            kept = _common_length(origin.text, start.text)
+            span.source, span.offset = origin.span_id, kept - origin.start
         elif (writer := self._writer(start.text, span)) is not None:
             span.source, span.offset, kept = writer, len(self._spans[writer].text), len(start.text)
         elif prompt is not asked and prompt != asked:
             messages = prompt.messages or ()
             span.prompt = clipped(messages[-1].content if messages else prompt.question)
             if origin := _origin(prompt, self._spans):
-                span.source = origin[0].id
+                span.source = origin.span_id
             else:
                 said = next((turn.content for turn in reversed(messages) if turn.role == "assistant"), "")
                 span.source = self._writer(said, span)
@@ -57,25 +58,24 @@ class Lineage:
 
     def _writer(self, text: str, user: Span) -> int | None:
         """Of the generations that ended with this text, the nearest to `user` in the call tree, and then the latest."""
-        twins = self._by_text.get(hash(text.strip()), []) if text.strip() else []
-        earlier = [span for span in twins[-_TWINS:] if span.id < user.id or user.kind == "controller"]
-        return max(earlier, key=lambda span: (_shared(span.path, user.path), span.id)).id if earlier else None
+        duplicates = self._by_text.get(hash(text.strip()), []) if text.strip() else []
+        earlier = [span for span in duplicates[-_MAX_DUPLICATES:] if span.id < user.id or user.kind == "controller"]
+        return max(earlier, key=lambda span: (_common_length(span.path, user.path), span.id)).id if earlier else None
 
 
 def source_of(candidate: Candidate, spans: list[Span]) -> int | None:
     """The generation among `spans` that a candidate carries as its origin."""
     origin = _origin(candidate, spans)
-    return origin[0].id if origin else None
+    return origin.span_id if origin else None
 
 
 def _origin(value: Candidate | Prompt, spans: list[Span]) -> Origin | None:
-    origin: Origin | None = value.__dict__.get(ORIGIN)
-    if origin and origin[0].id < len(spans) and spans[origin[0].id] is origin[0]:  # or else it is another run's
-        return origin
-    return None
+    """None if the value has no origin, or if another run wrote it."""
+    origin = value._origin
+    return origin if 0 <= origin.span_id < len(spans) and spans[origin.span_id] is origin.span else None
 
 
-def _shared(one: str | tuple[int, ...], other: str | tuple[int, ...]) -> int:
+def _common_length(one: str | tuple[int, ...], other: str | tuple[int, ...]) -> int:
     """The length of the common prefix."""
     if other[: len(one)] == one:
         return len(one)

@@ -2,21 +2,17 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias
 
-from pydantic import Field, field_validator
+from pydantic import Field, PrivateAttr, field_validator
 
 from scaffolding.errors import ConfigError, WorkerError
 from scaffolding.types.base import Value
 from scaffolding.types.image import Image
+from scaffolding.types.origin import UNKNOWN_ORIGIN, Origin
 from scaffolding.types.prompt import Message, Prompt, ToolCall
 
 FinishReason: TypeAlias = Literal["end", "stop", "length", "tool", "pruned"]
-V = TypeVar("V", bound=Value)
-
-# The key of a `lineage.Origin` in the `__dict__` of a candidate or a reply. Like a cached property it is no field, so
-# it survives `model_copy` and stays out of equality, hashes and JSON. A private attribute would count in equality.
-ORIGIN = "_origin"
 
 
 class Candidate(Value):
@@ -24,17 +20,19 @@ class Candidate(Value):
 
     prompt: Prompt = Field(repr=False)
     text: str = ""
-    answer: str | None = None  # None abstains from a vote
+    answer: str | None = None  # A candidate without one abstains from a vote.
     score: float | None = None
-    finish_reason: FinishReason | None = None  # None while it is open, as after `append`
+    finish_reason: FinishReason | None = None  # None while the turn is unfinished, as after `append`
     tokens: int = 0  # sampled for this turn, continuations included
-    # Where the worker gives them. `token_ids` is what lets a continuation hit the cache, and ends with the
-    # end-of-sequence token if one was sampled. `logprobs` has one entry per sampled token, so none for appended text.
+    # The next three are None unless the worker gives them. `token_ids` lets a continuation hit the prefix cache, and
+    # ends with the end-of-sequence token if one was sampled. `logprobs` and `confidences` have one entry for each
+    # sampled token, and so none for appended text.
     token_ids: tuple[int, ...] | None = Field(default=None, repr=False)
     logprobs: tuple[float, ...] | None = Field(default=None, repr=False)
-    confidences: tuple[float, ...] | None = Field(default=None, repr=False)  # like `logprobs`
-    tool_calls: tuple[ToolCall, ...] = ()  # their markup is not in `text`, and only the kind `Calls` reads an answer
+    confidences: tuple[float, ...] | None = Field(default=None, repr=False)
+    tool_calls: tuple[ToolCall, ...] = ()  # Their markup is not in `text`. Only the kind `Calls` votes on them.
     candidates: tuple["Candidate", ...] = Field(default=(), repr=False)  # those that it was chosen from
+    _origin: Origin = PrivateAttr(default=UNKNOWN_ORIGIN)  # It survives copies, and stays out of JSON.
 
     @field_validator("prompt", mode="before")
     @classmethod
@@ -51,7 +49,8 @@ class Candidate(Value):
             logprobs=self.logprobs,
             confidences=self.confidences,
         )
-        return self._passing_origin(longer)
+        longer._origin = self._origin
+        return longer
 
     def reply(
         self, content: str | Sequence[str | Image], *, role: str = "user", tool_call_id: str | None = None
@@ -61,16 +60,13 @@ class Candidate(Value):
             raise ConfigError("Only a chat can be replied to. Use append() on a prompt of raw text or token ids.")
         turn = Message(role="assistant", content=self.text, tool_calls=self.tool_calls, token_ids=self.token_ids)
         message = Message(role=role, content=content, tool_call_id=tool_call_id)
-        return self._passing_origin(Prompt([*self.prompt.messages, turn, message], tools=self.prompt.tools))
+        prompt = Prompt([*self.prompt.messages, turn, message], tools=self.prompt.tools)
+        prompt._origin = self._origin
+        return prompt
 
     def among(self, candidates: Iterable["Candidate"]) -> "Candidate":
         """This candidate as the winner, carrying those that it was chosen from."""
         return self.model_copy(update={"candidates": tuple(candidates)})
-
-    def _passing_origin(self, heir: V) -> V:
-        if ORIGIN in self.__dict__:
-            heir.__dict__[ORIGIN] = self.__dict__[ORIGIN]
-        return heir
 
 
 def ranked(candidates: Sequence[Candidate]) -> list[Candidate]:

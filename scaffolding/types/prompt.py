@@ -1,19 +1,24 @@
-"""What a model is asked."""
+"""Prompts: chat messages, raw text or token ids, with their tools and images."""
 
 import json
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
-from pydantic import Field, NonNegativeInt, SerializerFunctionWrapHandler, model_serializer, model_validator
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PrivateAttr,
+    model_validator,
+)
 
 from scaffolding.errors import ConfigError, PromptError
 from scaffolding.types.base import Value
 from scaffolding.types.image import Image, ImageLike, from_url
 from scaffolding.types.json_schema import SchemaText
+from scaffolding.types.origin import UNKNOWN_ORIGIN, Origin
 
 _NO_PARAMETERS = '{"type":"object","properties":{}}'
-_IMAGE_FIELDS = {"images", "image_offsets"}
 
 
 class ToolSpec(Value):
@@ -40,7 +45,7 @@ class Message(Value):
     content: str
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
-    # Of a model's own turn, as a hint: the tokens that it wrote, with which the next turn finds this one in the cache.
+    # The tokens that the model sampled for its own turn. They are a hint that lets the next turn hit the prefix cache.
     token_ids: tuple[int, ...] | None = Field(default=None, repr=False)
     images: tuple[Image, ...] = ()
     # For each image, how many characters of `content` come before it. Empty when all images precede the text.
@@ -54,11 +59,6 @@ class Message(Value):
         super().__init__(**fields)
         if (offsets := list(self.image_offsets)) and (len(offsets) != len(self.images) or offsets != sorted(offsets)):
             raise ConfigError("Message.image_offsets must hold one offset for each image, in order.")
-
-    @model_serializer(mode="wrap")
-    def _without_unused(self, dump: SerializerFunctionWrapHandler) -> Any:
-        """A reader from before images refuses their fields, even when empty."""
-        return {name: value for name, value in dump(self).items() if value or name not in _IMAGE_FIELDS}
 
     @property
     def parts(self) -> tuple[str | Image, ...]:
@@ -112,6 +112,7 @@ class Prompt(Value):
     text: str | None = None
     token_ids: tuple[NonNegativeInt, ...] | None = None
     tools: tuple[ToolSpec, ...] = ()
+    _origin: Origin = PrivateAttr(default=UNKNOWN_ORIGIN)  # of the candidate that it replies to, if any
 
     def __init__(self, messages: Chat | None = None, *, images: Sequence[ImageLike] = (), **fields: Any) -> None:
         if isinstance(messages, str):
@@ -138,7 +139,7 @@ class Prompt(Value):
     @model_validator(mode="wrap")
     @classmethod
     def _no_paths_when_parsed(cls, fields: Any, parse: Callable[[Any], Self]) -> Self:
-        """Runs before `__init__`, whose `images` would let parsed input name a file."""
+        """Refuse `images` in parsed input. `__init__` would read them as paths, so JSON could name a local file."""
         if isinstance(fields, Mapping) and "images" in fields:
             raise ValueError("images belong to a message, not to the prompt")
         return parse(fields)

@@ -14,17 +14,17 @@ class _Wire(BaseModel):
 
 
 class GenerateTask(_Wire):
-    """Write the model's turn, or more of it."""
+    """A request to write the model's turn, or to continue it."""
 
     prompt: Prompt
     sampling: Sampling = Sampling()
     seed: int = 0  # below 2**63; the same on every retry
     prefix: str = ""  # the turn so far, when continuing
-    # The tokens that produced `prefix`, as a hint: text may have been appended since, or another model wrote them.
+    # The tokens that produced `prefix`. They are only a hint, since text may have been appended, or another model may
+    # have written them.
     prefix_ids: tuple[int, ...] | None = None
-    stream: bool = False  # someone is reading, so emit text as it comes
+    stream: bool = False  # A reader is waiting, so the worker should emit text as it comes.
     path: tuple[int, ...] = ()  # the task's place in its run's call tree, which no timing can change
-    draw: int | None = None  # for a replay: which of the recordings of this input to serve
 
 
 class Delta(_Wire):
@@ -34,7 +34,7 @@ class Delta(_Wire):
     token_ids: tuple[int, ...] | None = None
     logprobs: tuple[float, ...] | None = None
     confidences: tuple[float, ...] | None = None
-    # With `logprobs`, where known: how each token is spelled, with \xNN for a byte that is only part of a character.
+    # Each token's text, if `logprobs` were asked for and the worker knows it. A partial character is spelled \xNN.
     token_texts: tuple[str, ...] | None = None
     top_logprobs: tuple[tuple[tuple[str, float], ...], ...] | None = None  # for each token, likeliest first
     prompt_tokens: int = 0  # the prompt and the prefix
@@ -46,15 +46,14 @@ class Delta(_Wire):
 
 
 def call_id(task: GenerateTask, index: int) -> str:
-    """For a call that came without one. It repeats with the seed, and has the nine characters that Mistral demands."""
+    """An id for a tool call that has none. It follows from the seed, and has the nine characters that Mistral needs."""
     return hashlib.blake2b(f"{task.seed}/{index}".encode(), digest_size=5).hexdigest()[:9]
 
 
 class ScoreTask(_Wire):
-    """Judge a candidate, which may be unfinished."""
+    """A request to score a candidate, which may be unfinished."""
 
     candidate: Candidate
-    recorded: float | None = None  # for a replay: the score of the very recording that was served
 
 
 class Score(_Wire):

@@ -106,7 +106,7 @@ async def test_no_task_outlives_its_controller():
 
 
 async def test_cancellation_reaches_a_controller_whose_task_group_once_failed(monkeypatch):
-    monkeypatch.setattr(concurrency, "_PATIENCE", None)  # so that only the first cancel can end it
+    monkeypatch.setattr(concurrency, "_CLEANUP_TIMEOUT", None)  # so that only the first cancel can end it
 
     async def recovering(ctx, prompt):
         with suppress(ExceptionGroup):
@@ -340,3 +340,20 @@ async def test_a_controllers_own_draws_repeat_with_the_seed_and_differ_between_b
         first, again, other = [await scaffold.run(three, "Q", seed=seed) for seed in (1, 1, 2)]
     assert first.candidates == again.candidates
     assert len({word for each in first.candidates + other.candidates for word in each.text.split()}) == 12
+
+
+async def test_branch_index_numbers_cousins_consecutively_and_ordinal_does_not():
+    seen = []
+
+    async def leaf(ctx, prompt):
+        seen.append((ctx.branch_index, ctx.ordinal))
+        return await ctx.generate(prompt)
+
+    async def one_by_one(ctx, prompt):
+        ctx.expect_branches(3)
+        return [await ctx.run(leaf, prompt) for _ in range(3)][0]  # noqa: RUF015
+
+    for inner in MajorityVote(leaf, n=3), one_by_one:
+        seen.clear()
+        await run(MajorityVote(inner, n=2), ScriptedWorker("1"))
+        assert sorted(seen) == [(0, 0), (1, 1), (2, 2), (3, 1), (4, 2), (5, 3)]

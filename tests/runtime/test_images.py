@@ -119,3 +119,8 @@ def test_a_trace_holds_each_image_once_and_its_page_shows_them(tmp_path):
     assert Trace.model_validate_json((tmp_path / "trace.json").read_bytes()).images == (RED, BLUE)
     with browse(tmp_path / "trace.html") as page:
         assert page.eval_on_selector_all("#images img", "all => all.map(each => each.naturalWidth)") == [8, 12]
+
+
+async def test_a_trace_has_the_prompts_images():
+    prompt = Prompt("Q?", images=[solid("red")])
+    assert (await run(Sample(), ScriptedWorker("It is 4"), prompt=prompt)).trace.images == prompt.images

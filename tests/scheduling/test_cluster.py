@@ -1,12 +1,11 @@
 import asyncio
-import gc
 import random
 
 import pytest
 
 from scaffolding import Capabilities, ConfigError, GenerateTask, Prompt, Scaffold, WorkerLost, WorkerUnavailable
 from scaffolding.controllers import BestOfN, MajorityVote, Sample
-from scaffolding.scheduling import scheduler
+from scaffolding.scheduling import retry
 from scaffolding.scheduling.backpressure import room_for_another
 from scaffolding.scheduling.cluster import Cluster
 from scaffolding.testing import ScriptedWorker
@@ -69,8 +68,7 @@ async def test_a_cluster_does_not_keep_the_pools_of_closed_scaffolds():
     async with Local(ScriptedWorker("1")) as cluster:
         for _ in range(3):
             await run(Sample(), cluster)
-        gc.collect()
-        assert sum(bool(pool()) for pool in cluster._roster._pools) == 1
+        assert len(cluster.membership.pools) == 1
 
 
 async def test_a_member_that_joins_in_time_rescues_the_tasks_with_their_seeds():
@@ -135,7 +133,7 @@ async def test_a_member_that_can_do_less_is_refused():
 
 
 async def test_lost_members_use_up_no_retries(monkeypatch):
-    monkeypatch.setattr(scheduler, "FIRST_REST", 0.001)
+    monkeypatch.setattr(retry, "MIN_BACKOFF", 0.001)
     dying = [ScriptedWorker([WorkerLost("gone")]) for _ in range(3)]
     async with Scaffold(Local(*dying, ScriptedWorker([WorkerUnavailable("503"), "7"])), retries=1) as scaffold:
         result = await scaffold.run(Sample(), "Q?")
@@ -198,7 +196,7 @@ async def test_random_comings_and_goings_leak_no_slot_and_hang_no_run(seed):
             runs.append(asyncio.create_task(rng.choice([one, other]).run(MajorityVote(chain, n=3), "Q?")))
             for _ in range(rng.randrange(10)):
                 await asyncio.sleep(0)
-            replicas |= set(cluster._roster.replicas.values())
+            replicas |= set(cluster.membership.replicas.values())
             match rng.randrange(8):
                 case 0 | 1:
                     everyone.append(Mortal(rng.randint(1, 3), 0))
@@ -212,7 +210,7 @@ async def test_random_comings_and_goings_leak_no_slot_and_hang_no_run(seed):
         cluster.join(Mortal(2, 0))
         outcomes = await asyncio.wait_for(asyncio.gather(*runs, return_exceptions=True), 30)
     assert all(isinstance(each, asyncio.CancelledError) or each.answer == "11" for each in outcomes)
-    assert {(each.busy, each.runs, each.suspected, each.probed) for each in replicas} == {(0, 0, False, False)}
+    assert {(each.busy, each.runs, each.quarantined, each.probing) for each in replicas} == {(0, 0, False, False)}
     assert all(member.peak_in_flight <= member.capacity for member in everyone)
 
 

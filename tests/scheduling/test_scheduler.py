@@ -5,7 +5,7 @@ import pytest
 
 from scaffolding import Overloaded, Scaffold, WorkerError, WorkerLost, WorkerUnavailable
 from scaffolding.controllers import MajorityVote, Sample
-from scaffolding.scheduling import scheduler
+from scaffolding.scheduling import retry
 from scaffolding.testing import ScriptedWorker
 
 from tests.support import until
@@ -13,8 +13,8 @@ from tests.support.scripts import forever, run, spans
 
 
 @pytest.fixture(autouse=True)
-def short_rests(monkeypatch):
-    monkeypatch.setattr(scheduler, "FIRST_REST", 0.001)
+def short_backoffs(monkeypatch):
+    monkeypatch.setattr(retry, "MIN_BACKOFF", 0.001)
 
 
 async def test_runs_take_turns_so_a_small_one_is_not_stuck_and_a_large_one_does_not_starve():
@@ -42,15 +42,6 @@ async def test_a_run_spills_from_a_full_replica_and_capacity_holds():
     assert [replica.peak_in_flight for replica in replicas] == [2, 3]
 
 
-async def test_roles_that_share_a_worker_share_its_capacity():
-    async def both(ctx, prompt):
-        return (await asyncio.gather(ctx.generate(prompt), ctx.generate(prompt, role="critic")))[0]
-
-    worker = ScriptedWorker("1", capacity=1)
-    await run(both, worker, roles={"critic": worker})
-    assert (len(worker.tasks), worker.peak_in_flight) == (2, 1)
-
-
 async def test_a_passing_fault_is_retried_with_the_same_seed():
     worker = ScriptedWorker([WorkerUnavailable("503"), WorkerUnavailable("503"), "7"])
     result = await run(Sample(), worker)
@@ -73,12 +64,12 @@ async def test_retry_after_is_obeyed():
     assert result.usage.seconds >= 0.19
 
 
-async def test_a_failing_replica_is_set_aside_and_then_tried_again():
+async def test_a_failing_replica_backs_off_and_is_then_tried_again():
     flaky = ScriptedWorker([WorkerUnavailable("503", retry_after=0.3), "1"])
     async with Scaffold([flaky, ScriptedWorker("2")]) as scaffold:
         first = await scaffold.run(Sample(), "Q?")
         assert (first.answer, spans(first, "generate")[0].attempts) == ("2", 2)
-        await until(lambda: not scaffold._scheduler.pool("generator").replicas[0].resting)
+        await until(lambda: not scaffold._scheduler.pool("generator").replicas[0].backoff)
         assert (await scaffold.run(Sample(), "Q?")).answer == "1"
 
 

@@ -25,10 +25,10 @@ class _Stored(BaseModel):
 
 
 class Recording(_Stored):
-    """One sample. Where tokens begin is not stored, so they are taken to be spread evenly over the text."""
+    """One sample. Token boundaries are not stored, so tokens are assumed to be spread evenly over the text."""
 
     text: str
-    adapter: str | None = None  # that wrote it; None is the base model
+    adapter: str | None = None  # the adapter that wrote it; None is the base model
     tokens: NonNegativeInt | None = None
     finish_reason: FinishReason | Literal["error"] | None = None  # "error" keeps the place of a sample that failed
     score: float | None = None
@@ -116,7 +116,7 @@ class Recordings:
             raise ConfigError(f"{path} holds no recordings.")
 
     def find(self, prompt: Prompt) -> Row:
-        """The row of its question, or else of the longest question that it is with an instruction appended."""
+        """The row of the prompt's question. Failing that, paragraphs are dropped from its end, as an instruction is."""
         question, images = prompt.question, [image.digest for image in prompt.images]
         text = question.replace("\r\n", "\n") if images else _key(question)  # images may come with no question
         while (key := (text.strip(), *images)) not in self.rows:
@@ -137,20 +137,20 @@ class Recordings:
 
 
 def _pooled(rows: list[Row]) -> Row:
-    """A run that was recorded twice, as after a resume or by another method, holds the same samples twice."""
+    """Join the rows of one question. A run that was recorded twice, as after a resume, gives its samples once."""
     runs: list[Row] = []
     for row in rows:
-        twin = next((index for index, run in enumerate(runs) if _same_run(run, row)), None)
-        if twin is None:
+        same = next((index for index, run in enumerate(runs) if _same_run(run, row)), None)
+        if same is None:
             runs.append(row)
         else:
-            runs[twin] = _merged(runs[twin], row)
+            runs[same] = _merged(runs[same], row)
     steps = next((run.steps for run in runs if run.steps), None)
     return rows[0].model_copy(update={"samples": [sample for run in runs for sample in run.samples], "steps": steps})
 
 
 def _merged(first: Row, second: Row) -> Row:
-    """All that two recordings of one run hold: a vote's may be the longer, and a best-of-N's the one with scores."""
+    """The union of two recordings of one run. For example, one may have more samples and the other have scores."""
     samples = [*first.samples, *second.samples[len(first.samples) :]]
     finished = _finished(first)
     for index in _finished(second):

@@ -3,25 +3,40 @@
 import asyncio
 import math
 import os
-from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+
+from pydantic import Field
 
 from scaffolding.concurrency import in_thread
 from scaffolding.errors import ConfigError, WorkerError
+from scaffolding.runtime.hooks import LaunchHook, RunView
+from scaffolding.tracing.span import Span
 from scaffolding.types.candidate import FinishReason
 from scaffolding.types.sampling import merged
+from scaffolding.types.stop_strings import find_stop
 from scaffolding.types.tasks import Delta, GenerateTask, Score, ScoreTask
 from scaffolding.worker import Capabilities, Emit, Worker
-from scaffolding.workers.replay.assigner import Dealer
+from scaffolding.workers.replay.assigner import SampleAssigner
 from scaffolding.workers.replay.format import Recording, Recordings, Row
 
-_PIECE = 16  # tokens in one delta of a stream
+_TOKENS_PER_DELTA = 16  # in a stream
 
 
-class ReplayWorker(Worker):
+class _AssignedGeneration(GenerateTask):
+    """A task that was given its sample at launch. The field stays in this process."""
+
+    sample_index: int = Field(exclude=True)  # among the recordings of the task's input
+
+
+class _AssignedScore(ScoreTask):
+    """A task whose candidate was served from a recording, with the score that was recorded for it."""
+
+    recorded: float = Field(exclude=True)
+
+
+class ReplayWorker(Worker, LaunchHook):
     """A generator and a reward that read a file of recordings. A run gets each question's samples in order, once.
 
     With `tokens_per_second`, each sample takes as long as its tokens would, on the event loop's clock.
@@ -37,7 +52,7 @@ class ReplayWorker(Worker):
         if speed is not None and not (isinstance(speed, int | float) and 0 < speed < math.inf):
             raise ConfigError(f"tokens_per_second must be a number above 0, or None; got {speed!r:.60}")
         self._path = Path(path).expanduser()
-        self._file = self._path.resolve()  # workers on one file share a run's dealer, whatever their roles
+        self._file = self._path.resolve()  # Workers on one file share a run's assigner, whatever their roles.
         self._speed = speed
 
     @property
@@ -58,33 +73,36 @@ class ReplayWorker(Worker):
         self.capabilities = self.capabilities.model_copy(update={"sampling": frozenset(options), "adapters": adapters})
 
     async def generate(self, task: GenerateTask, emit: Emit) -> Delta:
-        if task.draw is None and any(task.path[1:]):
+        if isinstance(task, _AssignedGeneration):
+            index = task.sample_index
+        elif any(task.path[1:]):
             raise ConfigError(f"{self.name} serves nested controllers only as a scaffold's own worker, not wrapped.")
+        else:  # Another worker wraps this one, so the hook was not called. A flat method's path is the sample's number.
+            index = sum(task.path)
         row = self._recordings.find(task.prompt)
-        draw = sum(task.path) if task.draw is None else task.draw
-        take = _Take.of(self._recording(row, task, draw), task)
+        excerpt = _Excerpt.of(self._recording(row, task, index), task)
         loop = asyncio.get_running_loop()
         began, sent = loop.time(), 0
         try:
             while True:
-                upto = min(sent + _PIECE, take.tokens) if task.stream else take.tokens
+                upto = min(sent + _TOKENS_PER_DELTA, excerpt.tokens) if task.stream else excerpt.tokens
                 await asyncio.sleep(began + upto / self._speed - loop.time() if self._speed else 0)
-                if upto == take.tokens and take.finish_reason != "pruned":
-                    return take.piece(sent, None)
-                if upto == sent:  # the reader has had its turn to stop where the recorded one did
+                if upto == excerpt.tokens and excerpt.finish_reason != "pruned":
+                    return excerpt.delta(sent, None)
+                if upto == sent:  # The reader has seen all the text, and did not stop where the recorded run did.
                     raise ConfigError(
-                        f"Sample {draw + 1} of {_label(row)} was cancelled when {self.name} was recorded: lower n, or "
+                        f"Sample {index + 1} of {_label(row)} was cancelled when {self.name} was recorded: lower n, or "
                         "record a method that finishes every sample, such as vote."
                     )
-                emit(take.piece(sent, upto))
+                emit(excerpt.delta(sent, upto))
                 sent = upto
         except asyncio.CancelledError:
-            if self._speed and (upto := min(int((loop.time() - began) * self._speed), take.tokens)) > sent:
-                emit(take.piece(sent, upto))
+            if self._speed and (upto := min(int((loop.time() - began) * self._speed), excerpt.tokens)) > sent:
+                emit(excerpt.delta(sent, upto))
             raise
 
     async def score(self, task: ScoreTask) -> Score:
-        if task.recorded is not None:
+        if isinstance(task, _AssignedScore):
             return Score(value=task.recorded)
         row, text = self._recordings.find(task.candidate.prompt), task.candidate.text
         known = [*row.samples, *(path for step in row.steps or () for path in step.candidates)]
@@ -103,30 +121,35 @@ class ReplayWorker(Worker):
             )
         return Score(value=scores[0])
 
-    def _launching(self, task: GenerateTask, notes: dict[Hashable, Any]) -> GenerateTask:
-        row, dealer, sampling = self._recordings.find(task.prompt), self._dealer(notes), task.sampling
-        draw = dealer.draw((row.question, row.images, task.prefix, sampling.adapter), task.path)
-        recording = dealer.dealt[task.path] = self._recording(row, task, draw)
-        if "max_tokens" not in sampling.model_fields_set:  # a budget then reserves just what this sample needs
-            sampling = merged(sampling, {"max_tokens": max(1, _Take.of(recording, task).tokens)})
-        return task.model_copy(update={"draw": draw, "sampling": sampling})
+    def _launch_generation(self, task: GenerateTask, span: Span, run: RunView) -> GenerateTask:
+        """Assign recordings in launch order, so that the timing of queues and budgets cannot change a replay."""
+        row, sampling, assigner = self._recordings.find(task.prompt), task.sampling, self._assigner(run)
+        index = assigner.next_index((row.question, row.images, task.prefix, sampling.adapter), task.path)
+        recording = assigner.assigned[task.path] = self._recording(row, task, index)
+        if "max_tokens" not in sampling.model_fields_set:  # A budget then reserves only what this sample needs.
+            sampling = merged(sampling, {"max_tokens": max(1, _Excerpt.of(recording, task).tokens)})
+        return _AssignedGeneration.model_validate(dict(task) | {"sampling": sampling, "sample_index": index})
 
-    def _scoring(self, task: ScoreTask, source: tuple[int, ...], notes: dict[Hashable, Any]) -> ScoreTask:
-        recording = self._dealer(notes).dealt.get(source)
-        return task.model_copy(update={"recorded": recording.score_of(task.candidate.text)}) if recording else task
+    def _launch_score(self, task: ScoreTask, span: Span, run: RunView) -> ScoreTask:
+        """Two recordings may have the same text and different scores, so take that of the one that was served."""
+        recording = None if span.source is None else self._assigner(run).assigned.get(run.spans[span.source].path)
+        score = recording.score_of(task.candidate.text) if recording else None
+        return task if score is None else _AssignedScore(candidate=task.candidate, recorded=score)
 
-    def _dealer(self, notes: dict[Hashable, Any]) -> Dealer:
-        dealer: Dealer = notes.get(self._file) or notes.setdefault(self._file, Dealer(notes["spans"]))
-        return dealer
+    def _assigner(self, run: RunView) -> SampleAssigner:
+        if self._file not in run.state:
+            run.state[self._file] = SampleAssigner(run.spans)
+        assigner: SampleAssigner = run.state[self._file]
+        return assigner
 
-    def _recording(self, row: Row, task: GenerateTask, draw: int) -> Recording:
+    def _recording(self, row: Row, task: GenerateTask, index: int) -> Recording:
         if row.steps and task.sampling.adapter is None and (task.prefix or task.sampling.stop):
-            recording = self._step(row, task, draw)
+            recording = self._step(row, task, index)
         else:
-            recording = self._sample(row, task.prefix, task.sampling.adapter, draw)
+            recording = self._sample(row, task.prefix, task.sampling.adapter, index)
         if recording.finish_reason == "error":
-            raise WorkerError(f"Sample {draw + 1} of {_label(row)} failed when {self.name} was recorded.")
-        if recording.finish_reason == "pruned":  # it may lack values for its tokens, and is refused where it ends
+            raise WorkerError(f"Sample {index + 1} of {_label(row)} failed when {self.name} was recorded.")
+        if recording.finish_reason == "pruned":  # It may lack per-token values. `generate` refuses it at its end.
             return recording
         if task.sampling.logprobs and recording.logprobs is None:
             raise ConfigError(
@@ -137,11 +160,11 @@ class ReplayWorker(Worker):
             raise ConfigError(f"{self.name} has no confidences for {_label(row)}: record a method that asks for them.")
         return recording
 
-    def _sample(self, row: Row, prefix: str, adapter: str | None, draw: int) -> Recording:
+    def _sample(self, row: Row, prefix: str, adapter: str | None, index: int) -> Recording:
         samples = [sample for sample in row.samples if sample.adapter == adapter and sample.text.startswith(prefix)]
-        if draw < len(samples):
-            return samples[draw]
-        # Not a WorkerError, which a vote would survive with fewer samples than it was asked for.
+        if index < len(samples):
+            return samples[index]
+        # This is a ConfigError, because after a WorkerError a vote would go on with fewer samples than were asked for.
         writers = list(dict.fromkeys(sample.adapter for sample in row.samples))
         if not prefix and writers not in ([], [adapter]):
             writer = "the base model" if adapter is None else f"the adapter {adapter!r:.60}"
@@ -158,17 +181,17 @@ class ReplayWorker(Worker):
             f"{self.name} has {len(samples)} samples of {_label(row)}, and this run asks for more: lower n."
         )
 
-    def _step(self, row: Row, task: GenerateTask, draw: int) -> Recording:
-        """The k-th draw from a path is the round's k-th candidate, so that ties fall as they did when recorded."""
+    def _step(self, row: Row, task: GenerateTask, index: int) -> Recording:
+        """A step of a recorded search. The k-th request gets the round's k-th candidate, so ties fall as recorded."""
         rounds, prefix = row.steps or [], task.prefix
         if not prefix and len(rounds) > 1 and not all(path.endswith(task.sampling.stop) for path in rounds[0].kept):
-            # Its first steps would pass for whole answers.
+            # Otherwise the recorded first steps would be taken for whole answers.
             raise _off_the_search(row, f"The steps in {self.name} do not end at {task.sampling.stop[-1]!r}")
         for parents, following in zip([[""], *(step.kept for step in rounds)], rounds, strict=False):
             if prefix in parents:
-                if draw < len(following.candidates) and following.candidates[draw].text.startswith(prefix):
-                    return following.candidates[draw]
-                raise WorkerError(f"In {self.name}, candidate {draw + 1} of this round does not grow from this path.")
+                if index < len(following.candidates) and following.candidates[index].text.startswith(prefix):
+                    return following.candidates[index]
+                raise WorkerError(f"In {self.name}, candidate {index + 1} of this round does not grow from this path.")
         raise _off_the_search(row, f"The search in {self.name} did not go on from {prefix[-40:]!r}")
 
 
@@ -183,7 +206,7 @@ def _off_the_search(row: Row, cause: str) -> ConfigError:
 
 
 @dataclass(frozen=True, slots=True)
-class _Take:
+class _Excerpt:
     """The part of a recording that one task gets."""
 
     recording: Recording
@@ -194,19 +217,19 @@ class _Take:
     finish_reason: FinishReason
 
     @classmethod
-    def of(cls, recording: Recording, task: GenerateTask) -> "_Take":
+    def of(cls, recording: Recording, task: GenerateTask) -> "_Excerpt":
         text, start, sampling = recording.text, len(task.prefix), task.sampling
         skipped, end, last = recording.tokens_in(start), len(text), recording.length
         reason: FinishReason = "end" if recording.finish_reason in (None, "error") else recording.finish_reason
-        if stops := [at + len(stop) for stop in sampling.stop if (at := text.find(stop, start)) >= 0]:
-            end, last, reason = min(stops), recording.tokens_in(min(stops)), "stop"
+        if (stop := find_stop(text[start:], sampling.stop)) is not None:
+            end, last, reason = start + stop, recording.tokens_in(start + stop), "stop"
         if "max_tokens" in sampling.model_fields_set and last - skipped > sampling.max_tokens:
             last, reason = skipped + sampling.max_tokens, "length"
             end = max(start, min(end, recording.characters_in(last)))
         return cls(recording, task, skipped, last - skipped, end, reason)
 
-    def piece(self, first: int, last: int | None) -> Delta:
-        """Tokens `first` to `last` of the take. None is its end, and makes this the closing piece."""
+    def delta(self, first: int, last: int | None) -> Delta:
+        """The delta for tokens `first` to `last`. With `last` None, it runs to the end and has the finish reason."""
         recording, sampling = self.recording, self.task.sampling
         upto = self.tokens if last is None else last
         tokens = slice(self.skipped + first, self.skipped + upto)

@@ -8,19 +8,19 @@ from itertools import accumulate
 
 from scaffolding.answers.statements import reasoning_end, without_reasoning
 from scaffolding.errors import ConfigError
+from scaffolding.scheduling.nested import Generate, scheduled_generate
 from scaffolding.types.base import check_count, check_type
 from scaffolding.types.candidate import Candidate
 from scaffolding.types.prompt import Message, Prompt
 from scaffolding.types.sampling import Sampling
 from scaffolding.types.tasks import Delta, GenerateTask, Score, ScoreTask
 from scaffolding.worker import Capabilities, Worker, check_scorable
-from scaffolding.workers.rewards.shared_capacity import held_to_capacity
 
 _RUBRIC = "Is the response correct?"
-_GLANCE = 6  # tokens: enough for a reply that opens with its verdict, as in "**Verdict:** Yes."
-_ALTERNATIVES = 20
+_VERDICT_TOKENS = 6  # enough for a reply that opens with its verdict, as in "**Verdict:** Yes."
+_TOP_LOGPROBS = 20
 
-# A bare "no" must stand apart, since "No errors" is praise.
+# "No" counts as a verdict only before punctuation or a line's end, since "No errors" is praise.
 _OPENING = re.compile(
     r"""\W{0,20} (?:(?:verdict|answer)\W{1,6})?
     (yes\b(?!\ ?/|\ or\b|\ and\ no\b) | no(?=[*_"']{0,3}(?:[.,!:;\r\n]|\ +[-–—]|\s*\Z)))""",
@@ -47,8 +47,9 @@ class JudgeWorker(Worker):
         check_count("max_tokens", max_tokens)
         self._worker = worker
         self._rubric = rubric.strip()
-        self._limits = (_GLANCE, max_tokens) if max_tokens > _GLANCE else (max_tokens,)
+        self._limits = (_VERDICT_TOKENS, max_tokens) if max_tokens > _VERDICT_TOKENS else (max_tokens,)
         self._open = AsyncExitStack()
+        self._generate: Generate = worker.generate  # `start` replaces it with one that waits for a slot.
 
     @property
     def name(self) -> str:
@@ -61,7 +62,7 @@ class JudgeWorker(Worker):
         self.capabilities = Capabilities(score=True, images=self._worker.capabilities.images)
         self.capacity = self._worker.capacity
         check_count(f"The capacity of {self._worker.name}", self.capacity)
-        self._open.enter_context(held_to_capacity(self._worker))
+        self._generate = self._open.enter_context(scheduled_generate(self._worker))
 
     async def close(self) -> None:
         await self._open.aclose()
@@ -69,7 +70,8 @@ class JudgeWorker(Worker):
     async def score(self, task: ScoreTask) -> Score:
         check_scorable(self, task.candidate.prompt)
         prompt, tokens = _question(task.candidate, self._rubric), 0
-        # Most judges give the verdict at once and then explain it at length, which nobody would read.
+        # Most judges give the verdict first and then a long explanation that we do not need, so ask for a few tokens
+        # first, and for more only if those hold no verdict.
         for limit in self._limits:
             deltas = await self._ask(prompt, limit)
             tokens += sum(delta.prompt_tokens - delta.cached_tokens + delta.completion_tokens for delta in deltas)
@@ -85,15 +87,15 @@ class JudgeWorker(Worker):
         able = self._worker.capabilities.sampling
         options: dict[str, object] = {"temperature": 0} if "temperature" in able else {}
         if {"logprobs", "top_logprobs"} <= able:
-            options |= {"logprobs": True, "top_logprobs": _ALTERNATIVES}
+            options |= {"logprobs": True, "top_logprobs": _TOP_LOGPROBS}
         task = GenerateTask(prompt=prompt, sampling=Sampling.model_validate(options | {"max_tokens": max_tokens}))
         deltas: list[Delta] = []
-        last = await self._worker.generate(task, deltas.append)
+        last = await self._generate(task, deltas.append)
         return [*deltas, last]
 
 
 def _question(candidate: Candidate, rubric: str) -> Prompt:
-    """What siblings share comes first, so that it is computed once."""
+    """The judge's prompt. The part that sibling candidates share comes first, so that the prefix cache serves it."""
     if candidate.prompt.token_ids is not None:
         raise ConfigError("A judge cannot read a prompt of token ids: give it a chat or text.")
     messages = candidate.prompt.messages or (Message(role="user", content=candidate.prompt.question),)
@@ -118,13 +120,13 @@ def _verdict(reply: str, cut_off: bool) -> re.Match[str] | None:
     """The Yes or No that opens the reply after its reasoning, or that closes a whole reply."""
     start = reasoning_end(reply)
     opening = _OPENING.match(reply, start)
-    if cut_off:  # its last word may be the start of another
+    if cut_off:  # The last word may be incomplete, as "No" is of "Note".
         return opening if opening and reply[opening.end() :].strip() else None
     return opening or _CLOSING.search(reply, start)
 
 
 def _chance_of_yes(deltas: list[Delta], cut_off: bool) -> float | None:
-    """None unless the verdict is one token whose alternatives are known."""
+    """P(Yes) / (P(Yes) + P(No)), or None unless the verdict is one token whose top log-probabilities are known."""
     tokens = [token for delta in deltas for token in delta.token_texts or ()]
     tables = [table for delta in deltas for table in delta.top_logprobs or ()]
     if len(tokens) != len(tables) or not (verdict := _verdict("".join(tokens), cut_off)):

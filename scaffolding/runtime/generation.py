@@ -1,0 +1,58 @@
+"""A generation that is under way, and how its deltas become a candidate."""
+
+from collections.abc import Callable
+from itertools import chain
+
+from scaffolding.answers.kinds import Kind, read, read_calls
+from scaffolding.tracing.span import Span
+from scaffolding.types.candidate import Candidate, FinishReason
+from scaffolding.types.origin import Origin
+from scaffolding.types.tasks import Delta, GenerateTask
+
+
+class Generation:
+    """The candidate that is being continued, the task, and the deltas that have arrived so far."""
+
+    def __init__(self, start: Candidate, task: GenerateTask) -> None:
+        self.start = start  # It has no text if the turn is new.
+        self.task = task
+        self.deltas: list[Delta] = []
+        self.on_delta: Callable[[], None] | None = None
+        self.span: Span | None = None  # set once the generation has been launched
+
+    def candidate(self, kind: Kind, finish_reason: FinishReason) -> Candidate:
+        start = self.start
+        text, tokens, prefix_ids = start.text, start.tokens, start.token_ids if start.text or start.tokens else ()
+        token_ids, logprobs, confidences = [], [], []
+        for delta in self.deltas:
+            text += delta.text
+            tokens += delta.completion_tokens
+            if delta.prefix_ids is not None:
+                prefix_ids = delta.prefix_ids
+            if delta.token_ids is not None:
+                token_ids.append(delta.token_ids)
+            if delta.logprobs is not None:
+                logprobs.append(delta.logprobs)
+            if delta.confidences is not None:
+                confidences.append(delta.confidences)
+        candidate = Candidate(
+            prompt=start.prompt,
+            text=text,
+            answer=answer_of(kind, text, finish_reason),
+            finish_reason=finish_reason,
+            tokens=tokens,
+            token_ids=tuple(chain(prefix_ids, *token_ids)) if token_ids and prefix_ids is not None else None,
+            logprobs=tuple(chain(start.logprobs or (), *logprobs)) if logprobs else None,
+            confidences=tuple(chain(start.confidences or (), *confidences)) if confidences else None,
+        )
+        if finish_reason == "tool":
+            calls = self.deltas[-1].tool_calls
+            candidate = candidate.model_copy(update={"tool_calls": calls, "answer": read_calls(kind, calls)})
+        span = self.span
+        candidate._origin = start._origin if span is None else Origin(span, span.id, text, len(start.text))
+        return candidate
+
+
+def answer_of(kind: Kind, text: str, finish_reason: FinishReason) -> str | None:
+    """The answer in `text`. Of a text that was cut off, only an answer that is stated outright counts."""
+    return None if finish_reason == "tool" else read(kind, text, cut_off=finish_reason in ("length", "pruned"))
