@@ -2,9 +2,9 @@
 
 import re
 
+from scaffolding.answers import free_text as phrases
 from scaffolding.answers import markup
-from scaffolding.answers import text as phrases
-from scaffolding.answers.forms import Form
+from scaffolding.answers.canonical_form import Form
 from scaffolding.answers.statements import LONGEST_VALUE, Statement
 
 _LEADING = re.compile(

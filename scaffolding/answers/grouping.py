@@ -5,7 +5,7 @@ import threading
 from collections.abc import Hashable, Sequence
 
 from scaffolding.answers import tool_calls
-from scaffolding.answers.forms import Form
+from scaffolding.answers.canonical_form import Form
 from scaffolding.answers.json_values import Json
 from scaffolding.answers.kinds import BuiltinKind, Calls, Kind
 from scaffolding.answers.math import symbolic

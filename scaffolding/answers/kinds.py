@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
 from scaffolding.answers import choice, statements
-from scaffolding.answers import text as phrases
+from scaffolding.answers import free_text as phrases
 from scaffolding.answers import tool_calls as calls
-from scaffolding.answers.forms import Form
+from scaffolding.answers.canonical_form import Form
 from scaffolding.answers.json_values import Json
 from scaffolding.answers.math import extract as formulas
 from scaffolding.answers.math import normalize, symbolic

@@ -5,8 +5,8 @@ import unicodedata
 from collections.abc import Callable, Hashable
 from fractions import Fraction
 
-from scaffolding.answers import markup, text
-from scaffolding.answers.forms import Form
+from scaffolding.answers import free_text, markup
+from scaffolding.answers.canonical_form import Form
 from scaffolding.answers.math import rationals
 from scaffolding.answers.statements import LONGEST_VALUE
 
@@ -97,7 +97,7 @@ def form(answer: str) -> Form:
     if (number := rationals.value(numeral)) is not None:
         return _rational_form(numeral, number, percent=numeral != latex)
     if _NOT_ALGEBRA.fullmatch(latex):
-        return text.form(latex or answer)
+        return free_text.form(latex or answer)
     return Form(latex.replace(" ", ""), latex=latex)
 
 

@@ -4,7 +4,7 @@ import re
 import unicodedata
 
 from scaffolding.answers import markup
-from scaffolding.answers.forms import Form
+from scaffolding.answers.canonical_form import Form
 from scaffolding.answers.statements import LONGEST_VALUE, Statement, has_marker
 
 _QUOTED = re.compile(r"""["“]([^"”]+)["”]|['‘](.+?)['’](?!\w)""")
