@@ -28,13 +28,13 @@ from scaffolding.workers.replay.format import Recordings, Row
 @dataclass
 class Totals:
     right: int = 0
-    read: int = 0  # samples
+    read: int = 0  # The number of samples that the methods read.
     tokens: int = 0
     seconds: float = 0.0
 
 
 class _Clock(selectors.DefaultSelector):
-    """Jumps to the next timer instead of waiting for it."""
+    """A selector that advances simulated time to the next timer instead of waiting for it."""
 
     now = 0.0
 
@@ -49,22 +49,22 @@ class _VirtualLoop(asyncio.SelectorEventLoop):
         super().__init__(self._clock)
 
     def time(self) -> float:
-        # Whole microseconds, or a rounding error could leave a timer for ever just ahead of the clock.
+        # Time is rounded to microseconds, or float error could leave a timer for ever just ahead of the clock.
         return round(self._clock.now, 6)
 
 
-async def _at_once(verdict: Future[Any]) -> Any:
+async def _block_on(verdict: Future[Any]) -> Any:
     return verdict.result()
 
 
 async def is_right(answer: str | None, row: Row) -> bool:
-    """As `eval` grades. `answers.equivalent` would give up on a busy machine."""
+    """Grade by grouping, as `eval` does. `answers.equivalent` has a deadline, which a busy machine could miss."""
     return await group(resolve("math"), [str(row.answer), answer]) == [[0, 1]]
 
 
 def compare(path: Path, methods: Sequence[Controller], rows: Sequence[Row]) -> list[Totals]:
-    # Answers are compared in another process. The loop must wait for that, or its clock would run on meanwhile.
-    with patch("asyncio.wrap_future", _at_once), asyncio.Runner(loop_factory=_VirtualLoop) as runner:
+    # Formulas are compared in another process. The loop must block on that, or simulated time would advance meanwhile.
+    with patch("asyncio.wrap_future", _block_on), asyncio.Runner(loop_factory=_VirtualLoop) as runner:
         return runner.run(_compare(path, methods, rows))
 
 

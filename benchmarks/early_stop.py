@@ -34,7 +34,9 @@ AGREEMENT = (1, 1, 0.98, 1, 0.9, 1, 1, 0.7, 1, 0.98, 1, 1, 0.4, 1, 1, 0.9, 1, 0.
 OPENINGS = {word(100 + at): agreement for at, agreement in enumerate(AGREEMENT)}
 
 
-class Hashed:
+class HashedAnswers:
+    """A kind that derives a sample's answer from a hash of its text."""
+
     def extract(self, text: str) -> str:
         rng = random.Random(hashlib.blake2b(text.encode()).digest())
         agrees = rng.random() < OPENINGS[text[: len(word(0))]]
@@ -45,8 +47,8 @@ class Hashed:
 
 
 @dataclass(frozen=True)
-class Uneven:
-    """A sample of half to one and a half times `tokens`: random weights never choose to stop."""
+class UnevenSample:
+    """Samples between 0.5 and 1.5 times `tokens`, because a model with random weights never chooses to stop."""
 
     tokens: int
 
@@ -57,7 +59,7 @@ class Uneven:
 async def measure(
     scaffold: Scaffold, name: str, method: Controller, count: int, args: argparse.Namespace
 ) -> tuple[float, int]:
-    """Seconds and completion tokens. Each job has prompts of its own, so none finds another's in the cache."""
+    """The seconds and completion tokens of one job. Each job has its own prompts, so none hits another's cache."""
     rng, openings, vocabulary = random.Random(name), list(OPENINGS), range(4, SHAPES[args.shape]["vocab_size"])
     questions = [
         Candidate(prompt=Prompt(token_ids=rng.choices(vocabulary, k=args.prompt)), text=openings[at % len(openings)])
@@ -65,7 +67,7 @@ async def measure(
     ]
     began, tokens, read = time.perf_counter(), 0, 0
     sampling = Sampling(temperature=1, ignore_eos=True)
-    async for result in scaffold.map(method, questions, sampling=sampling, seed=0, kind=Hashed()):
+    async for result in scaffold.map(method, questions, sampling=sampling, seed=0, kind=HashedAnswers()):
         if result.errors:
             raise result.errors[-1]
         tokens += result.usage.completion_tokens
@@ -78,7 +80,7 @@ async def measure(
 
 
 async def quotient(folder: Path, args: argparse.Namespace) -> float:
-    sample = Uneven(args.tokens)
+    sample = UnevenSample(args.tokens)
     vote, adaptive = MajorityVote(sample, n=args.n), AdaptiveVote(sample, n=args.n)
     async with Scaffold(TorchWorker(folder, device=args.device)) as scaffold:
         await measure(scaffold, "warm-up", vote, max(1, args.questions // 24), args)

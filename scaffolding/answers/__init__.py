@@ -1,4 +1,4 @@
-"""Read the final answer out of a sample, and decide whether two answers are the same."""
+"""Extracts the final answer from a sample, and decides whether two answers are equivalent."""
 
 from scaffolding.answers.json_values import Json
 from scaffolding.answers.kinds import Calls, Kind, KindLike, resolve
@@ -14,9 +14,9 @@ def extract(text: str, kind: KindLike = "math") -> str | None:
 
 
 def equivalent(a: str | None, b: str | None, kind: KindLike = "math") -> bool:
-    """Whether two answers are the same. None, the lack of an answer, equals nothing.
+    """Whether two answers are the same. None means no answer, and equals nothing.
 
-    With a built-in kind this is symmetric, safe in any thread, and returns within two seconds.
+    With a built-in kind this is symmetric, thread-safe, and returns within two seconds.
     """
     rules = resolve(kind)
     if a is None or b is None:

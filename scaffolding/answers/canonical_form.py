@@ -1,21 +1,22 @@
-"""An answer reduced to what comparison needs."""
+"""The canonical form of an answer, which the built-in kinds compare instead of its text."""
 
 from collections.abc import Hashable
 from typing import NamedTuple
 
 
-class Form(NamedTuple):
-    """Keys and aliases are hashable so that a vote can be counted without comparing every pair."""
+class CanonicalForm(NamedTuple):
+    """Answers with equal keys are equivalent. Keys are hashable, so a vote need not compare every pair."""
 
     key: Hashable
-    aliases: tuple[Hashable, ...] = ()  # keys of other answers that this one may stand for: 35% for 35 and for 0.35
-    latex: str = ""  # what Math-Verify would be shown; empty if algebra has nothing to say about this answer
-    rational: bool = False
+    # The keys of other answers that this one also matches. For example, 35% matches both 35 and 0.35.
+    aliases: tuple[Hashable, ...] = ()
+    latex: str = ""  # The input for Math-Verify. It is empty if the answer is not a formula or a number.
+    rational: bool = False  # Two rationals are fully decided by their keys and aliases.
 
-    def matches(self, other: "Form") -> bool:
-        """Whether the two are equivalent on sight."""
+    def matches(self, other: "CanonicalForm") -> bool:
+        """Whether the keys and aliases show the two to be equivalent, without symbolic comparison."""
         return self.key == other.key or self.key in other.aliases or other.key in self.aliases
 
-    def needs_algebra(self, other: "Form") -> bool:
-        """Whether two forms that do not match may still be equivalent."""
+    def needs_algebra(self, other: "CanonicalForm") -> bool:
+        """Whether two forms that do not match could still be equivalent, so that Math-Verify has to decide."""
         return bool(self.latex and other.latex) and not (self.rational and other.rational)

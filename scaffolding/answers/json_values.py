@@ -1,4 +1,4 @@
-"""Answers that are JSON values. Equal values get one spelling, so a vote compares strings."""
+"""The "json" kind. Each value is serialized in one canonical way, so a vote only has to compare strings."""
 
 import json
 import re
@@ -10,9 +10,9 @@ from scaffolding.answers.statements import without_reasoning
 from scaffolding.errors import ConfigError
 from scaffolding.types.base import encodable
 
-MAX_LENGTH = 1_000_000  # characters
+MAX_LENGTH = 1_000_000  # In characters.
 MAX_DEPTH = 100
-_PLAIN_ZEROS = 30  # a number that needs more is spelt with an exponent
+_MAX_PADDING_ZEROS = 30  # A number that needs more zeros than this is written with an exponent.
 _NUMBER = re.compile(r"(-?)(\d+)\.?(\d*)(?:[eE]([-+]?\d{1,18}))?")
 _FENCE = re.compile(r"^[ \t]*+```.*+$", re.MULTILINE)
 
@@ -28,17 +28,18 @@ class Json:
             raise ConfigError(f"A field is keys or list indices joined by dots, as in items.0.name; got {self.field!r}")
 
     def extract(self, text: str, *, cut_off: bool = False) -> str | None:
-        for reading in _readings(text):
+        for piece in _possible_json(text):
             try:
-                value = parsed(reading)
+                value = parse_json(piece)
             except ValueError:
                 continue
-            if cut_off and isinstance(value, _Number):  # 12 may have been on its way to 125
+            # A number that was cut off may be incomplete: 12 could become 125.
+            if cut_off and isinstance(value, _Number):
                 return None
             try:
                 for step in self.field.split(".") if self.field else ():
                     value = value[int(step) if isinstance(value, list) and step.isdecimal() else step]
-                return spelt(value)
+                return canonical_json(value)
             except (LookupError, TypeError, ValueError):
                 return None
         return None
@@ -48,20 +49,21 @@ class Json:
 
     @staticmethod
     def key(answer: str) -> str:
-        """What is no JSON stands for a string, so that a gold answer needs no quotes."""
+        """The canonical JSON of `answer`. Other text counts as a JSON string, so a gold answer needs no quotes."""
         try:
-            return spelt(parsed(answer))
+            return canonical_json(parse_json(answer))
         except ValueError:
-            return spelt(answer)
+            return canonical_json(answer)
 
 
 @dataclass(frozen=True, slots=True)
 class _Number:
-    """Kept as text: floats would merge long ids, and 1e999999999 is no integer to compute."""
+    """A JSON number, kept as text. A float would merge long ids, and 1e999999999 is too large to expand."""
 
     text: str
 
     def __str__(self) -> str:
+        """The canonical spelling, which is the same for 1, 1.0 and 10e-1."""
         if not (match := _NUMBER.fullmatch(self.text)):
             raise ValueError("The exponent is too long")
         sign, whole, fraction, exponent = match.groups()
@@ -70,16 +72,16 @@ class _Number:
         power = int(exponent or 0) - len(fraction) + len(padded) - len(digits)
         if not digits:
             return "0"
-        if 0 <= power <= _PLAIN_ZEROS:
+        if 0 <= power <= _MAX_PADDING_ZEROS:
             return sign + digits + "0" * power
-        if 0 < -power <= len(digits) + _PLAIN_ZEROS:
+        if 0 < -power <= len(digits) + _MAX_PADDING_ZEROS:
             digits = digits.zfill(1 - power)
             return f"{sign}{digits[:power]}.{digits[power:]}"
         return f"{sign}{digits}e{power}"
 
 
-def parsed(text: str) -> Any:
-    """A value for `spelt`. Raises `ValueError` for what is not JSON, or is past the limits."""
+def parse_json(text: str) -> Any:
+    """Parse `text` for `canonical_json`. Raises `ValueError` if it is not JSON, or is too long or too deep."""
     if len(text) > MAX_LENGTH:
         raise ValueError("The JSON is too long")
     try:
@@ -88,34 +90,39 @@ def parsed(text: str) -> Any:
         raise ValueError("The JSON is too deep") from None
 
 
-def spelt(value: Any) -> str:
-    """With sorted keys and no spaces. Half of a surrogate pair stays an escape."""
-    return encodable(_spelt(value, MAX_DEPTH))
+def canonical_json(value: Any) -> str:
+    """Serialize with sorted keys and no spaces. A lone surrogate is written as an escape."""
+    return encodable(_serialize(value, MAX_DEPTH))
 
 
-def _spelt(value: Any, room: int) -> str:
+def _serialize(value: Any, depth_left: int) -> str:
     if not isinstance(value, dict | list):
         return str(value) if isinstance(value, _Number) else _ENCODER.encode(value)
-    if not room:
+    if not depth_left:
         raise ValueError("The JSON is too deep")
     if isinstance(value, list):
-        return f"[{','.join([_spelt(item, room - 1) for item in value])}]"
-    return f"{{{','.join([f'{_ENCODER.encode(key)}:{_spelt(value[key], room - 1)}' for key in sorted(value)])}}}"
+        return f"[{','.join([_serialize(item, depth_left - 1) for item in value])}]"
+    return (
+        f"{{{','.join([f'{_ENCODER.encode(key)}:{_serialize(value[key], depth_left - 1)}' for key in sorted(value)])}}}"
+    )
 
 
-def _refuse(constant: str) -> NoReturn:
+def _refuse_constant(constant: str) -> NoReturn:
     raise ValueError(f"{constant} is not JSON")
 
 
-_DECODER = json.JSONDecoder(parse_int=_Number, parse_float=_Number, parse_constant=_refuse)
+_DECODER = json.JSONDecoder(parse_int=_Number, parse_float=_Number, parse_constant=_refuse_constant)
 _ENCODER = json.JSONEncoder(ensure_ascii=False)
 
 
-def _readings(text: str) -> Iterator[str]:
-    """Where the value may be. The text is first taken as it is, since a JSON string may spell a reasoning tag."""
+def _possible_json(text: str) -> Iterator[str]:
+    """The parts of `text` that may hold the value: all of it, what follows the reasoning, and the last code block.
+
+    The unchanged text is tried first, because a JSON string may itself contain a reasoning tag.
+    """
     yield text
     yield text.partition("</think>")[2]
     yield (text := without_reasoning(text))
-    blocks = _FENCE.split(text)  # prose, code, prose, ...
+    blocks = _FENCE.split(text)  # Prose and code blocks alternate.
     if len(blocks) > 1 and len(blocks) % 2:
         yield blocks[-2]

@@ -1,16 +1,14 @@
-"""What a kind of answer is, and those that are built in."""
+"""The `Kind` protocol, which says how answers are extracted and compared, and the built-in kinds."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
-from scaffolding.answers import choice, statements
-from scaffolding.answers import free_text as phrases
-from scaffolding.answers import tool_calls as calls
-from scaffolding.answers.canonical_form import Form
+from scaffolding.answers import choice, free_text, statements
+from scaffolding.answers.canonical_form import CanonicalForm
 from scaffolding.answers.json_values import Json
-from scaffolding.answers.math import extract as formulas
-from scaffolding.answers.math import normalize, symbolic
+from scaffolding.answers.math import extract, normalize, symbolic
+from scaffolding.answers.tool_calls import TEXT_REPLY, answer_of_calls, is_literal
 from scaffolding.errors import ConfigError
 from scaffolding.types.prompt import ToolCall
 
@@ -31,34 +29,41 @@ KindLike = str | Kind
 
 @dataclass(frozen=True)
 class BuiltinKind:
-    """The order of extraction and of comparison, which the built-in kinds share. They differ in how they read."""
+    r"""The algorithm that the "math", "choice" and "text" kinds share. Each supplies its own four functions.
+
+    Extraction ignores reasoning blocks. It takes the last usable `\boxed{}`, or else the last statement after a marker
+    such as "the answer is", or else whatever `from_unmarked` finds. That last guess is skipped if the sample was cut
+    off. Comparison uses canonical forms, and asks Math-Verify only about formulas that differ in form.
+    """
 
     from_box: Callable[[str], str | None]
-    from_statement: Callable[[statements.Statement, bool], str | None]  # the flag is `cut_off`
+    from_statement: Callable[[statements.Statement, bool], str | None]  # The bool is `cut_off`.
     from_unmarked: Callable[[str], str | None]
-    form: Callable[[str], Form]
+    canonical_form: Callable[[str], CanonicalForm]
 
     def extract(self, text: str, *, cut_off: bool = False) -> str | None:
         text = statements.without_reasoning(text)
         for box in statements.boxes(text, cut_off):
-            if box.content is None:  # never closed: neither its digits nor the working before it are the answer
+            # The box was never closed. Treat the text as cut off there, so that neither the box's partial content nor
+            # the last number of the working is taken for the answer.
+            if box.content is None:
                 text, cut_off = text[: box.start], True
             elif answer := self.from_box(box.content):
                 return answer
-        for statement in statements.marked(text):
+        for statement in statements.marked_statements(text):
             if answer := self.from_statement(statement, cut_off):
                 return answer
         return None if cut_off else self.from_unmarked(text.strip())
 
     def equivalent(self, a: str, b: str) -> bool:
-        first, second = self.form(a), self.form(b)
+        first, second = self.canonical_form(a), self.canonical_form(b)
         if first.matches(second):
             return True
         return first.needs_algebra(second) and symbolic.equal(first.latex, second.latex)
 
 
 class Calls:
-    """The answer of a sample that calls tools is those calls. A reply in words is read and compared as `text` says."""
+    """A kind whose answer is the sample's tool calls. A reply without calls is handled by the kind `text`."""
 
     def __init__(self, text: KindLike = "math") -> None:
         self.text = resolve(text)
@@ -69,26 +74,28 @@ class Calls:
             cut_off or isinstance(self.text, Json) or not statements.without_reasoning(text).strip()
         ):
             return None
-        # If replies without an answer abstained, one stray call would outvote any number of greetings.
-        return calls.IN_WORDS if answer is None or calls.is_literal(answer) else answer
+        # Replies without an answer vote together. If they abstained, one stray tool call would outvote them all.
+        return TEXT_REPLY if answer is None or is_literal(answer) else answer
 
     def equivalent(self, a: str, b: str) -> bool:
-        return a == b if calls.is_literal(a) or calls.is_literal(b) else self.text.equivalent(a, b)
+        return a == b if is_literal(a) or is_literal(b) else self.text.equivalent(a, b)
 
     def _of_calls(self, tool_calls: Sequence[ToolCall]) -> str | None:
-        return calls.answer_of_calls(tool_calls)
+        return answer_of_calls(tool_calls)
 
 
 _BUILTIN: dict[str, Kind] = {
-    "math": BuiltinKind(formulas.from_box, formulas.from_statement, formulas.from_unmarked, normalize.form),
-    "choice": BuiltinKind(choice.from_box, choice.from_statement, choice.from_unmarked, choice.form),
-    "text": BuiltinKind(phrases.from_box, phrases.from_statement, phrases.from_unmarked, phrases.form),
+    "math": BuiltinKind(extract.from_box, extract.from_statement, extract.from_unmarked, normalize.canonical_form),
+    "choice": BuiltinKind(choice.from_box, choice.from_statement, choice.from_unmarked, choice.canonical_form),
+    "text": BuiltinKind(
+        free_text.from_box, free_text.from_statement, free_text.from_unmarked, free_text.canonical_form
+    ),
     "json": Json(),
 }
 
 
 def resolve(kind: KindLike) -> Kind:
-    """The kind that a user's `kind` argument stands for."""
+    """Turn a user's `kind` argument, which is a name or an object, into a `Kind`."""
     if isinstance(kind, str):
         if kind in _BUILTIN:
             return _BUILTIN[kind]
@@ -105,12 +112,12 @@ _NAMES = ", ".join(f'"{name}"' for name in (*_BUILTIN, "json:FIELD"))
 
 
 def read_calls(kind: Kind, tool_calls: Sequence[ToolCall]) -> str | None:
-    """The answer of a turn that ended in calls. To any kind but `Calls`, it has yet to give one."""
+    """The answer of a turn that ended in tool calls. Under any kind except `Calls`, such a turn has none yet."""
     return kind._of_calls(tool_calls) if tool_calls and isinstance(kind, Calls) else None
 
 
 def read(kind: Kind, text: str, *, cut_off: bool) -> str | None:
-    """A sample's answer. If the sample was `cut_off`, a built-in kind takes only an answer stated in full."""
+    """Extract a sample's answer. If it was `cut_off`, a built-in kind takes only an explicit and complete answer."""
     if isinstance(kind, (BuiltinKind, Json, Calls)):
         return kind.extract(text, cut_off=cut_off)
     answer = kind.extract(text)

@@ -1,4 +1,4 @@
-"""Removing the Markdown and LaTeX that change how an answer looks and not what it says."""
+"""Strips the Markdown, HTML and LaTeX formatting that changes how an answer looks but not what it says."""
 
 import re
 
@@ -28,7 +28,7 @@ def without_fonts(text: str) -> str:
 
 
 def without_delimiters(text: str) -> str:
-    """Drop math delimiters, and with them dollar signs."""
+    """Remove math delimiters. This also removes dollar signs that stand for currency."""
     return _DELIMITER.sub("", text).strip()
 
 
@@ -37,4 +37,5 @@ def without_emphasis(text: str) -> str:
 
 
 def plain(text: str) -> str:
+    """Remove all formatting: emphasis, math delimiters and fonts."""
     return without_fonts(without_delimiters(without_emphasis(text)))

@@ -1,6 +1,7 @@
-"""Where a sample states its answer: in boxes and after markers, outside its reasoning.
+r"""Finds where a sample states its answer: in a `\boxed{}`, or after a marker such as "the answer is".
 
-This runs on the event loop for every sample, so no stretch of the text is scanned more than a few times.
+It also finds the reasoning blocks, which never hold the answer. This code runs on the event loop for every sample, so
+it must take linear time. That is why the patterns use possessive quantifiers and bounded repeats.
 """
 
 import re
@@ -8,30 +9,34 @@ from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
-# Characters. Nothing longer is interpreted, which bounds the cost of every pattern that reads a value.
-LONGEST_VALUE = 1000
-# A sample stuck in a loop may hold any number of boxes or markers; only this many of the last are read.
-_MOST_READ = 32
+# An answer of more characters than this is not parsed, which bounds the cost of every pattern that reads one.
+MAX_ANSWER_LENGTH = 1000
+# A sample that is stuck in a loop may hold any number of boxes or markers, so only the last few are examined.
+_MAX_MATCHES = 32
 
-# The tags that open a reasoning block, and those that close it.
-_BLOCKS = {f"<{name}>": f"</{name}>" for name in ("think", "thinking", "thought", "reasoning", "scratchpad")} | {
+# Each tag that opens a reasoning block, in lower case, and the tag that closes it.
+_REASONING_TAGS = {
+    f"<{name}>": f"</{name}>" for name in ("think", "thinking", "thought", "reasoning", "scratchpad")
+} | {
     "<seed:think>": "</seed:think>",
     "[think]": "[/THINK]",
     "<|begin_of_thought|>": "<|end_of_thought|>",
     "<|channel|>analysis": "<|channel|>final",
 }
-_CLOSERS = {closer.lower() for closer in _BLOCKS.values()}
+_CLOSING_TAGS = {closer.lower() for closer in _REASONING_TAGS.values()}
 _BOX_TOKENS = {"<|begin_of_box|>": "\\boxed{", "<|end_of_box|>": "}"}
+# A reasoning tag, or a special token such as <|im_end|>.
 _TAG = re.compile(
-    "|".join(f"{re.escape(tag[0])}(?ai:{re.escape(tag[1:])})" for tag in sorted([*_BLOCKS, *_CLOSERS]))
+    "|".join(f"{re.escape(tag[0])}(?ai:{re.escape(tag[1:])})" for tag in sorted([*_REASONING_TAGS, *_CLOSING_TAGS]))
     + r"|<(?:\|\w{1,30}\||｜[\w▁]{1,30}｜|/s|eos|end_of_turn)>"
 )
-# Without its backslash too, which a careless string literal turns into a backspace.
+# The backslash may be missing: a string literal that is not raw turns "\b" into a backspace character.
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![A-Za-z])\s*+|boxed(?=\{)|\x08oxed(?=\{)")
 _BRACE = re.compile(r"\\[\\{}]|[{}]")
 _UNBRACED = re.compile(r"[^\s$]*")
 
-# Each branch opens with a literal, which lets the engine skip ahead to it.
+# What may follow the word "answer" in a marker. Every alternative of `_MARKER` starts with a literal, which lets the
+# regex engine skip ahead to it.
 _ANSWER = r"""(?i:
     (?<=<answer)> | (?<=<final_answer)> | (?:(?<="answer)|(?<="final[_ ]answer))"\ ?: | ['’]s(?=\ [-$]?\d)
   | (?:\ (?:to|for)\ (?:the|this|that|your)\ \w{1,12})? [*_]{0,3}
@@ -48,10 +53,12 @@ _MARKER = re.compile(
     """,
     re.VERBOSE,
 )
+# Punctuation, markup and filler between a marker and the answer itself.
 _LEAD_IN = re.compile(
     r"(?:[\s:：]|[*_}]{1,3}(?=[\s:])|>(?<=\n>)|-(?<=\n-) |```\w*+\n|, (?:therefore|thus|then|hence),|~~[^~\n]++~~)*+"
 )
 _JSON_VALUE = re.compile(r'"((?:[^"\\]|\\.)*+)"|(\[[^]]*+\]|(?!null)[^,}\n"]++(?=[,}\n]))')
+# The group `within` consumes formulas and abbreviations, whose full stops and line breaks do not end a sentence.
 _SENTENCE_END = re.compile(
     r"""(?P<within>
         \$\$[^$]*+\$\$ | \\\[(?:[^\\]|\\[^][])*+\\\]                        # displayed formulas span lines
@@ -66,19 +73,19 @@ _NUMBERED_LIST = re.compile(r"\**1\.\**\ [^\n]++\n(?s:.*?)^\**2\.", re.MULTILINE
 
 class Box(NamedTuple):
     start: int
-    content: str | None  # None if the box is never closed
+    content: str | None  # None if the box is never closed.
 
 
 class Statement(NamedTuple):
     """The sentence that follows a marker."""
 
     sentence: str
-    ended: bool  # more text could not have lengthened it
-    alone: bool  # its paragraph holds nothing after it
+    ended: bool  # The sentence is complete, so further tokens could not have extended it.
+    alone: bool  # Nothing else follows it in its paragraph.
 
 
 def without_reasoning(text: str) -> str:
-    """`text` less its reasoning blocks, closed or not, and less special tokens such as `<|im_end|>`."""
+    """Remove the reasoning blocks, closed or not, and special tokens such as `<|im_end|>`."""
     if "<" not in text and "[" not in text:
         return text
     kept: list[str] = []
@@ -87,10 +94,11 @@ def without_reasoning(text: str) -> str:
         if not reasoning:
             kept.append(text[position : tag.start()])
         name = tag[0].lower()
-        if name in _CLOSERS and not reasoning:  # the chat template opened this block, in the prompt
+        # A closing tag with no opening one means that the chat template opened the block in the prompt.
+        if name in _CLOSING_TAGS and not reasoning:
             kept.clear()
-        if name in _BLOCKS or name in _CLOSERS:
-            reasoning = name in _BLOCKS
+        if name in _REASONING_TAGS or name in _CLOSING_TAGS:
+            reasoning = name in _REASONING_TAGS
         elif name in _BOX_TOKENS and not reasoning:
             kept.append(_BOX_TOKENS[name])
         position = tag.end()
@@ -100,30 +108,31 @@ def without_reasoning(text: str) -> str:
 
 
 def missing_tag(text: str) -> str | None:
-    """The tag that would close the reasoning block in which `text` ends, if it ends in one that it opened."""
+    """The closing tag that `text` lacks, if it opened a reasoning block and ends inside it."""
     last = _last_block_tag(text)
-    return _BLOCKS.get(last[0].lower()) if last else None
+    return _REASONING_TAGS.get(last[0].lower()) if last else None
 
 
 def reasoning_end(text: str) -> int:
-    """The index after all the reasoning in `text`."""
+    """The index just past the last reasoning block. It is 0 without one, and `len(text)` if the block is open."""
     last = _last_block_tag(text)
-    return 0 if not last else last.end() if last[0].lower() in _CLOSERS else len(text)
+    return 0 if not last else last.end() if last[0].lower() in _CLOSING_TAGS else len(text)
 
 
 def _last_block_tag(text: str) -> re.Match[str] | None:
-    tags = [tag for tag in _TAG.finditer(text) if tag[0].lower() in _BLOCKS or tag[0].lower() in _CLOSERS]
+    tags = [tag for tag in _TAG.finditer(text) if tag[0].lower() in _REASONING_TAGS or tag[0].lower() in _CLOSING_TAGS]
     return tags[-1] if tags else None
 
 
 def boxes(text: str, cut_off: bool) -> Iterator[Box]:
     r"""Each `\boxed` and `\fbox`, last first."""
-    if "oxed" not in text and "\\f" not in text:  # many times quicker than the pattern
+    if "oxed" not in text and "\\f" not in text:  # This test is many times faster than the regex.
         return
     limit = len(text)
-    for box in reversed(deque(_BOX.finditer(text), maxlen=_MOST_READ)):
+    for box in reversed(deque(_BOX.finditer(text), maxlen=_MAX_MATCHES)):
         if text.startswith("{", box.end()):
-            # Stopping at the next box keeps this linear; had that box held an answer, we would not be here.
+            # The search stops at the following box, which keeps the total time linear. The caller has already rejected
+            # that box.
             close = closing_brace(text, box.end(), limit)
             yield Box(box.start(), None if close is None else text[box.end() + 1 : close])
         elif (word := _UNBRACED.match(text, box.end(), limit)) and not (cut_off and word.end() == len(text)):
@@ -141,12 +150,12 @@ def closing_brace(text: str, opening: int, limit: int) -> int | None:
     return None
 
 
-def marked(text: str) -> Iterator[Statement]:
-    """What follows each marker such as "the answer is", last first."""
-    for marker in reversed(deque(_MARKER.finditer(text), maxlen=_MOST_READ)):
-        window = _LEAD_IN.sub("", text[marker.end() : marker.end() + LONGEST_VALUE], count=1)
+def marked_statements(text: str) -> Iterator[Statement]:
+    """The sentence after each marker such as "the answer is", last first."""
+    for marker in reversed(deque(_MARKER.finditer(text), maxlen=_MAX_MATCHES)):
+        window = _LEAD_IN.sub("", text[marker.end() : marker.end() + MAX_ANSWER_LENGTH], count=1)
         statement = _json_value(window) if '"' in marker[0] else _first_sentence(window)
-        overflows = not statement.ended and marker.end() + LONGEST_VALUE < len(text)
+        overflows = not statement.ended and marker.end() + MAX_ANSWER_LENGTH < len(text)
         if statement.sentence and not overflows and not _NUMBERED_LIST.match(window):
             yield statement
 
@@ -155,14 +164,14 @@ def has_marker(text: str) -> bool:
     return _MARKER.search(text) is not None
 
 
-def breaks_off(text: str) -> bool:
-    """Whether `text` ends on a marker or a box with nothing in it yet."""
+def ends_before_answer(text: str) -> bool:
+    """Whether `text` ends with a marker or an empty box, so that the announced answer never came."""
     ending = text[-100:].rstrip(" \n:：*_$")
     return any(found.end() >= len(ending) for each in (_MARKER, _BOX) for found in each.finditer(text[-100:]))
 
 
 def without_marker(text: str) -> str:
-    """`text` less the words that open it with a marker, as in "The answer is 5"."""
+    """Remove everything up to the end of the first marker, so that "The answer is 5" becomes "5"."""
     marker = _MARKER.search(text)
     return _LEAD_IN.sub("", text[marker.end() :], count=1) if marker else text
 
@@ -176,7 +185,7 @@ def _first_sentence(text: str) -> Statement:
     for end in _SENTENCE_END.finditer(text):
         if not end["within"]:
             sentence, rest = text[: end.start()], text[end.start() :]
-            decimal_point = rest == "." and sentence[-1:].isdigit()  # "12." may have been on its way to "12.5"
+            decimal_point = rest == "." and sentence[-1:].isdigit()  # A final "12." may be the start of "12.5".
             alone = end[0].startswith("<") or not any(map(str.isalnum, rest.partition("\n\n")[0]))
             return Statement(sentence.strip(), not decimal_point, alone)
     return Statement(text.strip(), False, True)

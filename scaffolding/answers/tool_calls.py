@@ -1,23 +1,23 @@
-"""Tool calls as an answer."""
+"""A turn's tool calls as a canonical string, so that a vote can compare calls as it compares answers."""
 
 from collections.abc import Sequence
 
-from scaffolding.answers.json_values import parsed, spelt
+from scaffolding.answers.json_values import canonical_json, parse_json
 from scaffolding.types.prompt import ToolCall
 
-IN_WORDS = "(text)"  # the answer that all replies share which neither call a tool nor state an answer
-_OPENING = '{"tool_calls":['
+TEXT_REPLY = "(text)"  # The shared answer of every reply that neither calls a tool nor states an answer.
+_PREFIX = '{"tool_calls":['
 
 
 def answer_of_calls(calls: Sequence[ToolCall]) -> str | None:
-    """Ids and the calls' order do not count. Malformed arguments abstain."""
+    """The calls as canonical JSON, ignoring their ids and order. It is None if any arguments are malformed."""
     try:
-        spellings = [spelt({"name": call.name, "arguments": parsed(call.arguments)}) for call in calls]
+        serialized = [canonical_json({"name": call.name, "arguments": parse_json(call.arguments)}) for call in calls]
     except ValueError:
         return None
-    return f"{_OPENING}{','.join(sorted(spellings))}]}}"
+    return f"{_PREFIX}{','.join(sorted(serialized))}]}}"
 
 
 def is_literal(answer: str) -> bool:
-    """Whether it is one of the answers above, which equal only themselves."""
-    return answer == IN_WORDS or answer.startswith(_OPENING)
+    """Whether `answer` is `TEXT_REPLY` or came from `answer_of_calls`. Such answers are compared as exact strings."""
+    return answer == TEXT_REPLY or answer.startswith(_PREFIX)

@@ -1,4 +1,4 @@
-"""A Python function as a tool, and the lists of tools that users give."""
+"""`Tool`, which wraps a Python function for a model to call, and the conversion of users' `tools=[...]` lists."""
 
 import asyncio
 import inspect
@@ -12,22 +12,23 @@ from pydantic_core import to_json
 
 from scaffolding.concurrency import in_thread
 from scaffolding.errors import ConfigError, WorkerError, WorkerUnavailable
-from scaffolding.tools.signature import Signature
+from scaffolding.tools.signature import ToolSignature
 from scaffolding.tools.source import CONCURRENCY, MAX_OUTPUT, TIMEOUT, Attempt, ToolSource
 from scaffolding.types.base import check_type
 from scaffolding.types.prompt import ToolSpec
 
 ToolLike: TypeAlias = ToolSource | Callable[..., Any]
 
-_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")  # what OpenAI's API accepts
-_POLL = 0.02  # seconds
+_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")  # The names that OpenAI's API accepts.
+_POLL_SECONDS = 0.02
 
 
 class Tool(ToolSource):
-    """A typed function, sync or async, with other options than it would get as a tool by itself.
+    """A typed function, sync or async, as a tool. A bare function in a list of tools gets these defaults.
 
-    `timeout` is in seconds and `max_output` in characters. `concurrency` limits its calls at once, over all runs. Only
-    a `repeatable` tool is tried again, after it raises `ConnectionError`, `TimeoutError` or `WorkerUnavailable`.
+    `timeout` is in seconds and `max_output` in characters. `concurrency` limits its simultaneous calls over all runs. A
+    call is retried only if the tool is `repeatable` and raised `ConnectionError`, `TimeoutError` or
+    `WorkerUnavailable`.
     """
 
     needs_start = False
@@ -51,7 +52,7 @@ class Tool(ToolSource):
         name = getattr(inner, "__name__", type(inner).__name__) if name is None else name
         if not (isinstance(name, str) and _NAME.fullmatch(name)):
             raise ConfigError(f"A tool's name is 1 to 64 letters, digits, _ or -, got {name!r:.80}: use Tool(name=).")
-        self._function, self._repeatable, self._signature = function, repeatable, Signature(name, function)
+        self._function, self._repeatable, self._signature = function, repeatable, ToolSignature(name, function)
         self._is_async = inspect.iscoroutinefunction(inner) or inspect.iscoroutinefunction(type(inner).__call__)
         self._threads = threading.Semaphore(concurrency)
         description = inspect.getdoc(inner) or "" if description is None else description
@@ -76,18 +77,21 @@ class Tool(ToolSource):
         except asyncio.CancelledError:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
-            raise WorkerError(f"{self.name} was cancelled.") from None  # by something that it waited for
-        except (Exception, SystemExit) as error:  # a library that exits on bad input must not take the loop with it
+            # Our own task was not cancelled, so the function awaited something that was. That is the tool's failure.
+            raise WorkerError(f"{self.name} was cancelled.") from None
+        # SystemExit is caught so that a library that exits on bad input cannot stop the event loop.
+        except (Exception, SystemExit) as error:
             message = f"{self.name} raised {type(error).__name__}: {error}"
             if isinstance(error, ConnectionError | TimeoutError | WorkerUnavailable):
                 raise WorkerUnavailable(message, retry_after=getattr(error, "retry_after", None)) from error
             raise WorkerError(message) from error
 
     async def _in_thread(self, call: Callable[[], Any]) -> Any:
-        # An abandoned call gives its slot back but runs on, so the threads need a count of their own. It is polled,
-        # since the thread that frees a place may have outlived the loop that started it.
+        # A call that timed out frees its scheduler slot, but its thread keeps running, so threads are counted
+        # separately. We poll a threading semaphore, because the thread that releases it may outlive the event loop that
+        # started it.
         while not self._threads.acquire(blocking=False):  # noqa: ASYNC110
-            await asyncio.sleep(_POLL)
+            await asyncio.sleep(_POLL_SECONDS)
 
         def counted() -> Any:
             try:
@@ -99,12 +103,14 @@ class Tool(ToolSource):
 
 
 def as_sources(tools: Sequence[ToolLike]) -> tuple[ToolSource, ...]:
+    """Wrap each bare function of a user's list in a `Tool`."""
     if not isinstance(tools, list | tuple):
         raise ConfigError(f"tools must be a list, such as tools=[calculator], got a {type(tools).__name__}.")
     return tuple(tool if isinstance(tool, ToolSource) else _as_tool(tool) for tool in tools)
 
 
 def by_name(sources: Iterable[ToolSource]) -> dict[str, ToolSource]:
+    """Map each tool's name to the source that offers it. Raises `ConfigError` for a duplicate name."""
     owners: dict[str, ToolSource] = {}
     for source in sources:
         for spec in source.specs:
@@ -125,4 +131,5 @@ def _as_tool(function: Callable[..., Any]) -> Tool:
     return _shared_tool(function)
 
 
-_shared_tool = lru_cache(maxsize=256)(Tool)  # so that all who list a function share its schema and its concurrency
+# Every list that names the same function gets the same `Tool`, and so shares its schema and concurrency limit.
+_shared_tool = lru_cache(maxsize=256)(Tool)

@@ -1,4 +1,4 @@
-"""A typed function's parameters as a JSON schema, and a model's JSON as its arguments."""
+"""Converts a typed function's parameters to a JSON schema, and a model's JSON arguments to a call of that function."""
 
 import inspect
 from collections.abc import Callable
@@ -10,36 +10,39 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from scaffolding.errors import ConfigError, WorkerError
 
-_FAULTS_SHOWN = 5
+_ERRORS_SHOWN = 5
 
 
-class Signature:
+class ToolSignature:
+    """A function's parameters as a pydantic model, which gives the `schema` and validates each call."""
+
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
         self._name = name
         try:
             parameters = inspect.signature(function, eval_str=True).parameters
         except (NameError, AttributeError, TypeError, ValueError) as error:
             raise ConfigError(f"The signature of the tool {name} cannot be read: {error}") from error
-        # What a partial binds is the user's choice, and may be a secret: the model neither sees nor replaces it.
+        # Arguments that a partial has bound may be secrets, so the model can neither see nor override them.
         bound = function.keywords if isinstance(function, partial) else {}
-        # Fields go by number, since a parameter may have a name that pydantic keeps for itself.
+        # Fields are numbered and aliased, because a parameter may have a name that pydantic reserves.
         self._parameters = {f"p{at}": each for at, each in enumerate(parameters.values()) if each.name not in bound}
         fields: dict[str, Any] = {key: self._field(each) for key, each in self._parameters.items()}
         try:
             self._model = create_model(name, __config__=ConfigDict(extra="forbid"), **fields)
-            self.schema = self._model.model_json_schema(schema_generator=_Untitled)
+            self.schema = self._model.model_json_schema(schema_generator=_SchemaWithoutTitles)
         except (TypeError, NameError, RuntimeError) as error:
             reason = str(error).partition("\n")[0].partition(". ")[0]
             raise ConfigError(f"The tool {name} has a parameter that JSON cannot express: {reason}") from error
         self.schema.pop("title", None)
 
     def bind(self, function: Callable[..., Any], arguments: str) -> Callable[[], Any]:
+        """Validate the JSON `arguments` and bind them to `function`. A `WorkerError` tells the model what is wrong."""
         try:
             values = self._model.model_validate_json(arguments.strip() or "{}")
         except ValidationError as error:
-            faults = [": ".join(filter(None, (".".join(map(str, e["loc"])), e["msg"]))) for e in error.errors()]
-            raise WorkerError(f"Wrong arguments for {self._name}. {'; '.join(faults[:_FAULTS_SHOWN])}") from None
-        except Exception as error:  # from a validator of the user's
+            errors = [": ".join(filter(None, (".".join(map(str, e["loc"])), e["msg"]))) for e in error.errors()]
+            raise WorkerError(f"Wrong arguments for {self._name}. {'; '.join(errors[:_ERRORS_SHOWN])}") from None
+        except Exception as error:  # A validator in the user's annotations may raise anything.
             raise WorkerError(f"Wrong arguments for {self._name}. {type(error).__name__}: {error}") from error
         given = [(each, getattr(values, key)) for key, each in self._parameters.items()]
         positional = [value for each, value in given if each.kind is each.POSITIONAL_ONLY]
@@ -55,8 +58,8 @@ class Signature:
         return Annotated[parameter.annotation, Field(alias=parameter.name)], default
 
 
-class _Untitled(GenerateJsonSchema):
-    """A title only repeats the field's name, at the price of tokens in every prompt."""
+class _SchemaWithoutTitles(GenerateJsonSchema):
+    """Leaves out the fields' titles, which only repeat their names and would cost tokens in every prompt."""
 
     def field_title_should_be_set(self, schema: object) -> bool:
         return False

@@ -1,4 +1,4 @@
-"""The protocol between the scheduler and whatever offers tools, and the life of those in one scaffold."""
+"""`ToolSource`, the interface through which the scheduler calls tools, and the starting and closing of sources."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
@@ -9,17 +9,18 @@ from scaffolding.types.base import check_count, check_seconds
 from scaffolding.types.prompt import ToolSpec
 from scaffolding.worker import Worker
 
+# Runs a prepared tool call once, and returns its output. A retry calls it again.
 Attempt: TypeAlias = Callable[[], Awaitable[str]]
 
-TIMEOUT = 60.0  # seconds
-MAX_OUTPUT = 16_000  # characters
+TIMEOUT = 60.0  # In seconds.
+MAX_OUTPUT = 16_000  # In characters.
 CONCURRENCY = 16
 
 
 class ToolSource(Worker):
-    """A worker whose tasks are calls of its tools. Like any other it does not queue, retry or watch the clock."""
+    """A worker whose tasks are tool calls. As for any worker, the scheduler handles queueing, retries and timeouts."""
 
-    specs: tuple[ToolSpec, ...] = ()  # read after `start`
+    specs: tuple[ToolSpec, ...] = ()  # These are valid only after `start`.
     needs_start = True
 
     def __init__(self, timeout: float, max_output: int, concurrency: int) -> None:
@@ -32,18 +33,20 @@ class ToolSource(Worker):
         return f"{type(self).__name__}({self.name})"
 
     def may_repeat(self, name: str) -> bool:
+        """Whether a failed call of the tool `name` is safe to retry."""
         raise NotImplementedError
 
     def prepare(self, name: str, arguments: str) -> Attempt:
-        """Check the JSON text of a call, and return what runs it.
+        """Validate a call's JSON `arguments`, and return the function that runs it.
 
-        Both raise `WorkerError` in words for the model. A passing fault is a `WorkerUnavailable`.
+        This method and that function both raise `WorkerError` with a message that the model will read. A transient
+        failure is a `WorkerUnavailable`.
         """
         raise NotImplementedError
 
 
 class OpenSources:
-    """The sources that one scaffold has used. Each starts once, for all runs; a failed start is tried again later."""
+    """The sources that one scaffold has started. All its runs share them, and a failed start is retried on next use."""
 
     def __init__(self) -> None:
         self._starts: dict[ToolSource, asyncio.Task[ToolSource]] = {}
@@ -51,7 +54,8 @@ class OpenSources:
     async def open(self, sources: Iterable[ToolSource]) -> None:
         for start in [self._start(source) for source in sources if source.needs_start]:
             if not start.done():
-                await asyncio.wait([start])  # which leaves it running for other runs if this one is cancelled
+                # Unlike a plain await, `asyncio.wait` leaves the start running for other runs if this one is cancelled.
+                await asyncio.wait([start])
             start.result()
 
     async def close(self) -> None:

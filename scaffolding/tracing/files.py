@@ -1,4 +1,4 @@
-"""Where a trace may be written, and writing it."""
+"""Checks the path of a trace file before a run starts, and writes the file atomically."""
 
 import os
 import secrets
@@ -8,7 +8,7 @@ from scaffolding.errors import ConfigError
 
 
 def checked_path(path: str | os.PathLike[str]) -> Path:
-    """The file that `path` names, links followed, once it is known that a trace can be written there."""
+    """Resolve `path` and its symlinks. Raises `ConfigError` unless a trace can be written there."""
     name = os.fspath(path)
     if not name.lower().endswith((".html", ".json")):
         raise ConfigError(f"A trace is written to a file that ends in .html or .json, got {name!r}.")
@@ -18,7 +18,7 @@ def checked_path(path: str | os.PathLike[str]) -> Path:
             raise ConfigError(f"Cannot write the trace to {name}: its folder does not exist.")
         if target.exists() and not (target.is_file() and os.access(target, os.W_OK)):
             raise ConfigError(f"Cannot write the trace to {name}: it exists, and is not a writable file.")
-        probe = _beside(target)
+        probe = _temporary_sibling(target)
         probe.touch()
         probe.unlink()
     except (OSError, ValueError) as error:
@@ -26,15 +26,17 @@ def checked_path(path: str | os.PathLike[str]) -> Path:
     return target
 
 
-def write_whole(target: Path, text: str) -> None:
-    """A full disk or a kill leaves an earlier file as it was."""
-    partial = _beside(target)
+def write_atomically(target: Path, text: str) -> None:
+    """Write to a temporary file and rename it, so that a full disk or a kill leaves an existing file intact."""
+    partial = _temporary_sibling(target)
     try:
-        partial.write_bytes(text.encode())  # no newline is translated: the page's policy holds hashes of its parts
+        # Bytes are written so that newlines are not translated, which would break the page's Content Security Policy
+        # hashes.
+        partial.write_bytes(text.encode())
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
 
 
-def _beside(target: Path) -> Path:
+def _temporary_sibling(target: Path) -> Path:
     return target.with_name(f".trace-{secrets.token_hex(6)}.tmp")

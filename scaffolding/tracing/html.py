@@ -1,4 +1,4 @@
-"""One HTML file: the markup, style and script beside this module, and a run's data."""
+"""Renders a trace as one self-contained HTML file, from `page.html`, `page.css`, `page.js` and the run's data."""
 
 import base64
 import hashlib
@@ -16,15 +16,15 @@ from scaffolding.types.image import Image
 _DEFAULTS = {name: field.default for name, field in Span.__dataclass_fields__.items() if name != "path"}
 
 
-def page_of(
+def render_page(
     question: str, images: Sequence[Image], seed: int | None, spans: Sequence[Span], usage: Mapping[str, float]
 ) -> str:
-    """The run's text is in the page only as JSON, which the script puts into text nodes."""
+    """The run's text is embedded only as JSON, which the script puts into text nodes, so it cannot become markup."""
     tree = SearchTree(spans)
     run = {
         "question": question,
         "images": [image.url for image in images],
-        "seed": None if seed is None else str(seed),  # it has more digits than JavaScript's numbers
+        "seed": None if seed is None else str(seed),  # A seed may be too long for a JavaScript number.
         "usage": usage,
         "spans": [_entry(span, tree) for span in spans],
     }
@@ -33,17 +33,19 @@ def page_of(
     )
     return Template(markup).substitute(
         style=style,
-        style_hash=_hash(style),
+        style_hash=_csp_hash(style),
         script=script,
-        script_hash=_hash(script),
-        run=json.dumps(run, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),  # so no tag can end it
+        script_hash=_csp_hash(script),
+        # Escaping "<" stops a "</script>" in the text from closing the element.
+        run=json.dumps(run, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
     )
 
 
 def _entry(span: Span, tree: SearchTree) -> dict[str, Any]:
+    """A span's fields that differ from their defaults, plus its position and state in the search tree."""
     entry = {name: value for name, default in _DEFAULTS.items() if (value := getattr(span, name)) != default}
     if span.score is not None and not math.isfinite(span.score):
-        entry["score"] = json.dumps(span.score)  # as a string, which JavaScript's Number() reads
+        entry["score"] = json.dumps(span.score)  # JSON has no NaN or infinity, so the score is sent as a string.
     entry["state"] = tree.state(span)
     if span.id in tree.parents:
         entry["under"] = tree.parents[span.id]
@@ -52,5 +54,5 @@ def _entry(span: Span, tree: SearchTree) -> dict[str, Any]:
     return entry
 
 
-def _hash(text: str) -> str:
+def _csp_hash(text: str) -> str:
     return "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()

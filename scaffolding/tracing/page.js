@@ -1,15 +1,16 @@
-// The run's text reaches the document only through `spelt`, as text nodes. Only the rows in sight exist as elements.
+// The trace viewer. The run's text enters the document only through `safeText`, as text nodes, so it is never markup.
+// The list is virtualized: only the rows in the viewport exist as elements.
 "use strict";
 
-const ROW = 26; // pixels
-const MARGIN = 20; // pixels left of the outermost row
-const INDENT = 18; // pixels a level, where there is room
-const SPARE = 4; // rows drawn beyond each edge
-const PREVIEW = 240; // characters of text in a row
-const CUE = 20; // characters of a controller's own text before them
-const LONG = 600; // characters of a path after which its last step is out of sight in the details
-// What would act on the text around it or not show at all: controls, direction overrides, and lone surrogates.
-const UNSEEN = /([\0-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff])/u;
+const ROW_HEIGHT = 26; // pixels
+const MARGIN = 20; // pixels to the left of the outermost row
+const INDENT = 18; // pixels for each level of the tree, if the column is wide enough
+const OVERSCAN = 4; // rows drawn above and below the viewport
+const PREVIEW_LENGTH = 240; // characters of generated text shown in a row
+const INSERTED_LENGTH = 20; // characters of a controller's appended text shown before that
+const LONG_PATH = 600; // the details repeat a step on its own if more characters than this precede it
+// Control characters, direction overrides and lone surrogates are invisible or affect nearby text, so they are escaped.
+const INVISIBLE = /([\0-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff])/u;
 const STATES = { budget: "out of budget", running: "unfinished" };
 
 const $ = (id) => document.getElementById(id);
@@ -50,7 +51,7 @@ const VIEWS = {
   calls: { above: (span) => spans[span.parent], below: (span) => span.calls },
 };
 let view = VIEWS.search;
-let rows = []; // the unfolded tree in reading order: {span, index, depth, above, last, place, siblings}
+let rows = []; // The unfolded tree in reading order. Each row is {span, index, depth, above, last, place, siblings}
 let rowOf = new Map();
 let levels = 0;
 let selected = root;
@@ -65,9 +66,9 @@ function element(tag, className, ...children) {
   return made;
 }
 
-function spelt(text, className = "", tag = "bdi") {
+function safeText(text, className = "", tag = "bdi") {
   const made = element(tag, className);
-  text.replaceAll("\r\n", "\n").split(UNSEEN).forEach((part, index) => {
+  text.replaceAll("\r\n", "\n").split(INVISIBLE).forEach((part, index) => {
     const code = () => "\\u" + part.charCodeAt(0).toString(16).padStart(4, "0");
     made.append(index % 2 ? element("span", "control", code()) : part);
   });
@@ -75,8 +76,8 @@ function spelt(text, className = "", tag = "bdi") {
 }
 
 function preview(text, className) {
-  const start = Array.from(text.trim().slice(0, 2 * PREVIEW)).slice(0, PREVIEW).join("");
-  return start ? spelt(start.replace(/[\r\n]+/g, " ↵ "), className) : null;
+  const start = Array.from(text.trim().slice(0, 2 * PREVIEW_LENGTH)).slice(0, PREVIEW_LENGTH).join("");
+  return start ? safeText(start.replace(/[\r\n]+/g, " ↵ "), className) : null;
 }
 
 const count = (number) => number.toLocaleString("en");
@@ -95,9 +96,9 @@ function scoreOf(span) {
   return score.toFixed(size < 10 ? 3 : size < 1000 ? 1 : 0);
 }
 
-function facts(list, pairs) {
+function appendFacts(list, pairs) {
   for (const [name, value] of pairs) {
-    if (value) list.append(element("div", "", element("dt", "", name), element("dd", "", spelt(value))));
+    if (value) list.append(element("div", "", element("dt", "", name), element("dd", "", safeText(value))));
   }
   return list;
 }
@@ -106,19 +107,19 @@ function facts(list, pairs) {
 
 function showHeader() {
   const { usage } = run;
-  document.title = `Trace: ${spelt(run.question.slice(0, 80)).textContent}`;
-  $("question").append(spelt(run.question || "A run"));
+  document.title = `Trace: ${safeText(run.question.slice(0, 80)).textContent}`;
+  $("question").append(safeText(run.question || "A run"));
   for (const [index, src] of run.images.entries()) {
     $("images").append(Object.assign(new Image(), { src, alt: `Image ${index + 1} of the prompt` }));
   }
   const endings = { cancelled: "The run was interrupted.", running: "The run had not finished." };
   let outcome = root ? endings[root.status] ?? `The run failed with ${root.error}` : "Nothing ran.";
   if (root?.status === "ok") outcome = root.answer === undefined ? "No answer." : `Answer: ${root.answer}`;
-  $("outcome").append(spelt(outcome));
+  $("outcome").append(safeText(outcome));
   $("outcome").classList.toggle("answered", root?.answer !== undefined);
   const generations = (state) => spans.filter((span) => span.kind === "generate" && span.state === state).length;
   const ifAny = (number) => number && count(number);
-  facts($("totals"), [
+  appendFacts($("totals"), [
     ["Samples", count(usage.samples)],
     ["Pruned", ifAny(generations("pruned"))],
     ["Cancelled", ifAny(generations("cancelled"))],
@@ -138,7 +139,7 @@ function showHeader() {
 
 // The tree
 
-function walk(unfolded) {
+function flatten(unfolded) {
   const found = [];
   const pending = root ? [{ span: root, depth: 0, place: 1, siblings: 1 }] : [];
   while (pending.length) {
@@ -154,14 +155,14 @@ function walk(unfolded) {
 }
 
 function layOut() {
-  rows = walk((span) => !folded.has(span));
+  rows = flatten((span) => !folded.has(span));
   rowOf = new Map(rows.map((row) => [row.span, row]));
   levels = rows.reduce((most, row) => Math.max(most, row.depth), 0);
-  $("rows").style.height = `${rows.length * ROW}px`;
+  $("rows").style.height = `${rows.length * ROW_HEIGHT}px`;
   $("fold").textContent = folded.size ? "Unfold all" : "Fold all";
 }
 
-// The indent of each depth. Where the tree is too deep for its column, only the depths in sight take room.
+// Maps each depth to its indent in pixels. If the tree is too deep for its column, only the visible depths are indented.
 function indents(shown) {
   const room = $("columns").firstElementChild.offsetWidth * 0.45;
   if (levels * INDENT <= room) return new Map(Array.from({ length: levels + 1 }, (_, depth) => [depth, depth * INDENT]));
@@ -172,15 +173,15 @@ function indents(shown) {
 
 function draw() {
   const tree = $("tree");
-  const first = Math.max(0, Math.floor(tree.scrollTop / ROW) - SPARE);
-  const end = Math.ceil((tree.scrollTop + tree.clientHeight) / ROW) + SPARE;
+  const first = Math.max(0, Math.floor(tree.scrollTop / ROW_HEIGHT) - OVERSCAN);
+  const end = Math.ceil((tree.scrollTop + tree.clientHeight) / ROW_HEIGHT) + OVERSCAN;
   const shown = rows.slice(first, end);
   const indent = indents(shown);
   const made = shown.map((row) => rowElement(row, indent.get(row.depth)));
   const edge = (from, to, width, winning) => {
     const line = element("div", winning ? "edge winning" : "edge");
-    const top = Math.max(from.index * ROW + ROW / 2 + 5, first * ROW);
-    const bottom = Math.min(to.index * ROW + ROW / 2 + 1, end * ROW);
+    const top = Math.max(from.index * ROW_HEIGHT + ROW_HEIGHT / 2 + 5, first * ROW_HEIGHT);
+    const bottom = Math.min(to.index * ROW_HEIGHT + ROW_HEIGHT / 2 + 1, end * ROW_HEIGHT);
     const left = MARGIN + indent.get(from.depth) + 6;
     Object.assign(line.style, { left: `${left}px`, top: `${top}px`, width: `${width}px`, height: `${bottom - top}px` });
     made.push(line);
@@ -188,7 +189,7 @@ function draw() {
   for (const row of shown) {
     if (row.above) edge(row.above, row, Math.max(0, indent.get(row.depth) - indent.get(row.depth - 1) - 5), row.span.winning);
   }
-  for (let row = shown.at(-1); row; row = row.above) { // lines that run on to a row further down
+  for (let row = shown.at(-1); row; row = row.above) { // These edges continue to rows below the viewport.
     if (!indent.has(row.depth) || !(row.last?.index >= end)) continue;
     edge(row, row.last, 0, view.below(row.span).some((step) => step.winning && rowOf.get(step).index >= end));
   }
@@ -198,7 +199,7 @@ function draw() {
 }
 
 function rowElement({ span, index, depth, place, siblings }, indent) {
-  const label = element("span", "label", element("span", "knob"));
+  const label = element("span", "label", element("span", "expander"));
   label.style.paddingLeft = `${indent}px`;
   if (stepwise && span.step) label.append(element("span", "depth", `${span.step}`));
   label.append(badge(span), wordsOf(span));
@@ -212,7 +213,7 @@ function rowElement({ span, index, depth, place, siblings }, indent) {
   made.classList.toggle("winning", Boolean(span.winning));
   made.classList.toggle("dead", span.dead);
   Object.assign(made.dataset, { index, state: span.state });
-  Object.assign(made.style, { top: `${index * ROW}px`, height: `${ROW}px` });
+  Object.assign(made.style, { top: `${index * ROW_HEIGHT}px`, height: `${ROW_HEIGHT}px` });
   const aria = { level: depth + 1, posinset: place, setsize: siblings, selected: span === selected };
   if (view.below(span).length) aria.expanded = !folded.has(span);
   for (const [name, value] of Object.entries(aria)) made.setAttribute(`aria-${name}`, value);
@@ -226,7 +227,7 @@ function wordsOf(span) {
     if (span.name !== "generator") parts.push(preview(`${span.name}:`, "note"));
     if (span.prompt !== undefined && span.source !== null) parts.push(element("span", "given", "reply:"));
     const cue = Array.from(span.inserted);
-    parts.push(preview(cue.length > CUE ? `…${cue.slice(-CUE).join("")}` : span.inserted, "given"), preview(span.text));
+    parts.push(preview(cue.length > INSERTED_LENGTH ? `…${cue.slice(-INSERTED_LENGTH).join("")}` : span.inserted, "given"), preview(span.text));
     if (span.tools.length) parts.push(preview(`calls ${span.tools.map((call) => call.name).join(", ")}`, "note"));
   } else if (span.kind === "tool") {
     parts.push(preview(`${span.name} ${span.prompt ?? ""}`, "given"), span.state === "ok" && preview(`→ ${span.text}`));
@@ -249,7 +250,8 @@ function bar(span) {
 
 // The details
 
-// The text before a generation's own, in reading order: [text, class] pairs. Offsets count code points.
+// Rebuilds the text that precedes a generation, as [text, class] pairs in reading order. `offset` counts code points, as
+// Python does, so strings are split with Array.from.
 function textBefore(span) {
   const pieces = [];
   let excess = 0;
@@ -270,8 +272,8 @@ function textBefore(span) {
 function turnOf(span, highlighted) {
   const { first, pieces } = textBefore(span);
   const text = element("p", "prose");
-  for (const [piece, className] of pieces) text.append(spelt(piece, highlighted || className === "given" ? className : "", "span"));
-  text.append(spelt(span.text, highlighted && pieces.length ? "own" : "", "span"));
+  for (const [piece, className] of pieces) text.append(safeText(piece, highlighted || className === "given" ? className : "", "span"));
+  text.append(safeText(span.text, highlighted && pieces.length ? "own" : "", "span"));
   return { prompt: first.prompt, text: text.textContent ? text : null };
 }
 
@@ -288,7 +290,7 @@ function showDetails(span) {
   const votes = new Map();
   for (const id of span.among) votes.set(spans[id].answer, (votes.get(spans[id].answer) ?? 0) + 1);
   const tally = [...votes].sort((a, b) => b[1] - a[1]).map(([answer, n]) => `${answer ?? "no answer"} ×${n}`);
-  const list = facts(element("dl"), [
+  const list = appendFacts(element("dl"), [
     ["Answer", span.answer],
     ["Score", scores.map(scoreLine).join(", ")],
     ["Chose from", tally.slice(0, 12).join(", ") + (tally.length > 12 ? ", …" : "")],
@@ -305,20 +307,20 @@ function showDetails(span) {
   const shown = span.kind === "generate" ? span : span.kind !== "tool" && spans[span.source];
   const turn = shown ? turnOf(shown, shown === span) : {};
   const sections = [
-    ["Error", errorOf(span) && spelt(errorOf(span), "prose error", "p")],
-    ["Arguments", span.kind === "tool" && span.prompt && spelt(span.prompt, "prose", "p")],
-    ["Result", span.kind === "tool" && span.state === "ok" && spelt(span.text, "prose", "p")],
-    ["Prompt", turn.prompt && spelt(turn.prompt, "prose", "p")],
-    ["This step", shown === span && turn.text?.textContent.length - span.text.length > LONG && spelt(span.text, "step", "p")],
+    ["Error", errorOf(span) && safeText(errorOf(span), "prose error", "p")],
+    ["Arguments", span.kind === "tool" && span.prompt && safeText(span.prompt, "prose", "p")],
+    ["Result", span.kind === "tool" && span.state === "ok" && safeText(span.text, "prose", "p")],
+    ["Prompt", turn.prompt && safeText(turn.prompt, "prose", "p")],
+    ["This step", shown === span && turn.text?.textContent.length - span.text.length > LONG_PATH && safeText(span.text, "step", "p")],
     [{ generate: "Text", score: "The generation that it judged", controller: "The generation that it returned" }[span.kind], turn.text],
   ];
-  const head = element("div", "", element("h2", "", spelt(titles[span.kind] ?? span.name), badge(span)));
+  const head = element("div", "", element("h2", "", safeText(titles[span.kind] ?? span.name), badge(span)));
   head.dataset.state = span.state;
   $("details").replaceChildren(head, list, ...sections.flatMap(([title, body]) => (body ? [element("h3", "", title), body] : [])));
   $("details").scrollTop = 0;
 }
 
-// Moving about
+// Navigation
 
 function select(span, centred = false) {
   if (!span) return;
@@ -328,8 +330,8 @@ function select(span, centred = false) {
   }
   selected = span;
   const tree = $("tree");
-  const top = rowOf.get(span).index * ROW;
-  const nearest = Math.min(top, Math.max(tree.scrollTop, top + ROW - tree.clientHeight));
+  const top = rowOf.get(span).index * ROW_HEIGHT;
+  const nearest = Math.min(top, Math.max(tree.scrollTop, top + ROW_HEIGHT - tree.clientHeight));
   tree.scrollTop = centred && nearest !== tree.scrollTop ? top - tree.clientHeight / 2 : nearest;
   showDetails(span);
   draw();
@@ -341,7 +343,7 @@ function toggle(span) {
   select(span);
 }
 
-// After the rows have changed: the selection, or else the nearest row that stands for it.
+// Restores the selection after the rows have changed. If its row is now hidden, the nearest visible ancestor is selected.
 function reselect() {
   layOut();
   let span = selected;
@@ -356,7 +358,7 @@ function find(direction) {
   const has = (span) => [span.text, span.inserted, span.answer, errorOf(span), stateOf(span), span.kind === "controller" && span.name,
     span.kind === "tool" && `${span.name} ${span.prompt}`]
     .some((text) => text && text.toLowerCase().includes(wanted));
-  const all = wanted ? walk(() => true) : [];
+  const all = wanted ? flatten(() => true) : [];
   const matches = all.filter((row) => has(row.span));
   const from = all.findIndex((row) => row.span === selected);
   const next = direction < 0
@@ -369,7 +371,7 @@ function find(direction) {
 $("tree").addEventListener("keydown", (event) => {
   if (!selected || event.altKey || event.ctrlKey || event.metaKey) return;
   const { index, above, last } = rowOf.get(selected);
-  const page = Math.floor($("tree").clientHeight / ROW);
+  const page = Math.floor($("tree").clientHeight / ROW_HEIGHT);
   const go = (to) => select(rows[Math.max(0, Math.min(rows.length - 1, to))].span);
   const action = {
     ArrowDown: () => go(index + 1),
@@ -389,7 +391,7 @@ $("tree").addEventListener("keydown", (event) => {
 });
 $("tree").addEventListener("click", ({ target }) => {
   const row = rows[target.closest(".row")?.dataset.index];
-  if (row) (target.matches(".knob") ? toggle : select)(row.span);
+  if (row) (target.matches(".expander") ? toggle : select)(row.span);
 });
 $("tree").addEventListener("scroll", draw);
 window.addEventListener("resize", draw);
@@ -411,6 +413,6 @@ $("find").addEventListener("input", () => find(0));
 $("find").addEventListener("keydown", (event) => event.key === "Enter" && find(event.shiftKey ? -1 : 1));
 
 showHeader();
-$("view").value = "search"; // a reload may have restored another choice
+$("view").value = "search"; // The browser may have restored another choice after a reload.
 layOut();
 select(root);

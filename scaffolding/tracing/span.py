@@ -1,4 +1,4 @@
-"""One entry of a trace. It is a stored format: a new field needs a default."""
+"""`Span`, one entry of a trace. Saved traces must stay readable, so a new field needs a default."""
 
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
@@ -10,20 +10,20 @@ SpanKind: TypeAlias = Literal["controller", "generate", "score", "tool"]
 
 @dataclass(slots=True)
 class Span:
-    """One call. Its owner fills it in as the work goes on."""
+    """One call of a controller, a generation, a score or a tool. The runtime fills it in as the call proceeds."""
 
-    id: int  # its index in `Trace.spans`
-    parent: int | None
+    id: int  # Its index in `Trace.spans`.
+    parent: int | None  # The id of the controller that made the call.
     kind: SpanKind
-    name: str  # the controller, the tool, or the task's role
-    path: tuple[int, ...]  # its place in the call tree; a score or a tool call has the place of its controller
-    start: float  # seconds since the run began
+    name: str  # The name of the controller or the tool, or the role of a generation or a score.
+    path: tuple[int, ...]  # Its position in the call tree. A score or a tool call has its controller's path.
+    start: float  # In seconds since the run began, as is `end`.
     end: float | None = None
     status: Literal["running", "ok", "failed", "cancelled", "budget"] = "running"
     error: str | None = None
     worker: str | None = None
-    attempts: int = 0  # times that a worker got the task
-    text: str = ""  # only what this generation added, or what the model read of a tool call
+    attempts: int = 0  # The number of times that the task was sent to a worker.
+    text: str = ""  # The text that this generation added, or a tool's output as the model read it.
     finish_reason: FinishReason | None = None
     answer: str | None = None
     score: float | None = None
@@ -31,11 +31,12 @@ class Span:
     cached_tokens: int = 0
     completion_tokens: int = 0
     reward_tokens: int = 0
-    # The generation that a generation continues or replies to, that a score judged, or that a controller returned.
-    source: int | None = None  # for a tool call, the generation that asked for it
-    among: tuple[int, ...] = ()  # the generations that a controller chose from
-    # What a generation was given, or in `prompt` a tool's arguments. `prompt` and `inserted` lose a long middle.
-    prompt: str | None = None  # the last message, where a turn begins with anything but the run's own prompt
-    offset: int = 0  # characters of the source's `text` that it kept; negative if it cut back into earlier text
-    inserted: str = ""  # what stands between those and its own `text`, as from `append`
-    adapter: str | None = None  # the LoRA adapter that a generation asked for
+    # The id of a generation: the one that this generation continues or replies to, that this score judged, that this
+    # controller returned, or that asked for this tool call.
+    source: int | None = None
+    among: tuple[int, ...] = ()  # The ids of the generations that a controller chose from.
+    # The next three fields record a generation's input. A long `prompt` or `inserted` is shortened in the middle.
+    prompt: str | None = None  # The last message, if the prompt is not the run's own. For a tool call, the arguments.
+    offset: int = 0  # The characters kept of the source's `text`. It is negative if earlier text was cut too.
+    inserted: str = ""  # Text that the controller put between the kept text and this generation, as with `append`.
+    adapter: str | None = None  # The LoRA adapter that a generation asked for.

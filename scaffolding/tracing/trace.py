@@ -1,4 +1,4 @@
-"""The record of a run: one span for each controller, generation, score and tool call."""
+"""`Trace`, the record of a run with one span for each call, and `Usage`, the totals over those spans."""
 
 import os
 from collections.abc import Iterable
@@ -6,15 +6,15 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, SerializerFunctionWrapHandler, model_serializer
 
-from scaffolding.tracing.files import checked_path, write_whole
-from scaffolding.tracing.html import page_of
+from scaffolding.tracing.files import checked_path, write_atomically
+from scaffolding.tracing.html import render_page
 from scaffolding.tracing.span import Span
 from scaffolding.types.base import encodable
 from scaffolding.types.image import Image
 
 
 class Trace(BaseModel):
-    """Store it with `save` or `model_dump_json()`, and read the JSON back with `Trace.model_validate_json()`."""
+    """The record of a run. Store it with `save` or `model_dump_json()`, and load it with `model_validate_json()`."""
 
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings")
 
@@ -22,10 +22,10 @@ class Trace(BaseModel):
     question: str = ""
     seed: int | None = None
     spans: tuple[Span, ...] = ()
-    images: tuple[Image, ...] = ()  # of the run's prompt; no span holds any
+    images: tuple[Image, ...] = ()  # The images in the run's prompt. Spans do not store images.
 
     @model_serializer(mode="wrap")
-    def _without_unused(self, dump: SerializerFunctionWrapHandler) -> Any:
+    def _omit_empty_images(self, dump: SerializerFunctionWrapHandler) -> Any:
         return {name: value for name, value in dump(self).items() if value or name != "images"}
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -33,25 +33,25 @@ class Trace(BaseModel):
         target = checked_path(path)
         if os.fspath(path).lower().endswith(".json"):
             texts = {"question": encodable(self.question), "spans": tuple(map(_with_encodable_text, self.spans))}
-            write_whole(target, self.model_copy(update=texts).model_dump_json() + "\n")
+            write_atomically(target, self.model_copy(update=texts).model_dump_json() + "\n")
         else:
             seconds = max((span.end or span.start for span in self.spans), default=0.0)
             usage = dict(usage_of(self.spans, seconds))
-            write_whole(target, page_of(self.question, self.images, self.seed, self.spans, usage))
+            write_atomically(target, render_page(self.question, self.images, self.seed, self.spans, usage))
 
 
 class Usage(BaseModel):
-    """Everything that a run launched, whether it was kept, pruned, cancelled or failed."""
+    """The totals of everything that a run launched, whether it was kept, pruned, cancelled or failed."""
 
     model_config = ConfigDict(frozen=True)
 
-    samples: int = 0  # generations that reached a worker; each step of a search is one
+    samples: int = 0  # Generations that reached a worker. Each step of a search counts as one.
     prompt_tokens: int = 0
-    cached_tokens: int = 0  # the part of `prompt_tokens` that was not computed again
+    cached_tokens: int = 0  # The part of `prompt_tokens` that the prefix cache supplied.
     completion_tokens: int = 0
     scores: int = 0
-    reward_tokens: int = 0  # computed by reward models
-    tool_calls: int = 0  # that reached a tool, each once however often it was tried
+    reward_tokens: int = 0  # Tokens that reward models processed.
+    tool_calls: int = 0  # Calls that reached a tool. A retried call counts once.
     seconds: float = 0.0
 
 
@@ -71,6 +71,7 @@ def usage_of(spans: Iterable[Span], seconds: float) -> Usage:
 
 
 def _with_encodable_text(span: Span) -> Span:
+    """A copy of `span` with lone surrogates escaped, so that it can be written as UTF-8."""
     values = {name: getattr(span, name) for name in Span.__dataclass_fields__}
     texts: dict[str, Any] = {name: encodable(value) for name, value in values.items() if isinstance(value, str)}
     return Span(**values | texts)

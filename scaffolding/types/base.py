@@ -1,4 +1,4 @@
-"""The base of the immutable values that users build, checks for plain arguments, and text that can be stored."""
+"""`Value`, the base of our immutable pydantic models, and the checks for the arguments of plain functions."""
 
 from difflib import get_close_matches
 from typing import Any
@@ -21,16 +21,17 @@ class Value(BaseModel):
 
 
 def _explain(model: type[BaseModel], error: ValidationError) -> str:
-    fault = error.errors()[0]
-    field = ".".join(map(str, fault["loc"]))
-    if fault["type"] == "extra_forbidden":
+    """The first of pydantic's errors as one line, with a suggestion for a misspelt field."""
+    first = error.errors()[0]
+    field = ".".join(map(str, first["loc"]))
+    if first["type"] == "extra_forbidden":
         close = get_close_matches(field, model.model_fields, n=1)
         hint = f"Did you mean {close[0]!r}?" if close else f"It has: {', '.join(model.model_fields)}."
         return f"{model.__name__} has no field {field!r}. {hint}"
-    reason = fault["msg"].removeprefix("Value error, ")
+    reason = first["msg"].removeprefix("Value error, ")
     if not field:
         return reason
-    got = "" if fault["type"] in ("missing", "value_error") else f", got {fault['input']!r:.60}"
+    got = "" if first["type"] in ("missing", "value_error") else f", got {first['input']!r:.60}"
     return f"{model.__name__}.{field}: {reason[0].lower()}{reason[1:]}{got}"
 
 
@@ -59,5 +60,5 @@ def check_controller(value: object) -> None:
 
 
 def encodable(text: str) -> str:
-    """Half of a surrogate pair has no UTF-8, and JSON readers refuse its escape, so it is spelt out."""
+    """Replace each lone surrogate with a backslash escape. UTF-8 cannot encode one, and JSON readers refuse it."""
     return text.encode(errors="backslashreplace").decode()

@@ -1,4 +1,4 @@
-"""An image in a prompt. It is kept as the bytes of its file, and only decoding needs Pillow."""
+"""`Image`, an image in a prompt. It holds the bytes of the encoded file, so Pillow is needed only to decode it."""
 
 import base64
 import hashlib
@@ -23,16 +23,17 @@ ImageLike: TypeAlias = "Image | str | os.PathLike[str] | bytes | PIL.Image.Image
 MAX_BYTES = 64 * 2**20
 _DATA_URI = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 _URL = re.compile(r"data:|[a-z][a-z0-9+.-]{1,20}://", re.IGNORECASE)
-_converting = threading.Lock()  # or each sample of a vote would convert the same photo at once
+_converting = threading.Lock()  # Without this lock, every sample of a vote would convert the same image at once.
 
 
 class Image(Value):
     """`Image(source)` takes a path, the bytes of a file, a data URI or a PIL image. No URL is ever fetched."""
 
-    data: bytes = Field(repr=False)  # base64 when dumped
-    media_type: str  # read from `data`, since names and labels are often wrong
+    data: bytes = Field(repr=False)  # It is serialized as base64.
+    media_type: str  # It is detected from `data`, because file names and declared types are often wrong.
 
-    # Pydantic parses through `__init__` with keywords. `source` is positional only, so parsed input never names a file.
+    # Pydantic passes parsed JSON to `__init__` as keywords. `source` is positional-only, so that such input can never
+    # make us read a file.
     def __init__(self, source: "ImageLike | None" = None, /, **fields: Any) -> None:
         data = fields.pop("data", None) if source is None else _bytes_of(source)
         if isinstance(data, str):
@@ -61,12 +62,14 @@ class Image(Value):
         return isinstance(other, Image) and self.data == other.data
 
     def __hash__(self) -> int:
-        return hash(self.data)  # bytes remember their hash
+        return hash(self.data)  # A bytes object caches its hash.
 
     @cached_property
     def _plain(self) -> "Image | None":
-        data = image_io.plain(self.data)
-        return None if data is self.data else Image(data)  # not `self`: the cycle would keep the bytes alive
+        """The result of `plain`, cached. None means that this image needs no conversion."""
+        data = image_io.to_png_or_jpeg(self.data)
+        # Caching `self` would make a reference cycle, which delays freeing the bytes.
+        return None if data is self.data else Image(data)
 
     @cached_property
     def _base64(self) -> str:
@@ -78,7 +81,10 @@ class Image(Value):
 
 
 def plain(image: Image) -> Image:
-    """For a server that may ignore EXIF, or read only PNG and JPEG. It blocks the first time for each image."""
+    """The image as an upright PNG or JPEG, for a server that may ignore EXIF or read only those formats.
+
+    The first call for each image blocks while it decodes, and the result is cached.
+    """
     with _converting:
         return image._plain or image
 
@@ -89,13 +95,13 @@ def from_url(url: str) -> Image:
 
 
 def _from_url(url: str) -> bytes:
-    if not (head := _DATA_URI.match(url)):  # the URL is not quoted back: signed ones hold secrets
+    if not (head := _DATA_URI.match(url)):  # The error does not quote the URL, because a signed URL is a secret.
         raise PromptError("An image must be inline, as data:image/png;base64,...: no URL or path is fetched.")
     return _from_base64(url[head.end() :])
 
 
 def _from_base64(text: str) -> bytes:
-    text = "".join(text.split())  # the `base64` command wraps its lines
+    text = "".join(text.split())  # The `base64` command wraps its output in lines.
     try:
         return base64.b64decode(text + "=" * (-len(text) % 4), altchars=b"-_", validate=True)
     except ValueError:

@@ -1,4 +1,4 @@
-"""A JSON schema as compact text, which can be hashed and keeps the order of keys that a model will write them in."""
+"""A JSON schema as compact text, which is hashable and keeps the order in which the model must write the keys."""
 
 import json
 from collections.abc import Mapping
@@ -7,11 +7,11 @@ from typing import Annotated, TypeAlias
 
 from pydantic import BaseModel, BeforeValidator, PydanticUserError
 
-MAX_CHARACTERS = 200_000  # of a schema or a regex
+MAX_CHARACTERS = 200_000  # The limit for a schema or a regex.
 
 
 def schema_text(schema: object) -> str:
-    """From a dict, JSON text or a pydantic model class. Raises `ValueError`."""
+    """Convert a dict, JSON text or a pydantic model class to compact JSON text. Raises `ValueError` if it cannot."""
     if isinstance(schema, str):
         _check_size(schema)
         return _compacted(schema)
@@ -23,7 +23,7 @@ def schema_text(schema: object) -> str:
 SchemaText: TypeAlias = Annotated[str, BeforeValidator(schema_text)]
 
 
-@lru_cache(maxsize=64)  # each override of a `Sampling` validates its schema again
+@lru_cache(maxsize=64)  # This is cached because every override of a `Sampling` validates its schema again.
 def _compacted(text: str) -> str:
     try:
         schema = json.loads(text)

@@ -272,7 +272,8 @@ def test_answers_must_be_strings():
 
 def test_the_heavy_libraries_stay_out_of_the_process():
     script = (
-        "import sys; from scaffolding.answers import equivalent, grouping, symbolic;"
+        "import sys; from scaffolding.answers import equivalent, grouping;"
+        "from scaffolding.answers.math import symbolic;"
         "print(symbolic.submit('2x', 'x+x').result(), {'sympy', 'math_verify', 'numpy', 'torch'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "True set()"

@@ -28,9 +28,9 @@ _FLAGS = [
 
 @contextmanager
 def browse(path, *, width=1280, height=800, **options):
-    """Open `path`, with `options` for Playwright's `new_context`.
+    """Open `path` in a page, passing `options` to Playwright's `new_context`.
 
-    When the block ends, any console error, uncaught exception, dialog, popup or request fails the test.
+    When the block ends, the test fails if there was any console error, uncaught exception, dialog, popup or request.
     """
     need_module("playwright")
     program = next(filter(None, map(shutil.which, _NAMES)), None) or missing("chromium is not on PATH")
@@ -50,7 +50,7 @@ def browse(path, *, width=1280, height=800, **options):
         dialog.dismiss()
 
     def on_console(message):
-        if message.type == "error":  # which is also how Chromium reports what the page's CSP refused
+        if message.type == "error":  # Chromium also reports Content Security Policy violations this way.
             faults.append(f"console: {message.text}")
 
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=program, args=_FLAGS) as browser:
@@ -64,5 +64,6 @@ def browse(path, *, width=1280, height=800, **options):
         page.on("websocket", lambda socket: faults.append(f"request: {socket.url}"))
         page.goto(address, timeout=120_000)
         yield page
-        page.screenshot(clip={"x": 0, "y": 0, "width": 1, "height": 1})  # a frame, so that late events have arrived
+        # Wait for one frame, so that late events have arrived.
+        page.screenshot(clip={"x": 0, "y": 0, "width": 1, "height": 1})
     assert not faults, "\n".join(faults)

@@ -1,4 +1,4 @@
-"""Small image files, made on the spot."""
+"""Small image files that are generated for tests."""
 
 import io
 import struct
@@ -28,7 +28,7 @@ def noise(side, format="PNG"):
 
 
 def chunk(body):
-    """Of a PNG, from its kind and its content."""
+    """A PNG chunk. `body` is its 4-byte type followed by its content."""
     return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
 
 
@@ -44,6 +44,6 @@ def part(image):
 
 
 def colour_of(task):
-    """A script that looks at the prompt's images."""
+    """A script for `ScriptedWorker` that names the colour of each image in the prompt."""
     names = {(255, 0, 0): "red", (0, 0, 255): "blue"}
     return " ".join(names[image.to_pil().getpixel((0, 0))] for image in task.prompt.images) or "nothing"

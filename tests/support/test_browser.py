@@ -1,4 +1,4 @@
-"""The checks that every test of a page leans on can fail."""
+"""The checks in `browse`, which every page test relies on, do fail on a faulty page."""
 
 import asyncio
 

@@ -1,4 +1,4 @@
-"""One spelling for each way of writing mathematics, so that most comparisons need no algebra."""
+"""Normalizes the many ways to write a number or a formula, so that most comparisons do not need Math-Verify."""
 
 import re
 import unicodedata
@@ -6,9 +6,9 @@ from collections.abc import Callable, Hashable
 from fractions import Fraction
 
 from scaffolding.answers import free_text, markup
-from scaffolding.answers.canonical_form import Form
+from scaffolding.answers.canonical_form import CanonicalForm
 from scaffolding.answers.math import rationals
-from scaffolding.answers.statements import LONGEST_VALUE
+from scaffolding.answers.statements import MAX_ANSWER_LENGTH
 
 # Words that belong to a formula even without a backslash.
 MATH_WORDS = r"sqrt|pi|sin|cos|tan|cot|sec(?=\()|csc|log|ln|exp|percent|squared|cubed|" + "|".join(rationals.SCALES)
@@ -23,7 +23,8 @@ _SUPERSCRIPT = re.compile("[⁻⁰¹²³⁴-⁹]+")
 _SUBSCRIPT = re.compile("[₀-₉]+")
 _VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")
 
-_SHORT_UNIT = r"[kcm]m|[km]g|m[lL]|ms|ft|in|yd|mi|lbs?|oz|hrs?|min|mph|sq|st|nd|rd|th"  # and the endings of ordinals
+# The last four are the suffixes of ordinals.
+_SHORT_UNIT = r"[kcm]m|[km]g|m[lL]|ms|ft|in|yd|mi|lbs?|oz|hrs?|min|mph|sq|st|nd|rd|th"
 _SHORT_UNIT += r"|[kMG]?Hz|[kM]?Pa|[kM][JWNV]|m[AV]|[dnμ]m|dB|cc|[KMGT]B|\\Omega|Ω"
 _UNIT = rf"""(?<=[\d}})]|(?<=\\p)i)
     (?: \ ?(?:{_SHORT_UNIT}) | \ [mgshCFJKLNVW] | \ (?!(?:{MATH_WORDS}|and)\b)[A-Za-z]{{3,}}+ | \ of(?=\ [a-z]{{2}})
@@ -31,15 +32,16 @@ _UNIT = rf"""(?<=[\d}})]|(?<=\\p)i)
     (?: \.? (?:\ ?\^\{{?-?\d\}}?)? (?:[\ /-][A-Za-z]++)? ){{0,4}}+ $"""
 
 
-def _digits(grouped: re.Match[str]) -> str:
+def _without_separators(grouped: re.Match[str]) -> str:
     return re.sub("[,_]", "", grouped[0])
 
 
-# Applied in order.
+# Pairs of a pattern and its replacement, which are applied in order.
 _RULES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
-    (r"(?<=\d)(?:\{,\}|,\\!\ ?|\\,)(?=\d{3}(?!\d))", ""),  # LaTeX's thousands separators
-    (r"^-?\d{1,3}(?:_\d{3}){2,}$ | ^-?\d\d?(?:,\d\d)+,\d{3}$", _digits),  # as in Python, and in India
-    (r"(?:(?<=frac\{)|(?<=\}\{))\d{1,3}(?:,\d{3})+(?=\})", _digits),
+    (r"(?<=\d)(?:\{,\}|,\\!\ ?|\\,)(?=\d{3}(?!\d))", ""),  # LaTeX's thousands separators.
+    # Python's and India's digit grouping.
+    (r"^-?\d{1,3}(?:_\d{3}){2,}$ | ^-?\d\d?(?:,\d\d)+,\d{3}$", _without_separators),
+    (r"(?:(?<=frac\{)|(?<=\}\{))\d{1,3}(?:,\d{3})+(?=\})", _without_separators),
     (r"\\(?:left|right|[bB]igg?[lr]?)(?![A-Za-z])\.? | \\(?:displaystyle|!)", ""),
     (r"(?:(?<!\\)\\[,;:\ ] | \\q?quad | [~\s])+", " "),
     (r"(?<=[{(])\ |\ (?=[})])", ""),
@@ -63,19 +65,20 @@ _RULES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"\*\*", "^"),
     (r"([_^])\{(\d)\}(?!\d)", r"\1\2"),
     (r"^(\d+)_\{(\d+)\}$", r"\1_\2"),
-    (r",?\ (?:and|or)\ (?=[^<>]*$)(?!.*\\[lg]e)", ", "),  # a list, unless it joins inequalities
+    (r",?\ (?:and|or)\ (?=[^<>]*$)(?!.*\\[lg]e)", ", "),  # "1 and 2" is a list, but "x < 1 or x > 2" is not.
 ]
 _REWRITES = [(re.compile(pattern, re.VERBOSE), replacement) for pattern, replacement in _RULES]
-# Elsewhere, as in (1,200), a comma separates items.
-_GROUPED = re.compile(r"(?:[A-Za-z] ?= ?)?[+-]?[1-9]\d{0,2}(?:[, ]\d{3})+(?:\.\d+)?(?:\\%| [a-z]+)?")
-_SEPARATOR = re.compile(r"(?<=\d)[, ](?=\d)")
-# Algebra would read a word as a product, a time as a quotient, and drop the base from a numeral.
+# Commas are thousands separators only if the whole answer is one number. In "(1,200)" the comma separates items.
+_WITH_THOUSANDS = re.compile(r"(?:[A-Za-z] ?= ?)?[+-]?[1-9]\d{0,2}(?:[, ]\d{3})+(?:\.\d+)?(?:\\%| [a-z]+)?")
+_THOUSANDS_SEPARATOR = re.compile(r"(?<=\d)[, ](?=\d)")
+# These are compared as text. Math-Verify would read a word as a product and a time as a quotient, and would drop the
+# base from a numeral such as 101_2.
 _NOT_ALGEBRA = re.compile(r"[^\W\d_]{3}[^\d\\^+*/=<>(-]*|\d\d?:\d\d(?::\d\d)?|[\d:]+ ?(?i:[ap]\.?m)|\d\w*_\d+|\W*")
 _INTEGER = re.compile(r"-?[0-9]{1,100}")
 _ALREADY_NORMAL = re.compile(r"-?[0-9]+[./][0-9]+")
 
 
-def normalise(answer: str) -> str:
+def normalize_latex(answer: str) -> str:
     """`answer` as plain LaTeX, without fonts, spacing, currency, units or thousands separators."""
     if not answer.isascii():
         answer = _SUPERSCRIPT.sub(r"^{\g<0>}", _VULGAR_FRACTION.sub(r" \g<0>", answer))
@@ -84,29 +87,32 @@ def normalise(answer: str) -> str:
     answer = markup.plain(answer)
     for pattern, replacement in _REWRITES:
         answer = pattern.sub(replacement, answer)
-    return _SEPARATOR.sub("", answer) if _GROUPED.fullmatch(answer) else answer
+    return _THOUSANDS_SEPARATOR.sub("", answer) if _WITH_THOUSANDS.fullmatch(answer) else answer
 
 
-def form(answer: str) -> Form:
-    if _INTEGER.fullmatch(answer):  # most answers; an int hashes and compares like the equal Fraction
-        return Form(int(answer), latex=answer, rational=True)
-    if len(answer) > LONGEST_VALUE:
-        return Form(re.sub(r"^(-?\d++)\.0*+$", r"\1", "".join(answer.split())))
-    latex = answer if _ALREADY_NORMAL.fullmatch(answer) else normalise(answer)
+def canonical_form(answer: str) -> CanonicalForm:
+    if _INTEGER.fullmatch(answer):  # This is the common case. An int hashes and compares like the equal Fraction.
+        return CanonicalForm(int(answer), latex=answer, rational=True)
+    if len(answer) > MAX_ANSWER_LENGTH:
+        return CanonicalForm(re.sub(r"^(-?\d++)\.0*+$", r"\1", "".join(answer.split())))
+    latex = answer if _ALREADY_NORMAL.fullmatch(answer) else normalize_latex(answer)
     numeral = latex.removesuffix(r"\%")
-    if (number := rationals.value(numeral)) is not None:
+    if (number := rationals.parse(numeral)) is not None:
         return _rational_form(numeral, number, percent=numeral != latex)
     if _NOT_ALGEBRA.fullmatch(latex):
-        return free_text.form(latex or answer)
-    return Form(latex.replace(" ", ""), latex=latex)
+        return free_text.canonical_form(latex or answer)
+    return CanonicalForm(latex.replace(" ", ""), latex=latex)
 
 
-def _rational_form(numeral: str, number: Fraction, *, percent: bool) -> Form:
+def _rational_form(numeral: str, number: Fraction, *, percent: bool) -> CanonicalForm:
     exact = rf"\frac{{{number.numerator}}}{{{number.denominator}}}"
     if percent:
-        return Form((number, "%"), (number, number / 100), exact + r"\cdot\frac{1}{100}", rational=True)
+        return CanonicalForm((number, "%"), (number, number / 100), exact + r"\cdot\frac{1}{100}", rational=True)
     aliases: tuple[Hashable, ...] = ()
-    if (simple := rationals.unrounded(numeral, number)) is not None:
+    if (simple := rationals.simple_fraction(numeral, number)) is not None:
         aliases = (simple,)
-    # A decimal is passed on as written, since its places say how closely it has to match an irrational.
-    return Form(number, aliases, numeral if numeral.lstrip("-").replace(".", "").isdigit() else exact, rational=True)
+    # Math-Verify gets a decimal as it was written, because its number of places sets the tolerance against an
+    # irrational.
+    return CanonicalForm(
+        number, aliases, numeral if numeral.lstrip("-").replace(".", "").isdigit() else exact, rational=True
+    )

@@ -4,10 +4,10 @@ import re
 from fractions import Fraction
 
 SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
-# With this many places, a decimal is taken for a computed value rather than a rough one.
+# A decimal with at least this many places is taken to be a rounded exact value, rather than a rough estimate.
 PRECISE_PLACES = 6
 _LARGEST_DENOMINATOR = 1000
-_FLOAT_ERROR = Fraction(1, 10**15)  # relative
+_FLOAT_ERROR = Fraction(1, 10**15)  # The relative error of a float.
 
 _ONES = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
 _WORDS = {word: number for number, word in enumerate(f"{_ONES} seventeen eighteen nineteen".split())}
@@ -33,8 +33,8 @@ _NUMERAL = re.compile(
 _PRECISE = re.compile(rf"[+-]?\d*\.(\d{{{PRECISE_PLACES},}})")
 
 
-def value(text: str) -> Fraction | None:
-    """What a normalised numeral is worth; None if `text` is anything else, or divides by zero."""
+def parse(text: str) -> Fraction | None:
+    """The exact value of a normalized numeral, or None if `text` is not one or divides by zero."""
     if repeating := _REPEATING.fullmatch(text):
         sign, whole, fixed, period = repeating[1], repeating[2], repeating[3], repeating[4] or repeating[5]
         number = Fraction(int(whole + fixed or 0) + Fraction(int(period), 10 ** len(period) - 1), 10 ** len(fixed))
@@ -53,15 +53,15 @@ def value(text: str) -> Fraction | None:
     return -number if numeral["sign"] == "-" else number
 
 
-def spelled(text: str) -> int | None:
-    """The number that `text` gives in English words: one below a hundred, with or without a scale after it."""
+def from_words(text: str) -> int | None:
+    """The value of a number in English words, such as "forty-two" or "three million". The count must be below 100."""
     words = text.lower().replace("-", " ")
     count, _, scale = words.rpartition(" ")
     return _WORDS[count] * SCALES[scale] if count in _WORDS and scale in SCALES else _WORDS.get(words)
 
 
-def unrounded(text: str, number: Fraction) -> Fraction | None:
-    """The simple fraction that a precise decimal stands for: 1/3 for 0.333333, and 3/10 for 0.30000000000000004."""
+def simple_fraction(text: str, number: Fraction) -> Fraction | None:
+    """The simple fraction that a long decimal approximates: 1/3 for 0.333333, and 3/10 for 0.30000000000000004."""
     if not (precise := _PRECISE.fullmatch(text)):
         return None
     simple = number.limit_denominator(_LARGEST_DENOMINATOR)

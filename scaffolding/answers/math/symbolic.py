@@ -1,6 +1,7 @@
-"""Symbolic comparison by Math-Verify, in a child process, because SymPy can hang where no signal handler runs.
+"""Symbolic comparison of formulas with Math-Verify.
 
-One daemon thread owns the child and serves a queue. Callers hold futures, so they can stop waiting at any time.
+SymPy can hang in C code, where Python cannot interrupt it, so it runs in a child process that can be killed. One daemon
+thread owns that child and serves a queue of comparisons. Callers get futures, so they can stop waiting at any time.
 """
 
 import contextlib
@@ -19,8 +20,9 @@ from queue import SimpleQueue
 
 logger = logging.getLogger("scaffolding.answers")
 
-_WAIT_SECONDS = 1.8  # for a blocking caller, who was promised two
-_FROZEN_SECONDS = 60.0  # the child limits its own processor time; this is for one that is not running at all
+_WAIT_SECONDS = 1.8  # How long `equal` waits. `answers.equivalent` promises to return within two seconds.
+# The child limits its own CPU time. This wall-clock limit is for a child that is not being scheduled at all.
+_FROZEN_SECONDS = 60.0
 _CACHED_VERDICTS = 8192
 _COMMAND = (sys.executable, "-P", str(Path(__file__).with_name("symbolic_process.py")))
 
@@ -29,13 +31,14 @@ class _Unavailable(Exception):
     """The child cannot start."""
 
 
-class Judge:
-    """Compares formulas one pair at a time. Starts nothing until it is first asked."""
+class MathVerifier:
+    """Compares formulas one pair at a time. The thread and the child process start at the first comparison."""
 
     def __init__(self) -> None:
         self._jobs: SimpleQueue[tuple[str, str, Future[bool]]] = SimpleQueue()
-        self._started = threading.Lock()  # taken for good by the caller who starts the thread
-        # Only the thread touches these.
+        # The first caller acquires this lock, starts the thread, and never releases it.
+        self._started = threading.Lock()
+        # Only the serving thread uses the fields below.
         self._child: subprocess.Popen[bytes] | None = None
         self._available = True
         self._ask: Callable[..., bool] = lru_cache(maxsize=_CACHED_VERDICTS)(self._ask_child)
@@ -43,7 +46,8 @@ class Judge:
     def submit(self, a: str, b: str) -> Future[bool]:
         """Queue a comparison. Cancelling the future withdraws it."""
         verdict: Future[bool] = Future()
-        self._jobs.put((min(a, b), max(a, b), verdict))  # one order, so one verdict for both directions
+        # Sorting the pair makes the verdict symmetric, and lets both orders share a cache entry.
+        self._jobs.put((min(a, b), max(a, b), verdict))
         if self._started.acquire(blocking=False):
             threading.Thread(target=self._serve, name="scaffolding-math-verify", daemon=True).start()
         return verdict
@@ -59,7 +63,8 @@ class Judge:
 
     def _compare(self, a: str, b: str) -> bool:
         try:
-            # Each is first read alone, so a formula that hangs costs one restart and not one for every rival.
+            # Each formula is first parsed alone and the result cached, so one that hangs costs a single restart rather
+            # than one for every comparison.
             return self._available and self._ask(a) and self._ask(b) and self._ask(a, b)
         except _Unavailable as cause:
             self._available = False
@@ -71,12 +76,13 @@ class Judge:
             return False
 
     def _ask_child(self, *formulas: str) -> bool:
-        """Whether one formula can be read, or two are equal. Running out of time counts as no."""
+        """Ask whether one formula can be parsed, or whether two are equal. A timeout counts as no."""
         if self._child is None or self._child.poll() is not None:
             self._start()
         child = self._child
         verdict = self._exchange(json.dumps(formulas).encode() + b"\n")
-        # Only its limit on processor time is the formulas' own doing. Any other death would change a grade unseen.
+        # SIGPROF is the child's own CPU limit, which the formulas caused and which is repeatable. Any other death is
+        # logged, because it could silently change a grade.
         if verdict is None and child and hasattr(signal, "SIGPROF") and child.returncode != -signal.SIGPROF:
             logger.warning("Math-Verify was killed or froze on %.200r, which is taken to differ.", formulas)
         return verdict is True
@@ -90,7 +96,8 @@ class Judge:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))},
-                start_new_session=True,  # out of the terminal's reach: Ctrl-C is for the parent to handle
+                # A new session keeps the terminal's Ctrl-C from the child. The parent handles it.
+                start_new_session=True,
             )
         except OSError as error:
             raise _Unavailable(error) from error
@@ -100,10 +107,10 @@ class Judge:
             raise _Unavailable(greeting or "its process exited")
 
     def _exchange(self, request: bytes) -> object:
-        """The child's next reply, or None if it died first."""
+        """Send `request` and return the child's reply, or None if the child died first."""
         child = self._child
         assert child and child.stdin and child.stdout
-        watchdog = threading.Timer(_FROZEN_SECONDS, child.kill)  # a daemon, like the thread that makes it
+        watchdog = threading.Timer(_FROZEN_SECONDS, child.kill)  # The timer inherits this thread's daemon flag.
         watchdog.start()
         try:
             child.stdin.write(request)
@@ -118,20 +125,20 @@ class Judge:
     def _stop(self) -> None:
         child, self._child = self._child, None
         if child:
-            with contextlib.suppress(OSError), child:  # leaving closes the pipes and reaps it
+            with contextlib.suppress(OSError), child:  # Leaving the block closes the pipes and reaps the child.
                 child.kill()
 
 
-_judge = Judge()
+_verifier = MathVerifier()
 
 
 def submit(a: str, b: str) -> Future[bool]:
-    """The verdict on two formulas, however long the queue."""
-    return _judge.submit(a, b)
+    """Queue a comparison of two formulas. The future has no deadline, so the verdict does not depend on load."""
+    return _verifier.submit(a, b)
 
 
 def equal(a: str, b: str) -> bool:
-    """The verdict on two formulas, or False if it is not ready in time."""
+    """Block until two formulas have been compared. Returns False if the verdict is not ready in time."""
     verdict = submit(a, b)
     try:
         return verdict.result(_WAIT_SECONDS)
@@ -141,11 +148,11 @@ def equal(a: str, b: str) -> bool:
         return False
 
 
-def _forget_parents_judge() -> None:
-    """A fork inherits the queue and the pipes, but not the thread that serves them."""
-    global _judge
-    _judge = Judge()
+def _reset_after_fork() -> None:
+    """A forked process inherits the queue and the pipes but not the serving thread, so it needs a new verifier."""
+    global _verifier
+    _verifier = MathVerifier()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_parents_judge)
+    os.register_at_fork(after_in_child=_reset_after_fork)

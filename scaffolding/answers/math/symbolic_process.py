@@ -1,7 +1,8 @@
-"""The script that `symbolic.py` runs. It is never imported, and imports nothing of ours.
+"""The child process that `symbolic.py` runs as a script. It is never imported, and imports nothing of ours.
 
-Each line is JSON. It greets with `true`, or with the reason it cannot work. Then `[formula]` asks whether a formula
-can be read and `[a, b]` whether two are equal; the reply is a boolean. It exits when its input closes.
+The protocol is one JSON value a line. The child first prints `true`, or the reason why it cannot work. After that, the
+request `[formula]` asks whether a formula can be parsed, and `[a, b]` whether two are equal. Each reply is a boolean.
+The child exits when its stdin closes.
 """
 
 import faulthandler
@@ -14,7 +15,7 @@ from typing import Any
 
 try:
     import sympy
-    import sympy.physics.units  # `simplify` imports it on first use, and it needs the string parser that we remove
+    import sympy.physics.units  # Import it now: it needs the string parser that `main` disables.
     from latex2sympy2_extended.latex2sympy2 import ConversionConfig, NormalizationConfig, latex2sympy
     from math_verify import verify
     from math_verify.grader import should_treat_as_complex
@@ -23,18 +24,19 @@ except ImportError as error:
     print(json.dumps(str(error)))
     sys.exit(1)
 
-CPU_SECONDS = 1.0  # a request; processor time, so that a busy machine reaches the same verdicts as an idle one
-LARGEST_OPERAND = 10**5  # of an exponent or a factorial that is worth evaluating
-DIGITS = 30
+# The limit for each request. It counts CPU time, so that a busy machine reaches the same verdicts as an idle one.
+CPU_SECONDS = 1.0
+LARGEST_OPERAND = 10**5  # The largest exponent or factorial operand that is evaluated.
+DIGITS = 30  # The precision of numerical estimates.
 NUMERAL = re.compile(r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d{1,3})?")
-PRECISE_DECIMAL = re.compile(r"-?\d*\.(\d{6,})")  # as in rationals.PRECISE_PLACES
+PRECISE_DECIMAL = re.compile(r"-?\d*\.(\d{6,})")  # The 6 is `rationals.PRECISE_PLACES`.
 LISTED_SET = re.compile(r"\\\{(?!.*(?:[|:]|\\mid|\\cup)).*\\\}")
-# Units are gone by now, and the library's own rule would take the variable from "2h".
-NORMALISATION = NormalizationConfig(basic_latex=True, units=False, malformed_operators=True, nits=False, boxed="none")
+# The parent has already removed units. The library's own rule for them would drop the variable from "2h".
+NORMALIZATION = NormalizationConfig(basic_latex=True, units=False, malformed_operators=True, nits=False, boxed="none")
 
 
 def read_numeral(text: str, *args: object, **kwargs: object) -> Any:
-    """Stands in for SymPy's string parser, which ends in `eval`. Decimals come out exact, so none is rounded away."""
+    """Replaces SymPy's string parser, which would `eval` a model's text. Decimals become exact rationals."""
     if not NUMERAL.fullmatch(text):
         raise ValueError("only numerals may be converted from strings")
     return sympy.Rational(text)
@@ -45,25 +47,31 @@ def parse(latex: str) -> Any:
     return latex2sympy(
         latex,
         is_real=not should_treat_as_complex(latex),
-        normalization_config=NORMALISATION,
+        normalization_config=NORMALIZATION,
         conversion_config=ConversionConfig(lowercase_symbols=False),
     )
 
 
 def estimate(expression: Any) -> Any:
-    """The value of a scalar expression, each variable being set to a number made from its name; otherwise None."""
+    """Evaluate a scalar expression numerically, or return None if that is not possible.
+
+    Each variable gets a value that is derived from its name, so two formulas are evaluated at the same point.
+    """
     if not isinstance(expression, sympy.Expr) or expression.is_Matrix:
         return None
     point = {s: sympy.Rational(int.from_bytes(str(s).encode()) % 997 + 1009, 811) for s in expression.free_symbols}
     try:
         real, imaginary = expression.evalf(DIGITS, subs=point, strict=True).as_real_imag()
-    except (ArithmeticError, TypeError, ValueError):  # also when terms cancel, leaving no significant digit
+    except (ArithmeticError, TypeError, ValueError):  # This includes terms that cancel and leave no significant digit.
         return None
     return real + imaginary * sympy.I if all(part.is_Number and part.is_finite for part in (real, imaginary)) else None
 
 
 def is_huge(expression: Any) -> bool:
-    """Whether it holds a power or a factorial too large to evaluate. Inner ones come first, so the check is safe."""
+    """Whether a power or a factorial in `expression` is too large to evaluate.
+
+    Inner nodes are checked first, so the check itself never evaluates a huge one.
+    """
     for node in sympy.postorder_traversal(expression):
         if isinstance(node, sympy.Pow | sympy.factorial) and abs(estimate(node.args[-1]) or 0) > LARGEST_OPERAND:
             return True
@@ -76,7 +84,7 @@ def examine(latex: str) -> tuple[Any, bool, Any]:
     expression = parse(latex)
     if is_huge(expression):
         return expression, True, None
-    # The parser leaves i a variable.
+    # The parser treats i as a variable, and we want the imaginary unit.
     expression = expression.subs({s: sympy.I for s in expression.free_symbols if str(s) == "i"})
     return expression, False, estimate(expression)
 
@@ -95,16 +103,16 @@ def equal(a: str, b: str) -> bool:
         if decimal := PRECISE_DECIMAL.fullmatch(a) or PRECISE_DECIMAL.fullmatch(b):
             constant = not (first.free_symbols or second.free_symbols)
             return constant and bool(abs(x - y) < min(sympy.Rational(1, 10 ** len(decimal[1])), abs(x) / 10**5))
-        # Most pairs differ, and this says so far sooner than simplification. Being relative, it also tells apart
-        # tiny values, which Math-Verify rounds to zero.
+        # Most pairs differ, and the estimates show that far faster than simplification does. The tolerance is relative,
+        # so it also separates tiny values that Math-Verify would round to zero.
         if abs(x - y) > (abs(x) + abs(y)) / 10 ** (DIGITS - 5):
             return False
-    for latex, other in [(a, second), (b, first)]:  # Math-Verify would take the set {1, 2} for the pair (1, 2)
+    for latex, other in [(a, second), (b, first)]:  # Math-Verify would equate the set {1, 2} with the pair (1, 2).
         if LISTED_SET.fullmatch(latex) and isinstance(other, sympy.Interval | sympy.Tuple):
             return False
     if isinstance(first, sympy.MatrixBase) != isinstance(second, sympy.MatrixBase):
         first, second = as_tuple(first), as_tuple(second)
-    # Math-Verify is more lenient with its second argument; neither of ours is the reference.
+    # Math-Verify is more lenient with its second argument. Neither answer is the gold one, so both orders must agree.
     return all(
         verify(gold, target, allow_set_relation_comp=True, timeout_seconds=None)
         for gold, target in [(first, second), (second, first)]
@@ -114,14 +122,14 @@ def equal(a: str, b: str) -> bool:
 def reply(formulas: list[str]) -> bool:
     try:
         return equal(*formulas) if len(formulas) == 2 else bool(examine(*formulas))
-    except Exception:  # the parser raises a bare Exception for whatever it cannot read
+    except Exception:  # The parser raises a bare Exception for anything that it cannot read.
         return False
 
 
-def die_after(seconds: float) -> None:
-    """Set the time limit, or lift it with 0. It needs neither the interpreter, which may be stuck, nor the parent."""
+def set_cpu_limit(seconds: float) -> None:
+    """End this process after `seconds`, or lift the limit with 0. It works even if the interpreter is stuck."""
     if sys.platform != "win32":
-        signal.setitimer(signal.ITIMER_PROF, seconds)  # SIGPROF's default action ends the process
+        signal.setitimer(signal.ITIMER_PROF, seconds)  # SIGPROF's default action ends the process.
     elif seconds:
         faulthandler.dump_traceback_later(seconds, exit=True)
     else:
@@ -129,13 +137,13 @@ def die_after(seconds: float) -> None:
 
 
 def main() -> None:
-    replies, sys.stdout = sys.stdout, sys.stderr  # a library's stray print must not pass for a reply
+    replies, sys.stdout = sys.stdout, sys.stderr  # A library's stray print must not be taken for a reply.
     sympy_parser.parse_expr = read_numeral
     print("true", file=replies, flush=True)
     for line in sys.stdin:
-        die_after(CPU_SECONDS)
+        set_cpu_limit(CPU_SECONDS)
         verdict = reply(json.loads(line))
-        die_after(0)
+        set_cpu_limit(0)
         print(json.dumps(verdict), file=replies, flush=True)
 
 

@@ -18,10 +18,10 @@ STUCK = ("(x+y+1)^{9000}(x+y-1)^{9000}", "((x+y)^2-1)^{9000}")
 
 
 @pytest.fixture
-def judge():
-    judge = symbolic.Judge()
-    yield judge
-    judge._stop()
+def verifier():
+    verifier = symbolic.MathVerifier()
+    yield verifier
+    verifier._stop()
 
 
 def running(pid):
@@ -31,47 +31,47 @@ def running(pid):
         return False
 
 
-def test_a_stuck_child_is_replaced_and_its_verdict_remembered(judge, caplog):
-    assert judge.submit("2x", "x+x").result()
-    first = judge._child
-    assert not judge.submit(*STUCK).result()
+def test_a_stuck_child_is_replaced_and_its_verdict_remembered(verifier, caplog):
+    assert verifier.submit("2x", "x+x").result()
+    first = verifier._child
+    assert not verifier.submit(*STUCK).result()
     assert not running(first.pid)
-    assert not judge.submit(*reversed(STUCK)).result()
-    assert judge._child is None
+    assert not verifier.submit(*reversed(STUCK)).result()
+    assert verifier._child is None
     assert not caplog.messages
-    assert judge.submit("3x", "x+2x").result()
+    assert verifier.submit("3x", "x+2x").result()
 
 
-def test_a_verdict_lost_to_the_machine_is_not_silent(judge, monkeypatch, caplog):
-    assert judge.submit("2x", "x+x").result()
+def test_a_verdict_lost_to_the_machine_is_not_silent(verifier, monkeypatch, caplog):
+    assert verifier.submit("2x", "x+x").result()
     monkeypatch.setattr(symbolic, "_FROZEN_SECONDS", 0.1)
-    judge._child.send_signal(signal.SIGSTOP)
-    assert not judge.submit("3x", "x+2x").result()
+    verifier._child.send_signal(signal.SIGSTOP)
+    assert not verifier.submit("3x", "x+2x").result()
     assert "killed or froze on ('3x',)" in caplog.text
 
 
-def test_a_child_killed_while_idle_is_replaced(judge):
-    assert judge.submit("2x", "x+x").result()
-    judge._child.kill()
-    judge._child.wait()
-    assert judge.submit("3x", "x+2x").result()
+def test_a_child_killed_while_idle_is_replaced(verifier):
+    assert verifier.submit("2x", "x+x").result()
+    verifier._child.kill()
+    verifier._child.wait()
+    assert verifier.submit("3x", "x+2x").result()
 
 
-def test_a_blocking_caller_gives_up_and_the_late_verdict_is_still_right(judge, monkeypatch, caplog):
-    monkeypatch.setattr(symbolic, "_judge", judge)
-    assert judge.submit("2x", "x+x").result()
-    judge._child.send_signal(signal.SIGSTOP)
+def test_a_blocking_caller_gives_up_and_the_late_verdict_is_still_right(verifier, monkeypatch, caplog):
+    monkeypatch.setattr(symbolic, "_verifier", verifier)
+    assert verifier.submit("2x", "x+x").result()
+    verifier._child.send_signal(signal.SIGSTOP)
     assert not symbolic.equal("3x", "x+2x")
     assert "no verdict" in caplog.text
-    judge._child.send_signal(signal.SIGCONT)
-    assert judge.submit("3x", "x+2x").result()
+    verifier._child.send_signal(signal.SIGCONT)
+    assert verifier.submit("3x", "x+2x").result()
 
 
-def test_without_math_verify_there_is_one_warning(judge, tmp_path, monkeypatch, caplog):
+def test_without_math_verify_there_is_one_warning(verifier, tmp_path, monkeypatch, caplog):
     (tmp_path / "math_verify.py").write_text("raise ModuleNotFoundError(\"No module named 'math_verify'\")")
     monkeypatch.syspath_prepend(tmp_path)
-    assert not judge.submit("2x", "x+x").result()
-    assert not judge.submit("3x", "x+2x").result()
+    assert not verifier.submit("2x", "x+x").result()
+    assert not verifier.submit("3x", "x+2x").result()
     [warning] = caplog.messages
     assert "No module named 'math_verify'" in warning
     assert "pip install math-verify" in warning
@@ -96,11 +96,11 @@ def test_the_child_ends_quietly_with_its_parent(tmp_path, ending, stuck):
     script = tmp_path / "parent.py"
     script.write_text(f"""
 import signal, time
-from scaffolding.answers import symbolic
+from scaffolding.answers.math import symbolic
 signal.signal(signal.SIGINT, signal.default_int_handler)
 try:
     assert symbolic.submit("2x", "x+x").result()
-    pid = symbolic._judge._child.pid
+    pid = symbolic._verifier._child.pid
     if {stuck}:
         symbolic.submit(*{STUCK!r})
         time.sleep(0.3)
@@ -123,7 +123,7 @@ except KeyboardInterrupt:
 def test_a_fork_gets_its_own_child():
     script = """
 import os
-from scaffolding.answers import symbolic
+from scaffolding.answers.math import symbolic
 assert symbolic.submit("2x", "x+x").result()
 if os.fork() == 0:
     print(symbolic.submit("3x", "x+2x").result(30), flush=True)
