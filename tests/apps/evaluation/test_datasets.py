@@ -191,6 +191,22 @@ def test_the_answer_column_decides_what_its_commas_mean(read, cells, expected):
 
 
 @pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["0,5", "1.234,5", "12.000", "1\xa0234,5", "7"], ["0.5", "1234.5", "12000", "1234.5", "7"]),
+        (["1,250", "7"], None),
+        (["1,2", "0.5"], None),
+        (["1,2", "1,2,3"], None),
+        (["1,2", "(3, 4)"], None),
+    ],
+)
+def test_a_tsv_has_decimal_commas_only_if_its_answer_column_shows_it(read, capsys, cells, expected):
+    questions = read(table([("Q?", cell) for cell in cells], ("question", "answer"), delimiter="\t"))
+    assert golds(questions) == (expected or cells)
+    assert ("Read answers such as 0,5 as decimal numbers." in capsys.readouterr().err) == bool(expected)
+
+
+@pytest.mark.parametrize(
     "content",
     [
         '{"question": "Q?", "choices": ["2", "0", "1"], "answer": 1}',

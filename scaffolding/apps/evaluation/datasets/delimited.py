@@ -37,7 +37,7 @@ def read_delimited(text: str, overrides: ColumnOverrides) -> Table:
         raise QuestionFileError(f"two columns are named {twice[0]!r}. Rename one.", start)
     # A spreadsheet pads the header to its widest row, so cells past the last name count as too many as well.
     width = max(index for index, name in enumerate(names) if name) + 1
-    table = Table(header_line=start, decimal_commas=delimiter == ";")
+    table = Table(header_line=start, delimiter=delimiter)
     for line, cells in records[1:]:
         if [cell.strip() for cell in cells] == names:
             continue  # Concatenated files repeat their header.

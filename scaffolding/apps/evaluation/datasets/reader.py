@@ -25,6 +25,7 @@ T = TypeVar("T")
 _JSON = re.compile(r'\s*(\{\s*"|\[\s*[]{"])')
 _DECIMAL_COMMA_NUMBER = re.compile(r"[-+−]?(\d+|[1-9]\d{0,2}([.\s]\d{3})+)(,\d+)?")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_NUMBER_LIST = re.compile(r"\d, ?-?\d")
 _DECIMAL_POINT_OR_LATEX = re.compile(r"\d\.\d|\\")
 
 
@@ -89,9 +90,10 @@ def _questions(table: Table, overrides: ColumnOverrides) -> list[Question]:
             reason = f"the id {question.id!r:.60} is also on {table.unit} {first.line}."
             raise QuestionFileError(f"{reason} Make ids unique, or choose another --id-column.", line, table.unit)
     listed = list(questions.values())
-    if not table.decimal_commas:
+    if table.delimiter not in (";", "\t"):
         return listed
-    return _with_decimal_points(listed, [_cell(row, columns.answer, "answer", cells.text_of) for _, row in rows])
+    written = [_cell(row, columns.answer, "answer", cells.text_of) for _, row in rows]
+    return _with_decimal_points(listed, written, semicolons=table.delimiter == ";")
 
 
 def _question(row: dict[str, object], columns: Columns, number: int, line: int) -> Question:
@@ -120,18 +122,24 @@ def _cell(row: dict[str, object], spellings: list[str], role: str, read: Callabl
         raise ValueError(f"the {role} {error}") from None
 
 
-def _with_decimal_points(questions: list[Question], written: list[str]) -> list[Question]:
+def _with_decimal_points(questions: list[Question], written: list[str], *, semicolons: bool) -> list[Question]:
     """Convert gold answers with decimal commas, such as 1234,5 or 1.234,5, to 1234.5.
 
-    Spreadsheets that separate cells with semicolons write numbers that way, but other programs use semicolons with
-    decimal points. The whole answer column decides which convention the file follows.
+    A spreadsheet in a locale with decimal commas separates its cells with semicolons or tabs. Other programs use those
+    delimiters with decimal points, so the whole answer column decides which convention the file follows.
     """
     numbers = {q.id: q for q, cell in zip(questions, written, strict=True) if _DECIMAL_COMMA_NUMBER.fullmatch(cell)}
     with_comma = [question for question in numbers.values() if "," in (question.gold or "")]
-    others = (cell for cell in written if not _DECIMAL_COMMA_NUMBER.fullmatch(cell))
+    others = [cell for cell in written if not _DECIMAL_COMMA_NUMBER.fullmatch(cell)]
     if not with_comma or any(map(_DECIMAL_POINT_OR_LATEX.search, others)):
         return questions
-    if all(_THOUSANDS.fullmatch(question.gold or "") for question in with_comma):
+    decimals = [question.gold for question in with_comma if not _THOUSANDS.fullmatch(question.gold or "")]
+    if not semicolons:
+        # Tabs say nothing of the locale, so 1,250 stays a thousand, and 1,2 stays a list if the column has other lists.
+        if not decimals or any(map(_NUMBER_LIST.search, others)):
+            return questions
+        say(f"Read answers such as {decimals[0]} as decimal numbers. In a list, put a space after each comma.")
+    if not decimals:
         first = with_comma[0]
         readings = " or ".join((first.gold or "").replace(",", mark) for mark in ("", "."))
         raise QuestionFileError(f"the answer {first.gold} could be {readings}. Write it as one of these.", first.line)

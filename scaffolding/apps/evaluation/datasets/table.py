@@ -21,4 +21,4 @@ class Table:
     rows: list[tuple[int, dict[str, object]]] = field(default_factory=list)
     unit: str = "line"  # Errors say "row" for a columnar format, whose rows have no line.
     header_line: int | None = None
-    decimal_commas: bool = False  # This is True if the file's numbers may have decimal commas.
+    delimiter: str | None = None  # Only CSV and TSV have one.
