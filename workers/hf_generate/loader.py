@@ -12,7 +12,7 @@ from scaffolding.types.prompt import Prompt
 from scaffolding.types.tasks import GenerateTask
 from scaffolding.workers.common import hub
 from scaffolding.workers.common.devices import MemoryReservation, pick_dtype
-from scaffolding.workers.common.hf_loading import check_quantization, load_model, model_class
+from scaffolding.workers.common.pretrained import check_quantization, load_model, model_class
 from scaffolding.workers.common.tokenizer import Tokenizer, token_decoder_of
 from scaffolding.workers.engine.request import Request
 from scaffolding.workers.hf_generate.batch import Encoded, Network

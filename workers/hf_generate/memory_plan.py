@@ -7,8 +7,8 @@ import torch
 
 from scaffolding.errors import ConfigError
 from scaffolding.workers.common import devices, hub
-from scaffolding.workers.common.hf_loading import quantization_of
 from scaffolding.workers.common.memory_check import Footprint, gib, plan_log
+from scaffolding.workers.common.pretrained import quantization_of
 
 
 def check_fit(kind: Any, config: Any, name: str, device: torch.device, dtype: torch.dtype) -> None:

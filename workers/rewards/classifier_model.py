@@ -11,7 +11,7 @@ from scaffolding.types.prompt import Message
 from scaffolding.workers.common import chat_template, hub
 from scaffolding.workers.common.checkpoint import CONSTANTS
 from scaffolding.workers.common.devices import MemoryReservation
-from scaffolding.workers.common.hf_loading import check_quantization, load_model
+from scaffolding.workers.common.pretrained import check_quantization, load_model
 
 Reads: TypeAlias = Literal["chat", "pair", "text"]
 Encoding: TypeAlias = dict[str, list[int]]  # input_ids and whatever else the model takes, all of one length

@@ -3,7 +3,7 @@
 import pytest
 
 from scaffolding.workers.common import hub
-from scaffolding.workers.common.hf_loading import model_class
+from scaffolding.workers.common.pretrained import model_class
 from scaffolding.workers.hf_generate.batching_checks import TRIED_WITH_IMAGES
 from scaffolding.workers.hf_generate.memory_plan import _count
 
