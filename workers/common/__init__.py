@@ -1,1 +1,4 @@
-"""What the backends share: fetching and reading checkpoints, tokenizers, chat templates and devices."""
+"""Code that the backends share: checkpoint download and loading, tokenizers, chat templates and devices.
+
+Nothing here imports a backend.
+"""

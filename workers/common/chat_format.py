@@ -1,4 +1,4 @@
-"""A conversation with tools, and with the model's own earlier turns, as tokens."""
+"""Encodes a multi-turn chat, with its tools, tool calls and tool results, into prompt tokens."""
 
 import json
 import re
@@ -9,13 +9,13 @@ from typing import Any
 
 from scaffolding.types.prompt import Message, Prompt, ToolCall, ToolSpec, tool_json
 from scaffolding.workers.common import chat_template
-from scaffolding.workers.common.tool_parser import END_THINK, THINK, Dialect, written
+from scaffolding.workers.common.tool_parser import END_THINK, THINK, Dialect, format_calls
 
-# Unicode sets these aside for a program's own use, like `templates.GUARD`.
-_TURN = "\U0010ffff"  # stands in for a turn whose tokens are known
-_BREAK = "\U000fffff"  # no token may span it
+# These are Unicode noncharacters, like `chat_template.ESCAPE`, so ordinary text does not contain them.
+_TURN_PLACEHOLDER = "\U0010ffff"  # Rendered in place of an assistant turn whose token ids are reused.
+_TOKEN_BREAK = "\U000fffff"  # The text is tokenized separately on each side of it.
 
-_OFFER = """You can call these tools, given as one JSON object a line:
+_TOOLS_PROMPT = """You can call these tools, given as one JSON object a line:
 <tools>
 {tools}
 </tools>
@@ -26,38 +26,48 @@ To call one, write its name and its arguments as JSON, like this:
 </tool_call>
 Its result will come back in <tool_response> tags."""
 
-_QUESTION = Message(role="user", content="Why?")
+_PROBE_QUESTION = Message(role="user", content="Why?")
 
 
 class ChatFormat:
-    """What a chat template does with tools and earlier turns is found by trying it, on first use."""
+    """Encodes chats with one model's chat template.
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+    Templates do not declare how they treat tools, system messages or earlier turns, so each property is detected on
+    first use by rendering a small probe chat.
+    """
+
+    def __init__(self, hf_tokenizer: Any) -> None:
+        self._hf_tokenizer = hf_tokenizer
 
     @property
     def dialect(self) -> Dialect:
-        return self._own_dialect or "hermes"
+        """The tool-call format. A template with no format that we can parse is prompted to use the Hermes one."""
+        return self._native_dialect or "hermes"
 
     @cached_property
     def opens_reasoning(self) -> bool:
-        """The template itself begins a reasoning block for the model's turn."""
-        return self._tried([_QUESTION]).rstrip().endswith(THINK)
+        """Whether the generation prompt ends with `<think>`, so that the model's turn starts inside its reasoning."""
+        return self._try_render([_PROBE_QUESTION]).rstrip().endswith(THINK)
 
     def encode(self, prompt: Prompt, tokens_of: Callable[[Message], Sequence[int] | None]) -> list[int]:
-        """Where `tokens_of` knows how the model wrote a turn, those tokens are used, since the cache holds them."""
+        """Return the prompt's token ids, reusing the sampled ids of earlier turns where `tokens_of` has them.
+
+        Tokenizing a turn's text again may give different ids from those that were sampled, and miss the prefix cache.
+        So such turns are rendered as placeholders, and their ids are spliced in.
+        """
         messages = prompt.messages or ()
         known = {at: ids for at, message in enumerate(messages) if (ids := tokens_of(message))}
-        if known and (gap := self._gap) is not None:
+        if known and (padding := self._turn_padding) is not None:
             if reasoned := [at for at in known if END_THINK in messages[at].content]:
-                # Some templates leave old reasoning out, as the model was trained. That outweighs a cache hit.
+                # Some templates drop the reasoning of earlier turns, to match how the model was trained. That matters
+                # more than a cache hit, so the ids of such a turn are not reused.
                 whole = self._render(messages, prompt.tools)
                 for at in reasoned:
                     thought = messages[at].content.partition(END_THINK)[0].rpartition(THINK)[2].strip()
                     if not thought or thought not in whole:
                         del known[at]
-            blanked = [_blank() if at in known else message for at, message in enumerate(messages)]
-            first, *others = self._render(blanked, prompt.tools).split(gap + _TURN)
+            with_placeholders = [_placeholder_turn() if at in known else message for at, message in enumerate(messages)]
+            first, *others = self._render(with_placeholders, prompt.tools).split(padding + _TURN_PLACEHOLDER)
             if len(others) == len(known):
                 tokens = self._encode(first)
                 for turn, after in zip(known.values(), others, strict=True):
@@ -66,28 +76,38 @@ class ChatFormat:
         return self._encode(self._render(messages, prompt.tools))
 
     def _encode(self, text: str) -> list[int]:
-        return [token for part in text.split(_BREAK) for token in chat_template.encode_guarded(self._tokenizer, part)]
+        return [
+            token
+            for part in text.split(_TOKEN_BREAK)
+            for token in chat_template.encode_escaped(self._hf_tokenizer, part)
+        ]
 
     def _render(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> str:
         if tools or any(message.tool_calls or message.role == "tool" for message in messages):
-            messages = [self._broken_up(message) for message in messages]
-            if self._own_dialect:
-                messages = [m if self._template_writes(m) else self._with_calls_as_text(m) for m in messages]
+            messages = [self._escape_tags(message) for message in messages]
+            if self._native_dialect:
+                messages = [m if self._template_can_render(m) else self._with_calls_as_text(m) for m in messages]
             else:
                 messages, tools = self._as_plain_chat(messages, tools), ()
         return chat_template.render_chat(
-            self._tokenizer, messages, add_generation_prompt=True, tools=tools, guarded=True
+            self._hf_tokenizer, messages, add_generation_prompt=True, tools=tools, escaped=True
         )
 
-    def _broken_up(self, message: Message) -> Message:
-        """Qwen's markers are single tokens without being special ones, and a tool's result must not get them either."""
+    def _escape_tags(self, message: Message) -> Message:
+        """Keep text in a tool result from being tokenized as a tag such as `<tool_call>`.
+
+        Qwen's tags are added tokens that are not marked special, so `escape_special_tokens` does not cover them.
+        """
         if message.role != "tool":
             return message
-        content = self._tags.sub(lambda tag: tag[0][0] + _BREAK + tag[0][1:], message.content)
+        content = self._tag_pattern.sub(lambda tag: tag[0][0] + _TOKEN_BREAK + tag[0][1:], message.content)
         return message.model_copy(update={"content": content})
 
-    def _template_writes(self, message: Message) -> bool:
-        """Llama's template takes one call a turn and drops the text beside it, and none takes malformed JSON."""
+    def _template_can_render(self, message: Message) -> bool:
+        """Whether the template can render this message's tool calls without losing anything.
+
+        Llama's template takes one call a turn and drops the text beside it. No template takes malformed JSON.
+        """
         calls = message.tool_calls
         if self.dialect == "llama" and calls and (len(calls) > 1 or message.content.strip()):
             return False
@@ -96,11 +116,11 @@ class ChatFormat:
     def _with_calls_as_text(self, message: Message) -> Message:
         if not message.tool_calls:
             return message
-        parts = message.content.rstrip(), written(message.tool_calls, self.dialect)
+        parts = message.content.rstrip(), format_calls(message.tool_calls, self.dialect)
         return Message(role=message.role, content="\n".join(filter(None, parts)))
 
     def _as_plain_chat(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> list[Message]:
-        """The Hermes format, in messages that any template takes."""
+        """Write tools, calls and results as Hermes-format text, for a template without usable tool support."""
         chat: list[Message] = []
         for are_results, group in groupby(messages, lambda message: message.role == "tool"):
             if are_results:
@@ -110,55 +130,60 @@ class ChatFormat:
                 chat += map(self._with_calls_as_text, group)
         if not tools:
             return chat
-        offer = _OFFER.format(tools="\n".join(json.dumps(tool_json(tool), ensure_ascii=False) for tool in tools))
+        tools_prompt = _TOOLS_PROMPT.format(
+            tools="\n".join(json.dumps(tool_json(tool), ensure_ascii=False) for tool in tools)
+        )
         first, *others = chat
         if first.role == "system":
-            return [Message(role="system", content=f"{first.content}\n\n{offer}"), *others]
-        if self._takes_system:
-            return [Message(role="system", content=offer), *chat]
-        return [Message(role=first.role, content=f"{offer}\n\n{first.content}"), *others]
+            return [Message(role="system", content=f"{first.content}\n\n{tools_prompt}"), *others]
+        if self._supports_system_role:
+            return [Message(role="system", content=tools_prompt), *chat]
+        return [Message(role=first.role, content=f"{tools_prompt}\n\n{first.content}"), *others]
 
     @cached_property
-    def _own_dialect(self) -> Dialect | None:
-        """None if the template ignores tools or their results, or writes calls in a format that we cannot read."""
+    def _native_dialect(self) -> Dialect | None:
+        """The template's own tool-call format, or None if it ignores tools or results, or we cannot parse its calls."""
         call = ToolCall(id="123456789", name="probe", arguments='{"x": 1}')
         result = Message(role="tool", content="The result.", tool_call_id=call.id)
-        chat = [_QUESTION, Message(role="assistant", content="", tool_calls=(call,)), result]
-        text = self._tried(chat, tools=[ToolSpec("probe", "The purpose.")])
+        chat = [_PROBE_QUESTION, Message(role="assistant", content="", tool_calls=(call,)), result]
+        text = self._try_render(chat, tools=[ToolSpec("probe", "The purpose.")])
         if "The purpose." not in text or result.content not in text:
             return None
-        squeezed = "".join(text.split())
+        without_spaces = "".join(text.split())
         dialects: tuple[Dialect, ...] = "hermes", "llama"
-        return next((each for each in dialects if "".join(written([call], each).split()) in squeezed), None)
+        return next((each for each in dialects if "".join(format_calls([call], each).split()) in without_spaces), None)
 
     @cached_property
-    def _takes_system(self) -> bool:
-        return "The rule." in self._tried([Message(role="system", content="The rule."), _QUESTION])
+    def _supports_system_role(self) -> bool:
+        return "The rule." in self._try_render([Message(role="system", content="The rule."), _PROBE_QUESTION])
 
     @cached_property
-    def _gap(self) -> str | None:
-        """The space that the template puts before an earlier turn, and that the model's tokens replace.
+    def _turn_padding(self) -> str | None:
+        """The whitespace that the template puts before an earlier assistant turn, which the sampled ids replace.
 
-        None if they cannot stand in for the turn: it then begins otherwise than when it was written, or runs into
-        ordinary text, which might not encode the same by itself.
+        None means that sampled ids cannot be reused with this template. Either it opens an earlier turn differently
+        from the generation prompt, or it follows the turn with ordinary text, which might be tokenized differently when
+        it is split off.
         """
-        opening = self._tried([_QUESTION])
-        before, found, after = self._tried([_QUESTION, _blank(), _QUESTION]).partition(_TURN)
-        gap = before.removeprefix(opening)
-        return gap if found and not gap.strip() and chat_template.special_tokens(self._tokenizer).match(after) else None
+        opening = self._try_render([_PROBE_QUESTION])
+        two_turns = self._try_render([_PROBE_QUESTION, _placeholder_turn(), _PROBE_QUESTION])
+        before, found, after = two_turns.partition(_TURN_PLACEHOLDER)
+        padding = before.removeprefix(opening)
+        ends_with_special_token = chat_template.special_tokens(self._hf_tokenizer).match(after)
+        return padding if found and not padding.strip() and ends_with_special_token else None
 
     @cached_property
-    def _tags(self) -> re.Pattern[str]:
-        added = self._tokenizer.added_tokens_decoder.values()
+    def _tag_pattern(self) -> re.Pattern[str]:
+        added = self._hf_tokenizer.added_tokens_decoder.values()
         tags = [token.content for token in added if not token.special and re.fullmatch("<.+>", token.content)]
         return re.compile("|".join(map(re.escape, tags)) or "(?!)")
 
-    def _tried(self, messages: Sequence[Message], tools: Sequence[ToolSpec] = ()) -> str:
+    def _try_render(self, messages: Sequence[Message], tools: Sequence[ToolSpec] = ()) -> str:
         try:
-            return chat_template.render_chat(self._tokenizer, messages, add_generation_prompt=True, tools=tools)
-        except Exception:  # a template is a program, and fails in any way on what it does not expect
+            return chat_template.render_chat(self._hf_tokenizer, messages, add_generation_prompt=True, tools=tools)
+        except Exception:  # A template is arbitrary Jinja code, so unexpected input can raise any error.
             return ""
 
 
-def _blank() -> Message:
-    return Message(role="assistant", content=_TURN)
+def _placeholder_turn() -> Message:
+    return Message(role="assistant", content=_TURN_PLACEHOLDER)

@@ -1,4 +1,8 @@
-"""Messages through a model's chat template, and text into tokens that only the template may make special."""
+"""Applies a model's chat template, and prevents special-token injection from the messages.
+
+Special tokens that appear in a message's text are escaped before rendering and tokenized as plain text. Only the
+template itself can then produce one.
+"""
 
 import json
 import re
@@ -10,29 +14,32 @@ from scaffolding.errors import PromptError
 from scaffolding.types.image import Image
 from scaffolding.types.prompt import Message, ToolCall, ToolSpec, tool_json
 
-GUARD = "\U0010fffe"  # Unicode sets this code point aside for a program's own use
+ESCAPE = "\U0010fffe"  # A Unicode noncharacter. It goes after the first character of a special token's text.
 
 
 def render_chat(
-    tokenizer: Any,
+    hf_tokenizer: Any,
     messages: Iterable[Message],
     *,
     add_generation_prompt: bool,
     tools: Sequence[ToolSpec] = (),
-    guarded: bool = False,
+    escaped: bool = False,
     processor: Any = None,
 ) -> str:
-    """If `guarded`, the text is for `encode_guarded`, and only the template's own words spell special tokens.
+    """Render the messages as text. If `escaped`, the result must be tokenized with `encode_escaped`.
 
-    A vision-language model's `processor` has the template that writes a placeholder for each image.
+    Pass a vision-language model's `processor` to use its template, which writes a placeholder for each image.
     """
     from jinja2 import TemplateError
 
     try:
-        given = [list(map(_in_parts if processor else _for_template, messages)), list(map(tool_json, tools)) or None]
-        chat, offered = _all_guarded(tokenizer, given) if guarded else given
+        given = [
+            list(map(_to_multimodal_dict if processor else _to_dict, messages)),
+            list(map(tool_json, tools)) or None,
+        ]
+        chat, offered = _escape_all(hf_tokenizer, given) if escaped else given
         options = {"tools": offered, "add_generation_prompt": add_generation_prompt}
-        return str((processor or tokenizer).apply_chat_template(chat, tokenize=False, **options))
+        return str((processor or hf_tokenizer).apply_chat_template(chat, tokenize=False, **options))
     except RecursionError:
         raise PromptError("A tool's parameters, or a call's arguments, are nested too deeply.") from None
     except TemplateError as error:
@@ -40,16 +47,16 @@ def render_chat(
 
 
 def parsed_arguments(call: ToolCall) -> object:
-    """Templates take an object, and serialise it themselves. What is not one stays text."""
+    """Return a call's arguments as the dict that templates expect, or as the raw text if they are no JSON object."""
     try:
         arguments = json.loads(call.arguments)
-        json.dumps(arguments, ensure_ascii=False).encode()  # an escape may have spelled half a surrogate pair
+        json.dumps(arguments, ensure_ascii=False).encode()  # This raises if a JSON escape made a lone surrogate.
     except (ValueError, RecursionError):
         return call.arguments
     return arguments if isinstance(arguments, dict) else call.arguments
 
 
-def _for_template(message: Message) -> dict[str, Any]:
+def _to_dict(message: Message) -> dict[str, Any]:
     fields: dict[str, Any] = {"role": message.role, "content": message.content}
     if message.tool_calls:
         fields["tool_calls"] = [
@@ -61,51 +68,55 @@ def _for_template(message: Message) -> dict[str, Any]:
     return fields
 
 
-def _in_parts(message: Message) -> dict[str, Any]:
-    return _for_template(message) | {"content": list(map(template_part, message.parts or ("",)))}
+def _to_multimodal_dict(message: Message) -> dict[str, Any]:
+    return _to_dict(message) | {"content": list(map(template_part, message.parts or ("",)))}
 
 
 def template_part(part: str | Image) -> dict[str, str]:
-    """As a vision-language model's chat template takes it."""
+    """Convert one content part to the form that a vision-language model's chat template takes."""
     return {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
 
 
-def _all_guarded(tokenizer: Any, value: Any) -> Any:
+def _escape_all(hf_tokenizer: Any, value: Any) -> Any:
     if isinstance(value, dict):
-        return {guard(tokenizer, key): _all_guarded(tokenizer, each) for key, each in value.items()}
+        return {
+            escape_special_tokens(hf_tokenizer, key): _escape_all(hf_tokenizer, each) for key, each in value.items()
+        }
     if isinstance(value, list):
-        return [_all_guarded(tokenizer, each) for each in value]
-    return guard(tokenizer, value) if isinstance(value, str) else value
+        return [_escape_all(hf_tokenizer, each) for each in value]
+    return escape_special_tokens(hf_tokenizer, value) if isinstance(value, str) else value
 
 
-def encode_chat(tokenizer: Any, messages: Sequence[Message], *, add_generation_prompt: bool) -> list[int]:
-    """Only the template writes special tokens. A message that spells one out is text, and cannot forge a turn."""
-    text = render_chat(tokenizer, messages, add_generation_prompt=add_generation_prompt, guarded=True)
-    return encode_guarded(tokenizer, text)
+def encode_chat(hf_tokenizer: Any, messages: Sequence[Message], *, add_generation_prompt: bool) -> list[int]:
+    """Render and tokenize the messages. A special token in a message stays plain text, so it cannot forge a turn."""
+    text = render_chat(hf_tokenizer, messages, add_generation_prompt=add_generation_prompt, escaped=True)
+    return encode_escaped(hf_tokenizer, text)
 
 
-def guard(tokenizer: Any, text: str) -> str:
-    """Break up the special tokens that `text` spells, in a way that `encode_guarded` undoes."""
-    return special_tokens(tokenizer).sub(lambda match: match[0][0] + GUARD + match[0][1:], text)
+def escape_special_tokens(hf_tokenizer: Any, text: str) -> str:
+    """Insert `ESCAPE` into every special token in `text`, so that the tokenizer does not match it."""
+    return special_tokens(hf_tokenizer).sub(lambda match: match[0][0] + ESCAPE + match[0][1:], text)
 
 
-def encode_guarded(tokenizer: Any, text: str) -> list[int]:
+def encode_escaped(hf_tokenizer: Any, text: str) -> list[int]:
+    """Tokenize `text`. Intact special tokens get their ids, and escaped ones are restored as plain text."""
     check_unicode(text)
-    encode = partial(tokenizer.encode, add_special_tokens=False, verbose=False)
-    if GUARD not in text:
+    encode = partial(hf_tokenizer.encode, add_special_tokens=False, verbose=False)
+    if ESCAPE not in text:
         return list(encode(text))
-    parts = special_tokens(tokenizer).split(text)  # text, special token, text, ...
+    parts = special_tokens(hf_tokenizer).split(text)  # Even indices hold text, and odd ones special tokens.
     return [
         token
         for index, part in enumerate(parts)
-        for token in encode(part.replace(GUARD, ""), split_special_tokens=index % 2 == 0)
+        for token in encode(part.replace(ESCAPE, ""), split_special_tokens=index % 2 == 0)
     ]
 
 
 @lru_cache(maxsize=16)
-def special_tokens(tokenizer: Any) -> re.Pattern[str]:
-    spellings = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-    return re.compile(f"({'|'.join(map(re.escape, sorted(spellings, key=len, reverse=True))) or '(?!)'})")
+def special_tokens(hf_tokenizer: Any) -> re.Pattern[str]:
+    """A pattern that captures any of the tokenizer's special tokens, preferring the longest."""
+    texts = [token.content for token in hf_tokenizer.added_tokens_decoder.values() if token.special]
+    return re.compile(f"({'|'.join(map(re.escape, sorted(texts, key=len, reverse=True))) or '(?!)'})")
 
 
 def check_unicode(text: str) -> None:

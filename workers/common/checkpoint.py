@@ -1,4 +1,4 @@
-"""Reads a checkpoint's tensors, and makes sure that every one of them is accounted for."""
+"""Reads tensors from safetensors and PyTorch checkpoints, and checks that none is missing or unexpected."""
 
 import json
 import pickle
@@ -14,13 +14,17 @@ from torch import Tensor
 from scaffolding.errors import ConfigError
 from scaffolding.workers.common.hub import first_line, named_weights
 
-_FILES = "model.safetensors", "pytorch_model.bin"
-VISION = re.compile(r"^(model\.)?(vision_tower|multi_modal_projector)\.")  # Gemma 3's, which no text passes through
-CONSTANTS = re.compile(r"\.(attn|attention)\.(bias|masked_bias|causal_mask)$|\.inv_freq$")  # old checkpoints saved them
-_SPARE = re.compile(rf"(rotary_emb\.inv_freq|lm_head\.weight)$|{VISION.pattern}")
+_WEIGHT_FILES = "model.safetensors", "pytorch_model.bin"
+# Gemma 3's vision weights, which text generation never uses.
+VISION = re.compile(r"^(model\.)?(vision_tower|multi_modal_projector)\.")
+# Buffers that old checkpoints saved with their weights, and that models now compute.
+CONSTANTS = re.compile(r"\.(attn|attention)\.(bias|masked_bias|causal_mask)$|\.inv_freq$")
+_UNUSED_OK = re.compile(rf"(rotary_emb\.inv_freq|lm_head\.weight)$|{VISION.pattern}")
 
 
 class Weights:
+    """A checkpoint's tensors by name. Each is read lazily, and can be taken once."""
+
     def __init__(self, folder: Path, name: str, device: torch.device, dtype: torch.dtype) -> None:
         self._name, self._device, self._dtype = name, device, dtype
         tensors = read_tensors(folder, name, _files(folder))
@@ -30,23 +34,23 @@ class Weights:
         return name in self._unread
 
     def take(self, name: str, *shape: int) -> Tensor:
-        """The tensor, on the model's device and in its dtype."""
+        """Read a tensor, check its shape, and return it on the model's device and in the model's dtype."""
         if name not in self._unread:
             raise ConfigError(f"{self._name} lacks the tensor {name}, which its config calls for.")
         tensor = self._unread.pop(name)()
-        _check_real(tensor, name, self._name)
+        _check_floating_point(tensor, name, self._name)
         if tensor.shape != shape:
             raise ConfigError(f"{self._name} has {name} as {tuple(tensor.shape)}, and its config calls for {shape}.")
         return tensor.to(self._device, self._dtype)
 
     def check_all_taken(self) -> None:
-        """A tensor that we did not use belongs to something that we would not compute, with a few known exceptions."""
-        if left := sorted(name for name in self._unread if not _SPARE.search(name)):
-            raise ConfigError(f"{self._name} has tensors that its config does not call for, such as {left[0]}.")
+        """Raise for an unused tensor, since it means that the model has a part that we would not compute."""
+        if unexpected := sorted(name for name in self._unread if not _UNUSED_OK.search(name)):
+            raise ConfigError(f"{self._name} has tensors that its config does not call for, such as {unexpected[0]}.")
 
 
 def read_tensors(folder: Path, name: str, files: Sequence[str]) -> dict[str, Callable[[], Tensor]]:
-    """Those of the first of `files` that is there, whole or in shards."""
+    """Map each tensor's name to a function that reads it, from the first of `files` that exists whole or sharded."""
     try:
         return {key: read for file in _shards(folder, files) for key, read in _open(file).items()}
     except (OSError, SafetensorError, ValueError, KeyError, RuntimeError, pickle.UnpicklingError) as error:
@@ -54,17 +58,20 @@ def read_tensors(folder: Path, name: str, files: Sequence[str]) -> dict[str, Cal
 
 
 def check_unquantized(folder: Path, name: str) -> None:
-    """For a config that names no quantization, since transformers would take integers for the weights themselves."""
+    """Raise if the checkpoint has integer weights. Call this when its config declares no quantization.
+
+    transformers would silently cast such integers to floats and use them without their scales.
+    """
     try:
         tensors = read_tensors(folder, name, _files(folder))
-    except ConfigError:  # transformers also reads formats that are older than quantization, and explains damage
+    except ConfigError:  # transformers reads older formats than we do, and reports a damaged file itself.
         return
     for key, read in tensors.items():
-        if key.endswith(("weight", "_proj")):  # masks and positions are rightly integers
-            _check_real(read(), key, name)
+        if key.endswith(("weight", "_proj")):  # Other tensors, such as masks and position ids, may be integers.
+            _check_floating_point(read(), key, name)
 
 
-def _check_real(tensor: Tensor, key: str, name: str) -> None:
+def _check_floating_point(tensor: Tensor, key: str, name: str) -> None:
     if not tensor.is_floating_point():
         raise ConfigError(
             f"{name} has {key} as {str(tensor.dtype).removeprefix('torch.')}, and no quantization_config to say how "
@@ -73,12 +80,12 @@ def _check_real(tensor: Tensor, key: str, name: str) -> None:
 
 
 def text_name(name: str) -> str:
-    """Gemma 3's larger checkpoints keep their text model beside one for vision, in either of two layouts."""
+    """Strip the `language_model` prefix that multimodal Gemma 3 checkpoints put on text weights, in either layout."""
     return name.removeprefix("language_model.").replace("model.language_model.", "model.")
 
 
 def _files(folder: Path) -> Sequence[str]:
-    return [named.removesuffix(".index.json")] if (named := named_weights(folder)) else _FILES
+    return [named.removesuffix(".index.json")] if (named := named_weights(folder)) else _WEIGHT_FILES
 
 
 def _shards(folder: Path, files: Sequence[str]) -> list[Path]:
@@ -94,5 +101,5 @@ def _open(file: Path) -> dict[str, Callable[[], Tensor]]:
     if file.suffix == ".safetensors":
         shard = safe_open(file, framework="pt")
         return {name: partial(shard.get_tensor, name) for name in shard.keys()}  # noqa: SIM118 (not a dict)
-    tensors = torch.load(file, map_location="cpu", weights_only=True, mmap=True)  # tensors only: it runs no code
+    tensors = torch.load(file, map_location="cpu", weights_only=True, mmap=True)  # `weights_only` runs no pickled code.
     return {name: tensor.detach for name, tensor in tensors.items()}

@@ -1,4 +1,4 @@
-"""Choosing a device and a dtype, and sharing one device's memory between models."""
+"""Parses the device and dtype options, measures free memory, and divides it among the KV caches on a device."""
 
 import os
 import re
@@ -12,11 +12,13 @@ import torch
 from scaffolding.errors import ConfigError
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-_OVERFLOWS_FLOAT16 = re.compile(r"gemma|^glm4$|t5$")  # families whose activations can pass 65,504
-_CACHE_SHARE = 0.88  # of the free memory; the rest is for graphs, classifiers' activations and the user's own work
-_MOST_CPU_BYTES = 4 * 2**30
+_OVERFLOWS_FLOAT16 = re.compile(r"gemma|^glm4$|t5$")  # Their activations can exceed float16's 65,504.
+# The fraction of free memory that KV caches take, like vLLM's `gpu_memory_utilization`. The rest is for CUDA graphs,
+# classifiers' activations and the user's own tensors.
+_KV_CACHE_FRACTION = 0.88
+_MAX_CPU_CACHE_BYTES = 4 * 2**30
 _CGROUP = Path("/sys/fs/cgroup")
-# In each version of cgroups: the file with a container's limit, and the figure for what it holds and cannot drop.
+# For cgroup v2 and v1: the file with the memory limit, and the key in memory.stat for unreclaimable memory.
 _CONTAINER_LIMITS = {"memory.max": "anon", "memory/memory.limit_in_bytes": "total_rss"}
 
 
@@ -43,7 +45,7 @@ def parse_dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
 
 
 def pick_dtype(device: torch.device, family: str) -> torch.dtype:
-    """bfloat16 where the hardware computes in it. Emulated, it is slower than float32. `family` is a model type."""
+    """The default dtype for the model type `family`. Emulated bfloat16 is slower than float32, so it is not used."""
     if device.type == "cuda":
         return gpu_dtype(torch.cuda.get_device_capability(device), family)
     native = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
@@ -57,12 +59,12 @@ def gpu_dtype(capability: tuple[int, int], family: str) -> torch.dtype:
 
 
 class _LoadGroup:
-    """Models that are loading onto one device at the same time."""
+    """The models that are loading onto one device at the same time."""
 
     def __init__(self) -> None:
-        self.loading = 0
-        self.caches = 0
-        self.free_bytes = 0
+        self.loading = 0  # Models that have not finished loading their weights.
+        self.caches = 0  # Models that need a KV cache.
+        self.free_bytes = 0  # The total for their KV caches, set when the last model has loaded.
         self.loaded = threading.Event()
 
 
@@ -71,10 +73,10 @@ _groups: dict[torch.device, _LoadGroup] = {}
 
 
 class MemoryReservation:
-    """A model's place on a device. Take it before loading begins, and load the weights inside its `with` block.
+    """Registers a model as loading onto a device. Create it before loading, and load the weights in its `with` block.
 
-    A KV cache takes whatever memory it is offered. So it is sized only when all models that started together have
-    their weights, and those that want a cache share the rest evenly.
+    A KV cache takes all the memory that it is offered, which would leave none for a model that is still loading. So
+    caches are sized only when all the models that started together have their weights, and get equal shares.
     """
 
     def __init__(self, device: torch.device, *, wants_cache: bool) -> None:
@@ -98,13 +100,13 @@ class MemoryReservation:
                     self._group.loaded.set()
 
     def share(self) -> int:
-        """Wait for the others' weights, and return the bytes that are ours."""
+        """Block until the whole group has loaded, and return the bytes for this model's KV cache."""
         self._group.loaded.wait()
         return self._group.free_bytes // self._group.caches
 
 
 def free_bytes(device: torch.device) -> int:
-    """Where the system does not tell, so many that nothing is refused."""
+    """The device's free memory, within any container limit. If it is unknown, 1 TiB, so that no model is refused."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
@@ -113,24 +115,26 @@ def free_bytes(device: torch.device) -> int:
     except OSError:
         found = []
     free = 1024 * sum(map(int, found)) if len(found) == 2 else _physical_bytes() or 2**40
-    for file, held in _CONTAINER_LIMITS.items():
-        with suppress(OSError, ValueError):  # the limit reads "max" if there is none
+    for file, used_key in _CONTAINER_LIMITS.items():
+        with suppress(OSError, ValueError):  # The file holds "max" if there is no limit.
             limit = _CGROUP / file
-            free = min(free, most := int(limit.read_text()))
-            figures = dict(line.split() for line in limit.with_name("memory.stat").read_text().splitlines())
-            free = min(free, most - int(figures.get(held, 0)))
+            free = min(free, limit_bytes := int(limit.read_text()))
+            stats = dict(line.split() for line in limit.with_name("memory.stat").read_text().splitlines())
+            free = min(free, limit_bytes - int(stats.get(used_key, 0)))
     return free
 
 
 def cache_bytes(device: torch.device, free: int) -> int:
-    """How much of what is free the KV caches may take. A CPU's costs only the pages that it comes to use."""
+    """The default total for KV caches, given `free` bytes. On a CPU, pages cost memory only once they are written."""
     if device.type == "cuda":
-        return int(free * _CACHE_SHARE)
-    return min(int(free * _CACHE_SHARE), _MOST_CPU_BYTES, _physical_bytes() // 4 or _MOST_CPU_BYTES // 2)
+        return int(free * _KV_CACHE_FRACTION)
+    return min(
+        int(free * _KV_CACHE_FRACTION), _MAX_CPU_CACHE_BYTES, _physical_bytes() // 4 or _MAX_CPU_CACHE_BYTES // 2
+    )
 
 
 def most_cache_bytes(device: torch.device, free: int) -> int:
-    """For a size that the user asks for. A CPU grants more than is free, which is harmless until the cache fills."""
+    """The largest KV cache that a user may ask for. A CPU can overcommit, which is harmless until the cache fills."""
     return free if device.type == "cuda" else max(free, _physical_bytes())
 
 

@@ -1,4 +1,4 @@
-"""A data file's bytes, gzipped or not, within a size limit."""
+"""Reads a data file into memory, decompressing gzip and enforcing a size limit."""
 
 import gzip
 import io
@@ -7,20 +7,21 @@ from pathlib import Path
 
 from scaffolding.errors import ConfigError
 
-MAX_BYTES = 512 * 2**20  # once unpacked
+MAX_BYTES = 512 * 2**20  # The limit applies after decompression.
 
 
 def read_bytes(path: Path) -> bytes:
-    """Gzip is told by its first bytes, since a browser may unpack a download and keep its name."""
+    """Gzip is detected by its magic bytes, since a browser may decompress a download and keep the `.gz` name."""
     try:
         with path.open("rb") as file:
             check_size(path, path.stat().st_size)
-            data = file.read(None if path.is_file() else MAX_BYTES + 1)  # a pipe has no size beforehand
+            data = file.read(None if path.is_file() else MAX_BYTES + 1)  # A pipe's size is not known in advance.
         check_size(path, len(data))
         if not data.startswith(b"\x1f\x8b"):
             return data
         with gzip.open(io.BytesIO(data)) as unpacked:
-            check_size(path, size := unpacked.seek(MAX_BYTES + 1))  # keeps nothing, so a bomb takes no memory
+            # Seeking discards what it decompresses, so a decompression bomb is refused without using memory.
+            check_size(path, size := unpacked.seek(MAX_BYTES + 1))
             unpacked.seek(0)
             return unpacked.read(size)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:

@@ -1,4 +1,7 @@
-"""Checkpoints from a folder or the Hugging Face hub, with short errors. No code from a checkpoint is ever run."""
+"""Fetches checkpoints from a folder or the Hugging Face hub, and loads their configs and tokenizers.
+
+Failures become short `ConfigError`s. Remote code is never trusted, so no code from a checkpoint is run.
+"""
 
 import fnmatch
 import json
@@ -16,25 +19,25 @@ from huggingface_hub.utils.tqdm import tqdm
 from scaffolding.errors import ConfigError
 from scaffolding.workers.common.hub_view import in_utf8
 
-loading = threading.RLock()  # transformers' lazy imports and its loaders are not thread-safe
+loading = threading.RLock()  # Held while loading, since transformers' lazy imports and loaders are not thread-safe.
 
-Patterns: TypeAlias = list[str]  # of files' names, to be fetched together
+Patterns: TypeAlias = list[str]  # Glob patterns for files that are downloaded together.
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
-_WEIGHTS = ["model*.safetensors", "pytorch_model*.bin"]  # many reward models predate safetensors
+_WEIGHTS = ["model*.safetensors", "pytorch_model*.bin"]  # Many reward models predate safetensors.
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _TOKENIZER_FILES = ["tokenizer.json", "vocab.json", "vocab.txt", "*.model"]
 
 
-class _Silent(tqdm):
+class _SilentProgressBar(tqdm):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Without transformers' progress bars and warnings. Hold `loading`, since both are settings of the process."""
+    """Silence transformers' progress bars and warnings. The caller holds `loading`, since both are process-wide."""
     from transformers.utils import logging
 
     bars, verbosity = logging.is_progress_bar_enabled(), logging.get_verbosity()
@@ -49,9 +52,9 @@ def quiet() -> Iterator[None]:
 
 
 def fetch(model: str, revision: str | None = None, *, weights: bool = False) -> Path:
-    """The folder with the model's config and tokenizer, and its weights if asked for."""
+    """Return the local folder with the model's config and tokenizer. Weights are downloaded only if `weights`."""
     folder = _download("model", model, revision, _SMALL_FILES, _weight_choices if weights else lambda _: ())
-    adapter = (folder / ADAPTER_CONFIG).is_file()  # some come with a copy of their base model's config
+    adapter = (folder / ADAPTER_CONFIG).is_file()  # Some adapters include a copy of their base model's config.
     weightless = weights and adapter and not any(_has(folder, choice) for choice in _weight_choices(folder))
     if (folder / "config.json").is_file() and not weightless:
         return in_utf8(folder)
@@ -66,7 +69,7 @@ def fetch(model: str, revision: str | None = None, *, weights: bool = False) -> 
 
 
 def fetch_adapter(source: str) -> Path:
-    """The folder with a PEFT adapter's config and weights."""
+    """Return the local folder with a PEFT adapter's config and weights."""
     folder = _download("adapter", source, None, [ADAPTER_CONFIG], lambda _: [[file] for file in ADAPTER_WEIGHTS])
     if not (folder / ADAPTER_CONFIG).is_file():
         raise ConfigError(f"{source!r} has no {ADAPTER_CONFIG}: give an adapter as PEFT's save_pretrained writes it.")
@@ -74,7 +77,7 @@ def fetch_adapter(source: str) -> Path:
 
 
 def named_weights(folder: Path) -> str | None:
-    """A config may name a file of weights or their index, which transformers then reads instead of the usual ones."""
+    """The weights file or index that the config names in `transformers_weights`, which overrides the usual names."""
     config = folder / "config.json"
     return str(named) if config.is_file() and (named := read_json(config).get("transformers_weights")) else None
 
@@ -94,22 +97,26 @@ def _has(folder: Path, patterns: Patterns) -> bool:
 def _download(
     what: str, source: str, revision: str | None, small: Patterns, weights: Callable[[Path], Sequence[Patterns]]
 ) -> Path:
-    """A folder as it is. Of a hub id, the `small` files, and the first that it has of the `weights` that they imply."""
-    folder = Path(os.path.expanduser(source))  # unlike `Path.expanduser`, it does not raise for an unknown user
+    """Return `source` if it is a local folder, and otherwise download it from the hub.
+
+    The `small` files come first. `weights` then lists alternative sets of files, and the first set that the repository
+    has is downloaded.
+    """
+    folder = Path(os.path.expanduser(source))  # `Path.expanduser` would raise for an unknown user.
     if folder.is_dir():
         return folder
     if folder.exists() or source.startswith((".", "/", "~")) or source.count("/") > 1:
         raise ConfigError(f"{source!r} is not a folder: give the {what}'s folder, or its Hugging Face id.")
     try:
         download = partial(snapshot_download, source, revision=revision, ignore_patterns="*/*")
-        folder = Path(download(allow_patterns=small, tqdm_class=_Silent))
-        for choice in weights(folder):  # a progress bar, unless they are there already
-            download(allow_patterns=choice, tqdm_class=_Silent if _has(folder, choice) else None)
+        folder = Path(download(allow_patterns=small, tqdm_class=_SilentProgressBar))
+        for choice in weights(folder):  # A progress bar is shown unless the files are already cached.
+            download(allow_patterns=choice, tqdm_class=_SilentProgressBar if _has(folder, choice) else None)
             if _has(folder, choice):
                 break
     except ConfigError:
         raise
-    except Exception as error:  # the hub's client raises the errors of whichever HTTP library it uses
+    except Exception as error:  # huggingface_hub lets its HTTP library's own errors through.
         raise ConfigError(
             f"Cannot fetch the {what} {source!r} ({type(error).__name__}): check its spelling and the connection, "
             f"and for a private or gated {what} run `hf auth login`."
@@ -133,11 +140,12 @@ def generation_config(folder: Path) -> dict[str, Any]:
 
 
 def token_ids(field: str, folder: Path, *owners: Any) -> list[int]:
-    """All that the generation config names as `field`, and then `owners`: configs, their fields, or a tokenizer.
+    """Collect the ids for `field`, such as `eos_token_id`, from the generation config and then from `owners`.
 
-    Chat models often end a turn with another token than the one in their config, so no one source is enough. But a
-    config may keep its family's default, which in another vocabulary is plain text. So if the generation config names
-    any, the others count only where the tokenizer has them as added tokens.
+    An owner is a config, a dict of config fields, or a tokenizer. Chat models often end a turn with a different token
+    from the one in their config, so no single source is enough. But a config may keep its family's default id, which is
+    ordinary text in another vocabulary. So if the generation config names any id, the owners' ids count only if they
+    are added tokens.
     """
 
     def named(source: Any) -> list[int]:
@@ -157,7 +165,10 @@ def is_classifier(architectures: list[str] | None) -> bool:
 
 
 def prm_format_of(model: str, architectures: list[str] | None) -> str | None:
-    """Of a process reward model. Two of them are plain language models by their config, and known only by name."""
+    """The input format of a known process reward model, or None.
+
+    Math-Shepherd and RLHFlow have the config of a plain language model, so they are recognised by name.
+    """
     declared, name = (architectures or [""])[0], "/".join(Path(model).parts[-2:]).casefold()
     signs = {
         "qwen": declared == "Qwen2ForProcessRewardModel",
@@ -165,7 +176,7 @@ def prm_format_of(model: str, architectures: list[str] | None) -> str | None:
         "math-shepherd": "math-shepherd" in name and "prm" in name,
         "rlhflow": "llama3.1-8b-prm" in name,
     }
-    return next((convention for convention, seen in signs.items() if seen), None)
+    return next((prm_format for prm_format, seen in signs.items() if seen), None)
 
 
 def load_config(folder: Path, model: str) -> Any:
@@ -177,17 +188,18 @@ def load_config(folder: Path, model: str) -> Any:
             f"{model} has the model type {family!r}, which transformers does not know: use another model."
         )
     try:
-        # Not the class that the model type names: Ministral calls itself a Mistral, and only this tells them apart.
+        # `CONFIG_MAPPING[family]` would not do: Ministral's model type is "mistral", and only AutoConfig tells the two
+        # apart.
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
         raise ConfigError(f"Cannot use the config of {model}: {first_line(error)}") from error
-    if advice := _lost_rope(fields.get("text_config") or fields, config.get_text_config()):
+    if advice := _rope_misread_advice(fields.get("text_config") or fields, config.get_text_config()):
         raise ConfigError(f"transformers would drop a rope setting of {model}: in its config.json, {advice}.")
     return config
 
 
-def _lost_rope(fields: dict[str, Any], config: Any) -> str | None:
-    """What to change, where transformers misreads a mix of its old and new spellings."""
+def _rope_misread_advice(fields: dict[str, Any], config: Any) -> str | None:
+    """Return how to fix a config whose mix of old and new RoPE fields transformers misreads, or None if it is fine."""
     ropes, written = getattr(config, "rope_parameters", None) or {}, fields.get("rope_parameters") or {}
     if fields.get("rope_scaling") and "rope_theta" in written and ropes.get("rope_theta") != written["rope_theta"]:
         return "move rope_scaling's fields into rope_parameters"
@@ -198,12 +210,17 @@ def _lost_rope(fields: dict[str, Any], config: Any) -> str | None:
 
 
 def check_stock_code(config: Any, model: str) -> None:
-    """A checkpoint with a class of its own may borrow a family's config and tensors, and compute something else."""
+    """Refuse a checkpoint that needs remote code.
+
+    It may reuse a known family's config and tensor names while computing something else, so it would load with the
+    stock class and give wrong results.
+    """
     import transformers
 
     if config.architectures and getattr(config, "auto_map", None):
         declared = config.architectures[0]
-        if declared.casefold() not in map(str.casefold, dir(transformers)):  # it respells some classes that it takes in
+        # The comparison ignores case, since transformers changes the capitals of some classes when it adopts them.
+        if declared.casefold() not in map(str.casefold, dir(transformers)):
             raise ConfigError(
                 f"{model} is a {declared:.100}, which needs the checkpoint's own code, and that is never run: "
                 "serve it elsewhere, and give its URL."
@@ -213,8 +230,10 @@ def check_stock_code(config: Any, model: str) -> None:
 def load_tokenizer(folder: Path, model: str) -> Any:
     from transformers import AutoTokenizer
 
-    # Without these files transformers makes an empty tokenizer, and says nothing.
-    if not any(path for pattern in _TOKENIZER_FILES for path in folder.glob(pattern)) and not _reads_bytes(folder):
+    # Without these files, transformers would silently build an empty tokenizer.
+    if not any(path for pattern in _TOKENIZER_FILES for path in folder.glob(pattern)) and not _is_byte_tokenizer(
+        folder
+    ):
         raise ConfigError(f"{model} has no tokenizer: save the model's tokenizer into the same folder.")
     try:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -222,13 +241,13 @@ def load_tokenizer(folder: Path, model: str) -> Any:
         raise ConfigError(f"Cannot load the tokenizer of {model}: {first_line(error)}") from error
 
 
-def _reads_bytes(folder: Path) -> bool:
-    """ByT5's tokenizer has no vocabulary to save."""
+def _is_byte_tokenizer(folder: Path) -> bool:
+    """ByT5's tokenizer works on raw bytes, so it has no vocabulary file."""
     path = folder / "tokenizer_config.json"
     return path.is_file() and read_json(path).get("tokenizer_class") == "ByT5Tokenizer"
 
 
 def first_line(error: Exception) -> str:
-    """With the second, if the first only announces it."""
+    """The first line of an error's message, joined with the second if the first ends with a colon."""
     first, second, *_ = *str(error).strip().splitlines(), "", ""
     return (f"{first} {second.strip()}".strip() if first.endswith(":") else first) or type(error).__name__

@@ -1,4 +1,7 @@
-"""A checkpoint as transformers must see it: a temporary folder of links, so that the user's own is never changed."""
+"""Shows transformers a checkpoint with some files replaced or hidden, without changing the user's folder.
+
+The view is a temporary folder of symbolic links, which is removed when the process exits.
+"""
 
 import atexit
 import json
@@ -14,23 +17,29 @@ _TEXT_FILES = ["*config.json", "*.index.json", "*token*.json", "chat_template.*"
 
 
 def view(folder: Path, changed: Mapping[str, bytes | None]) -> Path:
-    """`folder` with other contents for the files in `changed`, or without them for None. It lasts until exit."""
+    """Return a view of `folder` in which each file in `changed` has the given contents, or is hidden for None."""
     if not changed:
         return folder
-    return _linked(folder.absolute(), frozenset(path.name for path in folder.iterdir()), frozenset(changed.items()))
+    return _symlink_folder(
+        folder.absolute(), frozenset(path.name for path in folder.iterdir()), frozenset(changed.items())
+    )
 
 
 def in_utf8(folder: Path) -> Path:
-    """Windows' tools save text in UTF-16 or with a byte order mark.
+    """Return a view in which text files that were saved in UTF-16 or with a byte order mark are plain UTF-8.
 
-    transformers fails on such JSON, and reads a chat template's mark as the first character of every prompt.
+    Windows tools save files that way. transformers fails on such JSON, and would put a chat template's byte order mark
+    at the start of every prompt.
     """
     paths = {path for pattern in _TEXT_FILES for path in folder.glob(pattern) if path.is_file()}
-    return view(folder, {path.name: data for path in paths if (data := _recoded(path)) is not None})
+    return view(folder, {path.name: data for path in paths if (data := _as_utf8(path)) is not None})
 
 
-def _recoded(path: Path) -> bytes | None:
-    """None if it needs no change. A fault is raised here, where its message can name the user's own file."""
+def _as_utf8(path: Path) -> bytes | None:
+    """The file re-encoded, or None if it is already plain UTF-8.
+
+    Broken JSON is reported here, because a later error would name the temporary copy and not the user's file.
+    """
     try:
         with path.open("rb") as file:
             start = file.read(4)
@@ -45,12 +54,12 @@ def _recoded(path: Path) -> bytes | None:
 
 
 @cache
-def _linked(folder: Path, names: frozenset[str], changed: frozenset[tuple[str, bytes | None]]) -> Path:
-    made, contents = Path(tempfile.mkdtemp(prefix="scaffolding-")), dict(changed)
-    atexit.register(shutil.rmtree, made, ignore_errors=True)
+def _symlink_folder(folder: Path, names: frozenset[str], changed: frozenset[tuple[str, bytes | None]]) -> Path:
+    temporary, contents = Path(tempfile.mkdtemp(prefix="scaffolding-")), dict(changed)
+    atexit.register(shutil.rmtree, temporary, ignore_errors=True)
     for name in names:
         if name not in contents:
-            (made / name).symlink_to(folder / name)
+            (temporary / name).symlink_to(folder / name)
         elif (data := contents[name]) is not None:
-            (made / name).write_bytes(data)
-    return made
+            (temporary / name).write_bytes(data)
+    return temporary

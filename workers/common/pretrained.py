@@ -1,4 +1,4 @@
-"""A checkpoint as a transformers model: its class, its quantization, and its kernels."""
+"""Loads a checkpoint with transformers' `from_pretrained`, after checking its model class and quantization."""
 
 import importlib.util
 import logging
@@ -17,7 +17,7 @@ log = logging.getLogger("scaffolding")
 
 
 def model_class(config: Any, name: str) -> tuple[Any, bool]:
-    """The class that generates with this config, and whether it takes images."""
+    """Return the transformers class that generates text for this config, and whether it takes images."""
     import transformers as hf
 
     mappings: list[Any] = [
@@ -26,11 +26,11 @@ def model_class(config: Any, name: str) -> tuple[Any, bool]:
     ]
     found = [(mapping[type(config)], mapping is mappings[0]) for mapping in mappings if type(config) in mapping]
     declared = config.architectures or []
-    # BERT has a class that generates, too, and would write noise with the weights of a masked model.
-    masked = type(config) in hf.MODEL_FOR_MASKED_LM_MAPPING and not config.is_encoder_decoder
-    if not found or hub.is_classifier(declared) or (masked and not getattr(config, "is_decoder", False)):
-        kind = declared[0] if declared else config.model_type
-        raise ConfigError(f"{name} is a {kind}, which does not write text: give a language model.")
+    # BERT also has a causal LM class, which would generate noise from a masked LM's weights.
+    is_masked_lm = type(config) in hf.MODEL_FOR_MASKED_LM_MAPPING and not config.is_encoder_decoder
+    if not found or hub.is_classifier(declared) or (is_masked_lm and not getattr(config, "is_decoder", False)):
+        model_cls = declared[0] if declared else config.model_type
+        raise ConfigError(f"{name} is a {model_cls}, which does not write text: give a language model.")
     hub.check_stock_code(config, name)
     return next((each for each in found if each[0].__name__ in declared), found[0])
 
@@ -42,7 +42,7 @@ def quantization_of(config: Any) -> dict[str, Any] | None:
 
 
 def check_quantization(config: Any, name: str, device: torch.device) -> bool:
-    """Whether the checkpoint is quantized. Raises if its method cannot run here."""
+    """Return whether the checkpoint is quantized. Raise if its quantization method cannot run here."""
     from transformers.quantizers.auto import AutoHfQuantizer
 
     if not (fields := quantization_of(config)):
@@ -51,7 +51,7 @@ def check_quantization(config: Any, name: str, device: torch.device) -> bool:
     if importlib.util.find_spec("accelerate") is None:
         raise ConfigError(f"{name} is quantized with {method}, and loading it needs accelerate: pip install accelerate")
     try:
-        # By itself, `from_pretrained` skips a method that it does not know, and reads the weights as plain numbers.
+        # `from_pretrained` would skip a method that it does not know, and read the weights as unquantized.
         AutoHfQuantizer.from_config(dict(fields), pre_quantized=True).validate_environment(device_map={"": device})
     except Exception as error:
         raise ConfigError(
@@ -61,7 +61,7 @@ def check_quantization(config: Any, name: str, device: torch.device) -> bool:
 
 
 def load_model(
-    kind: Any,
+    model_cls: Any,
     folder: Path,
     config: Any,
     name: str,
@@ -69,45 +69,48 @@ def load_model(
     dtype: torch.dtype | str,
     *,
     quantized: bool,
-    spare: Callable[[str], object] = CONSTANTS.search,
+    is_ignorable: Callable[[str], object] = CONSTANTS.search,
 ) -> Any:
-    """For `spare`, see `load_whole`."""
+    """Load a model onto `device`, ready for inference. For `is_ignorable`, see `load_whole`."""
     from transformers import GenerationConfig
 
     if not quantized:
         check_unquantized(folder, name)
     if (folder / hub.ADAPTER_CONFIG).is_file():
         log.warning("%s also holds a LoRA adapter, which is not applied: merge it into the weights to use it.", name)
-    # SDPA has no soft cap, and not every model class keeps away from it. Even None overrides the config's choice of
-    # attention, which may be a kernel to download.
-    capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    # SDPA cannot soft-cap attention logits, and some model classes that need it would still choose SDPA. Passing None
+    # also matters: it overrides the config's choice, which may name a kernel to download.
+    softcap = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     model = load_whole(
-        kind,
+        model_cls,
         folder,
         name,
-        spare=spare,
+        is_ignorable=is_ignorable,
         config=config,
         dtype=dtype,
         device_map={"": device} if quantized else None,
-        attn_implementation="eager" if capped else None,
+        attn_implementation="eager" if softcap else None,
         experts_implementation=None,
     )
-    model.generation_config = GenerationConfig()  # `generate` would take its defaults from the checkpoint's
+    model.generation_config = GenerationConfig()  # Otherwise `generate` would apply the checkpoint's sampling defaults.
     return (model if quantized else model.to(device)).eval()
 
 
 def load_whole(
-    kind: Any, folder: Path, name: str, *, spare: Callable[[str], object] = CONSTANTS.search, **options: Any
+    model_cls: Any, folder: Path, name: str, *, is_ignorable: Callable[[str], object] = CONSTANTS.search, **options: Any
 ) -> Any:
-    """Hold `hub.loading`. `spare` says of a tensor's name whether the model may go without it."""
+    """Call `from_pretrained`, and raise if any tensor is missing, unexpected or of the wrong shape.
+
+    The caller holds `hub.loading`. `is_ignorable` says, from its name, whether an unexpected tensor is harmless.
+    """
     from transformers import GenerationConfig
 
     try:
         with hub.quiet():
-            model, report = kind.from_pretrained(
+            model, report = model_cls.from_pretrained(
                 _without_adapter(folder),
-                generation_config=GenerationConfig(),  # it refuses some of the checkpoint's, which we do not use
-                ignore_mismatched_sizes=True,  # so that the report names them
+                generation_config=GenerationConfig(),  # Some checkpoints have an invalid one, and we do not use it.
+                ignore_mismatched_sizes=True,  # Mismatches then reach the report, which names them.
                 output_loading_info=True,
                 trust_remote_code=False,
                 **options,
@@ -121,14 +124,15 @@ def load_whole(
     if mismatched := report["mismatched_keys"]:
         tensor, found, wanted = min(mismatched)
         raise ConfigError(f"{name} has {tensor} as {tuple(found)}, and its config calls for {tuple(wanted)}.")
-    if left := [key for key in report["unexpected_keys"] if not spare(key)]:
-        raise ConfigError(f"{name} has tensors that its config does not call for, such as {min(left)}.")
+    if unexpected := [key for key in report["unexpected_keys"] if not is_ignorable(key)]:
+        raise ConfigError(f"{name} has tensors that its config does not call for, such as {min(unexpected)}.")
     return model
 
 
 def _without_adapter(folder: Path) -> Path:
-    """transformers adds an adapter that lies beside the weights, if PEFT happens to be installed.
+    """Hide a LoRA adapter that is saved beside the weights.
 
-    It then also reports only the adapter's missing tensors, and not the model's.
+    If PEFT is installed, transformers applies such an adapter, and then reports only the adapter's missing tensors and
+    not the model's.
     """
     return view(folder, {hub.ADAPTER_CONFIG: None}) if (folder / hub.ADAPTER_CONFIG).is_file() else folder

@@ -1,10 +1,10 @@
-"""Token ids as a compact array."""
+"""The compact array type that holds token ids."""
 
 from array import array
 from collections.abc import Iterable
 from typing import TypeAlias
 
-# In a list every token is a Python object, which makes copying, comparing and garbage collection slow on long prompts.
+# A list holds each token as a Python object, which makes long prompts slow to copy, compare and garbage-collect.
 Tokens: TypeAlias = "array[int]"
 
 

@@ -1,7 +1,7 @@
-"""Between text and tokens.
+"""Prompt tokenization and incremental detokenization.
 
-Decoding goes through a table of each token's bytes. That makes it a list lookup in the engine's loop, lets stop
-strings match across token edges, and keeps a character that spans several tokens whole.
+Detokenization uses a table of each token's bytes, called `pieces`. Decoding a token is then one list lookup, stop
+strings match across token boundaries, and a character that spans several tokens comes out whole.
 """
 
 import codecs
@@ -19,12 +19,12 @@ from scaffolding.workers.common.chat_template import check_unicode
 from scaffolding.workers.common.token_array import Tokens, token_array
 from scaffolding.workers.common.tool_parser import MARKERS, SPECIAL, ToolCallParser
 
-_Utf8 = codecs.getincrementaldecoder("utf-8")
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 T = TypeVar("T")
 
 
 class CachedEncoder(Generic[T]):
-    """`encode` with a cache of the last `size` prompts, which also holds those that it refused."""
+    """An LRU cache around `encode`. It caches a `PromptError` too, so that a bad prompt is tokenized only once."""
 
     def __init__(self, encode: Callable[[Prompt], T], size: int) -> None:
         self._encode = encode
@@ -43,21 +43,22 @@ class CachedEncoder(Generic[T]):
 
 
 class Tokenizer:
+    """Wraps a transformers tokenizer. `size` is the model's vocabulary size, and `context` is in tokens."""
+
     def __init__(self, hf_tokenizer: Any, size: int, context: int, *, pieces: list[bytes] | None = None) -> None:
-        self.pieces = pieces or _token_bytes(hf_tokenizer, size)  # empty for special tokens, which never show in text
+        # The bytes of each token id. They are empty for special tokens, which never appear in text.
+        self.pieces = pieces or _token_bytes(hf_tokenizer, size)
         self.chat = ChatFormat(hf_tokenizer)
         self._hf_tokenizer = hf_tokenizer
         self._context = context
-        self._most_characters = context * max(map(len, hf_tokenizer.get_vocab()))
-        # All samples of a run ask for the same prompt, and get the same array, which they must not change.
+        self._max_characters = context * max(map(len, hf_tokenizer.get_vocab()))
+        # The samples of a run share one prompt, and all get the same array, so callers must not modify it.
         self.encode_prompt = CachedEncoder(self._encode_prompt, 256)
-        self.encode_prefix = lru_cache(maxsize=64)(
-            self._encode_prefix
-        )  # the branches of a search ask for the same turn
+        self.encode_prefix = lru_cache(maxsize=64)(self._encode_prefix)  # A search's branches share a prefix.
 
     @cached_property
     def marked_pieces(self) -> list[bytes]:
-        """`pieces` for a `ToolCallParser`, which must see call and reasoning markers even if they are special."""
+        """`pieces` for a `ToolCallParser`, which must see tool-call and reasoning markers even if they are special."""
         marked = self.pieces.copy()
         for token, added in self._hf_tokenizer.added_tokens_decoder.items():
             if added.content in MARKERS and token < len(marked) and not marked[token]:
@@ -65,35 +66,36 @@ class Tokenizer:
         return marked
 
     def decode_marked(self, ids: Sequence[int]) -> bytes | None:
-        """With their markers. None if they are not this model's."""
+        """Decode `ids` with `marked_pieces`. Return None if any id is outside this model's vocabulary."""
         known = not ids or 0 <= min(ids) <= max(ids) < len(self.pieces)
         return decode_bytes(self.marked_pieces, ids) if known else None
 
     def _tokens_of(self, message: Message) -> tuple[int, ...] | None:
-        """A turn's tokens without its end, if they say just what the message does and hide no other special token."""
+        """The sampled ids of an earlier assistant turn without its EOS token, or None if they cannot be reused.
+
+        The ids may come from a client. They are trusted only if they decode to exactly the message's content and tool
+        calls, and contain no other special token.
+        """
         ids = message.token_ids
-        if (
-            not ids
-            or message.role != "assistant"
-            or len(ids) > self._context
-            or (data := self.decode_marked(ids)) is None
-        ):
+        if not ids or message.role != "assistant" or len(ids) > self._context:
+            return None
+        if (data := self.decode_marked(ids)) is None:
             return None
         ids = ids if self.marked_pieces[ids[-1]] else ids[:-1]
         if not all(map(self.marked_pieces.__getitem__, ids)):
             return None
         if not message.tool_calls:
             return ids if decode_bytes(self.pieces, ids).decode(errors="replace") == message.content else None
-        reader = ToolCallParser(self.chat.dialect)
-        text = (reader.push(data) + reader.flush()).decode(errors="replace")
+        parser = ToolCallParser(self.chat.dialect)
+        text = (parser.push(data) + parser.flush()).decode(errors="replace")
         calls = [call.model_copy(update={"id": ""}) for call in message.tool_calls]
-        return ids if text == message.content and reader.calls() == calls else None
+        return ids if text == message.content and parser.calls() == calls else None
 
     def _encode_prefix(self, text: str, ids: tuple[int, ...]) -> tuple[tuple[int, ...], bytes]:
-        """Tokens for a turn so far, and the bytes of a character that they leave unfinished.
+        """Tokenize the partial turn `text`. Return its ids, and the trailing bytes of an incomplete character.
 
-        As many of `ids` as do spell the start of `text` are kept, since encoding the text afresh may give other tokens
-        than the model wrote, and miss the cache.
+        `ids` are the tokens that were sampled for it. They are kept for as long as they match `text`, since tokenizing
+        the text again may give different ids and miss the prefix cache.
         """
         if not text and not ids:
             return (), b""
@@ -102,8 +104,8 @@ class Tokenizer:
         written, unfinished = whole_characters(decode_bytes(self.pieces, ids))
         if written == text:
             return ids, unfinished
-        decoder = _Utf8("replace")
-        kept = covered = at = 0
+        decoder = _Utf8Decoder("replace")
+        kept = covered = at = 0  # The first `kept` tokens decode to exactly the first `covered` characters.
         for count, token in enumerate(ids, 1):
             piece = decoder.decode(self.pieces[token])
             if not text.startswith(piece, at):
@@ -111,14 +113,14 @@ class Tokenizer:
             at += len(piece)
             if piece and not decoder.getstate()[0]:
                 kept, covered = count, at
-        rest = text[covered : covered + self._most_characters]  # with more than that, the context is full either way
-        return (*ids[:kept], *self._encode_within(rest)), b""
+        rest = text[covered : covered + self._max_characters]  # Anything longer fills the context anyway.
+        return (*ids[:kept], *self._encode_continuation(rest)), b""
 
     def _encode_prompt(self, prompt: Prompt) -> Tokens:
         if prompt.token_ids is not None:
             ids = list(prompt.token_ids)
         elif prompt.messages is None:
-            ids = self._encode(prompt.question, whole=True, raw=True)
+            ids = self._encode(prompt.question, add_special_tokens=True, raw=True)
         elif self._hf_tokenizer.chat_template:
             texts = [message.content for message in prompt.messages]
             texts += [call.arguments for message in prompt.messages for call in message.tool_calls]
@@ -127,8 +129,8 @@ class Tokenizer:
             ids = self.chat.encode(prompt, self._tokens_of)
         elif prompt.tools:
             raise ConfigError("This model has no chat template to show it tools: use an instruction-tuned one.")
-        elif [message.role for message in prompt.messages] == ["user"]:  # a base model reads a question as it is
-            ids = self._encode(prompt.question, whole=True)
+        elif [message.role for message in prompt.messages] == ["user"]:  # A base model gets the bare question.
+            ids = self._encode(prompt.question, add_special_tokens=True)
         else:
             raise ConfigError("This model has no chat template: use an instruction-tuned one, or Prompt(text=...).")
         if not ids:
@@ -139,27 +141,34 @@ class Tokenizer:
             raise PromptError(f"The prompt has token id {max(ids)}, and the model's ids end at {len(self.pieces) - 1}.")
         return token_array(ids)
 
-    def _encode(self, text: str, *, whole: bool = False, raw: bool = False) -> list[int]:
-        """A `whole` text gets the tokens that begin one, and only `raw` text can spell special tokens."""
+    def _encode(self, text: str, *, add_special_tokens: bool = False, raw: bool = False) -> list[int]:
+        """Special tokens that are written in `text` are tokenized as plain text, unless it is `raw`."""
         self.check_size(len(text))
         check_unicode(text)
         return list(
-            self._hf_tokenizer.encode(text, add_special_tokens=whole, split_special_tokens=not raw, verbose=False)
+            self._hf_tokenizer.encode(
+                text, add_special_tokens=add_special_tokens, split_special_tokens=not raw, verbose=False
+            )
         )
 
     def check_size(self, characters: int) -> None:
-        if characters > self._most_characters:  # no tokenization could make it fit, so do not spend seconds on one
+        """Refuse a text that no tokenization could fit in the context, without spending seconds on tokenizing it."""
+        if characters > self._max_characters:
             raise self._too_long(f"{characters} characters")
 
-    def _encode_within(self, text: str) -> list[int]:
-        """Encode the middle of a text, where SentencePiece must not put the space that it starts a text with."""
-        ids = self._encode(text)
-        if self._spells(ids, text):
-            return ids
-        anchored = self._encode("\n" + text[: self._most_characters - 1])[len(self._encode("\n")) :]
-        return anchored if self._spells(anchored, text) else ids
+    def _encode_continuation(self, text: str) -> list[int]:
+        """Tokenize text that follows other text.
 
-    def _spells(self, ids: list[int], text: str) -> bool:
+        SentencePiece adds a space at the start of its input. To avoid that, the text is tokenized after a newline whose
+        tokens are then dropped.
+        """
+        ids = self._encode(text)
+        if self._decodes_to(ids, text):
+            return ids
+        anchored = self._encode("\n" + text[: self._max_characters - 1])[len(self._encode("\n")) :]
+        return anchored if self._decodes_to(anchored, text) else ids
+
+    def _decodes_to(self, ids: list[int], text: str) -> bool:
         return b"".join([self.pieces[token] for token in ids if token < len(self.pieces)]) == text.encode()
 
     def _too_long(self, size: str) -> PromptTooLong:
@@ -170,22 +179,25 @@ class Tokenizer:
 
 
 class Detokenizer:
-    """The text of one generation, built a token at a time."""
+    """The incremental detokenizer of one sequence, which also matches its stop strings.
 
-    __slots__ = ("_data", "_pieces", "_stops", "_taken")
+    `unfinished` holds the bytes of a character that the prefix left incomplete.
+    """
+
+    __slots__ = ("_data", "_pieces", "_read_offset", "_stops")
 
     def __init__(self, pieces: list[bytes], stops: Sequence[str], unfinished: bytes = b"") -> None:
         self._pieces = pieces
         self._stops = [stop.encode() for stop in stops]
         self._data = bytearray(unfinished)
-        self._taken = 0
+        self._read_offset = 0
 
     def push(self, token: int) -> bool:
-        """Add a token, and say whether it completes a stop string. The text then ends with that string."""
+        """Add a token, and return whether it completes a stop string. The text is then cut just after that string."""
         return self.write(self._pieces[token])
 
     def write(self, piece: bytes) -> bool:
-        """`push` for bytes."""
+        """Like `push`, for bytes that are already decoded."""
         data, before = self._data, len(self._data)
         data += piece
         stopped = False
@@ -196,39 +208,39 @@ class Detokenizer:
         return stopped
 
     def take(self) -> str:
-        """The text since the last call. An unfinished character is held back."""
-        text, used = codecs.utf_8_decode(self._data[self._taken :], "replace")
-        self._taken += used
+        """Return the text that is new since the last call. An incomplete character is held back."""
+        text, used = codecs.utf_8_decode(self._data[self._read_offset :], "replace")
+        self._read_offset += used
         return text
 
 
 def decode_bytes(pieces: list[bytes], ids: Sequence[int]) -> bytes:
-    """The table is too large for the processor's caches, and `itemgetter` lets it wait for many misses at once."""
+    """Join the bytes of `ids`. The table is larger than the CPU's caches, and `itemgetter` overlaps the misses."""
     return b"".join(itemgetter(*ids)(pieces) if len(ids) > 1 else [pieces[token] for token in ids])
 
 
 def whole_characters(data: bytes) -> tuple[str, bytes]:
-    """The text, and the bytes of a character that it leaves unfinished."""
-    decoder = _Utf8("replace")
+    """Decode UTF-8. Return the text, and the trailing bytes of an incomplete character."""
+    decoder = _Utf8Decoder("replace")
     return decoder.decode(data), decoder.getstate()[0]
 
 
 def token_decoder_of(hf_tokenizer: Any) -> Callable[[str], bytes] | None:
-    """From a token to its bytes. None if those depend on the token's neighbours, as in WordPiece."""
+    """Return a function from a token to its bytes, or None if they depend on its neighbours, as in WordPiece."""
     backend = getattr(hf_tokenizer, "backend_tokenizer", None)
     decoder = json.loads(backend.decoder.__getstate__()) if backend and backend.decoder else {}
     stages = {stage.get("type") for stage in decoder.get("decoders", [decoder])}
     if stages == {"ByteLevel"}:
-        return _byte_level
+        return _byte_level_bytes
     if stages & {"Metaspace", "Replace"} and stages <= {"Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}:
-        return _sentencepiece
+        return _sentencepiece_bytes
     return None
 
 
 def _token_bytes(hf_tokenizer: Any, size: int) -> list[bytes]:
     if (bytes_of := token_decoder_of(hf_tokenizer)) is None:
         raise ConfigError("The engine reads byte-level and SentencePiece tokenizers, and this model has neither.")
-    pieces = [b""] * size  # checkpoints often pad their embeddings past the tokenizer's last id
+    pieces = [b""] * size  # Embeddings are often padded past the tokenizer's last id.
     added = hf_tokenizer.added_tokens_decoder
     for token, index in hf_tokenizer.get_vocab().items():
         if index < size:
@@ -236,19 +248,19 @@ def _token_bytes(hf_tokenizer: Any, size: int) -> list[bytes]:
     return pieces
 
 
-# Byte-level vocabularies write a visible Latin-1 byte as itself, and the others as the code points from 256 up.
-_HIDDEN_BYTES = [byte for byte in range(256) if byte <= 0x20 or 0x7F <= byte <= 0xA0 or byte == 0xAD]
-_TO_LATIN_1 = dict(enumerate(_HIDDEN_BYTES, 256))
+# Byte-level BPE writes a printable Latin-1 byte as itself, and maps the other bytes to code points from 256 up.
+_UNPRINTABLE_BYTES = [byte for byte in range(256) if byte <= 0x20 or 0x7F <= byte <= 0xA0 or byte == 0xAD]
+_TO_LATIN_1 = dict(enumerate(_UNPRINTABLE_BYTES, 256))
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
-def _byte_level(token: str) -> bytes:
+def _byte_level_bytes(token: str) -> bytes:
     try:
         return token.translate(_TO_LATIN_1).encode("latin-1")
-    except UnicodeEncodeError:  # outside the byte alphabet, so it stands for itself
+    except UnicodeEncodeError:  # The token is outside the byte alphabet, so it is literal text.
         return token.encode()
 
 
-def _sentencepiece(token: str) -> bytes:
+def _sentencepiece_bytes(token: str) -> bytes:
     byte = _BYTE_TOKEN.fullmatch(token)
     return bytes.fromhex(byte[1]) if byte else token.replace("▁", " ").encode()

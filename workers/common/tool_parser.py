@@ -1,7 +1,8 @@
-"""Tool calls as models write them: taking their markup out of a turn, and reading it.
+"""The streaming tool-call parser, which splits a model's output into text and tool calls.
 
-Hermes and Qwen: `<tool_call>{"name": ..., "arguments": {...}}</tool_call>`, any number of times.
-Llama 3: `{"name": ..., "parameters": {...}}` as the whole turn, or after `<|python_tag|>`; several are joined by `;`.
+Hermes and Qwen write `<tool_call>{"name": ..., "arguments": {...}}</tool_call>`, any number of times.
+Llama 3 writes `{"name": ..., "parameters": {...}}` as the whole turn or after `<|python_tag|>`, and joins several calls
+with `;`.
 """
 
 import json
@@ -16,67 +17,72 @@ Dialect: TypeAlias = Literal["hermes", "llama"]
 
 OPEN, CLOSE, PYTHON_TAG, THINK, END_THINK = "<tool_call>", "</tool_call>", "<|python_tag|>", "<think>", "</think>"
 MARKERS = OPEN, CLOSE, PYTHON_TAG, THINK, END_THINK
-SPECIAL = b"\xff"  # in no UTF-8 text; it goes before a marker that is a special token, and so has no text
+# This byte never occurs in UTF-8. It prefixes a marker that is a special token, and so must not appear in the text.
+SPECIAL = b"\xff"
 
 _MARKER = re.compile(b"(\xff?)(" + b"|".join(re.escape(marker.encode()) for marker in MARKERS) + b")")
-_LONGEST_MARKER = max(map(len, MARKERS))
-_CLOSED = re.compile(rb'(?:[^"]|"(?:[^"\\]|\\.)*+")*+')  # text that leaves no string open
+_MAX_MARKER_LENGTH = max(map(len, MARKERS))
+_BALANCED_QUOTES = re.compile(rb'(?:[^"]|"(?:[^"\\]|\\.)*+")*+')  # Matches text that does not end inside a JSON string.
 _SPACE = re.compile(rb"\s+")
-_HEADS = b'{"name":"', b'{"type":"function","name":"'
-_NAMED = re.compile(rb'\{(?:"type":"function",)?"name":"[^"]{0,128}(.*)', re.DOTALL)
-_KEYS = b'","parameters"', b'","arguments"'
+_BARE_CALL_STARTS = b'{"name":"', b'{"type":"function","name":"'
+_BARE_CALL_NAME = re.compile(rb'\{(?:"type":"function",)?"name":"[^"]{0,128}(.*)', re.DOTALL)
+_ARGUMENT_KEYS = b'","parameters"', b'","arguments"'
 _MEMBER = re.compile(r'\s*[{,]\s*"(\w+)"\s*:\s*')
 _NAME = re.compile(r"""["']name["']\s*:\s*["']([^"'\\]{1,128})["']""")
-_JOINT = re.compile(r"[\s;,]*")
+_CALL_SEPARATOR = re.compile(r"[\s;,]*")
 _JSON = json.JSONDecoder()
 
 
 class ToolCallParser:
-    """Splits a turn, as its bytes arrive, into text and calls. Bytes that may begin a call are held back.
+    """Parses one turn incrementally. Bytes that might be the start of a tool call are held back.
 
-    With `leading`, a turn that has begun with text is all text, as a grammar's JSON may quote a marker.
+    With `reasoning`, the turn starts inside a reasoning block, where calls do not count. With `leading`, only calls at
+    the start of the turn count, because structured output may quote a marker in a JSON string.
     """
 
     def __init__(self, dialect: Dialect, *, reasoning: bool = False, leading: bool = False) -> None:
         self._dialect = dialect
         self._opener = OPEN if dialect == "hermes" else PYTHON_TAG
         self._leading = leading
+        # "start" is before any content, and "after" follows a closed call. "plain" is text in which no call can begin
+        # any more, because of `leading`.
         self._state: Literal["start", "text", "reasoning", "call", "after", "plain"]
         self._state = "reasoning" if reasoning else "start"
-        self._held = bytearray()  # whose start is dropped without a copy, as a client may send a whole turn at once
-        self._quoted = 0  # the length of the open call when it was last found to end inside a string
-        self._shown = 0  # how much of `_held` the turn's text has already
+        # Unparsed bytes. A bytearray drops its start without copying, which matters when a whole turn arrives at once.
+        self._held = bytearray()
+        self._open_string_at = 0  # The open call's length when it last ended inside a string, or 0.
+        self._emitted = 0  # How many bytes of `_held` the caller already has as text.
         self._bodies: list[bytearray] = []
 
     def push(self, data: bytes) -> bytes:
-        """The text that `data` adds."""
+        """Parse more bytes, and return the text that they add."""
         self._held += data
         text = bytearray()
         while self._held and (more := self._advance()) is not None:
             text += more
-        return self._not_yet_shown(bytes(text))
+        return self._skip_emitted(bytes(text))
 
     def mark_held_as_emitted(self) -> None:
-        """After a prefix whose text has all of its bytes."""
-        self._shown = 0 if self._state == "call" else len(self._held)
+        """Call this after pushing a prefix whose text the caller already has, so that held bytes are not repeated."""
+        self._emitted = 0 if self._state == "call" else len(self._held)
 
     def flush(self) -> bytes:
-        """At the turn's end: what was held back, and began no call."""
+        """End the turn, and return the held bytes that did not start a call."""
         held = self._take(len(self._held))
         if self._state != "call":
-            return self._not_yet_shown(_MARKER.sub(lambda marker: b"" if marker[1] else marker[0], held))
+            return self._skip_emitted(_MARKER.sub(lambda marker: b"" if marker[1] else marker[0], held))
         self._bodies[-1] += held
         return b""
 
     def calls(self) -> list[ToolCall]:
-        """They have no ids yet. One that is malformed or left open counts too, so that the model can be told."""
+        """The calls so far, without ids. Malformed and unclosed calls are included, so that the model can be told."""
         bodies = [body.decode(errors="replace").strip() for body in self._bodies]
         if self._dialect == "llama":
-            return [_call(each) for body in bodies for each in _objects(body)]
-        return [_call(body.removesuffix(CLOSE).strip()) for body in bodies]
+            return [_parse_call(each) for body in bodies for each in _split_objects(body)]
+        return [_parse_call(body.removesuffix(CLOSE).strip()) for body in bodies]
 
     def _advance(self) -> bytes | None:
-        """Take one step through `_held`, and return the text of it, or None if more bytes must come first."""
+        """Consume one marker or one run of content from `_held`. Return its text, or None if more bytes are needed."""
         if self._state in ("start", "after") and (blank := _SPACE.match(self._held)):
             space = self._take(blank.end())
             return space if self._state == "start" else b""
@@ -84,17 +90,17 @@ class ToolCallParser:
             if (is_call := _begins_bare_call(bytes(self._held[:512]))) is None:
                 return None
             if is_call:
-                self._open()
+                self._start_call()
                 return b""
         marker = _MARKER.search(self._held)
-        if length := marker.start() if marker else len(self._held) - self._unfinished_marker():
-            return self._content(self._take(length))
+        if length := marker.start() if marker else len(self._held) - self._partial_marker_length():
+            return self._on_content(self._take(length))
         if not marker:
             return None
         taken = self._take(marker.end())
-        return self._marker(taken.removeprefix(SPECIAL).decode(), b"" if taken.startswith(SPECIAL) else taken)
+        return self._on_marker(taken.removeprefix(SPECIAL).decode(), b"" if taken.startswith(SPECIAL) else taken)
 
-    def _content(self, data: bytes) -> bytes:
+    def _on_content(self, data: bytes) -> bytes:
         if self._state == "call":
             self._bodies[-1] += data
             return b""
@@ -102,35 +108,39 @@ class ToolCallParser:
             self._state = "plain" if self._leading else "text"
         return data
 
-    def _marker(self, marker: str, text: bytes) -> bytes:
+    def _on_marker(self, marker: str, text: bytes) -> bytes:
+        """Change state at a marker. `text` is the marker as output, which is empty for a special token."""
         if self._state == "call":
             if marker in (CLOSE, self._opener) and not (text and self._in_string()):
                 if marker == CLOSE:
                     self._state = "after"
                 else:
-                    self._open()
+                    self._start_call()
                 return b""
         elif self._state == "reasoning":
             if marker == END_THINK:
                 self._state = "start"
         elif self._state != "plain" and marker == self._opener:
-            self._open()
+            self._start_call()
             return b""
         elif marker == THINK and not self._leading:
             self._state = "reasoning"
         else:
-            return self._content(text)
-        return self._content(text) if self._state == "call" else text
+            return self._on_content(text)
+        return self._on_content(text) if self._state == "call" else text
 
     def _in_string(self) -> bool:
-        """No JSON string spans lines, so a quote that the model forgot does not swallow the calls after it."""
-        body = self._bodies[-1]
-        unread = (b'"' if self._quoted else b"") + bytes(body[self._quoted :])
-        self._quoted = 0 if _CLOSED.fullmatch(unread.rpartition(b"\n")[2]) else len(body)
-        return bool(self._quoted)
+        """Whether the open call ends inside a JSON string. Scanning resumes at `_open_string_at`, to stay linear.
 
-    def _open(self) -> None:
-        self._state, self._shown, self._quoted = "call", 0, 0
+        A JSON string cannot span lines, so a closing quote that the model forgot does not swallow the later calls.
+        """
+        body = self._bodies[-1]
+        unread = (b'"' if self._open_string_at else b"") + bytes(body[self._open_string_at :])
+        self._open_string_at = 0 if _BALANCED_QUOTES.fullmatch(unread.rpartition(b"\n")[2]) else len(body)
+        return bool(self._open_string_at)
+
+    def _start_call(self) -> None:
+        self._state, self._emitted, self._open_string_at = "call", 0, 0
         self._bodies.append(bytearray())
 
     def _take(self, length: int) -> bytes:
@@ -138,71 +148,72 @@ class ToolCallParser:
         del self._held[:length]
         return taken
 
-    def _unfinished_marker(self) -> int:
-        """The length of the end of `_held` that more bytes could make into a marker that matters here."""
-        at = self._held.rfind(b"<", -_LONGEST_MARKER)
+    def _partial_marker_length(self) -> int:
+        """The length of the suffix of `_held` that could grow into a marker that matters in the current state."""
+        at = self._held.rfind(b"<", -_MAX_MARKER_LENGTH)
         if at < 0 or self._state == "plain":
             return 0
         end = self._held[at:]
         awaited = {"call": (CLOSE, self._opener), "reasoning": (END_THINK,)}.get(self._state, (self._opener, THINK))
         return len(end) if any(marker.encode().startswith(end) for marker in awaited) else 0
 
-    def _not_yet_shown(self, text: bytes) -> bytes:
-        skipped, self._shown = self._shown, max(0, self._shown - len(text))
+    def _skip_emitted(self, text: bytes) -> bytes:
+        skipped, self._emitted = self._emitted, max(0, self._emitted - len(text))
         return text[skipped:]
 
 
-def written(calls: Iterable[ToolCall], dialect: Dialect) -> str:
-    """As a model would write them. Arguments stay as they are, so malformed ones too."""
+def format_calls(calls: Iterable[ToolCall], dialect: Dialect) -> str:
+    """Write calls as the model would. Their arguments are copied verbatim, even if they are malformed."""
     key = "arguments" if dialect == "hermes" else "parameters"
     objects = [f'{{"name": {json.dumps(call.name, ensure_ascii=False)}, "{key}": {call.arguments}}}' for call in calls]
     return "\n".join(f"{OPEN}\n{each}\n{CLOSE}" for each in objects) if dialect == "hermes" else "; ".join(objects)
 
 
 def _begins_bare_call(data: bytes) -> bool | None:
-    """None while it is too early to tell a call from an answer in JSON."""
-    squeezed = b"".join(data[:512].split())
-    if named := _NAMED.match(squeezed):
-        if named[1].startswith(_KEYS):
+    """Whether JSON without a marker is a Llama tool call or an answer. None means that more bytes are needed."""
+    without_spaces = b"".join(data[:512].split())
+    if named := _BARE_CALL_NAME.match(without_spaces):
+        if named[1].startswith(_ARGUMENT_KEYS):
             return True
-        possible = any(key.startswith(named[1]) for key in _KEYS)
+        possible = any(key.startswith(named[1]) for key in _ARGUMENT_KEYS)
     else:
-        possible = any(head.startswith(squeezed) for head in _HEADS)
+        possible = any(head.startswith(without_spaces) for head in _BARE_CALL_STARTS)
     return None if possible and len(data) < 512 else False
 
 
-def _objects(text: str) -> list[str]:
-    """The JSON values that follow each other in `text`, and then whatever is left."""
+def _split_objects(text: str) -> list[str]:
+    """Split `text` into consecutive JSON objects. Any remainder that does not parse is the last item."""
     found, at = [], 0
-    while text.startswith("{", at) and (value := _value(text, at)):
+    while text.startswith("{", at) and (value := _decode_value(text, at)):
         found.append(text[at : value[1]])
-        at = joint.end() if (joint := _JOINT.match(text, value[1])) else value[1]
+        at = separator.end() if (separator := _CALL_SEPARATOR.match(text, value[1])) else value[1]
     return found if found and at == len(text) else [*found, text[at:]]
 
 
-def _value(text: str, at: int) -> tuple[object, int] | None:
+def _decode_value(text: str, at: int) -> tuple[object, int] | None:
     try:
         return _JSON.raw_decode(text, at)
     except (ValueError, RecursionError):
         return None
 
 
-def _call(body: str) -> ToolCall:
-    """Read member by member, which keeps the arguments as they were written, and as much as is sound of the rest."""
+def _parse_call(body: str) -> ToolCall:
+    """Parse one member at a time, which keeps the arguments verbatim and recovers what it can from malformed JSON."""
     name, arguments, at = None, None, 0
     while member := _MEMBER.match(body, at):
         is_arguments, start = member[1] in ("arguments", "parameters"), member.end()
-        if (value := _value(body, start)) is None:
+        if (value := _decode_value(body, start)) is None:
             arguments = body[start:].removesuffix("}") or body if is_arguments else arguments
             break
         content, at = value
         if is_arguments:
-            arguments = content if isinstance(content, str) else body[start:at]  # some models quote the whole object
+            # Some models write the arguments as a JSON string.
+            arguments = content if isinstance(content, str) else body[start:at]
         elif member[1] == "name" and isinstance(content, str):
             name = content
     if arguments is None:
         arguments = "{}" if name is not None and body[at:].strip() == "}" else body
     if name is None:
         name = guess[1] if (guess := _NAME.search(body)) else ""
-    # A JSON escape can spell half a surrogate pair, which no later step could encode.
+    # A JSON escape can produce a lone surrogate, which could not be encoded as UTF-8 later.
     return ToolCall(name=encodable(name), arguments=encodable(arguments))

@@ -1,1 +1,4 @@
-"""Any generative checkpoint that transformers knows, through its `generate`."""
+"""The fallback backend, which runs any generative checkpoint through transformers' `generate`.
+
+It uses static batching, and reuses the engine's `Request` and reference sampler.
+"""

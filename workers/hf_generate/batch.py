@@ -1,4 +1,8 @@
-"""One batch through transformers' `generate`, which runs the model while the caller chooses the tokens."""
+"""Runs one static batch through transformers' `generate`.
+
+`generate` runs the model and manages its cache, but the caller chooses each token, so every row can have its own
+sampling parameters and seed.
+"""
 
 import inspect
 from collections.abc import Callable, Hashable, Sequence
@@ -8,24 +12,29 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-# From the numbers of the rows still running and their logits [rows, V]: the next token of each, or None if it is done.
-Choose: TypeAlias = Callable[[list[int], Tensor], list[int | None]]
+# Takes the indices of the running rows and their logits [rows, vocab]. Returns each row's next token, or None if the
+# row has finished.
+TokenChooser: TypeAlias = Callable[[list[int], Tensor], list[int | None]]
 
-_CACHE_NAMES = "cache", "past_key_values", "cache_params"  # by model and by version of transformers
-_SHED_AT = 0.75  # of the rows still running; dropping the others copies the cache
+_CACHE_NAMES = "cache", "past_key_values", "cache_params"  # The name varies by model and transformers version.
+_COMPACT_AT = 0.75  # Finished rows are dropped once this fraction or less is running, since it copies the cache.
 
 
 @dataclass(frozen=True, eq=False)
-class Encoded:
-    """A prompt as the model takes it. Tasks with the same prompt hold the same object."""
+class EncodedPrompt:
+    """A prompt's model inputs. It compares by identity, and tasks with equal prompts share one cached object."""
 
     ids: tuple[int, ...]
-    marks: dict[str, Tensor] = field(default_factory=dict)  # [len(ids), ...] each, such as which tokens are an image's
-    pixels: dict[str, Tensor] = field(default_factory=dict)  # the rest; a batch joins them along the first axis
+    # Inputs with one entry per token, [len(ids), ...], such as `token_type_ids`.
+    token_inputs: dict[str, Tensor] = field(default_factory=dict)
+    # The other inputs, such as `pixel_values`. A batch concatenates them along the first axis.
+    image_inputs: dict[str, Tensor] = field(default_factory=dict)
 
 
 class Row(NamedTuple):
-    prompt: Encoded
+    """One sequence of a batch: a prompt, and the tokens of the model's turn so far."""
+
+    prompt: EncodedPrompt
     turn: tuple[int, ...] = ()
 
     @property
@@ -33,63 +42,69 @@ class Row(NamedTuple):
         return len(self.prompt.ids) + len(self.turn)
 
 
-class Network:
-    def __init__(self, model: Any, filler: int, decoder_start: tuple[int, ...]) -> None:
-        """`filler` is a token to pad with. `decoder_start` is empty unless the model is an encoder-decoder."""
+class GenerateRunner:
+    """Collates rows into a batch, and drives `generate` on it."""
+
+    def __init__(self, model: Any, pad_id: int, decoder_start: tuple[int, ...]) -> None:
+        """`decoder_start` holds the decoder's first tokens for an encoder-decoder, and is empty for other models."""
         self.model = model
         self.decoder_start = decoder_start
-        self._filler = filler
-        # RecurrentGemma keeps a state in its layers, and a prompt of one token would start from the last batch's.
+        self._pad_id = pad_id
+        # RecurrentGemma keeps convolution state in its layers. Unless that is reset, a one-token prompt starts from the
+        # previous batch's state.
         self._stateful = [module for module in model.modules() if hasattr(module, "conv1d_state")]
         self._cache_name = next((n for n in _CACHE_NAMES if n in inspect.signature(model.forward).parameters), "cache")
 
-    def kind(self, row: Row, *, pad: bool) -> Hashable:
-        """Rows of one kind fit in one batch."""
-        shapes = tuple((name, each.shape[1:]) for name, each in (row.prompt.marks | row.prompt.pixels).items())
+    def batch_key(self, row: Row, *, pad: bool) -> Hashable:
+        """Rows can run in one batch if their keys are equal. Without `pad`, that requires equal lengths."""
+        shapes = tuple(
+            (name, each.shape[1:]) for name, each in (row.prompt.token_inputs | row.prompt.image_inputs).items()
+        )
         return shapes, None if pad else row.length, len(row.turn) if self.decoder_start else None
 
     @torch.no_grad()
-    def run(self, rows: Sequence[Row], steps: int, choose: Choose, *, share: bool) -> None:
-        """Until every row is done, or for `steps` tokens.
+    def run(self, rows: Sequence[Row], steps: int, choose: TokenChooser, *, share: bool) -> None:
+        """HFBaseline until every row has finished, or for at most `steps` tokens.
 
-        With `share`, equal rows are read once and finished rows leave. For either, `generate` is stopped, and called
-        again on the rearranged cache.
+        With `share`, equal rows are prefilled once and finished rows are dropped from the batch. `generate` can do
+        neither, so it is stopped, its cache is reordered, and it is called again.
         """
         from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
         for module in self._stateful:
             module.conv1d_state = None
         distinct = list(dict.fromkeys(rows)) if share else rows
-        seats = {number: distinct.index(row) if share else number for number, row in enumerate(rows)}
-        steering, inputs = _Steering(seats, choose, self._filler, share), self._collate(distinct)
+        slots = {number: distinct.index(row) if share else number for number, row in enumerate(rows)}
+        callbacks, inputs = _GenerateCallbacks(slots, choose, self._pad_id, share), self._collate(distinct)
         start = self.decoder_start[0] if self.decoder_start else None
         config = GenerationConfig(decoder_start_token_id=start, return_dict_in_generate=True)
         while True:
-            config.max_new_tokens = steps - steering.steps
+            config.max_new_tokens = steps - callbacks.steps
             output = self.model.generate(
                 **inputs,
                 generation_config=config,
-                logits_processor=LogitsProcessorList([steering.force]),
-                stopping_criteria=StoppingCriteriaList([steering.halt]),
+                logits_processor=LogitsProcessorList([callbacks.force_tokens]),
+                stopping_criteria=StoppingCriteriaList([callbacks.should_stop]),
             )
-            if not steering.seats or steering.steps == steps:
+            if not callbacks.slots or callbacks.steps == steps:
                 return
-            inputs = self._rearranged(output, inputs["attention_mask"], *steering.reseat())
+            inputs = self._reorder_cache(output, inputs["attention_mask"], *callbacks.compact())
 
     def _collate(self, rows: Sequence[Row]) -> dict[str, Any]:
-        left = not self.decoder_start  # a decoder writes on from its last column
+        # A decoder-only model continues from the last column, so it is padded on the left.
+        left = not self.decoder_start
         ids = [torch.tensor(prompt.ids + turn if left else prompt.ids) for prompt, turn in rows]
         inputs = {
-            "input_ids": _padded(ids, self._filler, left),
+            "input_ids": _padded(ids, self._pad_id, left),
             "attention_mask": _padded([torch.ones_like(each) for each in ids], 0, left),
         }
-        for name in rows[0].prompt.marks:  # the model's turn is marked like the text that ends the prompt
-            marks = [row.prompt.marks[name] for row in rows]
+        for name in rows[0].prompt.token_inputs:  # The turn's tokens repeat the value of the prompt's last token.
+            per_token = [row.prompt.token_inputs[name] for row in rows]
             places = [torch.arange(len(each)) for each in ids]
-            whole = [mark[at.clamp(max=len(mark) - 1)] for mark, at in zip(marks, places, strict=True)]
+            whole = [values[at.clamp(max=len(values) - 1)] for values, at in zip(per_token, places, strict=True)]
             inputs[name] = _padded(whole, 0, left)
-        for name in rows[0].prompt.pixels:
-            inputs[name] = torch.cat([row.prompt.pixels[name] for row in rows])
+        for name in rows[0].prompt.image_inputs:
+            inputs[name] = torch.cat([row.prompt.image_inputs[name] for row in rows])
         if self.decoder_start:
             inputs["decoder_input_ids"] = torch.tensor([self.decoder_start + row.turn for row in rows])
         return {
@@ -97,46 +112,48 @@ class Network:
             for name, each in inputs.items()
         }
 
-    def _rearranged(self, output: Any, mask: Tensor, seats: list[int], tokens: list[int]) -> dict[str, Any]:
-        kept = torch.tensor(seats, device=mask.device)
+    def _reorder_cache(self, output: Any, mask: Tensor, slots: list[int], tokens: list[int]) -> dict[str, Any]:
+        """Return the inputs that resume `generate` with the given old slots, in order. A slot may repeat."""
+        kept = torch.tensor(slots, device=mask.device)
         ids = output.sequences[kept]
-        ids[:, -1] = torch.tensor(tokens)  # rows that shared a seat part here
+        ids[:, -1] = torch.tensor(tokens)  # Rows that shared a slot diverge at this token.
         cache = next(output[name] for name in _CACHE_NAMES if name in output)
         cache.reorder_cache(kept)
         body = self.model.base_model
-        if isinstance(deltas := getattr(body, "rope_deltas", None), Tensor):  # Qwen-VL keeps this outside its cache
+        if isinstance(deltas := getattr(body, "rope_deltas", None), Tensor):  # Qwen-VL keeps these outside its cache.
             body.rope_deltas = deltas[kept]
         mask = torch.nn.functional.pad(mask[kept], (0, ids.shape[1] - mask.shape[1]), value=1)
         return {"input_ids": ids, "attention_mask": mask, self._cache_name: cache}
 
 
-class _Steering:
-    """The two callbacks of a greedy `generate`: one leaves it a single token to take, and the other stops it."""
+class _GenerateCallbacks:
+    """A logits processor that makes greedy `generate` take the chosen tokens, and a criterion that stops it."""
 
-    def __init__(self, seats: dict[int, int], choose: Choose, filler: int, share: bool) -> None:
-        self.seats = seats  # for each running row, its place in the tensors
+    def __init__(self, slots: dict[int, int], choose: TokenChooser, pad_id: int, share: bool) -> None:
+        self.slots = slots  # Maps each running row to its index in the batch tensors. Equal rows may share one.
         self.steps = 0
         self._tokens: dict[int, int] = {}
-        self._choose, self._filler, self._share = choose, filler, share
+        self._choose, self._pad_id, self._share = choose, pad_id, share
 
-    def force(self, ids: Tensor, logits: Tensor) -> Tensor:
-        running = list(self.seats)
-        chosen = self._choose(running, logits[list(self.seats.values())])
+    def force_tokens(self, ids: Tensor, logits: Tensor) -> Tensor:
+        running = list(self.slots)
+        chosen = self._choose(running, logits[list(self.slots.values())])
         self._tokens = {row: token for row, token in zip(running, chosen, strict=True) if token is not None}
-        self.seats = {row: self.seats[row] for row in self._tokens}
+        self.slots = {row: self.slots[row] for row in self._tokens}
         self.steps += 1
-        seated = {self.seats[row]: token for row, token in self._tokens.items()}
-        tokens = torch.tensor([seated.get(seat, self._filler) for seat in range(len(ids))], device=logits.device)
+        by_slot = {self.slots[row]: token for row, token in self._tokens.items()}
+        tokens = torch.tensor([by_slot.get(slot, self._pad_id) for slot in range(len(ids))], device=logits.device)
         return torch.zeros_like(logits).scatter_(1, tokens[:, None], 1)
 
-    def halt(self, ids: Tensor, scores: object, **_: object) -> Tensor:
-        running, taken = len(self.seats), len(set(self.seats.values()))
-        reseat = self._share and (taken < running or running <= _SHED_AT * len(ids))
-        return torch.full((len(ids),), reseat or not running, device=ids.device)
+    def should_stop(self, ids: Tensor, scores: object, **_: object) -> Tensor:
+        """Stop when no row is running, when a shared slot must be forked, or when enough rows have finished."""
+        running, taken = len(self.slots), len(set(self.slots.values()))
+        reorder = self._share and (taken < running or running <= _COMPACT_AT * len(ids))
+        return torch.full((len(ids),), reorder or not running, device=ids.device)
 
-    def reseat(self) -> tuple[list[int], list[int]]:
-        """Give each running row a place of its own. Returns the old places, and the newest tokens."""
-        old, self.seats = self.seats, {row: seat for seat, row in enumerate(self.seats)}
+    def compact(self) -> tuple[list[int], list[int]]:
+        """Give each running row its own slot, counting from 0. Return the rows' old slots and their newest tokens."""
+        old, self.slots = self.slots, {row: slot for slot, row in enumerate(self.slots)}
         return list(old.values()), list(self._tokens.values())
 
 

@@ -1,4 +1,8 @@
-"""Which ways of batching give a model's own logits. Each is tried at start, against rows that ran alone."""
+"""Finds out at start-up which batching features are correct for a model.
+
+Some transformers models give wrong logits with padding or a reordered cache, and raise no error. Each feature gets a
+short trial, whose logits are compared with those of the same rows run alone.
+"""
 
 import io
 import logging
@@ -13,96 +17,105 @@ from scaffolding.errors import ConfigError
 from scaffolding.types.image import Image
 from scaffolding.types.prompt import Prompt
 from scaffolding.workers.common import hub
-from scaffolding.workers.hf_generate.batch import Encoded, Network, Row
-from scaffolding.workers.hf_generate.vision import Vision
+from scaffolding.workers.hf_generate.batch import EncodedPrompt, GenerateRunner, Row
+from scaffolding.workers.hf_generate.vision import VisionProcessor
 
 log = logging.getLogger("scaffolding")
 
 _TEXT = "The sea was calm, and the boat came home long before the storm did. Then it rained for nine days and nights."
 _STEPS = 3
-# Of the logits' error to their spread. Rounding alone gives about 1e-6 in float32, and 1e-2 in bfloat16.
-_EXACT, _ROUNDED = 1e-4, 0.08
+# Tolerances for `_relative_error`. Rounding alone gives about 1e-6 in float32, and 1e-2 in bfloat16.
+_FLOAT32_TOLERANCE, _LOW_PRECISION_TOLERANCE = 1e-4, 0.08
 
-# The tests hold these to the exact bound. A small leak from padding into a recurrent state would pass the other.
-MASKS_ITS_STATE = frozenset(
+# Recurrent model types that our tests show, in float32, to keep padding out of their state. Others are not padded in
+# low precision, where a small leak would pass the looser tolerance.
+MASKS_PADDING_IN_STATE = frozenset(
     {"bamba", "falcon_h1", "falcon_mamba", "jamba", "lfm2", "mamba", "mamba2", "qwen3_5_text", "qwen3_next"}
 )
-# The tests try these with images, which spares each start some passes of the vision tower.
-TRIED_WITH_IMAGES = frozenset({"gemma3", "idefics3", "llava", "qwen2_vl"})
+# Model types whose batching with images our tests cover. They skip the image trials, which run the vision tower.
+TESTED_WITH_IMAGES = frozenset({"gemma3", "idefics3", "llava", "qwen2_vl"})
 
 
 @dataclass(frozen=True)
-class Traits:
-    batches: bool  # rows of one length can run together
-    pads: bool  # and rows of several lengths
-    shares: bool  # its cache can be copied and thinned out between steps
-    continues: bool  # reading its own tokens back gives the state in which it wrote them
+class BatchingSupport:
+    batching: bool  # Rows of equal length can run together.
+    padding: bool  # Rows of different lengths can run together.
+    cache_sharing: bool  # The cache's rows can be duplicated and dropped between steps.
+    continuation: bool  # Prefilling generated tokens gives the same state as decoding them did.
 
-    def __and__(self, other: "Traits") -> "Traits":
-        return Traits(**{name: holds and getattr(other, name) for name, holds in vars(self).items()})
+    def __and__(self, other: "BatchingSupport") -> "BatchingSupport":
+        return BatchingSupport(**{name: holds and getattr(other, name) for name, holds in vars(self).items()})
 
 
-def try_out(network: Network, tokenizer: Any, vision: Vision | None, name: str, *, quantized: bool) -> Traits:
-    model = network.model
+def check_batching(
+    runner: GenerateRunner, hf_tokenizer: Any, vision: VisionProcessor | None, name: str, *, quantized: bool
+) -> BatchingSupport:
+    model = runner.model
     exact = model.dtype == torch.float32 and not quantized
-    words = tuple((tokenizer.encode(_TEXT, add_special_tokens=False) * 24)[:24])
-    trial = _Trial(network, words, _EXACT if exact else _ROUNDED)
+    words = tuple((hf_tokenizer.encode(_TEXT, add_special_tokens=False) * 24)[:24])
+    trial = _Trial(runner, words, _FLOAT32_TOLERANCE if exact else _LOW_PRECISION_TOLERANCE)
     try:
         with hub.quiet():
-            traits = trial.traits(Encoded(words[:5]), Encoded(words[5:10]), Encoded(words))
-            if vision and model.config.model_type not in TRIED_WITH_IMAGES:
-                traits &= trial.traits(*_image_prompts(network, vision))
+            support = trial.support(EncodedPrompt(words[:5]), EncodedPrompt(words[5:10]), EncodedPrompt(words))
+            if vision and model.config.model_type not in TESTED_WITH_IMAGES:
+                support &= trial.support(*_image_prompts(runner, vision))
     except Exception as error:
         raise ConfigError(f"transformers cannot generate with {name}: {hub.first_line(error)}") from error
-    traits &= Traits(True, _may_pad(model, exact), not network.decoder_start, True)
-    log.debug("%s: %s", name, traits)
-    return traits
+    support &= BatchingSupport(True, _padding_is_safe(model, exact), not runner.decoder_start, True)
+    log.debug("%s: %s", name, support)
+    return support
 
 
-def _may_pad(model: Any, exact: bool) -> bool:
-    """False for faults that a short trial cannot show."""
+def _padding_is_safe(model: Any, exact: bool) -> bool:
+    """False for models whose padding errors a short trial cannot detect."""
     config = model.config.get_text_config()
     rotary = str(getattr(config, "rope_parameters", ""))
-    if "longrope" in rotary or "dynamic" in rotary:  # the longest row would set the frequencies of all
+    if "longrope" in rotary or "dynamic" in rotary:  # The longest row would set the RoPE frequencies for all rows.
         return False
-    if getattr(config, "attn_temperature_tuning", False):  # it goes by the column, and begins thousands of tokens in
+    # This attention scale depends on the padded position, and starts only after thousands of tokens.
+    if getattr(config, "attn_temperature_tuning", False):
         return False
     layers = getattr(config, "layer_types", None) or ()
     recurrent = getattr(model, "_is_stateful", False) or set(layers) - {"full_attention", "sliding_attention"}
-    return exact or not recurrent or config.model_type in MASKS_ITS_STATE
+    return exact or not recurrent or config.model_type in MASKS_PADDING_IN_STATE
 
 
 class _Trial:
-    def __init__(self, network: Network, words: tuple[int, ...], tolerance: float) -> None:
-        self._network = network
+    """Feeds the model fixed tokens (teacher forcing), and compares batched logits with unbatched ones."""
+
+    def __init__(self, runner: GenerateRunner, words: tuple[int, ...], tolerance: float) -> None:
+        self._runner = runner
         self._words = words
         self._tolerance = tolerance
 
-    def traits(self, short: Encoded, same_length: Encoded, long: Encoded) -> Traits:
+    def support(self, short: EncodedPrompt, same_length: EncodedPrompt, long: EncodedPrompt) -> BatchingSupport:
         prompts = short, same_length, long, short
         rows = [(Row(prompt), self._words[at : at + _STEPS]) for at, prompt in enumerate(prompts)]
-        first, second, longer, twin = cases = [(row, fed, self._logits([(row, fed)])[0]) for row, fed in rows]
+        first, second, longer, duplicate = cases = [(row, fed, self._logits([(row, fed)])[0]) for row, fed in rows]
         if not all(logits.amax(1).isfinite().all() for *_, logits in cases):
             raise ValueError("its logits are not finite: try dtype='float32'.")
         row, fed, logits = first
-        continues = self._agree([(row._replace(turn=fed[:1]), fed[1:], logits[1:])])
-        batches = self._agree([first, second])
-        pads = batches and continues and self._agree([first, longer])  # padded rows may have to be read again
-        brief = row, fed[:2], logits[:2]  # it leaves early
-        shares = batches and self._agree([brief, longer if pads else second, twin], share=True)
-        return Traits(batches, pads, shares, continues)
+        continuation = self._matches([(row._replace(turn=fed[:1]), fed[1:], logits[1:])])
+        batching = self._matches([first, second])
+        # Padding uses up context, so a padded row may be prefilled again in a later batch. That needs continuation.
+        padding = batching and continuation and self._matches([first, longer])
+        finishes_early = row, fed[:2], logits[:2]
+        cache_sharing = batching and self._matches(
+            [finishes_early, longer if padding else second, duplicate], share=True
+        )
+        return BatchingSupport(batching, padding, cache_sharing, continuation)
 
-    def _agree(self, cases: Sequence[tuple[Row, tuple[int, ...], Tensor]], *, share: bool = False) -> bool:
+    def _matches(self, cases: Sequence[tuple[Row, tuple[int, ...], Tensor]], *, share: bool = False) -> bool:
         try:
             together = self._logits([(row, fed) for row, fed, _ in cases], share=share)
-        except Exception:  # a model that cannot do this fails in any way
+        except Exception:  # A model without this feature can raise any error.
             log.debug("A trial of batching failed", exc_info=True)
             return False
-        pairs, dtype = zip(together, cases, strict=True), self._network.model.dtype
-        return all(_error(got, alone, dtype) <= self._tolerance for got, (*_, alone) in pairs)
+        pairs, dtype = zip(together, cases, strict=True), self._runner.model.dtype
+        return all(_relative_error(got, alone, dtype) <= self._tolerance for got, (*_, alone) in pairs)
 
     def _logits(self, cases: Sequence[tuple[Row, tuple[int, ...]]], *, share: bool = False) -> list[Tensor]:
-        """For each row [tokens, V]: the logits before each of the tokens that it is fed."""
+        """Run each row with the tokens that it is fed, and return the logits [tokens, vocab] before those tokens."""
         seen: list[list[Tensor]] = [[] for _ in cases]
 
         def choose(running: list[int], logits: Tensor) -> list[int | None]:
@@ -110,26 +123,29 @@ class _Trial:
                 seen[at].append(row)
             return [cases[at][1][len(seen[at]) - 1] if len(seen[at]) < len(cases[at][1]) else None for at in running]
 
-        self._network.run([row for row, _ in cases], _STEPS, choose, share=share)
+        self._runner.run([row for row, _ in cases], _STEPS, choose, share=share)
         return [torch.stack(each) for each in seen]
 
 
-def _error(got: Tensor, expected: Tensor, dtype: torch.dtype) -> float:
-    """The largest of any step, as a share of the spread of its logits."""
-    usable = (expected.abs() < 1e4).all(0)  # some models rule tokens out
+def _relative_error(got: Tensor, expected: Tensor, dtype: torch.dtype) -> float:
+    """The standard deviation of the error over that of the logits, at the worst step."""
+    usable = (expected.abs() < 1e4).all(0)  # Some models mask tokens with huge negative logits.
     got, expected = got[:, usable], expected[:, usable]
-    last_digit = torch.finfo(dtype).eps / 2 * expected.abs().mean(1)  # GPT-2's logits lie near -100, where it is coarse
-    return float((((got - expected).std(1) - last_digit) / expected.std(1).clamp(min=1e-9)).max())
+    # The dtype's own rounding is subtracted. It is large for GPT-2, whose logits are near -100.
+    rounding = torch.finfo(dtype).eps / 2 * expected.abs().mean(1)
+    return float((((got - expected).std(1) - rounding) / expected.std(1).clamp(min=1e-9)).max())
 
 
-def _image_prompts(network: Network, vision: Vision) -> tuple[Encoded, Encoded, Encoded]:
-    def about(text: str, colour: str, width: int) -> Encoded:
+def _image_prompts(
+    runner: GenerateRunner, vision: VisionProcessor
+) -> tuple[EncodedPrompt, EncodedPrompt, EncodedPrompt]:
+    def encode(text: str, colour: str, width: int) -> EncodedPrompt:
         import PIL.Image
 
         PIL.Image.new("RGB", (width, 64), colour).save(file := io.BytesIO(), "PNG")
         return vision.encode(Prompt(text, images=[Image(file.getvalue())]))
 
-    short, long = about("Why?", "red", 64), about(_TEXT, "green", 192)
-    if network.kind(Row(long), pad=True) != network.kind(Row(short), pad=True):
-        long = about(_TEXT, "green", 64)
-    return short, about("Why?", "blue", 64), long
+    short, long = encode("Why?", "red", 64), encode(_TEXT, "green", 192)
+    if runner.batch_key(Row(long), pad=True) != runner.batch_key(Row(short), pad=True):
+        long = encode(_TEXT, "green", 64)
+    return short, encode("Why?", "blue", 64), long

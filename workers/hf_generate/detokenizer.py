@@ -1,4 +1,4 @@
-"""Text by the tokenizer's own `decode`, for tokenizers whose tokens have no spelling of their own in bytes."""
+"""Detokenization by transformers' `decode`, for tokenizers such as WordPiece whose tokens have no fixed bytes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from scaffolding.workers.engine.request import Request
 
 
 class DecodingTokenizer(Tokenizer):
-    """Its `pieces` only label tokens for log-probabilities: joined, they need not give the text."""
+    """Its `pieces` serve only as token labels in log-probabilities. Joining them may not give the text."""
 
     def __init__(self, hf_tokenizer: Any, size: int, context: int) -> None:
         pieces = [b""] * size
@@ -18,13 +18,11 @@ class DecodingTokenizer(Tokenizer):
             if index < size and index not in special:
                 pieces[index] = token.replace("▁", " ").encode()
         super().__init__(hf_tokenizer, size, context, pieces=pieces)
-        self._known = min(
-            size, len(hf_tokenizer)
-        )  # checkpoints often pad their embeddings past the tokenizer's last id
+        self._tokenizer_size = min(size, len(hf_tokenizer))  # Embeddings are often padded past the last id.
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Without a character that is still unfinished."""
-        known = [token for token in ids if 0 <= token < self._known]
+        """Decode `ids`, leaving out special tokens and a trailing incomplete character."""
+        known = [token for token in ids if 0 <= token < self._tokenizer_size]
         text = self._hf_tokenizer.decode(known, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         return str(text).rstrip("\ufffd")
 
@@ -34,11 +32,11 @@ class DecodingTokenizer(Tokenizer):
     def _encode_prefix(self, text: str, ids: tuple[int, ...]) -> tuple[tuple[int, ...], bytes]:
         if all(0 <= token < len(self.pieces) for token in ids) and self.decode(ids) == text:
             return ids, b""
-        return tuple(self._encode(text[: self._most_characters])), b""
+        return tuple(self._encode(text[: self._max_characters])), b""
 
 
 class DecodingRequest(Request):
-    """Each of its tokens must go through `accept`, or its text would be joined from the pieces."""
+    """A `Request` whose every token must go through `accept`. The text of any other would come from `pieces`."""
 
     def _encode_prefix(
         self, task: GenerateTask, hint: tuple[int, ...], tokenizer: Tokenizer
@@ -49,14 +47,16 @@ class DecodingRequest(Request):
 
 
 class _DecodingDetokenizer(Detokenizer):
+    """Decodes the whole turn again at each token, and appends the part that is new."""
+
     def __init__(self, tokenizer: DecodingTokenizer, task: GenerateTask, prefix: tuple[int, ...]) -> None:
         super().__init__(tokenizer.pieces, task.sampling.stop)
         self._decode = tokenizer.decode
         self._turn = list(prefix)
-        self._written = len(self._decode(prefix))  # characters
+        self._decoded_length = len(self._decode(prefix))  # In characters.
 
     def push(self, token: int) -> bool:
         self._turn.append(token)
-        new = self._decode(self._turn)[self._written :]
-        self._written += len(new)
+        new = self._decode(self._turn)[self._decoded_length :]
+        self._decoded_length += len(new)
         return self.write(new.encode())

@@ -1,4 +1,4 @@
-"""From a model's name to all that is needed to run it."""
+"""Loads a checkpoint with its tokenizer and image processor, and turns tasks into requests for it."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -15,17 +15,22 @@ from scaffolding.workers.common.devices import MemoryReservation, pick_dtype
 from scaffolding.workers.common.pretrained import check_quantization, load_model, model_class
 from scaffolding.workers.common.tokenizer import Tokenizer, token_decoder_of
 from scaffolding.workers.engine.request import Request
-from scaffolding.workers.hf_generate.batch import Encoded, Network
-from scaffolding.workers.hf_generate.batching_checks import try_out
+from scaffolding.workers.hf_generate.batch import EncodedPrompt, GenerateRunner
+from scaffolding.workers.hf_generate.batching_checks import check_batching
 from scaffolding.workers.hf_generate.detokenizer import DecodingRequest, DecodingTokenizer
 from scaffolding.workers.hf_generate.memory_plan import check_fit
-from scaffolding.workers.hf_generate.vision import Vision, load_processor, protect_placeholders, shows_images
+from scaffolding.workers.hf_generate.vision import (
+    VisionProcessor,
+    load_processor,
+    protect_placeholders,
+    template_supports_images,
+)
 
-_OPEN_CONTEXT = 32768  # tokens, for models that state no limit, such as Mamba, BLOOM and T5
+_DEFAULT_CONTEXT = 32768  # In tokens, for models that state no limit, such as Mamba, BLOOM and T5.
 
 
 @dataclass(frozen=True)
-class Settings:
+class LoadOptions:
     model: str
     revision: str | None
     dtype: torch.dtype | None
@@ -33,82 +38,87 @@ class Settings:
     image_options: dict[str, Any]
 
 
-class Checkpoint:
-    """Loading blocks. Whatever can be refused is, before the weights download."""
+class LoadedCheckpoint:
+    """A model that is ready to generate. The constructor blocks, and checks all it can before downloading weights."""
 
-    def __init__(self, settings: Settings, reservation: MemoryReservation) -> None:
-        name, device = settings.model, reservation.device
+    def __init__(self, options: LoadOptions, reservation: MemoryReservation) -> None:
+        name, device = options.model, reservation.device
         with reservation, hub.loading:
-            folder = hub.fetch(name, settings.revision)
+            folder = hub.fetch(name, options.revision)
             config = hub.load_config(folder, name)
-            kind, sees = model_class(config, name)
+            model_cls, takes_images = model_class(config, name)
             quantized = check_quantization(config, name, device)
-            dtype = settings.dtype or pick_dtype(device, config.model_type)
-            check_fit(kind, config, name, device, dtype)
+            dtype = options.dtype or pick_dtype(device, config.model_type)
+            check_fit(model_cls, config, name, device, dtype)
             hf_tokenizer = hub.load_tokenizer(folder, name)
-            processor = load_processor(folder, config, name, settings.image_options) if sees else None
-            if settings.image_options and not processor:
+            processor = load_processor(folder, config, name, options.image_options) if takes_images else None
+            if options.image_options and not processor:
                 raise ConfigError(f"{name} takes no images: drop image_options.")
             self._placeholders = protect_placeholders(processor, config) if processor else frozenset()
             hf_tokenizer = processor.tokenizer if processor else hf_tokenizer
             start = _decoder_start(folder, config, name)
-            folder = hub.fetch(name, settings.revision, weights=True)
+            folder = hub.fetch(name, options.revision, weights=True)
             try:
-                model = load_model(kind, folder, config, name, device, dtype, quantized=quantized)
+                model = load_model(model_cls, folder, config, name, device, dtype, quantized=quantized)
             except torch.OutOfMemoryError as error:
                 raise ConfigError(f"{name} does not fit on {device}: use a smaller or a quantized model.") from error
 
-        self.context = _context(config, settings.max_context)
-        self._eos_ids = frozenset(_ids("eos_token_id", folder, config, hf_tokenizer))
+        self.context = _context_length(config, options.max_context)
+        self._eos_ids = frozenset(_token_ids("eos_token_id", folder, config, hf_tokenizer))
         self._tokenizer = _tokenizer(hf_tokenizer, config, self.context)
-        self.sees = shows_images(processor) if processor else False
+        self.supports_images = template_supports_images(processor) if processor else False
         self._vision = None
         if processor and processor.chat_template:
-            self._vision = Vision(processor, self._tokenizer, self.context, settings.image_options)
-        self._text = lru_cache(maxsize=256)(Encoded)  # equal prompts must be one object
-        self.network = Network(model, min(self._eos_ids, default=0), start)
+            self._vision = VisionProcessor(processor, self._tokenizer, self.context, options.image_options)
+        # Equal prompts must be one object to share a prefill.
+        self._text_prompt = lru_cache(maxsize=256)(EncodedPrompt)
+        self.runner = GenerateRunner(model, min(self._eos_ids, default=0), start)
         with hub.loading:
-            self.traits = try_out(
-                self.network, hf_tokenizer, self._vision if self.sees else None, name, quantized=quantized
+            self.support = check_batching(
+                self.runner, hf_tokenizer, self._vision if self.supports_images else None, name, quantized=quantized
             )
 
-    def prepare(self, task: GenerateTask) -> tuple[Encoded, Request]:
-        """Raises `PromptError` or `ConfigError` for a task that the model cannot take."""
+    def prepare(self, task: GenerateTask) -> tuple[EncodedPrompt, Request]:
+        """Tokenize a task. Raise `PromptError` or `ConfigError` if the model cannot take it."""
         prompt = self._encode(task.prompt)
-        if not self._placeholders.isdisjoint(task.prefix_ids or ()):  # one that the model wrote has no image to go with
+        # An image placeholder that the model sampled has no image behind it, so it cannot be fed back.
+        if not self._placeholders.isdisjoint(task.prefix_ids or ()):
             kept = tuple(token for token in task.prefix_ids or () if token not in self._placeholders)
             task = task.model_copy(update={"prefix_ids": kept})
-        kind = DecodingRequest if isinstance(self._tokenizer, DecodingTokenizer) else Request
-        return prompt, kind(prompt.ids, task, self._tokenizer, self._eos_ids, self.context)
+        request_cls = DecodingRequest if isinstance(self._tokenizer, DecodingTokenizer) else Request
+        return prompt, request_cls(prompt.ids, task, self._tokenizer, self._eos_ids, self.context)
 
-    def _encode(self, prompt: Prompt) -> Encoded:
-        if prompt.images and not self.sees:
+    def _encode(self, prompt: Prompt) -> EncodedPrompt:
+        if prompt.images and not self.supports_images:
             raise ConfigError("This model has no processor and chat template for images: use a vision-language one.")
         if self._vision and prompt.messages is not None:
             return self._vision.encode(prompt)
-        return self._text(tuple(self._tokenizer.encode_prompt(prompt)))
+        return self._text_prompt(tuple(self._tokenizer.encode_prompt(prompt)))
 
 
 def _tokenizer(hf_tokenizer: Any, config: Any, context: int) -> Tokenizer:
     size = config.get_text_config(decoder=True).vocab_size
-    # An encoder-decoder's turn begins a text, and only `decode` knows how that is spelled.
+    # An encoder-decoder's output starts a new text, and only `decode` knows whether to strip its leading space.
     decodes = config.is_encoder_decoder or token_decoder_of(hf_tokenizer) is None
     return (DecodingTokenizer if decodes else Tokenizer)(hf_tokenizer, size, context)
 
 
-def _context(config: Any, asked: int | None) -> int:
+def _context_length(config: Any, asked: int | None) -> int:
     limits = (getattr(config.get_text_config(), name, None) for name in ("max_position_embeddings", "max_seq_len"))
     stated = next((limit for limit in limits if limit and limit > 0), None)
-    return int(min(stated, asked or stated) if stated else asked or _OPEN_CONTEXT)
+    return int(min(stated, asked or stated) if stated else asked or _DEFAULT_CONTEXT)
 
 
-def _ids(field: str, folder: Path, config: Any, hf_tokenizer: Any = None) -> list[int]:
+def _token_ids(field: str, folder: Path, config: Any, hf_tokenizer: Any = None) -> list[int]:
     return hub.token_ids(field, folder, config, config.get_text_config(decoder=True), hf_tokenizer)
 
 
 def _decoder_start(folder: Path, config: Any, name: str) -> tuple[int, ...]:
     if not config.is_encoder_decoder:
         return ()
-    if not (start := _ids("decoder_start_token_id", folder, config) or _ids("bos_token_id", folder, config)):
+    if not (
+        start := _token_ids("decoder_start_token_id", folder, config) or _token_ids("bos_token_id", folder, config)
+    ):
         raise ConfigError(f"{name} names no token to begin its answer with: set decoder_start_token_id in its config.")
-    return start[0], *_ids("forced_bos_token_id", folder, config)[:1]  # such as a translation's language
+    # The forced token is, for example, a translation's target language.
+    return start[0], *_token_ids("forced_bos_token_id", folder, config)[:1]

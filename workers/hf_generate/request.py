@@ -1,4 +1,4 @@
-"""A task that the event loop and the model's thread both hold."""
+"""The state of one request, which the event loop and the model's thread share."""
 
 import asyncio
 import threading
@@ -10,34 +10,38 @@ from scaffolding.worker import Emit
 from scaffolding.workers.engine.request import Request
 from scaffolding.workers.engine.runner.sampling_batch import NOT_FINITE
 from scaffolding.workers.engine.scheduler.sequence import TokenLogprobs
-from scaffolding.workers.hf_generate.batch import Encoded, Row
+from scaffolding.workers.hf_generate.batch import EncodedPrompt, Row
 
 
-class Job:
-    """The thread adds tokens, and the caller takes them out. So a cancelled caller never waits for the model."""
+class RequestState:
+    """The model's thread appends tokens, and the caller takes them out as deltas.
 
-    prompt: Encoded  # these two once it is prepared
+    The caller builds the deltas itself, so when it is cancelled it can report its usage without waiting for a step.
+    """
+
+    prompt: EncodedPrompt  # `prompt` and `request` are set by the model's thread when it tokenizes the task.
     request: Request
 
-    def __init__(self, task: GenerateTask, crowd: int) -> None:
+    def __init__(self, task: GenerateTask, max_batch: int) -> None:
         self.task = task
-        self.crowd = crowd  # the largest batch that it may be in
-        self.done = False  # it takes no more tokens
+        self.max_batch = max_batch  # The largest batch that it may join. A failed batch lowers this.
+        self.done = False  # Set when it has finished, failed or been cancelled.
         self._error: BaseException | None = None
         self._started = False
-        self._lock = threading.Lock()  # over `request` and the three above
+        self._lock = threading.Lock()  # Guards `request`, `done`, `_error` and `_started`.
         self._loop = asyncio.get_running_loop()
-        self._news = asyncio.Event()
+        self._updated = asyncio.Event()
 
-    async def outcome(self, emit: Emit) -> Delta:
+    async def result(self, emit: Emit) -> Delta:
+        """Emit deltas as they come, and return the last. If cancelled, emit the tokens so far, so that they count."""
         try:
             while True:
-                await self._news.wait()
-                self._news.clear()
+                await self._updated.wait()
+                self._updated.clear()
                 with self._lock:
                     error = self._error
-                    due = self._started and (self.done or self.request.has_output)
-                    delta = self.request.take_delta() if due else None
+                    ready = self._started and (self.done or self.request.has_output)
+                    delta = self.request.take_delta() if ready else None
                 if delta and delta.finish_reason:
                     return delta
                 if delta:
@@ -54,29 +58,29 @@ class Job:
         finally:
             self.done = True
 
-    # The rest is for the model's thread.
+    # The methods below are called on the model's thread.
 
     @property
     def row(self) -> Row:
         return Row(self.prompt, tuple(self.request.sequence.tokens[len(self.prompt.ids) :]))
 
-    def start(self, *, computed: bool) -> None:
-        """From here on its prompt counts as used: as cached, unless it is `computed` for this job."""
+    def start(self, *, prefills: bool) -> None:
+        """Start counting the prompt in usage. It counts as cached unless this request is the one that `prefills` it."""
         with self._lock:
             sequence = self.request.sequence
             self._started = sequence.started = True
-            if computed:
+            if prefills:
                 sequence.prefilled = sequence.input_length
             self.done |= self.request.finish_reason is not None
         if self.done:
             self.notify()
 
-    def accept(self, token: int, details: TokenLogprobs) -> int | None:
-        """Returns the token, or None if the job needs no more."""
+    def accept(self, token: int, logprobs: TokenLogprobs) -> int | None:
+        """Append a sampled token. Return it, or None if the request needs no more."""
         if token == NOT_FINITE:
             self.fail(WorkerError("The model's logits are not finite: try dtype='float32'."))
         with self._lock:
-            self.done = self.done or self.request.accept(token, details)
+            self.done = self.done or self.request.accept(token, logprobs)
         if self.done or self.task.stream:
             self.notify()
         return None if self.done else token
@@ -88,5 +92,5 @@ class Job:
         self.notify()
 
     def notify(self) -> None:
-        with suppress(RuntimeError):  # the loop has closed, and the caller is gone
-            self._loop.call_soon_threadsafe(self._news.set)
+        with suppress(RuntimeError):  # The event loop has closed, so nobody is waiting.
+            self._loop.call_soon_threadsafe(self._updated.set)

@@ -1,4 +1,4 @@
-"""The worker for checkpoints that the engine cannot run."""
+"""`TransformersWorker`, which runs the checkpoints that the engine cannot."""
 
 import asyncio
 import os
@@ -14,9 +14,9 @@ from scaffolding.types.tasks import Delta, GenerateTask
 from scaffolding.worker import Capabilities, Emit, Worker
 from scaffolding.workers.common.devices import MemoryReservation, parse_device, parse_dtype
 from scaffolding.workers.engine.runner.memory_plan import EngineLimits
-from scaffolding.workers.hf_generate.loader import Checkpoint, Settings
-from scaffolding.workers.hf_generate.loop import Loop
-from scaffolding.workers.hf_generate.request import Job
+from scaffolding.workers.hf_generate.loader import LoadedCheckpoint, LoadOptions
+from scaffolding.workers.hf_generate.loop import BatchLoop
+from scaffolding.workers.hf_generate.request import RequestState
 
 _SAMPLING = frozenset(
     {"temperature", "top_p", "top_k", "min_p", "max_tokens", "stop", "ignore_eos"}
@@ -48,42 +48,41 @@ class TransformersWorker(Worker):
         limits = EngineLimits(max_batch, max_context)
         if not isinstance(image_options, Mapping | None):
             raise ConfigError(f"image_options must be a dict, got {image_options!r:.60}")
-        self._settings = Settings(
+        self._options = LoadOptions(
             os.fspath(model), revision, parse_dtype(dtype), limits.max_context, dict(image_options or {})
         )
         self._device = parse_device(device)
         self.capacity = limits.max_batch or (64 if self._device.type == "cuda" else 16)
-        self._loop: Loop | None = None
+        self._loop: BatchLoop | None = None
 
     @property
     def name(self) -> str:
-        return self._settings.model
+        return self._options.model
 
     async def start(self) -> None:
         if self._loop:
             return
-        checkpoint = await in_thread(
-            partial(Checkpoint, self._settings, MemoryReservation(self._device, wants_cache=False))
-        )
-        continues = checkpoint.traits.continues
+        reservation = MemoryReservation(self._device, wants_cache=False)
+        checkpoint = await in_thread(partial(LoadedCheckpoint, self._options, reservation))
+        continuation = checkpoint.support.continuation
         self.capabilities = Capabilities(
             generate=True,
-            continuation=continues,
-            images=checkpoint.sees,
+            continuation=continuation,
+            images=checkpoint.supports_images,
             sampling=_SAMPLING,
-            note="" if continues else "it reads its own text back otherwise than it wrote it, so use whole samples.",
+            note="" if continuation else "it reads its own text back otherwise than it wrote it, so use whole samples.",
         )
-        self._loop = Loop(checkpoint)
+        self._loop = BatchLoop(checkpoint)
 
     async def close(self) -> None:
         loop, self._loop = self._loop, None
         if loop:
-            # Not `in_thread`: this may free the weights, and a daemon thread caught doing so at exit aborts Python.
+            # `in_thread` uses a daemon thread, and Python aborts if one is still freeing the weights at exit.
             await asyncio.to_thread(loop.stop)
 
     async def generate(self, task: GenerateTask, emit: Emit) -> Delta:
         if self._loop is None:
             raise WorkerLost(f"{self.name} is not running: use it inside a Scaffold, or in `async with`.")
-        self._loop.submit(job := Job(task, self.capacity))
+        self._loop.submit(state := RequestState(task, self.capacity))
         asyncio.get_running_loop().call_soon(self._loop.release)
-        return await job.outcome(emit)
+        return await state.result(emit)

@@ -1,1 +1,1 @@
-"""Reward models that run in this process, and a language model as a judge."""
+"""Reward workers: sequence classifiers and process reward models (PRMs) in this process, and an LLM as a judge."""

@@ -1,4 +1,4 @@
-"""A sequence classifier as a reward: gathers the scores that are waiting into batches."""
+"""`ClassifierWorker`, which scores candidates with a sequence classifier in dynamic batches."""
 
 import asyncio
 import os
@@ -69,47 +69,47 @@ class ClassifierWorker(Worker):
     async def close(self) -> None:
         self._classifier = None
         if self._serving and not self._serving.done():
-            await asyncio.wait([self._serving])  # at most one forward pass
+            await asyncio.wait([self._serving])  # This waits for at most one forward pass.
 
     async def score(self, task: ScoreTask) -> Score:
         if self._classifier is None:
             raise WorkerLost(f"{self.name} is not running: use it inside a Scaffold, or in `async with`.")
         check_scorable(self, task.candidate.prompt)
-        outcome: asyncio.Future[Score] = asyncio.get_running_loop().create_future()
-        self._waiting[outcome] = task.candidate
+        future: asyncio.Future[Score] = asyncio.get_running_loop().create_future()
+        self._waiting[future] = task.candidate
         if self._serving is None or self._serving.done():
             self._serving = asyncio.create_task(self._serve(self._classifier))
-        return await outcome
+        return await future
 
     async def _serve(self, classifier: Classifier) -> None:
-        """Whatever arrives while one lot is scored makes up the next."""
+        """Score all waiting candidates. Those that arrive meanwhile are scored together in the next round."""
         while self._waiting:
-            lot, self._waiting = self._waiting, {}
+            pending, self._waiting = self._waiting, {}
             try:
-                await self._score_lot(classifier, lot)
+                await self._score_pending(classifier, pending)
             except Exception as error:
-                for outcome in lot:
+                for future in pending:
                     failure = WorkerError(f"{self.name} failed: {type(error).__name__}: {first_line(error)}")
                     failure.__cause__ = error
-                    _settle(outcome, failure)
+                    _resolve(future, failure)
 
-    async def _score_lot(self, classifier: Classifier, lot: dict[asyncio.Future[Score], Candidate]) -> None:
+    async def _score_pending(self, classifier: Classifier, pending: dict[asyncio.Future[Score], Candidate]) -> None:
         encodings: dict[asyncio.Future[Score], Encoding] = {}
-        # Not `in_thread`: the interpreter must wait for a forward pass at exit, or torch aborts the process.
-        encoded = await asyncio.to_thread(lambda: [_encode(classifier, candidate) for candidate in lot.values()])
-        for outcome, encoding in zip(lot, encoded, strict=True):
+        # `in_thread` uses a daemon thread, and torch aborts the process if one is in a forward pass at exit.
+        encoded = await asyncio.to_thread(lambda: [_encode(classifier, candidate) for candidate in pending.values()])
+        for future, encoding in zip(pending, encoded, strict=True):
             if isinstance(encoding, ScaffoldingError):
-                _settle(outcome, encoding)
+                _resolve(future, encoding)
             else:
-                encodings[outcome] = encoding
-        lengths = {outcome: len(encoding["input_ids"]) for outcome, encoding in encodings.items()}
+                encodings[future] = encoding
+        lengths = {future: len(encoding["input_ids"]) for future, encoding in encodings.items()}
         for batch in _batches(lengths, self._batch_tokens, pad=classifier.pads_safely):
             if self._classifier is None:
                 raise WorkerLost("it was closed with work in flight")
-            if wanted := [outcome for outcome in batch if not outcome.done()]:
-                values = await asyncio.to_thread(classifier.score, [encodings[outcome] for outcome in wanted])
-                for outcome, value in zip(wanted, values, strict=True):
-                    _settle(outcome, Score(value=value, tokens=lengths[outcome]))
+            if wanted := [future for future in batch if not future.done()]:
+                values = await asyncio.to_thread(classifier.score, [encodings[future] for future in wanted])
+                for future, value in zip(wanted, values, strict=True):
+                    _resolve(future, Score(value=value, tokens=lengths[future]))
 
 
 def _encode(classifier: Classifier, candidate: Candidate) -> Encoding | ScaffoldingError:
@@ -122,21 +122,21 @@ def _encode(classifier: Classifier, candidate: Candidate) -> Encoding | Scaffold
 def _batches(
     lengths: dict[asyncio.Future[Score], int], tokens: int, *, pad: bool
 ) -> Iterator[list[asyncio.Future[Score]]]:
-    """By length, so that little of a batch is padding."""
+    """Group by length into batches of at most `tokens` padded tokens. Lengths in a batch differ at most twofold."""
     batch: list[asyncio.Future[Score]] = []
-    for outcome in sorted(lengths, key=lengths.__getitem__):
-        length = lengths[outcome]
+    for future in sorted(lengths, key=lengths.__getitem__):
+        length = lengths[future]
         if batch and (length * (len(batch) + 1) > tokens or length > lengths[batch[0]] * (2 if pad else 1)):
             yield batch
             batch = []
-        batch.append(outcome)
+        batch.append(future)
     yield batch
 
 
-def _settle(outcome: asyncio.Future[Score], result: Score | Exception) -> None:
-    if outcome.done():  # its caller was cancelled
+def _resolve(future: asyncio.Future[Score], result: Score | Exception) -> None:
+    if future.done():  # Its caller was cancelled.
         return
     if isinstance(result, Score):
-        outcome.set_result(result)
+        future.set_result(result)
     else:
-        outcome.set_exception(result)
+        future.set_exception(result)

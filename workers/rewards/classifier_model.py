@@ -1,4 +1,4 @@
-"""A Hugging Face sequence classifier, loaded and ready to score batches of texts. Everything here blocks."""
+"""Loads a Hugging Face sequence classifier, and tokenizes and scores batches with it. Every call here blocks."""
 
 import re
 from typing import Any, Literal, TypeAlias
@@ -14,11 +14,12 @@ from scaffolding.workers.common.devices import MemoryReservation
 from scaffolding.workers.common.pretrained import check_quantization, load_model
 
 Reads: TypeAlias = Literal["chat", "pair", "text"]
-Encoding: TypeAlias = dict[str, list[int]]  # input_ids and whatever else the model takes, all of one length
+Encoding: TypeAlias = dict[str, list[int]]  # `input_ids` and the model's other inputs, all of one length.
 
-_MOST_CHARACTERS = 100  # in one token
-_SCORING = re.compile(r"\.(layers?|h|blocks?)\.\d+\.|^(score|classifier)\.")  # weights of the layers, and of the head
-_TOWER = re.compile(r"vision|visual|audio")  # no text passes through these
+_MAX_TOKEN_CHARACTERS = 100  # We assume that no token is longer.
+# Weights of the transformer layers and of the classification head.
+_SCORING_WEIGHTS = re.compile(r"\.(layers?|h|blocks?)\.\d+\.|^(score|classifier)\.")
+_MEDIA_WEIGHTS = re.compile(r"vision|visual|audio")  # Text never passes through these.
 
 
 class Classifier:
@@ -39,17 +40,17 @@ class Classifier:
             if not hub.is_classifier(config.architectures):
                 raise ConfigError(f"{name} is not a sequence classifier: give a reward model or a text classifier.")
             self._label = _label_index(config, label, name)
-            self._tokenizer = hub.load_tokenizer(folder, name)
+            self._hf_tokenizer = hub.load_tokenizer(folder, name)
             default = torch.float32 if reservation.device.type == "cpu" else "auto"
             self._model = _load_model(name, revision, config, reservation.device, dtype or default)
-        self._tokenizer.truncation_side = "left"  # an answer's end matters more than its start
+        self._hf_tokenizer.truncation_side = "left"  # An answer's end matters more than its start.
         self.reads = reads or (
-            "chat" if self._tokenizer.chat_template else "pair" if config.num_labels == 1 else "text"
+            "chat" if self._hf_tokenizer.chat_template else "pair" if config.num_labels == 1 else "text"
         )
-        if self.reads == "chat" and not self._tokenizer.chat_template:
+        if self.reads == "chat" and not self._hf_tokenizer.chat_template:
             raise ConfigError(f"{name} has no chat template: use reads='pair' or reads='text'.")
         positions = getattr(config, "max_position_embeddings", None) or 0
-        self._limit = min(self._tokenizer.model_max_length, positions if positions > 0 else 2**20)
+        self._limit = min(self._hf_tokenizer.model_max_length, positions if positions > 0 else 2**20)
         self._pad_id: int | None = config.get_text_config().pad_token_id
         self.pads_safely = self._padding_is_harmless()
 
@@ -58,22 +59,22 @@ class Classifier:
         if self.reads != "text" and prompt.token_ids is not None:
             raise ConfigError(f"{self._name} reads the question, and this prompt is token ids: use reads='text'.")
         question, text = "" if self.reads == "text" else prompt.question, candidate.text
-        most = self._limit * _MOST_CHARACTERS  # tokenizing megabytes would hold up everyone's scores
+        max_characters = self._limit * _MAX_TOKEN_CHARACTERS  # Tokenizing megabytes would delay every other score.
         if self._truncate:
-            question, text = question[-most:], text[-most:]
-        elif len(question) + len(text) > most:
+            question, text = question[-max_characters:], text[-max_characters:]
+        elif len(question) + len(text) > max_characters:
             raise self._too_long(f"{len(question) + len(text)} characters")
         if self.reads == "chat":
             chat = [
                 *(prompt.messages or [Message(role="user", content=question)]),
                 Message(role="assistant", content=text),
             ]
-            ids = chat_template.encode_chat(self._tokenizer, chat, add_generation_prompt=False)
+            ids = chat_template.encode_chat(self._hf_tokenizer, chat, add_generation_prompt=False)
             ids = ids[-self._limit :] if self._truncate else ids
             encoding = {"input_ids": ids, "attention_mask": [1] * len(ids)}
         else:
             chat_template.check_unicode(question + text)
-            encoding = self._tokenizer(
+            encoding = self._hf_tokenizer(
                 *([question, text] if self.reads == "pair" else [text]),
                 split_special_tokens=True,
                 truncation=self._truncate,
@@ -102,10 +103,11 @@ class Classifier:
         return (logits.sigmoid() if independent else logits.softmax(1))[:, self._label].tolist()
 
     def _logits(self, encodings: list[Encoding]) -> torch.Tensor:
-        """Padding goes on the right, which leaves the positions of the real tokens as they are."""
+        """Return the logits [batch, labels]. Right padding leaves the positions of the real tokens unchanged."""
         pad_id = self._pad_id
         if pad_id is None:
-            # A decoder is read at its last token that is not padding, so pad with an id that ends no text.
+            # A decoder-only classifier pools at its last non-padding token, so the pad id must not end any of the
+            # texts.
             pad_id = min(set(range(len(encodings) + 1)) - {encoding["input_ids"][-1] for encoding in encodings})
             self._model.config.get_text_config().pad_token_id = pad_id
         length = max(len(encoding["input_ids"]) for encoding in encodings)
@@ -121,8 +123,10 @@ class Classifier:
 
     @torch.inference_mode()
     def _padding_is_harmless(self) -> bool:
-        """Some architectures mix padding into their output whatever the mask says. They get batches of one length."""
-        short, long = (dict(self._tokenizer(text, return_attention_mask=True)) for text in ("A", "A longer test. " * 3))
+        """Some architectures let padding affect their output despite the mask. Those get batches of equal lengths."""
+        short, long = (
+            dict(self._hf_tokenizer(text, return_attention_mask=True)) for text in ("A", "A longer test. " * 3)
+        )
         tolerance = 1e-4 if self._model.dtype == torch.float32 else 3e-2
         return torch.allclose(self._logits([short])[0], self._logits([short, long])[0], tolerance, tolerance)
 
@@ -139,14 +143,23 @@ def _label_index(config: Any, label: str | int | None, name: str) -> int:
 
 
 def _load_model(name: str, revision: str | None, config: Any, device: torch.device, dtype: torch.dtype | str) -> Any:
-    from transformers import AutoModelForSequenceClassification as Kind
+    from transformers import AutoModelForSequenceClassification
 
     hub.check_stock_code(config, name)
     quantized = check_quantization(config, name, device)
     folder = hub.fetch(name, revision, weights=True)
-    return load_model(Kind, folder, config, name, device, dtype, quantized=quantized, spare=_is_spare)
+    return load_model(
+        AutoModelForSequenceClassification,
+        folder,
+        config,
+        name,
+        device,
+        dtype,
+        quantized=quantized,
+        is_ignorable=_is_ignorable,
+    )
 
 
-def _is_spare(weight: str) -> bool:
-    """Many classifiers still hold a pooler, a vision tower or a head of the model that they were tuned from."""
-    return not _SCORING.search(weight) or bool(CONSTANTS.search(weight) or _TOWER.search(weight))
+def _is_ignorable(weight: str) -> bool:
+    """Many classifiers keep an unused pooler, vision tower or LM head from the model that they were tuned from."""
+    return not _SCORING_WEIGHTS.search(weight) or bool(CONSTANTS.search(weight) or _MEDIA_WEIGHTS.search(weight))

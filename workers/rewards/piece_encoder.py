@@ -1,4 +1,4 @@
-"""Tokenizes texts that are made of pieces, most of which it has seen before."""
+"""A caching tokenizer for a process reward model's inputs, which are mostly steps that it has seen before."""
 
 import asyncio
 from collections import OrderedDict
@@ -7,48 +7,52 @@ from typing import Any
 from scaffolding.workers.common import chat_template
 from scaffolding.workers.common.token_array import Tokens, token_array
 
-_REMEMBERED = 16384  # pieces
+_REMEMBERED = 16384  # The number of pieces in the LRU cache.
 
 
 class PieceEncoder:
-    """Tokenizing each path whole and alone would take a search's host longer than scoring takes its GPU.
+    """Tokenizes a text that is given as pieces, such as a question and its steps.
 
-    So pieces are remembered, and the new ones of one turn of the event loop go to the tokenizer as one parallel batch.
+    In a search, tokenizing each whole path separately would take the CPU longer than scoring takes the GPU. So pieces
+    are cached, and the new pieces from one iteration of the event loop are tokenized as one parallel batch.
     """
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        self._known: OrderedDict[str, Tokens] = OrderedDict()  # least recently used first
-        self._wanted: dict[str, None] = {}
+    def __init__(self, hf_tokenizer: Any) -> None:
+        self._hf_tokenizer = hf_tokenizer
+        self._cache: OrderedDict[str, Tokens] = OrderedDict()  # The least recently used piece is first.
+        self._pending: dict[str, None] = {}  # An ordered set of the pieces to tokenize next.
 
     async def encode(self, pieces: list[str]) -> Tokens:
-        """No token may span two pieces. They have been through `templates.guard`."""
-        known = self._known
-        if new := [piece for piece in pieces if piece not in known]:
+        """The pieces must already be escaped, and be split only where no token could span the boundary."""
+        cache = self._cache
+        if new := [piece for piece in pieces if piece not in cache]:
             chat_template.check_unicode("".join(new))
-            self._wanted |= dict.fromkeys(new)
-            await asyncio.sleep(0)  # the other callers of this turn add theirs, and the first to wake encodes them all
-            self._wanted |= dict.fromkeys(piece for piece in pieces if piece not in known)  # some may be forgotten
-            self._encode_wanted()
+            self._pending |= dict.fromkeys(new)
+            # Other callers add their pieces during this yield, and the first to resume tokenizes them all.
+            await asyncio.sleep(0)
+            # Some pieces may have been evicted meanwhile.
+            self._pending |= dict.fromkeys(piece for piece in pieces if piece not in cache)
+            self._encode_pending()
         ids = token_array()
         for piece in pieces:
-            known.move_to_end(piece)
-            ids += known[piece]
-        while len(known) > _REMEMBERED:
-            known.popitem(last=False)
+            cache.move_to_end(piece)
+            ids += cache[piece]
+        while len(cache) > _REMEMBERED:
+            cache.popitem(last=False)
         return ids
 
-    def _encode_wanted(self) -> None:
-        wanted, self._wanted = self._wanted, {}
-        self._known |= {
-            piece: token_array(chat_template.encode_guarded(self._tokenizer, piece))
-            for piece in wanted
-            if chat_template.GUARD in piece
+    def _encode_pending(self) -> None:
+        pending, self._pending = self._pending, {}
+        self._cache |= {
+            piece: token_array(chat_template.encode_escaped(self._hf_tokenizer, piece))
+            for piece in pending
+            if chat_template.ESCAPE in piece
         }
-        if plain := [piece for piece in wanted if chat_template.GUARD not in piece]:
-            backend = self._tokenizer.backend_tokenizer  # transformers' wrapper costs twice what the encoding does
+        if plain := [piece for piece in pending if chat_template.ESCAPE not in piece]:
+            # transformers' wrapper takes twice as long as the tokenization itself.
+            backend = self._hf_tokenizer.backend_tokenizer
             backend.no_padding()
             backend.no_truncation()
             backend.encode_special_tokens = False
             encodings = backend.encode_batch_fast(plain, add_special_tokens=False)
-            self._known |= {piece: token_array(encoding.ids) for piece, encoding in zip(plain, encodings, strict=True)}
+            self._cache |= {piece: token_array(encoding.ids) for piece, encoding in zip(plain, encodings, strict=True)}

@@ -1,4 +1,4 @@
-"""A process reward model on the embedded engine."""
+"""`ProcessRewardWorker`, which runs a process reward model (PRM) on the embedded engine."""
 
 import math
 import os
@@ -18,8 +18,9 @@ from scaffolding.workers.engine.request import Request
 from scaffolding.workers.rewards.prm_formats import PRM_FORMATS, PrmFormat
 
 _REDUCTIONS: dict[str, Callable[[Iterable[float]], float]] = {"last": min, "min": min, "product": math.prod}
-# To the engine, a verdict is the log-probability of one more token.
-_VERDICT = GenerateTask(prompt=Prompt(token_ids=()), sampling=Sampling(max_tokens=1, logprobs=True, ignore_eos=True))
+# The engine computes a step's score as a one-token generation. The reward head replaces the LM head, and the score
+# comes back as that token's log-probability.
+_SCORE_TASK = GenerateTask(prompt=Prompt(token_ids=()), sampling=Sampling(max_tokens=1, logprobs=True, ignore_eos=True))
 
 
 class ProcessRewardWorker(EngineWorker):
@@ -49,29 +50,28 @@ class ProcessRewardWorker(EngineWorker):
         self._format: PrmFormat
 
     async def score(self, task: ScoreTask) -> Score:
-        model, _ = self._running
+        model = self._loaded
         prompt, text, context = task.candidate.prompt, task.candidate.text, model.runner.scheduler_config.context
         if prompt.token_ids is not None:
             raise ConfigError(f"{self.name} reads the question, and this prompt is token ids: give it as text.")
         model.tokenizer.check_size(len(prompt.question) + len(text))
-        question, steps = chat_template.guard(model.hf_tokenizer, prompt.question), self._format.steps(text)
+        question = chat_template.escape_special_tokens(model.hf_tokenizer, prompt.question)
+        steps = self._format.steps(text)
         counts = [len(steps)] if self._reduce == "last" else range(1, len(steps) + 1)
         paths = [await self._format.encode(question, steps[:count]) for count in counts]
         if len(paths[-1]) >= context:
             raise PromptTooLong(
                 f"The path has {len(paths[-1])} tokens, and {self.name} reads {context - 1}: lower max_tokens."
             )
-        requests = [Request(ids, _VERDICT, model.tokenizer, frozenset(), context) for ids in paths]
-        verdicts = await self._judge(requests)
+        requests = [Request(ids, _SCORE_TASK, model.tokenizer, frozenset(), context) for ids in paths]
+        deltas = await self._run_requests(requests)
         return Score(
-            value=_REDUCTIONS[self._reduce](
-                math.exp(value) for verdict in verdicts for value in verdict.logprobs or ()
-            ),
-            tokens=sum(verdict.prompt_tokens - verdict.cached_tokens for verdict in verdicts),
+            value=_REDUCTIONS[self._reduce](math.exp(value) for delta in deltas for value in delta.logprobs or ()),
+            tokens=sum(delta.prompt_tokens - delta.cached_tokens for delta in deltas),
         )
 
-    async def _judge(self, requests: list[Request]) -> list[Delta]:
-        if len(requests) == 1:  # the usual case, which needs no task of its own
+    async def _run_requests(self, requests: list[Request]) -> list[Delta]:
+        if len(requests) == 1:  # This is the usual case, and it needs no asyncio task.
             return [await self._serve(requests[0], _ignore)]
         return await gather_or_cancel(self._serve(request, _ignore) for request in requests)
 
@@ -86,4 +86,4 @@ class ProcessRewardWorker(EngineWorker):
 
 
 def _ignore(delta: Delta) -> None:
-    """A verdict has no pieces but the last."""
+    """The score is in the final delta, so earlier ones are not needed."""

@@ -1,7 +1,7 @@
-"""How each family of process reward models marks a step, and where its verdict is read.
+"""The input format and the reward head of each family of process reward models.
 
-Every encoding ends at the position that judges the last step, and begins with the encoding of the steps before it. So
-the prefix cache holds a path's earlier steps, and scoring computes only the new one.
+An encoding ends at the position where the last step's score is read, and starts with the encoding of the earlier steps.
+The prefix cache therefore holds a path's earlier steps, and scoring computes only the new one.
 """
 
 from abc import ABC, abstractmethod
@@ -18,56 +18,60 @@ from scaffolding.workers.engine.models.config import ModelConfig
 from scaffolding.workers.engine.models.linear import Linear
 from scaffolding.workers.rewards.piece_encoder import PieceEncoder
 
-_MARK = "\U0010ffff"  # stands in for a message while a template is rendered; never part of real text
+# A Unicode noncharacter, rendered in place of a message to find its position in the template.
+_PLACEHOLDER = "\U0010ffff"
 
 
 class PrmFormat(ABC):
     separator = "\n\n"
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        self._join = PieceEncoder(tokenizer).encode
+    def __init__(self, hf_tokenizer: Any) -> None:
+        self._hf_tokenizer = hf_tokenizer
+        self._encode_pieces = PieceEncoder(hf_tokenizer).encode
 
     def steps(self, text: str) -> list[str]:
-        """A separator at the end closes the last step, and does not open another."""
-        return chat_template.guard(self._tokenizer, text.rstrip("\n")).split(self.separator)
+        """Escape `text` and split it into steps. A trailing separator does not start an empty step."""
+        return chat_template.escape_special_tokens(self._hf_tokenizer, text.rstrip("\n")).split(self.separator)
 
     @abstractmethod
     async def encode(self, question: str, steps: list[str]) -> Tokens:
-        """The question and steps have been through `templates.guard`."""
+        """Tokenize a path. The question and the steps have been through `chat_template.escape_special_tokens`."""
 
     def head(self, config: ModelConfig, weights: Weights) -> Linear:
-        """From hidden states to the log-probability of a good step. Unless overridden, that of "+" against "-"."""
-        good, bad = (self._tokenizer.encode(sign, add_special_tokens=False)[-1] for sign in "+-")
+        """Return the head that maps hidden states [batch, hidden] to the log-probability [batch] of a good step.
+
+        By default it is the softmax over the LM head's logits for "+" and "-".
+        """
+        good, bad = (self._hf_tokenizer.encode(sign, add_special_tokens=False)[-1] for sign in "+-")
         rows = weights.take("lm_head.weight", config.vocab_size, config.hidden_size)[[good, bad]].float()
         return lambda hidden: F.linear(hidden.float(), rows).log_softmax(1)[:, 0]
 
     def _render(self, *turns: tuple[str, str]) -> str:
         messages = [Message(role=role, content=content) for role, content in turns]
-        return chat_template.render_chat(self._tokenizer, messages, add_generation_prompt=False)
+        return chat_template.render_chat(self._hf_tokenizer, messages, add_generation_prompt=False)
 
 
 class Qwen(PrmFormat):
-    """Qwen2.5-Math-PRM: a chat whose answer has a tag after each step, and a two-layer head."""
+    """Qwen2.5-Math-PRM: a chat whose answer has `<extra_0>` after each step, scored by a two-layer head."""
 
     _SYSTEM = "Please reason step by step, and put your final answer within \\boxed{}."
     _TAG = "<extra_0>"
 
-    def __init__(self, tokenizer: Any) -> None:
-        super().__init__(tokenizer)
-        if self._TAG not in tokenizer.get_added_vocab() or not tokenizer.chat_template:
+    def __init__(self, hf_tokenizer: Any) -> None:
+        super().__init__(hf_tokenizer)
+        if self._TAG not in hf_tokenizer.get_added_vocab() or not hf_tokenizer.chat_template:
             raise ConfigError(f"The convention 'qwen' needs a tokenizer with a chat template and {self._TAG}.")
-        chat = self._render(("system", self._SYSTEM), ("user", _MARK), ("assistant", _MARK))
-        self._before, between, _ = chat.split(_MARK)
-        # Up to the last special token, the text is the same for all paths of a question.
-        *closing, self._opening = chat_template.special_tokens(tokenizer).split(between)
+        chat = self._render(("system", self._SYSTEM), ("user", _PLACEHOLDER), ("assistant", _PLACEHOLDER))
+        self._before, between, _ = chat.split(_PLACEHOLDER)
+        # The text up to the last special token is the same for all of a question's paths, so it is one cached piece.
+        *closing, self._opening = chat_template.special_tokens(hf_tokenizer).split(between)
         self._closing = "".join(closing)
 
     async def encode(self, question: str, steps: list[str]) -> Tokens:
-        asked, pieces = self._before + question + self._closing, [step + self._TAG for step in steps]
+        prompt, pieces = self._before + question + self._closing, [step + self._TAG for step in steps]
         first = self._opening + pieces[0]
-        pieces[:1] = [asked, first] if self._closing else [asked + first]
-        return await self._join(pieces)  # no token spans a special one
+        pieces[:1] = [prompt, first] if self._closing else [prompt + first]
+        return await self._encode_pieces(pieces)  # The pieces are split at special tokens, which no token spans.
 
     def head(self, config: ModelConfig, weights: Weights) -> Linear:
         width = config.hidden_size
@@ -77,43 +81,40 @@ class Qwen(PrmFormat):
 
 
 class MathShepherd(PrmFormat):
-    """Plain text with a tag after each step, at which the language model writes + or -."""
+    """Math-Shepherd: plain text with a tag after each step, at which the language model predicts + or -."""
 
     async def encode(self, question: str, steps: list[str]) -> Tokens:
         text = f"{question} {self.separator.join(f'{step} ки' for step in steps)}"
-        plain = text.replace(chat_template.GUARD, "")  # in one piece, since SentencePiece tokens can span the steps
+        # It is tokenized whole, since SentencePiece tokens can span steps.
+        plain = text.replace(chat_template.ESCAPE, "")
         chat_template.check_unicode(plain)
-        return token_array(self._tokenizer.encode(plain, split_special_tokens=True, verbose=False))
+        return token_array(self._hf_tokenizer.encode(plain, split_special_tokens=True, verbose=False))
 
 
 class RLHFlow(PrmFormat):
-    """A user turn for each step, which the assistant answers with +. It is read just before the last answer."""
+    """RLHFlow: each step is a user turn that the assistant answers with +. The score is read before the last +."""
 
     async def encode(self, question: str, steps: list[str]) -> Tokens:
         turns = [
             turn for step in (f"{question} {steps[0]}", *steps[1:]) for turn in (("user", step), ("assistant", "+"))
         ]
-        text = self._render(*turns[:-1], ("assistant", _MARK)).rpartition(_MARK)[0]
-        return await self._join(
-            chat_template.special_tokens(self._tokenizer).split(text)
-        )  # no token spans a special one
+        text = self._render(*turns[:-1], ("assistant", _PLACEHOLDER)).rpartition(_PLACEHOLDER)[0]
+        pieces = chat_template.special_tokens(self._hf_tokenizer).split(text)  # No token spans a special token.
+        return await self._encode_pieces(pieces)
 
 
 class Skywork(PrmFormat):
-    """Skywork-o1-Open-PRM: a line is a step, encoded by itself, and a value head reads the newline after it."""
+    """Skywork-o1-Open-PRM: each line is a step, tokenized separately. A value head scores the newline after it."""
 
     separator = "\n"
 
     async def encode(self, question: str, steps: list[str]) -> Tokens:
         pieces = [piece for step in steps for piece in (step, "\n")]
-        return await self._join([f"{self._tokenizer.bos_token or ''}{question}\n", *pieces])
+        return await self._encode_pieces([f"{self._hf_tokenizer.bos_token or ''}{question}\n", *pieces])
 
     def head(self, config: ModelConfig, weights: Weights) -> Linear:
-        weight, bias = (
-            weights.take("v_head.summary.weight", 1, config.hidden_size),
-            weights.take("v_head.summary.bias", 1),
-        )
-        weight, bias = weight.float(), bias.float()
+        weight = weights.take("v_head.summary.weight", 1, config.hidden_size).float()
+        bias = weights.take("v_head.summary.bias", 1).float()
         return lambda hidden: F.logsigmoid(F.linear(hidden.float(), weight, bias))[:, 0]
 
 

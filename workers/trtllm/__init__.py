@@ -1,1 +1,1 @@
-"""TensorRT-LLM's LLM API, in this process."""
+"""The backend that runs TensorRT-LLM's LLM API in this process."""

@@ -1,4 +1,4 @@
-"""Loading a model with TensorRT-LLM's LLM API, and what differs between the library's releases."""
+"""Loads a model with TensorRT-LLM's LLM API, and detects which options the installed release supports."""
 
 import inspect
 import re
@@ -13,36 +13,40 @@ from scaffolding.workers.common import hub
 from scaffolding.workers.common.tokenizer import Tokenizer
 from scaffolding.workers.trtllm.images import ImageChat
 
-BACKENDS = {"pytorch": "tensorrt_llm", "tensorrt": "tensorrt_llm._tensorrt_engine"}  # the module of each one's `LLM`
+# The module that defines each backend's `LLM` class.
+BACKENDS = {"pytorch": "tensorrt_llm", "tensorrt": "tensorrt_llm._tensorrt_engine"}
 COMMON_OPTIONS = frozenset({"temperature", "top_p", "top_k", "stop", "ignore_eos"})
-GRAMMARS = {"json_schema": "json", "regex": "regex"}  # our options, and their names in `GuidedDecodingParams`
+GRAMMARS = {"json_schema": "json", "regex": "regex"}  # Maps our options to `GuidedDecodingParams` fields.
 
-_UNSTATED_CONTEXT = 2**20  # tokens; the engine still refuses what does not fit
-_UNSTATED_BATCH = 256
+_DEFAULT_CONTEXT = 2**20  # In tokens, if the model states none. The library still refuses what does not fit.
+_DEFAULT_MAX_BATCH = 256
 
 
 @dataclass(frozen=True)
-class Model:
+class LoadedLLM:
+    """The library's `LLM`, with what is needed to build requests for it."""
+
     llm: Any
-    sampling_params: Any  # the library's class
-    guided_params: Any  # the library's class, if the model was loaded with a backend for grammars
+    sampling_params: Any  # The library's `SamplingParams` class.
+    guided_params: Any  # The `GuidedDecodingParams` class, or None without a guided decoding backend.
     lora_request: Any
-    image_chat: ImageChat | None  # for a vision-language model
-    options: frozenset[str]  # those of `Sampling` that this release really applies
+    image_chat: ImageChat | None  # Set only for a vision-language model.
+    options: frozenset[str]  # The `Sampling` options that this release really applies.
     tokenizer: Tokenizer
     eos_ids: frozenset[int]
     context: int
     max_batch: int
 
 
-def load(model: str, backend: str, lora: Path | None, arguments: Mapping[str, Any]) -> Model:
-    """Blocks for as long as importing, downloading and loading take."""
+def load(model: str, backend: str, lora: Path | None, arguments: Mapping[str, Any]) -> LoadedLLM:
+    """Import the library, and download and load the model. This blocks until it is ready."""
     with hub.loading:
         library, llm_class = _import(backend)
     folder = hub.fetch(model, arguments.get("revision"))
     config = hub.read_json(folder / "config.json")
-    config |= config.get("pretrained_config") or config.get("text_config") or {}  # a built engine; a multimodal model
-    guided = arguments.get("guided_decoding_backend")  # without one, the library ignores grammars
+    # A built TensorRT engine nests its fields in `pretrained_config`, and a multimodal model in `text_config`.
+    config |= config.get("pretrained_config") or config.get("text_config") or {}
+    guided = arguments.get("guided_decoding_backend")  # Without one, the library silently ignores grammars.
     guided_params = import_module("tensorrt_llm.sampling_params").GuidedDecodingParams if guided else None
     lora_request = None
     if lora:
@@ -55,19 +59,19 @@ def load(model: str, backend: str, lora: Path | None, arguments: Mapping[str, An
     try:
         if llm.tokenizer is None:
             raise ConfigError(f"TensorRT-LLM has no tokenizer for {model}: pass tokenizer=, a model id or a folder.")
-        hf_tokenizer = llm.tokenizer.tokenizer  # the transformers one, inside the library's wrapper
-        context = llm.args.max_seq_len or config.get("max_position_embeddings") or _UNSTATED_CONTEXT
-        return Model(
+        hf_tokenizer = llm.tokenizer.tokenizer  # The library wraps a transformers tokenizer.
+        context = llm.args.max_seq_len or config.get("max_position_embeddings") or _DEFAULT_CONTEXT
+        return LoadedLLM(
             llm=llm,
             sampling_params=library.SamplingParams,
             guided_params=guided_params,
             lora_request=lora_request,
             image_chat=ImageChat.of(llm, folder) if backend == "pytorch" else None,
-            options=_honoured(library, backend).union(GRAMMARS if guided else ()),
+            options=_supported_options(library, backend).union(GRAMMARS if guided else ()),
             tokenizer=Tokenizer(hf_tokenizer, max(len(hf_tokenizer), config.get("vocab_size", 0)), context),
             eos_ids=frozenset(hub.token_ids("eos_token_id", folder, config, hf_tokenizer)),
             context=context,
-            max_batch=llm.args.max_batch_size or _UNSTATED_BATCH,
+            max_batch=llm.args.max_batch_size or _DEFAULT_MAX_BATCH,
         )
     except BaseException:
         llm.shutdown()
@@ -100,21 +104,21 @@ def _lora_arguments(folder: Path, backend: str) -> dict[str, Any]:
     return {"lora_config": config} | ({"enable_lora": True} if backend == "tensorrt" else {})
 
 
-def _honoured(library: Any, backend: str) -> frozenset[str]:
-    """`SamplingParams` accepts every option in every release, and the sampler ignores those that it lacks."""
+def _supported_options(library: Any, backend: str) -> frozenset[str]:
+    """The options that take effect. `SamplingParams` accepts more, which some releases' samplers silently ignore."""
     fields = inspect.signature(library.SamplingParams).parameters
     options = set(COMMON_OPTIONS)
     if backend == "tensorrt" or _is_1_3_or_later(library.__version__):
         options |= {"min_p", "repetition_penalty"}
-        if "prompt_ignore_length" in fields:  # without it, these would count the prompt's tokens too
+        if "prompt_ignore_length" in fields:  # Without it, these penalties would count the prompt's tokens too.
             options |= {"presence_penalty", "frequency_penalty"}
-    # Only releases with this field promise the model's own log-probability of the sampled token.
+    # Only releases with this field guarantee the raw log-probability of the sampled token.
     if backend == "pytorch" and "logprobs_mode" in fields:
         options |= {"logprobs", "top_logprobs"}
     return frozenset(options)
 
 
 def _is_1_3_or_later(version: str) -> bool:
-    """Previews of 1.3.0 do not count: the sampler gained its options partway through them."""
+    """Pre-releases of 1.3.0 do not count, since the sampler gained its options partway through them."""
     release = tuple(map(int, re.findall(r"\d+", version)[:2]))
     return release >= (1, 3) and not re.match(r"1\.3\.0\.?(a|b|rc|dev)", version)

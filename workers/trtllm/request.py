@@ -1,7 +1,7 @@
-"""One task on TensorRT-LLM: token ids and `SamplingParams` in, `Delta`s out.
+"""Converts a task to TensorRT-LLM's token ids and `SamplingParams`, and its results back to `Delta`s.
 
-Text is made here rather than by the library. It matches a stop string as token ids, and where that fails it cuts the
-text but not the ids, which a continuation needs to agree with the text.
+We detokenize and match stop strings ourselves. The library matches a stop string as token ids, and where that fails it
+truncates the text but not the ids. A continuation needs the ids and the text to agree.
 """
 
 from typing import Any
@@ -11,23 +11,25 @@ from scaffolding.types.candidate import FinishReason
 from scaffolding.types.sampling import options_in_use
 from scaffolding.types.tasks import Delta, GenerateTask
 from scaffolding.workers.common.tokenizer import Detokenizer
-from scaffolding.workers.trtllm.loader import GRAMMARS, Model
+from scaffolding.workers.trtllm.loader import GRAMMARS, LoadedLLM
 
-TURN_PENALTIES = {"presence_penalty", "frequency_penalty"}  # the library must be told where the turn begins
+# These apply to the model's turn alone, so the library must be told the prompt's length.
+TURN_PENALTIES = {"presence_penalty", "frequency_penalty"}
 
 
-class Request:
-    """With `multimodal` inputs, the library makes the ids, and their count is known only from its first response."""
+class LLMRequest:
+    """One generation. The library tokenizes `multimodal` inputs, so their length is known only from its response."""
 
-    def __init__(self, task: GenerateTask, model: Model, multimodal: dict[str, Any] | None = None) -> None:
+    def __init__(self, task: GenerateTask, model: LoadedLLM, multimodal: dict[str, Any] | None = None) -> None:
         self._multimodal = multimodal
         self._task = task
         self._model = model
         self._eos_ids = frozenset() if task.sampling.ignore_eos else model.eos_ids
         prompt = () if multimodal else model.tokenizer.encode_prompt(task.prompt)
-        hint = () if multimodal else task.prefix_ids or ()
-        ended = bool(hint) and hint[-1] in self._eos_ids  # to continue a turn that has ended is to take its end back
-        prefix, unfinished = model.tokenizer.encode_prefix(task.prefix, hint[:-1] if ended else hint)
+        sampled_ids = () if multimodal else task.prefix_ids or ()
+        # Continuing a finished turn removes its EOS token.
+        ended = bool(sampled_ids) and sampled_ids[-1] in self._eos_ids
+        prefix, unfinished = model.tokenizer.encode_prefix(task.prefix, sampled_ids[:-1] if ended else sampled_ids)
         ids = [*prompt, *prefix]
         self.inputs = multimodal or ids
         self._turn_start = len(prompt)
@@ -36,24 +38,24 @@ class Request:
         self._detokenizer = Detokenizer(model.tokenizer.pieces, task.sampling.stop, unfinished)
         self._tokens: list[int] = []
         self._logprobs: list[dict[int, Any]] = []
-        self._reported = 0  # of `_tokens`
+        self._reported = 0  # How many of `_tokens` earlier deltas have carried.
         same = tuple(prefix) == (task.prefix_ids or ())
-        self._once: dict[str, Any] = {"prefix_ids": None if same else prefix}  # for the next report
+        self._first_delta_fields: dict[str, Any] = {"prefix_ids": None if same else prefix}
 
     @property
     def has_output(self) -> bool:
         return len(self._tokens) > self._reported
 
     def sampling_params(self) -> Any:
-        """A new object each time, since the library writes to it."""
+        """Return a new object each time, since the library modifies it."""
         sampling = self._task.sampling
-        # Everything is stated: None can mean greedy, or the checkpoint's own default.
+        # Every option is set explicitly, since None can mean greedy decoding or the checkpoint's own default.
         names = self._model.options - {"stop", "logprobs", "top_logprobs", *GRAMMARS}
         fields = {name: getattr(sampling, name) for name in names}
         if options_in_use(sampling) & TURN_PENALTIES:
             fields["prompt_ignore_length"] = self._turn_start
         if self._multimodal:
-            fields["add_special_tokens"] = False  # the chat template has written them
+            fields["add_special_tokens"] = False  # The chat template has already written them.
         if grammar := {theirs: value for ours, theirs in GRAMMARS.items() if (value := getattr(sampling, ours))}:
             fields["guided_decoding"] = self._model.guided_params(**grammar)
         return self._model.sampling_params(
@@ -61,19 +63,22 @@ class Request:
             max_tokens=self._limit,
             seed=self._task.seed,
             logprobs=max(1, sampling.top_logprobs) if sampling.logprobs else None,
-            stop_token_ids=sorted(self._eos_ids) or None,  # older releases know only the tokenizer's
-            include_stop_str_in_output=True,  # or that last token would be trimmed, and go uncounted
+            stop_token_ids=sorted(self._eos_ids) or None,  # Older releases know only the tokenizer's EOS token.
+            include_stop_str_in_output=True,  # Otherwise a stop token would be trimmed, and missing from usage.
             detokenize=False,
         )
 
-    def read(self, result: Any) -> None:
-        """Take in what is new in the library's result, whose lists grow with each response."""
+    def update(self, result: Any) -> None:
+        """Consume the new tokens in the library's result, whose lists are cumulative."""
         if error := getattr(result, "error", None):
             raise WorkerError(error)
         output = result.outputs[0]
         if not self._tokens:
-            read = len(result.prompt_token_ids if self._multimodal else self.inputs)
-            self._once |= {"prompt_tokens": read, "cached_tokens": min(getattr(result, "cached_tokens", 0), read)}
+            length = len(result.prompt_token_ids if self._multimodal else self.inputs)
+            self._first_delta_fields |= {
+                "prompt_tokens": length,
+                "cached_tokens": min(getattr(result, "cached_tokens", 0), length),
+            }
         for token in output.token_ids[len(self._tokens) :]:
             if self._task.sampling.logprobs:
                 self._logprobs.append(output.logprobs[len(self._tokens)])
@@ -89,15 +94,15 @@ class Request:
                 raise WorkerError(f"it ended the request early ({output.finish_reason})")
             self.finish_reason = "end" if output.finish_reason == "stop" else "length"
 
-    def report(self) -> Delta:
-        """All that is new since the last report."""
+    def take_delta(self) -> Delta:
+        """Return everything that is new since the last delta."""
         tokens, tables = self._tokens[self._reported :], self._logprobs[self._reported :]
-        fields, self._once, self._reported = self._once, {}, len(self._tokens)
+        fields, self._first_delta_fields, self._reported = self._first_delta_fields, {}, len(self._tokens)
         if self._task.sampling.logprobs:
             fields["logprobs"] = [table[token].logprob for token, table in zip(tokens, tables, strict=True)]
-            fields["token_texts"] = [self._spelled(token) for token in tokens]
+            fields["token_texts"] = [self._token_text(token) for token in tokens]
         if self._task.sampling.top_logprobs:
-            fields["top_logprobs"] = [self._likeliest(table) for table in tables]
+            fields["top_logprobs"] = [self._top_logprobs(table) for table in tables]
         return Delta(
             text=self._detokenizer.take(),
             token_ids=tuple(tokens),
@@ -106,10 +111,10 @@ class Request:
             **fields,
         )
 
-    def _likeliest(self, table: dict[int, Any]) -> list[tuple[str, float]]:
-        """The table also holds the sampled token, however unlikely."""
+    def _top_logprobs(self, table: dict[int, Any]) -> list[tuple[str, float]]:
+        """Keep the likeliest entries. The library's table also holds the sampled token, however unlikely it is."""
         order = sorted(table, key=lambda token: -table[token].logprob)[: self._task.sampling.top_logprobs]
-        return [(self._spelled(token), table[token].logprob) for token in order]
+        return [(self._token_text(token), table[token].logprob) for token in order]
 
-    def _spelled(self, token: int) -> str:
+    def _token_text(self, token: int) -> str:
         return self._model.tokenizer.pieces[token].decode(errors="backslashreplace")

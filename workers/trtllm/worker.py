@@ -1,4 +1,4 @@
-"""TensorRT-LLM in this process, as a worker."""
+"""`TensorRTLLMWorker`, which generates with TensorRT-LLM in this process."""
 
 import asyncio
 import os
@@ -14,8 +14,8 @@ from scaffolding.types.sampling import Sampling, options_in_use
 from scaffolding.types.tasks import Delta, GenerateTask
 from scaffolding.worker import Capabilities, Emit, Worker
 from scaffolding.workers.common.hub import first_line
-from scaffolding.workers.trtllm.loader import BACKENDS, COMMON_OPTIONS, Model, load
-from scaffolding.workers.trtllm.request import TURN_PENALTIES, Request
+from scaffolding.workers.trtllm.loader import BACKENDS, COMMON_OPTIONS, LoadedLLM, load
+from scaffolding.workers.trtllm.request import TURN_PENALTIES, LLMRequest
 
 
 class TensorRTLLMWorker(Worker):
@@ -27,7 +27,8 @@ class TensorRTLLMWorker(Worker):
     need `guided_decoding_backend`.
     """
 
-    capabilities = Capabilities(generate=True, continuation=True, sampling=COMMON_OPTIONS)  # `start` may find more
+    # `start` adds what the installed release and the model support.
+    capabilities = Capabilities(generate=True, continuation=True, sampling=COMMON_OPTIONS)
 
     def __init__(
         self,
@@ -44,7 +45,7 @@ class TensorRTLLMWorker(Worker):
         self._name = os.fspath(model)
         adapter = None if lora is None else Path(lora).expanduser().absolute()
         self._load = partial(load, self._name, backend, adapter, options)
-        self._model: Model | None = None
+        self._model: LoadedLLM | None = None
 
     @property
     def name(self) -> str:
@@ -74,45 +75,45 @@ class TensorRTLLMWorker(Worker):
         if (model := self._model) is None:
             raise WorkerLost(f"{self.name} is not running: use it inside a Scaffold, or in `async with`.")
         self._refuse(task.sampling, bool(task.prefix), task.prompt.tools)
-        request = Request(task, model, await self._multimodal(task, model) if task.prompt.images else None)
-        if request.finish_reason:  # the turn so far fills the context
-            return request.report()
+        request = LLMRequest(task, model, await self._multimodal(task, model) if task.prompt.images else None)
+        if request.finish_reason:  # The prefix already fills the context.
+            return request.take_delta()
         try:
             await self._run(request, model, emit if task.stream else None)
         except BaseException:
             if request.has_output:
-                emit(request.report())
+                emit(request.take_delta())
             raise
-        return request.report()
+        return request.take_delta()
 
-    async def _multimodal(self, task: GenerateTask, model: Model) -> dict[str, Any]:
+    async def _multimodal(self, task: GenerateTask, model: LoadedLLM) -> dict[str, Any]:
         if model.image_chat is None:
             raise ConfigError(f"{self.name} cannot see images: drop them, or use a vision-language model.")
         if penalties := options_in_use(task.sampling) & TURN_PENALTIES:
             raise ConfigError(f"{self.name} cannot honour {min(penalties)} on a prompt with images: drop it.")
         return await asyncio.to_thread(model.image_chat.inputs, task.prompt.messages or (), task.prefix)
 
-    async def _run(self, request: Request, model: Model, emit: Emit | None) -> None:
-        """It always streams, to see a stop string as it comes and to count the tokens of a cancelled task."""
+    async def _run(self, request: LLMRequest, model: LoadedLLM, emit: Emit | None) -> None:
+        """The library always streams, so that we see a stop string at once and can count a cancelled task's tokens."""
         result = None
         try:
             result = model.llm.generate_async(
                 request.inputs, request.sampling_params(), lora_request=model.lora_request, streaming=True
             )
             while not request.finish_reason:
-                request.read(await anext(result))
+                request.update(await anext(result))
                 if emit and request.has_output and not request.finish_reason:
-                    emit(request.report())
+                    emit(request.take_delta())
         except Exception as error:
-            raise self._translated(error) from error
+            raise self._translate_error(error) from error
         finally:
-            if result is not None and not result.finished:  # nothing else stops the engine
-                with suppress(Exception):  # it is dead, and the first error says more
+            if result is not None and not result.finished:  # The library keeps generating until it is aborted.
+                with suppress(Exception):  # If the engine has died, the original error is more useful.
                     result.abort()
 
-    def _translated(self, error: Exception) -> ScaffoldingError:
+    def _translate_error(self, error: Exception) -> ScaffoldingError:
         reason = first_line(error)
-        if type(error).__name__ == "EngineDeadError":  # by name, since older releases lack the class
+        if type(error).__name__ == "EngineDeadError":  # It is matched by name, since older releases lack the class.
             return WorkerLost(f"{self.name} has died: {reason}")
         if "prompt length" in reason:
             advice = "shorten it, or pass enable_chunked_prefill=True"

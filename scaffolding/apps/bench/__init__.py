@@ -1,1 +1,1 @@
-"""`scaffolding bench`: whole jobs, timed through the public API."""
+"""`scaffolding bench`, which times whole workloads through the public API."""

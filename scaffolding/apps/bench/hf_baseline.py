@@ -1,4 +1,4 @@
-"""The same job on transformers' `generate`."""
+"""The baseline for `--compare generate`, which runs the same workload with transformers' `generate`."""
 
 import gc
 import random
@@ -14,23 +14,28 @@ from scaffolding.apps.bench.job import SAMPLING
 from scaffolding.apps.bench.workloads import Workload
 
 
-class Generate:
+class HFBaseline:
     def __init__(self, model: str, device: torch.device, dtype: torch.dtype) -> None:
         self._name, self._device, self._dtype = model, device, dtype
 
     @cached_property
     def _model(self) -> Any:
-        """Loaded on first use, by when the engine has closed."""
+        """The model is loaded on first use, after the engine has released its memory."""
         gc.collect()
         torch.cuda.empty_cache()
-        torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN plans anew for every length, which would flatter us
-        direct = {"device_map": self._device} if is_accelerate_available() else {}  # or it must fit the host's memory
-        model: Any = AutoModelForCausalLM.from_pretrained(self._name, dtype=self._dtype, **direct)
-        model.generation_config = GenerationConfig()  # no end token, and none of the checkpoint's sampling
+        # cuDNN attention builds a new plan for every sequence length, which would make the baseline unfairly slow.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        # Without accelerate, the weights pass through host memory and must fit there.
+        placement = {"device_map": self._device} if is_accelerate_available() else {}
+        model: Any = AutoModelForCausalLM.from_pretrained(self._name, dtype=self._dtype, **placement)
+        model.generation_config = GenerationConfig()  # This drops the checkpoint's EOS token and sampling defaults.
         return model.to(self._device)
 
     def seconds(self, workload: Workload) -> float | None:
-        """All in one batch, or else a question at a time. None if lengths differ, or if one question does not fit."""
+        """Time the workload as one batch, or one question at a time if that runs out of memory.
+
+        Return None if the prompts are text, if the lengths differ, or if even one question does not fit.
+        """
         questions = workload.questions(random.Random())
         prompts = [question.prompt.token_ids or () for question in questions]
         if (
@@ -60,5 +65,5 @@ class Generate:
             num_return_sequences=workload.samples,
             pad_token_id=0,
         )
-        made = self._model.generate(ids, attention_mask=torch.ones_like(ids), generation_config=config).cpu()
-        assert made.shape == (len(ids) * workload.samples, ids.shape[1] + new_tokens)
+        output = self._model.generate(ids, attention_mask=torch.ones_like(ids), generation_config=config).cpu()
+        assert output.shape == (len(ids) * workload.samples, ids.shape[1] + new_tokens)

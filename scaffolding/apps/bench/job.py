@@ -1,4 +1,4 @@
-"""One timed job, through nothing but the public API."""
+"""Times one run of a workload, using only the public API."""
 
 import asyncio
 import time
@@ -14,38 +14,40 @@ SAMPLING = {"temperature": 0.8, "top_p": 0.95, "ignore_eos": True}
 
 @dataclass(frozen=True)
 class Timing:
-    """All questions are asked at once, and every time counts from then."""
+    """All the questions are submitted together, and every time is in seconds from that moment."""
 
     seconds: float
-    latencies: list[float]  # of each question
-    first_tokens: list[float]
+    latencies: list[float]  # The end-to-end latency of each question.
+    first_tokens: list[float]  # The time to first token (TTFT) of each question.
     usage: dict[str, int]
 
 
-async def time_job(scaffold: Scaffold, workload: Workload, questions: list[Question], *, flat: bool = False) -> Timing:
-    """With `flat`, a search is replaced by best-of-N with the same tokens."""
+async def time_job(
+    scaffold: Scaffold, workload: Workload, questions: list[Question], *, best_of_n: bool = False
+) -> Timing:
+    """With `best_of_n`, a beam search is replaced by best-of-N that generates as many tokens."""
     latencies: list[float] = []
     first_tokens: list[float] = []
     adapters = cycle({"adapter": name} if name else {} for name in workload.adapters)
 
     async def answer(question: Question) -> Result:
-        timed = False
+        first_sample_started = False
 
         async def sample(ctx: Context, x: Prompt | Candidate) -> Candidate:
-            nonlocal timed
-            waiting, timed = not timed, True
-            if not (waiting or workload.stream):
+            nonlocal first_sample_started
+            awaiting_first_token, first_sample_started = not first_sample_started, True
+            if not (awaiting_first_token or workload.stream):
                 return await ctx.generate(x, **next(adapters))
             async with ctx.stream(x, **next(adapters)) as stream:
                 async for _ in stream:
-                    if waiting:
+                    if awaiting_first_token:
                         first_tokens.append(time.perf_counter() - began)
-                        waiting = False
+                        awaiting_first_token = False
             return stream.candidate
 
         sampling = Sampling.model_validate(SAMPLING | workload.sampling | {"max_tokens": question.new_tokens})
-        result = await scaffold.run(_controller(workload, sample, flat), question.prompt, sampling=sampling)
-        if result.errors:  # a job that did less than its work has no time worth reporting
+        result = await scaffold.run(_controller(workload, sample, best_of_n), question.prompt, sampling=sampling)
+        if result.errors:  # A run that skipped some of its work would look faster than it is.
             raise result.errors[0]
         latencies.append(time.perf_counter() - began)
         return result
@@ -64,14 +66,16 @@ async def time_job(scaffold: Scaffold, workload: Workload, questions: list[Quest
     names = ("samples", "prompt_tokens", "cached_tokens", "completion_tokens", "reward_tokens")
     usage = {name: sum(getattr(result.usage, name) for result in results) for name in names}
     if (expected := workload.samples * sum(each.new_tokens for each in questions)) != usage["completion_tokens"]:
-        made = usage["completion_tokens"]
-        raise WorkerError(f"{workload.name} asks for {expected} tokens and got {made}: is the context long enough?")
+        generated = usage["completion_tokens"]
+        raise WorkerError(
+            f"{workload.name} asks for {expected} tokens and got {generated}: is the context long enough?"
+        )
     return Timing(seconds, latencies, first_tokens, usage)
 
 
-def _controller(workload: Workload, sample: Controller, flat: bool) -> Controller:
+def _controller(workload: Workload, sample: Controller, best_of_n: bool) -> Controller:
     if workload.step_tokens is None:
         return MajorityVote(sample, n=workload.samples) if workload.samples > 1 else sample
-    if flat:
+    if best_of_n:
         return BestOfN(sample, n=workload.samples)
     return BeamSearch(sample, n=workload.samples, branching=4, step=None, step_tokens=workload.step_tokens)

@@ -1,4 +1,4 @@
-"""The same jobs with their samples dealt to random LoRA adapters, on an engine of its own."""
+"""`--compare adapters`, which reruns the workloads on a new engine with samples spread over random LoRA adapters."""
 
 import gc
 import json
@@ -18,18 +18,18 @@ from scaffolding.workers.common import hub
 COUNT, RANK = 8, 16
 
 
-async def adapted_seconds(
+async def lora_seconds(
     model: str, options: dict[str, Any], workloads: list[Workload], repeats: int, scratch: Path
 ) -> list[float | None]:
-    """None for a search, whose paths would change adapters at each step."""
-    gc.collect()  # the first engine's memory
+    """The seconds for each workload. A search gets None, since its paths would change adapters at every step."""
+    gc.collect()  # This frees the first engine's memory.
     with torch.device("meta"):
         modules = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model)).named_modules()
     sizes = {name: each.weight.shape for name, each in modules if isinstance(each, torch.nn.Linear) and "." in name}
     folders = {f"adapter-{index}": _random_adapter(scratch / f"adapter-{index}", sizes) for index in range(COUNT)}
     worker = workers.TorchWorker(model, adapters=folders, **options)
     async with Scaffold(worker) as scaffold:
-        bench = Bench(scaffold, [worker._running[1]], repeats)
+        bench = Bench(scaffold, [worker.engine], repeats)
         return [
             None if each.step_tokens else (await bench.measure(replace(each, adapters=tuple(folders)), [])).seconds
             for each in workloads
@@ -37,7 +37,7 @@ async def adapted_seconds(
 
 
 def _random_adapter(folder: Path, sizes: dict[str, torch.Size]) -> Path:
-    """In PEFT's format, for every projection of every layer."""
+    """Write an adapter in PEFT's format that covers every projection of every layer."""
     tensors = {
         f"base_model.model.{name}.lora_{side}.weight": torch.randn(size).mul_(0.01).bfloat16()
         for name, (outputs, inputs) in sizes.items()

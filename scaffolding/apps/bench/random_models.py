@@ -1,4 +1,4 @@
-"""Writes random checkpoints, which the engine and transformers then load like any other."""
+"""Writes checkpoints with random weights, which the engine and transformers load like real ones."""
 
 import gc
 import shutil
@@ -18,13 +18,13 @@ _TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-_PARAGRAPH = 64  # one token in this many ends with a blank line, so that a reward model finds steps
+_STEP_INTERVAL = 64  # One token id in this many ends with a blank line, so that a reward model finds steps.
 
 
 def random_checkpoint(
     root: Path, shape: str, layers: int | None, device: torch.device, *, reward: bool = False
 ) -> Path:
-    """A generator, or a process reward model in Qwen's convention. One that is already under `root` is kept."""
+    """Write a language model, or a PRM in Qwen's format if `reward`. One that is already under `root` is reused."""
     folder = root / f"random-{shape}{f'-{layers}-layers' if layers else ''}{'-reward' * reward}"
     if folder.exists():
         return folder
@@ -33,32 +33,35 @@ def random_checkpoint(
     torch.manual_seed(int(reward))
     with device:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        if "num_experts" in fields:  # or all tokens' states soon look alike, and few experts' weights are ever read
+        # With the default small embeddings, all tokens' hidden states become alike and the router picks the same few
+        # experts. That would understate the memory traffic.
+        if "num_experts" in fields:
             torch.nn.init.normal_(model.get_input_embeddings().weight, std=8)
         if reward:
             width = config.hidden_size
             model.score = torch.nn.Sequential(torch.nn.Linear(width, width), torch.nn.ReLU(), torch.nn.Linear(width, 2))
-    unfinished = folder.with_name(f"{folder.name}.partial")
+    partial_folder = folder.with_name(f"{folder.name}.partial")
     logging.disable_progress_bar()
     try:
-        model.save_pretrained(unfinished, max_shard_size="4GB", save_original_format=False)  # experts stay stacked
+        # The experts' weights stay stacked in one tensor.
+        model.save_pretrained(partial_folder, max_shard_size="4GB", save_original_format=False)
         if reward:
             config.architectures = ["Qwen2ForProcessRewardModel"]
-            config.save_pretrained(unfinished)
-        _tokenizer(config.vocab_size).save_pretrained(unfinished)
-        unfinished.rename(folder)
-    except Exception as error:  # a full disk comes as safetensors' own error
-        shutil.rmtree(unfinished, ignore_errors=True)
+            config.save_pretrained(partial_folder)
+        _tokenizer(config.vocab_size).save_pretrained(partial_folder)
+        partial_folder.rename(folder)
+    except Exception as error:  # safetensors reports a full disk with its own error type.
+        shutil.rmtree(partial_folder, ignore_errors=True)
         raise ConfigError(f"Cannot write a checkpoint under {root} ({error}): pass another --weights-dir.") from error
     del model
-    gc.collect()  # the engine is about to need its memory
+    gc.collect()  # The engine needs this memory next.
     return folder
 
 
 def _tokenizer(size: int) -> PreTrainedTokenizerFast:
-    """Each token is a word, so text that the generator writes has as many tokens for the reward model."""
-    spelled = (word(token).replace(" ", "Ġ") + "ĊĊ" * (token % _PARAGRAPH == 0) for token in range(4, size))
-    tokens = [*_SPECIAL, "?", *spelled]
+    """A word-level tokenizer, so that the reward model tokenizes generated text into as many tokens as were sampled."""
+    words = (word(token).replace(" ", "Ġ") + "ĊĊ" * (token % _STEP_INTERVAL == 0) for token in range(4, size))
+    tokens = [*_SPECIAL, "?", *words]
     tokenizer = Tokenizer(models.WordLevel({token: index for index, token in enumerate(tokens)}, unk_token="?"))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()

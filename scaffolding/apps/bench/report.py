@@ -1,4 +1,4 @@
-"""What a benchmark found, as JSON and as tables. Times are in seconds."""
+"""A benchmark's results, as a JSON schema and as terminal tables. Times are in seconds."""
 
 import math
 from typing import TextIO
@@ -16,13 +16,13 @@ class Percentiles(BaseModel):
 
     @classmethod
     def of(cls, values: list[float]) -> "Percentiles":
-        """By nearest rank, so each is a time that was seen."""
+        """Use the nearest-rank method, so that each percentile is a measured value."""
         ordered = sorted(values)
         return cls(**{f"p{rank}": ordered[math.ceil(len(ordered) * rank / 100) - 1] for rank in (50, 90, 99)})
 
 
 class Measurement(BaseModel):
-    """The run with the median time. The fields that may be None need the embedded engine."""
+    """One workload's figures, from its run with the median time. The optional ones need the embedded engine."""
 
     workload: str
     questions: int
@@ -32,18 +32,18 @@ class Measurement(BaseModel):
     latency: Percentiles
     first_token: Percentiles
     usage: dict[str, int]
-    recomputed_tokens: int | None = None  # after preemption
-    peak_cache_bytes: int | None = None  # held by running sequences
+    recomputed_tokens: int | None = None  # Tokens that were prefilled again after preemption.
+    peak_cache_bytes: int | None = None  # The most KV cache that running sequences held at once.
     gpu_busy: float | None = None
-    compared: dict[str, float | None] = {}  # None where that way cannot run this workload
+    compared: dict[str, float | None] = {}  # Seconds for each comparison, or None if it cannot run this workload.
 
 
 class Report(BaseModel):
     version: int = 1
     model: str
-    hardware: str | None  # of the embedded engine
-    startup_seconds: float  # from loading to the first token
-    peak_memory_bytes: int | None  # on the GPU with the whole cache, or else of this process
+    hardware: str | None  # Known only for the embedded engine.
+    startup_seconds: float  # From the start of loading to the first token.
+    peak_memory_bytes: int | None  # Peak GPU memory including the whole KV cache, or on a CPU the process's peak RSS.
     measurements: list[Measurement]
 
 
@@ -55,14 +55,14 @@ def show(report: Report, out: TextIO) -> None:
     notes = []
     for each in report.measurements:
         name = printable(each.workload)
-        spreads = ("/".join(f"{value:.2f}" for _, value in spread) for spread in (each.latency, each.first_token))
+        percentiles = ("/".join(f"{value:.2f}" for _, value in times) for times in (each.latency, each.first_token))
         recomputed = "-" if each.recomputed_tokens is None else f"{each.recomputed_tokens:,}"
-        jobs.add_row(name, f"{each.seconds:.2f}", f"{each.tokens_per_second:,.0f}", *spreads, recomputed)
-        for way, seconds in each.compared.items():
+        jobs.add_row(name, f"{each.seconds:.2f}", f"{each.tokens_per_second:,.0f}", *percentiles, recomputed)
+        for comparison, seconds in each.compared.items():
             figures = (
                 [f"{x:.2f}" for x in (seconds, each.seconds / seconds, seconds / each.seconds)] if seconds else ["n/a"]
             )
-            compared.add_row(name, way, *figures)
+            compared.add_row(name, comparison, *figures)
         if each.gpu_busy is not None:
             notes.append(f"During {name} the GPU was busy {each.gpu_busy:.1%} of the time.")
 

@@ -1,7 +1,7 @@
-"""The time that no engine built on this device's matrix products can beat.
+"""The roofline for `--compare floor`: a lower bound on a workload's time with this device's matrix multiplications.
 
-It is each step's products, plus reading each distinct byte of keys and values once a step at the device's bandwidth,
-plus each prompt's products once at the device's peak. All three are measured here.
+It is the sum of each decode step's matmuls, one read per step of every distinct KV cache byte at the memory bandwidth,
+and one prefill of each prompt at peak FLOP/s. The matmul time, the bandwidth and the peak are measured here.
 """
 
 import statistics
@@ -17,10 +17,11 @@ from scaffolding.workers.engine.runner.base import ModelRunner
 
 
 @torch.inference_mode()
-def floor_seconds(runner: ModelRunner, questions: list[Question], samples: int) -> float | None:
-    """None unless all samples have one length and fit one batch, since a floor would depend on the schedule.
+def roofline_seconds(runner: ModelRunner, questions: list[Question], samples: int) -> float | None:
+    """Return the bound, or None where it is not defined.
 
-    It is defined only for a dense model with full attention, on our own decoder.
+    It needs a dense model with full attention on our own decoder. All samples must also have one length and fit one
+    batch, since otherwise the bound would depend on the schedule.
     """
     config, batch, steps = runner.config, len(questions) * samples, questions[0].new_tokens
     if batch > runner.scheduler_config.max_batch or any(
@@ -28,40 +29,42 @@ def floor_seconds(runner: ModelRunner, questions: list[Question], samples: int) 
     ):
         return None
     decoder = runner.model
-    if not isinstance(decoder, Decoder) or config.moe or any(pattern.window for pattern in config.attention_specs):
+    if not isinstance(decoder, Decoder) or config.moe or any(spec.window for spec in config.attention_specs):
         return None
     prompt_tokens = sum(len(each.prompt.token_ids or ()) for each in questions)
 
     def random(*size: int) -> torch.Tensor:
         return torch.randn(size, device=runner.device, dtype=runner.dtype)
 
-    x, attended, inner = (
+    x, attention_output, inner = (
         random(batch, width)
         for width in (config.hidden_size, config.num_heads * config.head_dim, config.intermediate_size)
     )
 
-    def products() -> None:
+    def matmuls() -> None:
         for layer in decoder.layers:
             assert isinstance(layer.mlp, Mlp)
-            layer.qkv(x), layer.out(attended), layer.mlp.gate_up(x), layer.mlp.down(inner)
+            layer.qkv(x), layer.out(attention_output), layer.mlp.gate_up(x), layer.mlp.down(inner)
         decoder.head(x)
 
     side = 8192 if runner.asynchronous else 1024
     source, target, square = random(2**14, side), random(2**14, side), random(side, side)
     bandwidth = 2 * source.nbytes / _seconds(lambda: target.copy_(source), runner)
-    product = runner.linear_method()(square.bfloat16().to(runner.dtype), None)  # like a 16-bit checkpoint's weight
-    peak = 2 * side**3 / _seconds(lambda: product(square), runner)
+    # Rounding makes the weight like a 16-bit checkpoint's.
+    linear = runner.linear_method()(square.bfloat16().to(runner.dtype), None)
+    peak_flops = 2 * side**3 / _seconds(lambda: linear(square), runner)
 
     projections = (2 * config.num_heads + 2 * config.num_kv_heads) * config.head_dim + 3 * config.intermediate_size
-    prefill = 2 * config.num_layers * config.hidden_size * projections * prompt_tokens / peak
-    kv_bytes = (prompt_tokens + batch * steps / 2) * config.kv_bytes(runner.dtype)  # in the middle step
-    return prefill + steps * (_seconds(products, runner) + kv_bytes / bandwidth)
+    prefill = 2 * config.num_layers * config.hidden_size * projections * prompt_tokens / peak_flops
+    # The KV cache's mean size over the steps.
+    kv_bytes = (prompt_tokens + batch * steps / 2) * config.kv_bytes(runner.dtype)
+    return prefill + steps * (_seconds(matmuls, runner) + kv_bytes / bandwidth)
 
 
 def _seconds(work: Callable[[], object], runner: ModelRunner) -> float:
-    """The median of several runs. On a GPU they are of a CUDA graph, which leaves out the cost of launching."""
+    """The median time of several runs. A GPU replays a CUDA graph, which leaves out kernel launch overhead."""
     if not runner.asynchronous:
-        return statistics.median(_wall(work) for _ in range(7))
+        return statistics.median(_wall_seconds(work) for _ in range(7))
     with torch.cuda.stream(runner.stream):
         work()
         graph = torch.cuda.CUDAGraph()
@@ -76,7 +79,7 @@ def _seconds(work: Callable[[], object], runner: ModelRunner) -> float:
     return statistics.median(float(start.elapsed_time(end)) for start, end in pairwise(events)) / 1000
 
 
-def _wall(work: Callable[[], object]) -> float:
+def _wall_seconds(work: Callable[[], object]) -> float:
     began = time.perf_counter()
     work()
     return time.perf_counter() - began

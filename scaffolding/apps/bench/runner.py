@@ -1,4 +1,4 @@
-"""Runs the workloads on one scaffold, warm, and the comparisons beside them."""
+"""Measures one workload on a running scaffold: a warm-up, the timed repeats, and then the comparisons."""
 
 import random
 from collections.abc import Iterator
@@ -14,22 +14,27 @@ from scaffolding.apps.bench.workloads import Question, Workload, probe
 if TYPE_CHECKING:
     from scaffolding.workers.engine.engine import Engine
 
-_SWITCHES = {"unshared": "share_attention", "uncached": "enable_prefix_caching"}  # of the engine's scheduler
+# Maps a comparison to the attribute of the engine's scheduler that it turns off.
+_ABLATIONS = {"unshared": "share_attention", "uncached": "enable_prefix_caching"}
 
 
 class Bench:
-    """`engines` are the embedded ones, with the generator's first, or none if the generator is elsewhere."""
+    """`engines` lists the embedded engines, the generator's first. It is empty if the generator runs elsewhere."""
 
     def __init__(self, scaffold: Scaffold, engines: list["Engine"], repeats: int) -> None:
         self._scaffold, self._engines, self._repeats = scaffold, engines, repeats
-        self._rng = random.Random()  # unseeded, since a server's cache outlives this process
+        # It is unseeded, since a server's prefix cache would still hold the previous benchmark's prompts.
+        self._rng = random.Random()
 
     async def measure(self, workload: Workload, comparisons: list[str]) -> Measurement:
         await self._warm_up(workload)
         with self._readings() if "idle" in comparisons else nullcontext([]) as readings:
-            runs = sorted([await self._counted(workload) for _ in self._runs(workload)], key=lambda run: run[0].seconds)
+            runs = sorted(
+                [await self._time_with_stats(workload) for _ in self._repetitions(workload)],
+                key=lambda run: run[0].seconds,
+            )
         timing, counts = runs[len(runs) // 2]
-        found = Measurement(
+        measurement = Measurement(
             workload=workload.name,
             questions=len(timing.latencies),
             seconds=timing.seconds,
@@ -38,26 +43,26 @@ class Bench:
             latency=Percentiles.of(timing.latencies),
             first_token=Percentiles.of(timing.first_tokens),
             usage=timing.usage,
-            gpu_busy=gpu_utilization.busy_share(readings),
+            gpu_busy=gpu_utilization.busy_fraction(readings),
         ).model_copy(update=counts)
         if workload.step_tokens:
-            found.compared["best_of_n"] = await self._median(workload, flat=True)
-        for way in (way for way in comparisons if way in _SWITCHES):
-            with self._without(_SWITCHES[way]):
-                found.compared[way] = await self._median(workload)
+            measurement.compared["best_of_n"] = await self._median(workload, best_of_n=True)
+        for comparison in (comparison for comparison in comparisons if comparison in _ABLATIONS):
+            with self._disabled(_ABLATIONS[comparison]):
+                measurement.compared[comparison] = await self._median(workload)
         if "floor" in comparisons:
-            from scaffolding.apps.bench.roofline import floor_seconds
+            from scaffolding.apps.bench.roofline import roofline_seconds
 
-            found.compared["floor"] = floor_seconds(
+            measurement.compared["floor"] = roofline_seconds(
                 self._engines[0].runner, workload.questions(self._rng), workload.samples
             )
-        return found
+        return measurement
 
-    async def _time(self, workload: Workload, *, flat: bool = False) -> Timing:
+    async def _time(self, workload: Workload, *, best_of_n: bool = False) -> Timing:
         if not workload.fresh:
             for engine in self._engines:
                 engine.scheduler.reset_prefix_cache()
-        return await time_job(self._scaffold, workload, workload.questions(self._rng), flat=flat)
+        return await time_job(self._scaffold, workload, workload.questions(self._rng), best_of_n=best_of_n)
 
     def _readings(self) -> AbstractContextManager[list[str]]:
         import torch
@@ -65,15 +70,15 @@ class Bench:
         return gpu_utilization.readings(str(torch.cuda.get_device_properties(self._engines[0].runner.device).uuid))
 
     async def _warm_up(self, workload: Workload) -> None:
-        """A little of the job, with its options. A dataset's prompts are left for the runs that are timed."""
+        """Run a few tokens with the workload's options. A dataset's prompts are not used, or they would be cached."""
         prompt = workload.questions(self._rng)[0].prompt if workload.fresh else probe()
         await time_job(self._scaffold, workload, [Question(prompt, 4)])
 
-    def _runs(self, workload: Workload) -> range:
-        """A second run of a dataset would find its prompts cached, unless the cache is ours to empty."""
+    def _repetitions(self, workload: Workload) -> range:
+        """A dataset runs only once on another engine, whose prefix cache we cannot reset between runs."""
         return range(self._repeats if workload.fresh or self._engines else 1)
 
-    async def _counted(self, workload: Workload) -> tuple[Timing, dict[str, int]]:
+    async def _time_with_stats(self, workload: Workload) -> tuple[Timing, dict[str, int]]:
         if not self._engines:
             return await self._time(workload), {}
         scheduler, runner = self._engines[0].scheduler, self._engines[0].runner
@@ -82,12 +87,12 @@ class Bench:
         peak = stats.peak_cache_tokens * runner.config.kv_bytes(runner.dtype)
         return timing, {"recomputed_tokens": stats.recomputed_tokens, "peak_cache_bytes": peak}
 
-    async def _median(self, workload: Workload, *, flat: bool = False) -> float:
-        jobs = [await self._time(workload, flat=flat) for _ in self._runs(workload)]
+    async def _median(self, workload: Workload, *, best_of_n: bool = False) -> float:
+        jobs = [await self._time(workload, best_of_n=best_of_n) for _ in self._repetitions(workload)]
         return sorted(job.seconds for job in jobs)[len(jobs) // 2]
 
     @contextmanager
-    def _without(self, feature: str) -> Iterator[None]:
+    def _disabled(self, feature: str) -> Iterator[None]:
         usual = [(engine.scheduler, getattr(engine.scheduler, feature)) for engine in self._engines]
         for scheduler, _ in usual:
             setattr(scheduler, feature, False)

@@ -1,4 +1,4 @@
-"""Real models' shapes, for checkpoints with random weights. Speed does not depend on what the weights say."""
+"""The dimensions of real models, for checkpoints with random weights."""
 
 from typing import Any
 

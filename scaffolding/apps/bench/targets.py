@@ -1,30 +1,46 @@
-"""What a benchmark is run on, and what can be known about it beyond its times."""
+"""The workers that a benchmark runs on, and what they can report beyond times."""
 
-import argparse
 import platform
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from scaffolding import ConfigError, workers
 from scaffolding.apps.terminal import say
-from scaffolding.apps.worker_flags import Models, connect_models, is_embedded
+from scaffolding.apps.worker_flags import Models, is_embedded
 
 if TYPE_CHECKING:
-    from scaffolding.apps.bench.hf_baseline import Generate
+    from scaffolding.apps.bench.hf_baseline import HFBaseline
     from scaffolding.workers.engine.engine import Engine
 
 
 @dataclass(frozen=True)
-class Subject:
-    """Any worker, seen from outside."""
+class TargetOptions:
+    """What to benchmark. With no `specs`, it is the embedded engine on random weights of `shape`."""
+
+    specs: list[str]
+    reward: str | None
+    needs_reward: bool  # A workload is a search, so random weights come with a random PRM unless `reward` is set.
+    device: str | None
+    dtype: str | None
+    cache_tokens: int | None
+    comparisons: list[str]
+    shape: str | None
+    layers: int | None
+    weights_dir: Path
+
+
+@dataclass(frozen=True)
+class Target:
+    """Any worker, treated as a black box."""
 
     models: Models
     name: str
 
     @property
-    def usual_workloads(self) -> list[str]:
+    def default_workloads(self) -> list[str]:
         return ["one", "vote", "long"]
 
     def engines(self) -> list["Engine"]:
@@ -36,25 +52,25 @@ class Subject:
     def peak_memory(self) -> int | None:
         return None
 
-    def baseline(self) -> "Generate | None":
+    def baseline(self) -> "HFBaseline | None":
         return None
 
 
 @dataclass(frozen=True)
-class Embedded(Subject):
-    """One `TorchWorker`, which must be running for all but `usual_workloads`."""
+class EngineTarget(Target):
+    """One `TorchWorker`. Everything but `default_workloads` needs it to be running."""
 
     on_gpu: bool
 
     @property
-    def usual_workloads(self) -> list[str]:
-        return super().usual_workloads if self.on_gpu else ["cpu-a", "cpu-b"]
+    def default_workloads(self) -> list[str]:
+        return super().default_workloads if self.on_gpu else ["cpu-a", "cpu-b"]
 
     def engines(self) -> list["Engine"]:
         from scaffolding.workers.engine.client import EngineWorker
 
         candidates = [*self.models.generators, self.models.reward]
-        return [worker._running[1] for worker in candidates if isinstance(worker, EngineWorker)]
+        return [worker.engine for worker in candidates if isinstance(worker, EngineWorker)]
 
     def hardware(self) -> str:
         import torch
@@ -78,45 +94,47 @@ class Embedded(Subject):
 
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
-    def baseline(self) -> "Generate":
-        from scaffolding.apps.bench.hf_baseline import Generate
+    def baseline(self) -> "HFBaseline":
+        from scaffolding.apps.bench.hf_baseline import HFBaseline
 
         runner = self.engines()[0].runner
-        return Generate(self.models.generators[0].name, runner.device, runner.dtype)
+        return HFBaseline(self.models.generators[0].name, runner.device, runner.dtype)
 
 
-def choose(args: argparse.Namespace, *, searches: bool, scratch: Path) -> Subject:
-    if args.worker and not (len(args.worker) == 1 and is_embedded(args.worker[0])):
-        _refuse_engine_flags(args, "give one model id or folder")
-        models = connect_models(args.worker, args.reward, vars(args))
-        return Subject(models, ", ".join(worker.name for worker in models.generators))
+def choose(options: TargetOptions, connect: Callable[[list[str], str | None], Models]) -> Target:
+    """Create the workers without starting them. `connect` makes them from the generators' specs and the reward's."""
+    specs, reward = options.specs, options.reward
+    if specs and not (len(specs) == 1 and is_embedded(specs[0])):
+        _refuse_engine_flags(options, "give one model id or folder")
+        models = connect(specs, reward)
+        return Target(models, ", ".join(worker.name for worker in models.generators))
 
     from scaffolding.apps.bench.random_models import random_checkpoint
     from scaffolding.workers.common.devices import parse_device, parse_dtype
 
-    device, dtype = parse_device(args.device), parse_dtype(args.dtype)
+    device, dtype = parse_device(options.device), parse_dtype(options.dtype)
     on_gpu = device.type == "cuda"
-    if "idle" in args.compare and not on_gpu:
+    if "idle" in options.comparisons and not on_gpu:
         raise ConfigError("--compare idle measures a GPU, and this run is on the CPU.")
-    if args.worker:
-        name, specs, reward = args.worker[0], args.worker, args.reward
+    if specs:
+        name = specs[0]
     else:
-        shape, root = args.shape or ("1.5B" if on_gpu else "135M"), args.weights_dir or scratch
+        shape, root = options.shape or ("1.5B" if on_gpu else "135M"), options.weights_dir
         say(f"Preparing random weights of the {shape} shape")
-        name, specs, reward = f"random {shape}", [str(random_checkpoint(root, shape, args.layers, device))], args.reward
-        name += f" with {args.layers} layers" if args.layers else ""
-        if searches and reward is None:
-            reward = str(random_checkpoint(root, shape, args.layers, device, reward=True))
-    models = connect_models(specs, reward, vars(args))
-    if not isinstance(models.generators[0], workers.TorchWorker):  # it has fallen back to transformers
-        _refuse_engine_flags(args, f"drop them, since it cannot run {name}")
-        return Subject(models, name)
-    if args.cache_tokens:
-        sized = workers.TorchWorker(specs[0], device=device, dtype=dtype, cache_tokens=args.cache_tokens)
+        name, specs = f"random {shape}", [str(random_checkpoint(root, shape, options.layers, device))]
+        name += f" with {options.layers} layers" if options.layers else ""
+        if options.needs_reward and reward is None:
+            reward = str(random_checkpoint(root, shape, options.layers, device, reward=True))
+    models = connect(specs, reward)
+    if not isinstance(models.generators[0], workers.TorchWorker):  # The model has fallen back to `TransformersWorker`.
+        _refuse_engine_flags(options, f"drop them, since it cannot run {name}")
+        return Target(models, name)
+    if options.cache_tokens:
+        sized = workers.TorchWorker(specs[0], device=device, dtype=dtype, cache_tokens=options.cache_tokens)
         models = Models([sized], models.reward)
-    return Embedded(models, name, on_gpu)
+    return EngineTarget(models, name, on_gpu)
 
 
-def _refuse_engine_flags(args: argparse.Namespace, advice: str) -> None:
-    if args.compare or args.cache_tokens:
+def _refuse_engine_flags(options: TargetOptions, advice: str) -> None:
+    if options.comparisons or options.cache_tokens:
         raise ConfigError(f"--compare and --cache-tokens need the embedded engine: {advice}.")

@@ -1,4 +1,4 @@
-"""The named jobs, and jobs from files in trtllm-bench's format."""
+"""The built-in workloads, and the reader for datasets in trtllm-bench's format."""
 
 import io
 import json
@@ -13,7 +13,8 @@ from scaffolding.errors import ConfigError
 from scaffolding.types.base import check_count
 from scaffolding.types.prompt import Prompt
 
-# Ordinary tokens in any real vocabulary. Odd, since some even ones of a random checkpoint are more than their `word`.
+# These ids are ordinary tokens in any real vocabulary. They are odd because some even ids of a random checkpoint have a
+# blank line after their `word`.
 _TOKEN_IDS = range(1001, 30000, 2)
 
 
@@ -26,24 +27,25 @@ class Question(NamedTuple):
 class Workload:
     name: str
     questions: Callable[[random.Random], list[Question]]
-    fresh: bool = True  # each call gives questions that no cache has seen
-    samples: int = 1  # for each question
-    step_tokens: int | None = None  # makes it a beam search, guided by a reward
-    stream: bool = False  # every sample, where otherwise only each question's first is, to time its first token
+    fresh: bool = True  # Each call to `questions` gives new prompts, which no prefix cache holds.
+    samples: int = 1  # Samples per question.
+    step_tokens: int | None = None  # If set, the workload is a reward-guided beam search with steps of this length.
+    # Stream every sample. Otherwise only each question's first is streamed, to time its first token.
+    stream: bool = False
     sampling: dict[str, Any] = field(default_factory=dict)
-    adapters: tuple[str | None, ...] = (None,)  # to which the samples are dealt in turn
+    adapters: tuple[str | None, ...] = (None,)  # Samples are assigned to these LoRA adapters round-robin.
 
 
 def word(token: int) -> str:
-    """How the random checkpoints' tokenizer spells a token."""
+    """The text of a token in the random checkpoints' tokenizer."""
     return " " + "".join(string.ascii_lowercase[token // 26**place % 26] for place in range(4))
 
 
-def _random(
+def _random_questions(
     count: int, prompt: int | range, new: int | range, *, text: bool = False
 ) -> Callable[[random.Random], list[Question]]:
     def questions(rng: random.Random) -> list[Question]:
-        lengths = random.Random(0)  # the same in every run, so that runs can be compared
+        lengths = random.Random(0)  # The lengths are seeded, so that runs can be compared.
         drawn = []
         for _ in range(count):
             size, new_tokens = (each if isinstance(each, int) else lengths.choice(each) for each in (prompt, new))
@@ -57,20 +59,25 @@ def _random(
 WORKLOADS = {
     workload.name: workload
     for workload in (
-        Workload("one", _random(1, 512, 256), samples=16),
-        Workload("vote", _random(16, 256, 512), samples=32),
-        Workload("long", _random(8, 4096, 256), samples=64),
-        Workload("unrelated", _random(256, range(100, 1025), range(100, 1025))),
-        Workload("tree", _random(16, 256, 512, text=True), samples=32, step_tokens=64),
-        Workload("spread", _random(1536, 256, range(64, 2049)), stream=True, sampling={"stop": ("</answer>", "\nQ:")}),
-        Workload("cpu-a", _random(4, 600, 64), samples=16, sampling={"top_k": 50}),
-        Workload("cpu-b", _random(1, 60, 128), samples=8, sampling={"top_k": 50}),
+        Workload("one", _random_questions(1, 512, 256), samples=16),
+        Workload("vote", _random_questions(16, 256, 512), samples=32),
+        Workload("long", _random_questions(8, 4096, 256), samples=64),
+        Workload("unrelated", _random_questions(256, range(100, 1025), range(100, 1025))),
+        Workload("tree", _random_questions(16, 256, 512, text=True), samples=32, step_tokens=64),
+        Workload(
+            "spread",
+            _random_questions(1536, 256, range(64, 2049)),
+            stream=True,
+            sampling={"stop": ("</answer>", "\nQ:")},
+        ),
+        Workload("cpu-a", _random_questions(4, 600, 64), samples=16, sampling={"top_k": 50}),
+        Workload("cpu-b", _random_questions(1, 60, 128), samples=8, sampling={"top_k": 50}),
     )
 }
 
 
 def probe() -> Prompt:
-    """A short prompt that shares nothing with any workload's."""
+    """A short warm-up prompt that shares no prefix with any workload."""
     return Prompt(text="Warm up.")
 
 
@@ -98,7 +105,7 @@ def _question(row: object) -> Question:
     if unsupported := [key for key in ("media_paths", "lora_request") if row.get(key)]:
         raise ValueError(f"{unsupported[0]} is not supported: remove it")
     check_count("output_tokens", row.get("output_tokens"))
-    if ids := row.get("input_ids") or row.get("logits"):  # "logits" is the field's older name
+    if ids := row.get("input_ids") or row.get("logits"):  # "logits" is trtllm-bench's older name for the field.
         return Question(Prompt(token_ids=ids), row["output_tokens"])
     if not row.get("prompt"):
         raise ValueError("it needs input_ids or a prompt")

@@ -1,8 +1,9 @@
-"""`scaffolding bench`: its flags, and the order of its work."""
+"""The `scaffolding bench` command, which parses its flags, runs the workloads and prints the report."""
 
 import argparse
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import TextIO
 
@@ -14,6 +15,7 @@ from scaffolding.apps.bench.shapes import SHAPES
 from scaffolding.apps.bench.workloads import WORKLOADS, Workload, from_file, probe
 from scaffolding.apps.cli import process
 from scaffolding.apps.terminal import say, write_json
+from scaffolding.apps.worker_flags import connect_models
 from scaffolding.controllers import Sample
 from scaffolding.types.base import check_count
 
@@ -64,35 +66,47 @@ def run(args: argparse.Namespace, out: TextIO) -> None:
     workloads = [WORKLOADS[name] for name in dict.fromkeys(args.workload or ())]
     workloads += [from_file(args.dataset)] if args.dataset else []
     with tempfile.TemporaryDirectory(prefix="scaffolding-bench-") as scratch:
-        found = process.run_interruptibly(_measure(args, workloads, Path(scratch)))
+        results = process.run_interruptibly(_measure(args, workloads, Path(scratch)))
     if args.json:
-        write_json(out, found.model_dump())
+        write_json(out, results.model_dump())
     else:
-        report.show(found, out)
+        report.show(results, out)
 
 
 async def _measure(args: argparse.Namespace, workloads: list[Workload], scratch: Path) -> report.Report:
-    subject = targets.choose(args, searches=any(each.step_tokens for each in workloads), scratch=scratch)
-    workloads = workloads or [WORKLOADS[name] for name in subject.usual_workloads]
+    target_options = targets.TargetOptions(
+        specs=args.worker or [],
+        reward=args.reward,
+        needs_reward=any(each.step_tokens for each in workloads),
+        device=args.device,
+        dtype=args.dtype,
+        cache_tokens=args.cache_tokens,
+        comparisons=args.compare,
+        shape=args.shape,
+        layers=args.layers,
+        weights_dir=args.weights_dir or scratch,
+    )
+    target = targets.choose(target_options, partial(connect_models, flags=vars(args)))
+    workloads = workloads or [WORKLOADS[name] for name in target.default_workloads]
     began = time.perf_counter()
-    async with subject.models.scaffold() as scaffold:
-        subject.models.check()
+    async with target.models.scaffold() as scaffold:
+        target.models.check()
         await scaffold.run(Sample(), probe(), sampling=Sampling(max_tokens=1))
         startup = time.perf_counter() - began
-        bench, measurements = Bench(scaffold, subject.engines(), args.repeats), []
+        bench, measurements = Bench(scaffold, target.engines(), args.repeats), []
         for workload in workloads:
             say(f"Timing {workload.name}")
             measurements.append(await bench.measure(workload, args.compare))
             say(f"  {measurements[-1].seconds:.2f} s")
-        hardware, peak_memory = subject.hardware(), subject.peak_memory()
-        baseline = subject.baseline() if "generate" in args.compare else None
-    del bench  # and with it the engine, whose memory the baseline needs
+        hardware, peak_memory = target.hardware(), target.peak_memory()
+        baseline = target.baseline() if "generate" in args.compare else None
+    del bench  # It holds the engine, whose memory the later comparisons need.
     if "adapters" in args.compare:
-        from scaffolding.apps.bench.lora import adapted_seconds
+        from scaffolding.apps.bench.lora import lora_seconds
 
         say("Timing adapters")
-        settings = {name: getattr(args, name) for name in ("device", "dtype", "cache_tokens")}
-        times = await adapted_seconds(subject.models.generators[0].name, settings, workloads, args.repeats, scratch)
+        engine_options = {name: getattr(args, name) for name in ("device", "dtype", "cache_tokens")}
+        times = await lora_seconds(target.models.generators[0].name, engine_options, workloads, args.repeats, scratch)
         for measurement, seconds in zip(measurements, times, strict=True):
             measurement.compared["adapters"] = seconds
     if baseline:
@@ -100,7 +114,7 @@ async def _measure(args: argparse.Namespace, workloads: list[Workload], scratch:
         for workload, measurement in zip(workloads, measurements, strict=True):
             measurement.compared["generate"] = baseline.seconds(workload)
     return report.Report(
-        model=subject.name,
+        model=target.name,
         hardware=hardware,
         startup_seconds=startup,
         peak_memory_bytes=peak_memory,

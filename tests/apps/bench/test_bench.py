@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from scaffolding import ConfigError
 from scaffolding.apps.bench import workloads
-from scaffolding.apps.bench.gpu_utilization import busy_share
+from scaffolding.apps.bench.gpu_utilization import busy_fraction
 from scaffolding.apps.bench.report import Percentiles
 from scaffolding.apps.bench.shapes import SHAPES
 from scaffolding.apps.bench.workloads import WORKLOADS, Workload, from_file
@@ -28,9 +28,9 @@ TINY = {
 @pytest.fixture(autouse=True)
 def tiny(monkeypatch):
     monkeypatch.setitem(SHAPES, "135M", SHAPES["135M"] | TINY)
-    monkeypatch.setitem(WORKLOADS, "vote", Workload("vote", workloads._random(2, 70, 6), samples=4))
+    monkeypatch.setitem(WORKLOADS, "vote", Workload("vote", workloads._random_questions(2, 70, 6), samples=4))
     monkeypatch.setitem(
-        WORKLOADS, "tree", Workload("tree", workloads._random(2, 20, 12, text=True), samples=8, step_tokens=4)
+        WORKLOADS, "tree", Workload("tree", workloads._random_questions(2, 20, 12, text=True), samples=8, step_tokens=4)
     )
 
 
@@ -154,5 +154,5 @@ def test_a_bad_row_is_named_by_its_line(row, message, tmp_path):
 
 def test_the_arithmetic():
     assert Percentiles.of(list(range(200, 0, -1))) == Percentiles(p50=100, p90=180, p99=198)
-    assert busy_share(["0"] * 10 + ["100", "80", "[N/A]"]) == 0.9
-    assert busy_share(["100"] * 10) is None
+    assert busy_fraction(["0"] * 10 + ["100", "80", "[N/A]"]) == 0.9
+    assert busy_fraction(["100"] * 10) is None

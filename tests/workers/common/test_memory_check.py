@@ -130,7 +130,7 @@ def foreseen(caplog):
 @pytest.mark.parametrize("memory", [2**20, GIB])  # the second is more than a full batch can use
 async def test_the_foreseen_cache_is_the_one_allocated(memory, tmp_path, caplog, monkeypatch):
     save_random(tmp_path, small_config())
-    monkeypatch.setattr(devices, "_MOST_CPU_BYTES", memory)
+    monkeypatch.setattr(devices, "_MAX_CPU_CACHE_BYTES", memory)
     with caplog.at_level(logging.INFO, "scaffolding.memory"):
         async with TorchWorker(tmp_path, device="cpu", dtype="float32") as worker:
             assert foreseen(caplog) == worker._engine.scheduler.cache.available == min(memory // 512, 64 * 1024)

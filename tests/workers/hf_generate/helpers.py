@@ -160,11 +160,11 @@ def assert_as_alone(model, inputs, got, tolerance=2e-4):
 
 
 def model_of(worker):
-    return worker._loop.checkpoint.network.model
+    return worker._loop.checkpoint.runner.model
 
 
-def traits_of(worker):
-    return worker._loop.checkpoint.traits
+def support_of(worker):
+    return worker._loop.checkpoint.support
 
 
 def watch(worker, before=lambda rows, columns: None, layer=lambda model: model.get_input_embeddings()):

@@ -13,9 +13,9 @@ from tests.workers.hf_generate.helpers import (
     answer,
     assert_as_alone,
     save_family,
+    support_of,
     task,
     together,
-    traits_of,
     watch,
     worker_for,
 )
@@ -32,7 +32,7 @@ async def check_batch(worker, model):
     return answers
 
 
-@pytest.mark.parametrize("family", sorted(FAMILIES.keys() | batching_checks.MASKS_ITS_STATE))
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() | batching_checks.MASKS_PADDING_IN_STATE))
 async def test_a_batch_equals_generate_alone(tmp_path, family):
     model = save_family(tmp_path, family)
     async with worker_for(tmp_path) as worker:
@@ -66,10 +66,12 @@ async def test_a_cache_that_cannot_be_copied_is_not_shared(tmp_path, monkeypatch
 async def test_rounding_does_not_fail_the_trials_but_bars_padding_of_an_untested_state(tmp_path, monkeypatch):
     save_family(tmp_path, "lfm2")
     async with TransformersWorker(tmp_path, device="cpu", dtype="bfloat16") as worker:
-        assert traits_of(worker) == batching_checks.Traits(True, True, True, True)
-    monkeypatch.setattr(batching_checks, "MASKS_ITS_STATE", frozenset())
+        assert support_of(worker) == batching_checks.BatchingSupport(True, True, True, True)
+    monkeypatch.setattr(batching_checks, "MASKS_PADDING_IN_STATE", frozenset())
     async with worker:
-        assert traits_of(worker) == batching_checks.Traits(batches=True, pads=False, shares=True, continues=True)
+        assert support_of(worker) == batching_checks.BatchingSupport(
+            batching=True, padding=False, cache_sharing=True, continuation=True
+        )
 
 
 def test_the_trials_allow_for_the_rounding_of_large_logits():
@@ -77,9 +79,9 @@ def test_the_trials_allow_for_the_rounding_of_large_logits():
     logits = 2 * logits - 100  # like GPT-2's
     rounded, nudged, wrong = ((logits + size * noise).bfloat16().float() for size in (0, 0.1, 1))
     assert (
-        batching_checks._error(nudged, rounded, torch.bfloat16)
-        < batching_checks._ROUNDED
-        < batching_checks._error(wrong, rounded, torch.bfloat16)
+        batching_checks._relative_error(nudged, rounded, torch.bfloat16)
+        < batching_checks._LOW_PRECISION_TOLERANCE
+        < batching_checks._relative_error(wrong, rounded, torch.bfloat16)
     )
 
 

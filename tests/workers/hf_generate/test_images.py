@@ -1,4 +1,4 @@
-"""Vision-language models: small random ones against `generate` alone, and SmolVLM on real pictures."""
+"""VisionProcessor-language models: small random ones against `generate` alone, and SmolVLM on real pictures."""
 
 import asyncio
 
@@ -16,15 +16,15 @@ from tests.workers.hf_generate.helpers import (
     model_of,
     picture,
     save_vision,
+    support_of,
     task,
     together,
-    traits_of,
     watch,
     worker_for,
 )
 
 
-@pytest.fixture(scope="module", params=sorted(batching_checks.TRIED_WITH_IMAGES))
+@pytest.fixture(scope="module", params=sorted(batching_checks.TESTED_WITH_IMAGES))
 def checkpoint(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     return folder, *save_vision(folder, request.param)
@@ -50,10 +50,10 @@ async def test_a_batch_of_images_equals_generate_alone(checkpoint, monkeypatch):
         (picture(3), " and then ", picture(0)),
         ("The boat came home.",),
     ]
-    monkeypatch.setattr(batching_checks, "TRIED_WITH_IMAGES", frozenset())
+    monkeypatch.setattr(batching_checks, "TESTED_WITH_IMAGES", frozenset())
     async with worker_for(folder) as worker:
         assert worker.capabilities.images
-        assert traits_of(worker) == batching_checks.Traits(True, True, True, True)
+        assert support_of(worker) == batching_checks.BatchingSupport(True, True, True, True)
         shapes = watch(worker)
         answers = await together(worker, [task(asked(*q), max_tokens=6 - at) for at, q in enumerate(questions)])
         head = await answer(worker, task(asked(*questions[0]), max_tokens=2))

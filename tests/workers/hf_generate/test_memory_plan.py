@@ -4,15 +4,15 @@ import pytest
 
 from scaffolding.workers.common import hub
 from scaffolding.workers.common.pretrained import model_class
-from scaffolding.workers.hf_generate.batching_checks import TRIED_WITH_IMAGES
-from scaffolding.workers.hf_generate.memory_plan import _count
+from scaffolding.workers.hf_generate.batching_checks import TESTED_WITH_IMAGES
+from scaffolding.workers.hf_generate.memory_plan import _count_parameters
 
 from tests.workers.hf_generate.helpers import FAMILIES, save_family, save_vision
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, *sorted(TRIED_WITH_IMAGES)])
+@pytest.mark.parametrize("family", [*FAMILIES, *sorted(TESTED_WITH_IMAGES)])
 def test_the_count_from_the_config_is_that_of_the_loaded_model(family, tmp_path):
-    (save_vision if family in TRIED_WITH_IMAGES else save_family)(tmp_path, family)
+    (save_vision if family in TESTED_WITH_IMAGES else save_family)(tmp_path, family)
     config = hub.load_config(tmp_path, family)
-    kind, _ = model_class(config, family)
-    assert _count(kind, config) == kind.from_pretrained(tmp_path).num_parameters()
+    model_cls, _ = model_class(config, family)
+    assert _count_parameters(model_cls, config) == model_cls.from_pretrained(tmp_path).num_parameters()
