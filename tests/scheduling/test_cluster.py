@@ -218,13 +218,13 @@ async def test_a_server_admits_more_when_a_member_joins():
     need_module("aiohttp")
     from scaffolding.apps.server.app import Api
     from scaffolding.apps.server.errors import ApiError
-    from scaffolding.apps.server.settings import Settings
+    from scaffolding.apps.server.settings import ServerSettings
 
     async with Scaffold(cluster := Local(ScriptedWorker("1", capacity=1))) as scaffold:
-        admission = Api(scaffold, Settings(max_queue=0)).admission
-        with admission.place():
-            with pytest.raises(ApiError), admission.place():
+        admission = Api(scaffold, ServerSettings(max_queue=0)).admission
+        with admission.admit():
+            with pytest.raises(ApiError), admission.admit():
                 pass
             cluster.join(ScriptedWorker("1", capacity=1))
-            with admission.place():
+            with admission.admit():
                 assert admission.samples == 2

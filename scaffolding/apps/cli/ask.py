@@ -7,7 +7,7 @@ from typing import Any, TextIO
 
 from scaffolding.apps import options, vote_summary
 from scaffolding.apps.cli import process
-from scaffolding.apps.cli.progress import watched
+from scaffolding.apps.cli.progress import show_progress
 from scaffolding.apps.cli.trace_file import TraceFile
 from scaffolding.apps.recording import Recorder
 from scaffolding.apps.terminal import say, without_credentials, write_json
@@ -57,7 +57,7 @@ def run(args: argparse.Namespace, out: TextIO) -> None:
     models = options.models_from(args)
     result = process.run_interruptibly(_answer(models, controller, prompt, run_options, trace))
     # A file that cannot be written is reported last, so that the answer is still printed.
-    errors = [trace.fault] if trace.fault else []
+    errors = [trace.error] if trace.error else []
     if recorder:
         try:
             recorder.add(prompt.question, None, None, result, prompt.images)
@@ -85,10 +85,11 @@ async def _answer(
 ) -> Result:
     async with models.scaffold() as scaffold:
         models.check()
-        # Progress shows only now, since a download draws its own bar. The trace is written before the workers close,
-        # which may take longer than Ctrl-C allows.
-        with trace.following(controller) as follower, watched(follower) as watcher:
-            return await scaffold.run(watcher, prompt, **run_options)
+        handle = scaffold.start(controller, prompt, **run_options)
+        # Progress starts after loading, because a download draws its own bar. The trace is saved before the workers
+        # close, which can take longer than the grace period after Ctrl-C.
+        with trace.saving(handle), show_progress(handle):
+            return await handle
 
 
 def _image(file: str) -> Image:

@@ -1,52 +1,43 @@
-"""`--trace`: a run's trace in a file, however the run ends."""
+"""`--trace`: saves a run's trace to a file, even if the run fails or is interrupted."""
 
-from collections.abc import Awaitable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from scaffolding.apps.terminal import say
 from scaffolding.errors import ConfigError, ScaffoldingError
-from scaffolding.runtime.context import Context, Controller
+from scaffolding.runtime.handle import RunHandle
 from scaffolding.tracing.files import checked_path
-from scaffolding.types.candidate import Candidate
-from scaffolding.types.prompt import Prompt
+from scaffolding.tracing.trace import Trace
 
 
 class TraceFile:
-    """Refuses a bad path at once. A later failure to write waits in `fault`, so that the answer is not lost with it."""
+    """Refuses a bad path at once. A later failure to write is kept in `error`, so that the answer is still printed."""
 
     def __init__(self, path: str | None) -> None:
         if path is not None:
             checked_path(path)
         self._path = path
-        self.fault: ScaffoldingError | None = None
+        self.error: ScaffoldingError | None = None
 
     @contextmanager
-    def following(self, controller: Controller) -> Iterator[Controller]:
-        """A controller to run in place of `controller`. Its trace is written when the block ends."""
+    def saving(self, handle: RunHandle) -> Iterator[None]:
+        """Save the run's trace when the block ends."""
         if self._path is None:
-            yield controller
+            yield
             return
-        contexts: list[Context] = []
-
-        def follower(ctx: Context, prompt: Prompt | Candidate) -> Awaitable[Candidate]:
-            contexts.append(ctx)  # a run that raises has no result to take the trace from
-            return controller(ctx, prompt)  # `ctx.run` would add a level to the call tree, and so change every seed
-
-        function = getattr(controller, "func", controller)
-        follower.__name__ = getattr(function, "__name__", type(function).__name__)
         try:
-            yield follower
+            yield
         except BaseException:
-            if contexts:
-                self._write(contexts[0], self._path)
-                say(str(self.fault or f"The trace so far is in {self._path}."))
+            if handle.trace.spans:
+                self._save(handle.trace, self._path)
+                say(str(self.error or f"The trace so far is in {self._path}."))
             raise
-        self._write(contexts[0], self._path)
+        self._save(handle.trace, self._path)
 
-    def _write(self, context: Context, path: str) -> None:
+    def _save(self, trace: Trace, path: str) -> None:
         try:
-            context._run.trace.save(path)
+            trace.save(path)
         except ConfigError as error:
-            self.fault = ScaffoldingError(str(error))
+            self.error = ScaffoldingError(str(error))
         except OSError as error:
-            self.fault = ScaffoldingError(f"Cannot write the trace to {path}: {error.strerror}.")
+            self.error = ScaffoldingError(f"Cannot write the trace to {path}: {error.strerror}.")

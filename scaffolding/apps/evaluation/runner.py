@@ -1,8 +1,9 @@
-"""One method over many questions: enough in flight to keep the model busy, and each outcome as soon as it is known."""
+"""Runs one method over many questions, grades each result, and decides when repeated failures should stop it."""
 
 import asyncio
 import traceback
-from collections.abc import AsyncGenerator, Awaitable, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,65 +23,47 @@ from scaffolding.errors import (
     WorkerLost,
     WorkerUnavailable,
 )
-from scaffolding.runtime.context import Context
 from scaffolding.runtime.result import Result
-from scaffolding.runtime.run import derive_seed
 from scaffolding.scaffold import Scaffold
-from scaffolding.scheduling.backpressure import room_for_another
-from scaffolding.tracing.trace import Usage
-from scaffolding.types.candidate import Candidate
-from scaffolding.types.prompt import Prompt
 
 MAX_CONSECUTIVE_FAILURES = 20
 
 
 @dataclass(frozen=True)
 class Attempt:
+    """One try at one question. `result` is set if the run gave an answer, and `cause` if the question failed."""
+
     outcome: Outcome
-    result: Result | None = None  # if it finished with one
-    cause: Exception | None = None  # if it failed
+    result: Result | None = None
+    cause: Exception | None = None
 
 
 @dataclass
 class MethodRunner:
-    scaffold: Scaffold  # started
+    scaffold: Scaffold  # It has already started.
     method: Method
     questions: Sequence[Question]
     grader: Grader
-    run_options: dict[str, Any]  # of `Scaffold.run`, with the seed of the whole evaluation
+    run_options: dict[str, Any]  # These go to `Scaffold.map`, which derives each question's seed from its index.
     _clock: SharedClock = field(default_factory=SharedClock)
 
     async def attempts(self, untried: Sequence[int], failed: Sequence[int]) -> AsyncGenerator[Attempt, None]:
-        """Yield an attempt at each of these questions, in the order that they end. Closing cancels the rest.
+        """Yield an attempt at each of these questions as it finishes. Closing the generator cancels the rest.
 
-        It raises once the others would only fail too. Known failures never count towards that, so each resumption
-        gets further.
+        It raises when the remaining questions would fail too: a role is lost, or many in a row have failed. Questions
+        that had `failed` before do not count towards that, so each resumption gets further.
         """
-        # Neighbours in the file, not in time: failures end first, so a few scattered ones would arrive in a row.
+        # "In a row" means in the file's order. Failures finish first, so even scattered ones arrive back to back.
         places = {index: place for place, index in enumerate(untried)}
         failed_places: set[int] = set()
         traced = False
-        pool, waiting = self.scaffold._scheduler.pool("generator"), [*untried, *failed][::-1]
-        ended: asyncio.Queue[asyncio.Task[Attempt]] = asyncio.Queue()
-        running: set[asyncio.Task[Attempt]] = set()
-        room = asyncio.Event()
-
-        async def launch() -> None:
-            while waiting:
-                await room_for_another(running, room, pool)
-                running.add(task := asyncio.create_task(self._attempt(waiting.pop())))
-                task.add_done_callback(ended.put_nowait)
-                await asyncio.sleep(0)  # let it queue its tasks, or the pool would always look idle
-
-        launcher = asyncio.create_task(launch())
-        try:
-            for _ in range(len(waiting)):
-                running.remove(task := await ended.get())
-                room.set()
-                yield (attempt := task.result())
-                if (cause := attempt.cause) is None or isinstance(cause, PromptError):  # its question's own fault
+        async with aclosing(self._run_and_grade([*untried, *failed])) as attempts:
+            async for attempt in attempts:
+                yield attempt
+                # A bad prompt says nothing about the other questions.
+                if (cause := attempt.cause) is None or isinstance(cause, PromptError):
                     continue
-                if not traced and not isinstance(cause, ScaffoldingError):
+                if not traced and not isinstance(cause, ScaffoldingError):  # A bug's traceback is shown once.
                     traced = True
                     say("".join(traceback.format_exception(cause)).rstrip())
                 self._raise_if_a_role_is_lost()
@@ -90,37 +73,55 @@ class MethodRunner:
                         raise ScaffoldingError(
                             f"Stopped, as {MAX_CONSECUTIVE_FAILURES} questions in a row failed. {_described(cause)}"
                         )
-        finally:
-            await cancel_and_wait([launcher, *running])
 
-    async def _attempt(self, index: int) -> Attempt:
-        question, controller = self.questions[index], self.method.controller
-        known: dict[str, Any] = {"controller": self.method.key, "index": index, "id": question.id}
-        wrong = False if self.grader.grades(question) else None
-        context: Context | None = None
-
-        def watcher(ctx: Context, prompt: Prompt | Candidate) -> Awaitable[Candidate]:
-            nonlocal context
-            context = ctx  # a run that raises has no result to tell what it used
-            return controller(ctx, prompt)
-
-        watcher.__name__ = getattr(controller, "__name__", type(controller).__name__)
-        seed = derive_seed(self.run_options["seed"], index)  # the one that `Scaffold.map` gives this question
-        run_options: dict[str, Any] = self.run_options | {"seed": seed}
-        mark = self._clock.start()
+    async def _run_and_grade(self, indices: Sequence[int]) -> AsyncGenerator[Attempt, None]:
+        """Grade each result in its own task, so that a slow grade holds up neither the model nor other grades."""
+        results = self.scaffold.map(
+            self.method.controller, self._prompts(indices), indices=indices, ordered=False, **self.run_options
+        )
+        unread = len(indices)
+        reading: asyncio.Future[Result] | None = None
+        grading: list[asyncio.Task[Attempt]] = []
+        pending: list[asyncio.Future[Any]] = []
         try:
-            try:
-                result = await self.scaffold.run(watcher, question.text, **run_options)
-            finally:
-                known |= {"seconds": self._clock.stop(mark), "usage": context.usage if context else Usage()}
-            # A vote thinned by an outage is not the method that was asked for, and another try can do better.
+            while unread or grading:
+                # `map` starts runs only while it is read, so this bounds the ungraded work that a kill would lose.
+                if unread and not reading and len(grading) < 2 * max(1, self.scaffold.roles["generator"].capacity):
+                    reading = asyncio.ensure_future(anext(results))
+                pending = [*grading, reading] if reading else [*grading]
+                await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+                for task in [task for task in grading if task.done()]:
+                    grading.remove(task)
+                    yield task.result()
+                if reading and reading.done():
+                    grading.append(asyncio.create_task(self._attempt(reading.result())))
+                    reading, unread = None, unread - 1
+        finally:
+            await cancel_and_wait([*pending, *grading])
+            await results.aclose()
+
+    def _prompts(self, indices: Sequence[int]) -> Iterator[str]:
+        for index in indices:
+            self._clock.start(index)  # `map` takes a prompt just when it starts the run.
+            yield self.questions[index].text
+
+    async def _attempt(self, result: Result) -> Attempt:
+        assert result.index is not None
+        question = self.questions[result.index]
+        known: dict[str, Any] = {"controller": self.method.key, "index": result.index, "id": question.id}
+        known |= {"usage": result.usage, "seconds": self._clock.stop(result.index, result.usage.seconds)}
+        wrong = False if self.grader.grades(question) else None
+        try:
+            if result.stop_reason == "error":
+                raise result.errors[-1]
+            # A vote that lost samples to an outage is not the method that was asked for, so it fails and is retried.
             for error in result.errors:
                 if isinstance(error, WorkerUnavailable | Overloaded):
                     raise error
             grades = {} if wrong is None else await self._grades(question, result)
         except ConfigError:
             raise
-        except BudgetExceeded:  # the budget is part of the method, so to leave this out would flatter it
+        except BudgetExceeded:  # The budget is part of the method, so no answer within it counts as wrong.
             return Attempt(Outcome(**known, status="budget", correct=wrong))
         except Exception as error:
             return Attempt(Outcome(**known, status="failed", errors=(_described(error),)), cause=error)
@@ -136,7 +137,7 @@ class MethodRunner:
         return Attempt(outcome, result)
 
     async def _grades(self, question: Question, result: Result) -> dict[str, Any]:
-        # A failure or a budget drops samples by their length or content, which leaves the rest a biased set.
+        # A failure or a budget drops samples by their length or content, so the rest would bias pass@k.
         whole = result.stop_reason == "done" and len(result.candidates) == self.method.independent_samples
         answers = [candidate.answer for candidate in result.candidates] if whole else []
         right = await self.grader.right(question, [result.answer, *answers])
@@ -144,13 +145,13 @@ class MethodRunner:
         return {"correct": result.answer in right, "correct_samples": count if whole else None}
 
     def _raise_if_a_role_is_lost(self) -> None:
-        for role, pool in self.scaffold._scheduler.pools.items():
-            if pool.lost:
-                raise WorkerLost(f"Stopped, as the {role} is lost: {pool.lost}")
+        for role, status in self.scaffold.roles.items():
+            if status.lost:
+                raise WorkerLost(f"Stopped, as the {role} is lost: {status.lost}")
 
 
 def _streak(places: set[int], place: int) -> int:
-    """The length of the unbroken row of `places` through `place`."""
+    """Return the length of the run of consecutive numbers in `places` that includes `place`."""
     first = last = place
     while first - 1 in places:
         first -= 1

@@ -47,9 +47,9 @@ class Api:
 
     def __init__(self, scaffold: Scaffold, settings: ServerSettings) -> None:
         self._settings = settings
-        self._generators, self._rewards = (scaffold._scheduler.pool(role) for role in ("generator", "reward"))
-        self._workers = self._generators.workers
-        self._scores = not isinstance(self._rewards.workers[0], LogprobReward)
+        self._scaffold = scaffold
+        self._workers, self._rewards = (scaffold.roles[role].workers for role in ("generator", "reward"))
+        self._scores = not isinstance(self._rewards[0], LogprobReward)
         self._created = int(time.time())
         self.name = settings.name or self._workers[0].name
         first, *others = [worker.capabilities.adapters for worker in self._workers]
@@ -60,7 +60,7 @@ class Api:
         self._images = ImageChecker(settings)
         for worker in self._workers:
             check_supported(worker, settings.sampling, continues=False)
-        self.admission = Admission(lambda: self._generators.capacity + settings.max_queue)
+        self.admission = Admission(lambda: self._capacity() + settings.max_queue)
         self._metrics = Metrics(self.admission)
         self._runner = JobRunner(scaffold, settings, self._metrics.count_usage)
 
@@ -78,6 +78,10 @@ class Api:
         app.router.add_get("/health", self._health)
         app.router.add_get("/metrics", self._export)
         return app
+
+    def _capacity(self) -> int:
+        """Return how many samples the generators take at once, which changes as a fleet's members come and go."""
+        return self._scaffold.roles["generator"].capacity
 
     async def _handle(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         """The middleware of every route: it authenticates, turns errors into responses and records metrics."""
@@ -142,7 +146,7 @@ class Api:
                 self._named(body.model)
             self._images.count(body.messages or ())
             candidate = body.candidate()
-            for worker in self._rewards.workers:
+            for worker in self._rewards:
                 check_scorable(worker, candidate.prompt)
             await self._images.check(candidate)
             result = await self._runner.score(candidate)
@@ -194,13 +198,13 @@ class Api:
             "created": self._created,
             "owned_by": "scaffolding",
             **({"parent": self.name} if name in self._adapters else {}),
-            "capacity": max(1, self._generators.capacity // samples),
+            "capacity": max(1, self._capacity() // samples),
             "capabilities": {
                 "continuation": all(each.continuation for each in capabilities),
                 "score": self._scores,
                 "tools": all(each.tools for each in capabilities),
                 "images": all(each.images for each in capabilities),
-                "score_images": self._scores and all(worker.capabilities.images for worker in self._rewards.workers),
+                "score_images": self._scores and all(worker.capabilities.images for worker in self._rewards),
                 "sampling": sorted(sampling - {"logprobs", "top_logprobs"} if controller else sampling),
             },
         }
@@ -208,7 +212,7 @@ class Api:
     async def _health(self, _: web.Request) -> web.Response:
         if self.admission.closed:
             raise shutting_down()
-        if self._generators.lost or self._rewards.lost:
+        if any(self._scaffold.roles[role].lost for role in ("generator", "reward")):
             raise ApiError(503, "worker_lost", "Every replica of a model is lost: restart the server.")
         return web.json_response({"status": "ok"})
 

@@ -1,4 +1,4 @@
-"""Runs the work of requests on the scaffold."""
+"""Runs a request's job on the scaffold, as plain generation, with a controller, or as a score."""
 
 import math
 from collections.abc import Callable
@@ -25,20 +25,21 @@ Send: TypeAlias = Callable[[ChoiceChunk], None]
 
 
 class JobRunner:
-    """`count` is told what each run used, however it ended."""
+    """Runs jobs. `on_usage` is called with each run's usage, even if the run failed or was cancelled."""
 
-    def __init__(self, scaffold: Scaffold, settings: ServerSettings, count: Callable[[Usage], None]) -> None:
+    def __init__(self, scaffold: Scaffold, settings: ServerSettings, on_usage: Callable[[Usage], None]) -> None:
         self._scaffold = scaffold
         self._settings = settings
-        self._on_usage = count
+        self._on_usage = on_usage
 
     async def generate(self, job: Job, send: Send) -> list[Usage]:
-        """Send every choice, or raise: a reply never has fewer choices than were asked for."""
+        """Call `send` with the chunks of every choice, or raise: a response never has fewer choices than asked for."""
         choices = range(len(job.starts))
         if job.controller:
             return await gather_or_cancel(self._run_controller(job, job.controller, index, send) for index in choices)
 
-        async def plain(ctx: Context, _: Prompt | Candidate) -> Candidate:  # one run, so that siblings share a replica
+        # All the choices are one run, so that they go to one replica and share its prefix cache.
+        async def plain(ctx: Context, _: Prompt | Candidate) -> Candidate:
             return (await gather_or_cancel(_sample(ctx, job, index, send) for index in choices))[0]
 
         budget = Budget(seconds=self._settings.budget_seconds)
@@ -54,49 +55,40 @@ class JobRunner:
 
     async def _run_controller(self, job: Job, controller: Controller, index: int, send: Send) -> Usage:
         settings, start = self._settings, job.starts[index]
-        winners: list[Candidate] = []
-
-        async def search(ctx: Context, x: Prompt | Candidate) -> Candidate:
-            winners.append(await controller(ctx, x))  # not `ctx.run`: a seed must mean what it does in process
-            return winners[0]
-
         budget = Budget(tokens=settings.budget_tokens // len(job.starts), seconds=settings.budget_seconds)
+        # Each further choice derives its own seed, cut to the 53 bits that any JSON reader keeps.
         seed = derive_seed(job.seed, index) >> 10 if index else job.seed
-        result = await self._run(search, start, job.kind, sampling=job.sampling, seed=seed, budget=budget)
-        chunk = _chunker(job, index)(continuation_delta(start, winners[0]))
+        result = await self._run(controller, start, job.kind, sampling=job.sampling, seed=seed, budget=budget)
+        assert result.candidate  # Only `Scaffold.map` returns a result without one.
+        chunk = _chunker(job, index)(continuation_delta(start, result.candidate))
         chunk.tally = _tally(await vote_summary.count(result, job.kind, voted=False))
         send(chunk)
         return result.usage
 
     async def _run(self, controller: Controller, x: Prompt | Candidate, kind: KindLike, **options: Any) -> Result:
-        contexts: list[Context] = []
-
-        async def request(ctx: Context, x: Prompt | Candidate) -> Candidate:
-            contexts.append(ctx)
-            return await controller(ctx, x)
-
+        handle = self._scaffold.start(controller, x, kind=kind, **options)
         try:
-            return await self._scaffold.run(request, x, kind=kind, **options)
+            return await handle
         finally:
-            if contexts:
-                self._on_usage(contexts.pop().usage)
+            self._on_usage(handle.usage)
 
 
 async def _sample(ctx: Context, job: Job, index: int, send: Send) -> Candidate:
     start, to_chunk = job.starts[index], _chunker(job, index)
     if not (job.body.stream or job.body.return_token_ids or job.sampling.logprobs):
-        candidate = await ctx.generate(start)  # unlike a stream, it can be tried again after its first token
+        candidate = await ctx.generate(start)  # Unlike a stream, this can be retried after its first token.
         send(to_chunk(continuation_delta(start, candidate)))
         return candidate
     last = Delta(finish_reason="end")
     async with ctx.stream(start) as stream:
         async for delta in stream:
             if delta.finish_reason:
-                last = delta  # sent only once the generation is known not to have failed
+                last = delta  # The last delta waits until the generation is known not to have failed.
             elif not (chunk := to_chunk(delta)).empty:
                 send(chunk)
     candidate = stream.candidate
-    if last.token_ids is None and candidate.token_ids is not None:  # null would say that the worker gives none
+    # A null would tell the client that the worker returns no token ids.
+    if last.token_ids is None and candidate.token_ids is not None:
         last = last.model_copy(update={"token_ids": ()})
     send(to_chunk(last))
     return candidate

@@ -119,6 +119,33 @@ def test_a_slow_question_holds_up_neither_the_model_nor_the_disk(evaluate):
     assert max(ahead) < 2 * 4
 
 
+def test_a_slow_grade_holds_up_no_other_question(evaluate):
+    write_questions(sums(30))
+    Path("g.py").write_text(
+        "import asyncio, pathlib\n"
+        "async def last(question, answer, gold):\n"
+        "    async with asyncio.timeout(60):\n"
+        "        while gold == '1' and pathlib.Path('out/results.jsonl').read_text().count('\\n') < 29:\n"
+        "            await asyncio.sleep(0.001)\n"
+        "    return answer == gold\n"
+    )
+    ended = evaluate("--grader", "g.py:last", capacity=2)
+    assert (ended.status, ended.runs[0]["accuracy"], stored()[-1]["index"]) == (0, 1, 0)
+
+
+def test_the_model_does_not_run_far_ahead_of_a_slow_grader(evaluate):
+    write_questions(sums(30))
+    Path("g.py").write_text("import time\ndef slow(question, answer, gold): return not time.sleep(0.005)")
+    ahead = []
+
+    def script(task):
+        ahead.append(number_of(task) - len(stored()))
+        return right(task)
+
+    assert evaluate("--grader", "g.py:slow", script=script, capacity=2).runs[0]["accuracy"] == 1
+    assert max(ahead) < 4 * 2  # Twice the capacity may be running, and as many may be waiting for a grade.
+
+
 @pytest.mark.parametrize("error", [WorkerError("no memory"), PromptError("too long"), KeyError("a bug")])
 def test_a_failed_question_is_not_a_wrong_one_and_is_tried_again(evaluate, error):
     ended = evaluate(script=lambda task: {3: error, 4: error, 5: "It is 0"}.get(number_of(task)) or right(task))
@@ -133,7 +160,7 @@ def test_a_failed_question_is_not_a_wrong_one_and_is_tried_again(evaluate, error
 
 
 def test_a_vote_thinned_by_an_outage_fails_and_one_thinned_for_good_is_flagged(evaluate, monkeypatch):
-    monkeypatch.setattr("scaffolding.scheduling.scheduler.FIRST_REST", 0.001)
+    monkeypatch.setattr("scaffolding.scheduling.retry.MIN_BACKOFF", 0.001)
     faults = {(1, 0): WorkerUnavailable("busy"), (2, 0): WorkerError("refused")}
     ended = evaluate(script=lambda t: faults.get((number_of(t), t.path[0])) or right(t), methods=["vote(n=3)"])
     rows = {row["index"]: (row["status"], row["samples"], row["correct_samples"]) for row in stored()}

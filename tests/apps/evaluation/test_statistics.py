@@ -52,9 +52,10 @@ def test_a_pair_is_compared_only_where_both_finished():
 
 
 def test_shares_of_the_clock_add_up_to_the_busy_time():
-    clock = SharedClock(iter([0, 1, 3, 7, 10, 50, 51]).__next__)
-    first, second = clock.start(), clock.start()
-    assert (clock.stop(first), clock.stop(second), clock.stop(clock.start())) == (2 + 2, 2 + 3, 1)
+    clock = SharedClock(iter([1, 3, 50]).__next__)
+    for index in range(3):  # The third starts before the ends of the others, at 7 and 10, are reported.
+        clock.start(index)
+    assert [clock.stop(index, latency) for index, latency in enumerate([6, 7, 1])] == [2 + 2, 2 + 3, 1]
 
 
 @given(st.lists(st.tuples(st.integers(0, 40), st.integers(0, 40), st.just(0) | st.floats(1e-5, 1e7)), min_size=1))
