@@ -21,7 +21,7 @@ settings.load_profile("seeded")
 def threads_for_the_kernels(request):
     """`make test` gives torch one thread, with which the C kernels would never divide their work."""
     callspec, before = getattr(request.node, "callspec", None), torch.get_num_threads()
-    compiled = "kernels" in request.fixturenames or (callspec and callspec.params.get("runner") == "compiled")
+    compiled = "kernels" in request.fixturenames or (callspec and callspec.params.get("runner") == "cpu")
     if compiled and before == 1:
         torch.set_num_threads(2)
         request.addfinalizer(lambda: torch.set_num_threads(before))

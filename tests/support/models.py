@@ -1,13 +1,14 @@
 """Small random checkpoints, and transformers as the reference for them. Nothing here needs a network."""
 
 import asyncio
-from types import SimpleNamespace
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from scaffolding import Prompt, Sampling, Scaffold
+from scaffolding.workers.engine import client
+from scaffolding.workers.engine.engine import Engine
 from scaffolding.workers.engine.scheduler.admission import AdmissionEstimator
 
 CORPUS = ["The sea was calm, and the boat came home.\n\nThen the storm came, and the sea was not calm. Yes."] * 4
@@ -75,10 +76,17 @@ def save_adapter(folder, base, **options):
     return PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), folder, torch_device="cpu").eval()
 
 
-def overlap(worker):
-    """Make the loop launch each step before it records the last one, as it does on a GPU."""
-    engine = worker._engine
-    engine.runner = SimpleNamespace(asynchronous=True, uses_cuda_graphs=True, launch=engine.runner.launch)
+def assert_idle(worker):
+    """The engine passes its audit, and holds no slot, row or request."""
+    scheduler = worker.engine.scheduler
+    scheduler.audit()
+    assert scheduler.cache.available == scheduler.config.cache_tokens
+    assert not (scheduler.running or scheduler.waiting or worker._callers)
+
+
+def set_overlap(monkeypatch, on):
+    """Make the engines that start from now on run with or without overlap scheduling, whatever their device."""
+    monkeypatch.setattr(client, "Engine", lambda *parts, overlap: Engine(*parts, overlap=on))
 
 
 def admit_greedily(monkeypatch):

@@ -70,7 +70,7 @@ class EngineWorker(Worker):
         scheduler.share_attention = (
             not runner.model.is_reward_model
         )  # a verdict is one decode, which no plan would repay
-        self._engine = Engine(scheduler, runner, self._model.stop_filter, self._deliver)
+        self._engine = Engine(scheduler, runner, self._model.stop_filter, self._deliver, overlap=runner.asynchronous)
         self.capacity = runner.scheduler_config.max_batch
 
     async def close(self) -> None:

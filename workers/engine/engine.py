@@ -1,6 +1,7 @@
-"""The engine's thread: schedule, run, record."""
+"""`Engine`: the loop on the engine's own thread. Each step schedules a batch, launches it, and commits its tokens."""
 
 import atexit
+import copy
 import logging
 import threading
 import time
@@ -14,7 +15,7 @@ from typing import TypeAlias
 from scaffolding.errors import WorkerError, WorkerLost
 from scaffolding.types.tasks import Delta
 from scaffolding.workers.engine.gil import end_turn, take_turn
-from scaffolding.workers.engine.interpreter import responsive_host
+from scaffolding.workers.engine.interpreter import tuned_interpreter
 from scaffolding.workers.engine.request import Request
 from scaffolding.workers.engine.runner.base import ModelRunner, PendingStep
 from scaffolding.workers.engine.runner.sampling_batch import NOT_FINITE
@@ -25,32 +26,44 @@ from scaffolding.workers.engine.throttle import ReportThrottle
 
 log = logging.getLogger("scaffolding")
 
-# A request's news. An error, or a delta with a finish reason, is the last that is heard of it.
+# What the engine sends to its client. An error, or a delta with a finish reason, is a request's last output.
 Outputs: TypeAlias = list[tuple[Request, Delta | WorkerError]]
 
-_PROGRESS_SECONDS = 0.25  # between reports on requests that nobody reads as they go
-# Streams are reported every step, unless there are so many that the event loop would spend its time on little else.
+_PROGRESS_SECONDS = 0.25  # the least time between two reports on a request that is not streamed
+# The least time between reports on different requests. Streams are reported every step, unless there are so many that
+# the event loop would do little else.
 _SECONDS_PER_STREAM = 0.0002
 _SECONDS_PER_PROGRESS = 0.002
-# Whenever a sequence joins or leaves, the host plans the whole batch anew. So on a GPU, arrivals join a large batch in
-# groups, which then tend to leave together too. This is the longest that they wait, for each running sequence.
+# The host plans the whole batch again whenever a sequence joins. With overlap, arrivals therefore join a large batch in
+# groups, which also tend to finish together. They wait up to `_JOIN_SECONDS` for each sequence that is running.
 _JOIN_SECONDS = 0.0002
 _LONGEST_JOIN_SECONDS = 0.1
 
 
 class Engine:
-    """`submit`, `abort`, `wake` and `stop` are for other threads. `deliver` is called here, about once a step."""
+    """Other threads call `submit`, `abort`, `wake` and `stop`. The engine's thread calls `deliver` about once a step.
+
+    With `overlap`, step k is launched before the tokens of step k - 1 are committed, so that a GPU never waits for the
+    host. A sequence that ends at step k - 1 then has one position too many scheduled, which the scheduler rolls back.
+    """
 
     def __init__(
-        self, scheduler: Scheduler, runner: ModelRunner, stop_filter: StopFilter, deliver: Callable[[Outputs], None]
+        self,
+        scheduler: Scheduler,
+        runner: ModelRunner,
+        stop_filter: StopFilter,
+        deliver: Callable[[Outputs], None],
+        *,
+        overlap: bool,
     ) -> None:
         self.scheduler = scheduler
         self.runner = runner
         self._stop_filter = stop_filter
         self._deliver = deliver
+        self._overlap = overlap
         self._requests: dict[Sequence, Request] = {}
         self._outputs: Outputs = []
-        self._unrecorded: PendingStep | None = None
+        self._in_flight: PendingStep | None = None  # with overlap, the step that is launched and not yet committed
         self._streaming: dict[Request, None] = {}
         self._streams = ReportThrottle(self._streaming.keys, seconds_each=_SECONDS_PER_STREAM)
         self._progress = ReportThrottle(
@@ -61,17 +74,17 @@ class Engine:
         self._aborts: deque[Request] = deque()
         self._awake = threading.Event()
         self._stopping = False
-        self._ended: str | None = None  # why it takes no more work
-        self._ending = threading.Lock()
-        self._thread = threading.Thread(target=self._serve, name="scaffolding-engine", daemon=True)
+        self._exit_reason: str | None = None  # set once the loop has ended
+        self._exit_lock = threading.Lock()  # keeps a request from arriving after `_fail_all` has looked
+        self._thread = threading.Thread(target=self._run_thread, name="scaffolding-engine", daemon=True)
         self._thread.start()
         atexit.register(self.stop)  # a thread that is inside torch when the interpreter ends aborts the process
 
     def submit(self, request: Request) -> None:
-        """An idle engine sleeps on until `wake`, so that requests which arrive together start together."""
-        with self._ending:
-            if self._ended:
-                raise WorkerLost(self._ended)
+        """Queue a request. An idle engine sleeps until `wake`, so that requests that arrive together start together."""
+        with self._exit_lock:
+            if self._exit_reason:
+                raise WorkerLost(self._exit_reason)
             self._arrivals.append(request)
 
     def abort(self, request: Request) -> None:
@@ -83,15 +96,15 @@ class Engine:
             self._awake.set()
 
     def stop(self) -> None:
-        """Blocks until the current step has ended."""
+        """End the loop and fail every open request. This blocks until the current step has ended."""
         self._stopping = True
         self.wake()
         self._thread.join()
         atexit.unregister(self.stop)
 
-    def _serve(self) -> None:
+    def _run_thread(self) -> None:
         try:
-            with responsive_host() if self.runner.asynchronous else nullcontext():
+            with tuned_interpreter() if self.runner.asynchronous else nullcontext():
                 self._loop()
         except BaseException as error:
             log.debug("The engine crashed", exc_info=True)
@@ -105,30 +118,34 @@ class Engine:
         while not self._stopping:
             self._drain_inbox()
             step = self.scheduler.schedule()
-            pending = self.runner.launch(step, self._catch_up) if step else None
-            if self.runner.asynchronous:  # record step k - 1 while the device runs step k
-                pending, self._unrecorded = self._unrecorded, pending
-                self._report()  # now, so that the event loop reads the news while we wait, and not while we launch
+            pending = self.runner.launch(step, self._commit_in_flight) if step else None
+            if self._overlap:  # commit step k - 1 while the device runs step k
+                pending, self._in_flight = self._in_flight, pending
+                # Reporting here lets the event loop take the GIL while we wait for the device, and not while we launch.
+                self._report_progress()
             if pending:
-                self._record(pending)
-            if self.runner.asynchronous:
+                self._commit(pending)
+            if self._overlap:
                 self._flush()
             else:
-                self._report()
-            if not (self._requests or self._arrivals or self._unrecorded):
+                self._report_progress()
+            if not (self._requests or self._arrivals or self._in_flight):
                 self._wait(self._awake.wait)
                 self._awake.clear()
 
     def _wait(self, wait: Callable[[], object]) -> None:
+        """Block in `wait`, and let other threads have the GIL turn meanwhile (see gil.py)."""
         end_turn()
         wait()
-        if self.runner.uses_cuda_graphs:  # other runners would keep the turn for most of a step
+        if self.runner.uses_cuda_graphs:  # without graphs, a launch would keep the turn for most of a step
             take_turn()
 
     def _drain_inbox(self) -> None:
-        aborts = [self._aborts.popleft() for _ in range(len(self._aborts))]  # first, so that each has also arrived
-        now, crowd = time.monotonic(), len(self.scheduler.running) if self.runner.asynchronous else 0
-        pause = min(_JOIN_SECONDS * crowd, _LONGEST_JOIN_SECONDS)
+        """Hand new requests to the scheduler, and end the aborted ones."""
+        # Aborts are read first, so that each aborted request is among the arrivals below or is known already.
+        aborts = [self._aborts.popleft() for _ in range(len(self._aborts))]
+        now, running = time.monotonic(), len(self.scheduler.running) if self._overlap else 0
+        pause = min(_JOIN_SECONDS * running, _LONGEST_JOIN_SECONDS)
         if self._arrivals and (aborts or now >= self._last_joined + pause):
             self._last_joined = now
             while self._arrivals:
@@ -140,44 +157,67 @@ class Engine:
         for request in aborts:
             if request.sequence in self._requests:
                 request.finish_reason = "pruned"
-                self._retire(request, request.take_delta())
+                self._finish(request, request.take_delta())
         if aborts:
-            self._flush()  # whoever cancelled is waiting, and need not sit through another step
+            self._flush()  # the callers who cancelled are waiting, and should not have to wait for another step
 
-    def _catch_up(self) -> None:
-        pending, self._unrecorded = self._unrecorded, None
+    def _commit_in_flight(self) -> None:
+        """Commit the previous step in the middle of a launch, since a grammar's next bitmask depends on its tokens."""
+        pending, self._in_flight = self._in_flight, None
         if pending:
-            self._record(pending)
-        end_turn()  # the grammars' masks come next, which take long and need no GIL
+            self._commit(pending)
+        end_turn()  # the bitmasks come next, which take long and do not need the GIL
 
-    def _record(self, pending: PendingStep) -> None:
+    def _commit(self, pending: PendingStep) -> None:
+        """Append a step's sampled tokens to their sequences, and finish the requests that end or fail."""
         if pending.done:
-            self._wait(pending.done.synchronize)  # the step's one wait for the device
-        (tokens, details), batch = pending.results(), pending.step.decode_batch
-        alerted = self._stop_filter.raised(tokens, batch.stop_mask)
-        alerted[pending.step.exhausted] = True
-        quiet = ~alerted
-        deque(map(array.append, compress(batch.histories, quiet.tolist()), tokens[quiet].tolist()), maxlen=0)  # in C
-        for index, token in zip(alerted.nonzero()[0].tolist(), tokens[alerted].tolist(), strict=True):
+            self._wait(pending.done.synchronize)  # the only wait for the device in a step
+        (tokens, logprobs), batch = pending.results(), pending.step.decode_batch
+        flagged = self._stop_filter.flagged(tokens, batch.stop_masks)
+        flagged[pending.step.exhausted] = True
+        # Most tokens cannot end their request. This appends them in a loop that runs in C.
+        ordinary = ~flagged
+        deque(map(array.append, compress(batch.token_arrays, ordinary.tolist()), tokens[ordinary].tolist()), maxlen=0)
+        for index, token in zip(flagged.nonzero()[0].tolist(), tokens[flagged].tolist(), strict=True):
             request = self._requests.get(batch.sequences[index])
             if request is None:  # it ended while this step ran
                 continue
             try:
                 if token == NOT_FINITE:
-                    raise WorkerError("The model's logits are not finite: try dtype='float32'.")
-                if request.accept(token, details[index]):
-                    self._retire(request, request.take_delta())
+                    self._reject_not_finite(request)
+                elif request.accept(token, logprobs[index]):
+                    self._finish(request, request.take_delta())
             except WorkerError as error:
                 self._outputs.append((request, request.take_delta()))
-                self._retire(request, error.with_traceback(None))
+                self._finish(request, error.with_traceback(None))
 
-    def _retire(self, request: Request, last: Delta | WorkerError) -> None:
+    def _reject_not_finite(self, request: Request) -> None:
+        """Raise `WorkerError` for a request whose logits were not finite, unless another prompt may be the cause.
+
+        In prefill, a NaN value also reaches the earlier tokens of its chunk, because masking multiplies it by zero. So
+        after a failed first decode the cached prefix is suspect, and a request that reused it starts again without it.
+        """
+        sequence, scheduler = request.sequence, self.scheduler
+        if len(sequence.tokens) == sequence.input_length:
+            scheduler.cache.invalidate(sequence.tokens, sequence.namespace)
+            if sequence.prefilled < sequence.num_committed:
+                scheduler.remove(sequence)
+                # The retry is a new object, so what a step in flight samples for the old one is ignored.
+                retry = request.sequence = copy.copy(sequence)
+                retry.tokens, retry.namespace, retry.started, retry.prefilled = sequence.tokens[:], object(), False, 0
+                self._requests[retry] = self._requests.pop(sequence)
+                scheduler.add(retry)
+                return
+        raise WorkerError("The model's logits are not finite: try dtype='float32'.")
+
+    def _finish(self, request: Request, last: Delta | WorkerError) -> None:
         self.scheduler.remove(request.sequence)
         del self._requests[request.sequence]
         self._streaming.pop(request, None)
         self._outputs.append((request, last))
 
-    def _report(self) -> None:
+    def _report_progress(self) -> None:
+        """Send the new tokens of the requests that are due a report, with any other outputs that are waiting."""
         now = time.monotonic()
         for request in (*self._streams.due(now), *self._progress.due(now)):
             if request.has_output and request.sequence in self._requests:
@@ -190,8 +230,8 @@ class Engine:
             self._deliver(outputs)
 
     def _fail_all(self, reason: str, cause: BaseException | None) -> None:
-        with self._ending:
-            self._ended = reason
+        with self._exit_lock:
+            self._exit_reason = reason
         for request in dict.fromkeys([*self._requests.values(), *self._arrivals]):
             error = WorkerLost(reason)
             error.__cause__ = cause

@@ -20,7 +20,7 @@ _usual_threshold = 0
 
 
 @contextmanager
-def responsive_host() -> Iterator[None]:
+def tuned_interpreter() -> Iterator[None]:
     """They are process-wide, so the last engine to stop puts them back."""
     global _engines, _usual_switch_seconds, _usual_threshold
     with _lock:

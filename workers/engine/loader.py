@@ -75,7 +75,7 @@ def load(settings: EngineArgs, reservation: MemoryReservation, reward_head: Rewa
             check_tokenizer(hf_tokenizer)
             load_head = reward_head(hf_config, hf_tokenizer) if reward_head else None
             runner_type = _runner_type(impl.config, device, planner.dtype)
-            lora_manager = LoRAManager(adapters, runner_type.linear_method(), runner_type.adapted)
+            lora_manager = LoRAManager(adapters, runner_type.linear_method(), runner_type.lora_linear)
             folder = hub.fetch(name, settings.revision, weights=True)
             if (folder / hub.ADAPTER_CONFIG).is_file() and name not in settings.adapters.values():
                 log.warning(
@@ -84,14 +84,14 @@ def load(settings: EngineArgs, reservation: MemoryReservation, reward_head: Rewa
                     name,
                 )
             if impl.native:
-                network = _native(planner, folder, lora_manager.make_linear, load_head)
+                model = _native(planner, folder, lora_manager.make_linear, load_head)
             else:
                 assert load_head is None
-                network = _generic(planner, folder, lora_manager.make_linear)
+                model = _generic(planner, folder, lora_manager.make_linear)
             lora_manager.fill()
         scheduler_config = planner.finalize(reservation.share())
         with hub.loading:
-            runner = runner_type(network, lora_manager, scheduler_config)
+            runner = runner_type(model, lora_manager, scheduler_config)
     except Unsupported as error:
         advice = "use another checkpoint" if reward_head else f"use TransformersWorker, or the spec transformers:{name}"
         raise ConfigError(f"The engine cannot run {name}, since {error.reason}: {advice}.") from error

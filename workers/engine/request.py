@@ -19,14 +19,14 @@ class Request:
     """
 
     __slots__ = (
-        "_details",
+        "_detokenized",
         "_detokenizer",
         "_eos_ids",
         "_first_report",
+        "_logprobs",
         "_pieces",
         "_prefix_ids",
         "_reported",
-        "_transcribed",
         "finish_reason",
         "sequence",
         "stream",
@@ -42,7 +42,7 @@ class Request:
         kept = hint[:-1] if hint and hint[-1] in self._eos_ids else hint
         prefix, self._detokenizer = self._encode_prefix(task, kept, tokenizer)
         tokens = token_array(prompt) + token_array(prefix)
-        self._details: list[TokenLogprobs] | None = [] if sampling.logprobs or sampling.confidence else None
+        self._logprobs: list[TokenLogprobs] | None = [] if sampling.logprobs or sampling.confidence else None
         self.sequence = Sequence(
             tokens=tokens,
             max_length=min(len(tokens) + sampling.max_tokens, context),
@@ -50,14 +50,14 @@ class Request:
             seed=task.seed % 2**63,
             turn_start=len(prompt),
             stop_mask=stop_mask_of(sampling.stop, end=not sampling.ignore_eos)
-            if self._details is None
+            if self._logprobs is None
             else EVERY_TOKEN,
         )
         self.stream = task.stream
         self.finish_reason: FinishReason | None = "length" if len(tokens) >= context else None
         self._pieces = tokenizer.pieces
         self._prefix_ids = None if prefix == hint else prefix
-        self._reported = self._transcribed = len(tokens)
+        self._reported = self._detokenized = len(tokens)
         self._first_report = True
 
     def _encode_prefix(
@@ -70,9 +70,9 @@ class Request:
     def has_output(self) -> bool:
         return len(self.sequence.tokens) > self._reported
 
-    def accept(self, token: int, details: TokenLogprobs) -> bool:
+    def accept(self, token: int, token_logprobs: TokenLogprobs) -> bool:
         """Take a sampled token, and say whether it was the last."""
-        self._append(token, details)
+        self._append(token, token_logprobs)
         if token in self._eos_ids:
             self.finish_reason = "end"
         elif self._detokenizer.push(token):
@@ -85,7 +85,7 @@ class Request:
         """All that is new since the last report."""
         sequence = self.sequence
         new, self._reported = sequence.tokens[self._reported :].tolist(), len(sequence.tokens)
-        self._transcribe()
+        self._detokenize()
         prompt_tokens = cached_tokens = 0
         if self._first_report:
             # A decode feeds the last token of the input. One that never got that far counts only what it computed.
@@ -100,40 +100,40 @@ class Request:
             completion_tokens=len(new),
             prefix_ids=prefix_ids,
             finish_reason=self.finish_reason,
-            **self._take_details(new),
+            **self._take_logprobs(new),
         )
 
-    def _append(self, token: int, details: TokenLogprobs) -> None:
+    def _append(self, token: int, token_logprobs: TokenLogprobs) -> None:
         """The caller sees to the token's text."""
         tokens = self.sequence.tokens
-        if self._transcribed < len(tokens):
-            self._transcribe()
+        if self._detokenized < len(tokens):
+            self._detokenize()
         tokens.append(token)
-        self._transcribed += 1
-        if self._details is not None:
-            self._details.append(details)
+        self._detokenized += 1
+        if self._logprobs is not None:
+            self._logprobs.append(token_logprobs)
 
-    def _transcribe(self) -> None:
+    def _detokenize(self) -> None:
         """Spell the tokens that did not go through `accept`."""
         tokens = self.sequence.tokens
-        self._detokenizer.write(decode_bytes(self._pieces, tokens[self._transcribed :]))
-        self._transcribed = len(tokens)
+        self._detokenizer.write(decode_bytes(self._pieces, tokens[self._detokenized :]))
+        self._detokenized = len(tokens)
 
-    def _take_details(self, tokens: list[int]) -> dict[str, Any]:
+    def _take_logprobs(self, tokens: list[int]) -> dict[str, Any]:
         """The batch may have computed more than this request asked for."""
-        if self._details is None:
+        if self._logprobs is None:
             return {}
-        sampling, taken, self._details = self.sequence.sampling, self._details, []
+        sampling, taken, self._logprobs = self.sequence.sampling, self._logprobs, []
         fields: dict[str, Any] = {}
         if sampling.logprobs:
-            fields |= {"logprobs": [each[0] for each in taken], "token_texts": self._spelled(tokens)}
+            fields |= {"logprobs": [each[0] for each in taken], "token_texts": self._token_texts(tokens)}
         if sampling.confidence:
             fields["confidences"] = [each[1] for each in taken]
         if count := sampling.top_logprobs:
             fields["top_logprobs"] = [
-                zip(self._spelled(ids[:count]), values, strict=False) for *_, ids, values in taken
+                zip(self._token_texts(ids[:count]), values, strict=False) for *_, ids, values in taken
             ]
         return fields
 
-    def _spelled(self, tokens: list[int]) -> list[str]:
+    def _token_texts(self, tokens: list[int]) -> list[str]:
         return [self._pieces[token].decode(errors="backslashreplace") for token in tokens]

@@ -28,7 +28,7 @@ class StopFilter:
         np.bitwise_or.at(self._flags, owners, 1 << spelled % _BYTE_FLAGS)
         self._flags[[token for token in eos_ids if token < len(pieces)]] |= _END
 
-    def raised(self, tokens: Ints, watched: NDArray[np.int64]) -> NDArray[np.bool_]:
+    def flagged(self, tokens: Ints, stop_masks: NDArray[np.int64]) -> NDArray[np.bool_]:
         """A negative token is a fault, which nobody may miss."""
-        flagged: NDArray[np.bool_] = (self._flags[tokens] & watched) != 0
-        return flagged | (tokens < 0)
+        matches: NDArray[np.bool_] = (self._flags[tokens] & stop_masks) != 0
+        return matches | (tokens < 0)

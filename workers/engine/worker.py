@@ -31,7 +31,7 @@ class TorchWorker(EngineWorker):
     """
 
     capabilities = Capabilities(generate=True, continuation=True, tools=True, sampling=frozenset(Sampling.model_fields))
-    _grammars: GrammarCompiler | None = None
+    _grammar_compiler: GrammarCompiler | None = None
 
     def __init__(
         self,
@@ -72,27 +72,29 @@ class TorchWorker(EngineWorker):
         await super().start()
         model, _ = self._running
         on_cpu = model.runner.device.type == "cpu"
-        self._grammars = self._grammars or await in_thread(
+        self._grammar_compiler = self._grammar_compiler or await in_thread(
             lambda: GrammarCompiler(model.hf_tokenizer, model.tokenizer, model.eos_ids, on_cpu=on_cpu)
         )
 
     async def close(self) -> None:
-        grammars, self._grammars = self._grammars, None
+        grammars, self._grammar_compiler = self._grammar_compiler, None
         if grammars:
             grammars.close()
         await super().close()
 
     async def generate(self, task: GenerateTask, emit: Emit) -> Delta:
         model, _ = self._running
-        prompt, rules = model.tokenizer.encode_prompt(task.prompt), grammar_spec_of(task)
-        kind = StructuredRequest if rules or task.prompt.tools else Request
+        prompt, spec = model.tokenizer.encode_prompt(task.prompt), grammar_spec_of(task)
+        kind = StructuredRequest if spec or task.prompt.tools else Request
         request = kind(prompt, task, model.tokenizer, model.eos_ids, model.runner.scheduler_config.context)
         if request.finish_reason:  # the turn so far fills the context
             return request.take_delta()
-        if rules:
-            if self._grammars is None:
+        if spec:
+            if self._grammar_compiler is None:
                 raise WorkerLost(f"{self.name} is starting or closing: use it inside a Scaffold, or in `async with`.")
-            request.sequence.follow(await self._grammars.guide(rules, request.sequence.tokens[len(prompt) :].tolist()))
+            request.sequence.constrain(
+                await self._grammar_compiler.matcher(spec, request.sequence.tokens[len(prompt) :].tolist())
+            )
         if task.sampling.adapter is None:
             return await self._serve(request, emit)
         async with self._adapter(task.sampling.adapter).current() as request.sequence.namespace:
@@ -103,7 +105,7 @@ class TorchWorker(EngineWorker):
 
         Its generations in flight end on the old weights first. Later ones find nothing of theirs in the cache.
         """
-        lora_manager, versions = self._running[0].runner.adapters, self._adapter(name)
+        lora_manager, versions = self._running[0].runner.lora_manager, self._adapter(name)
         adapter = await in_thread(lambda: read_adapter(os.fspath(source)))
         lora_manager.check(name, adapter)
         async with versions.replacing():

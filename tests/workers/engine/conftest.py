@@ -9,6 +9,7 @@ from scaffolding.workers.engine.runner.cpu.self_check import checked_kernels
 from scaffolding.workers.engine.runner.reference.runner import ReferenceRunner
 
 from tests.support import need_module, need_program
+from tests.support.models import set_overlap
 
 
 @pytest.fixture
@@ -19,11 +20,11 @@ def kernels():
     return checked_kernels()
 
 
-@pytest.fixture(params=["portable", "compiled", "triton"])
+@pytest.fixture(params=["reference", "cpu", "triton"])
 def runner(request, monkeypatch):
     """Workers in this test use each runner in turn. Without a GPU, Triton's kernels run in its interpreter."""
     kind = ReferenceRunner
-    if request.param == "compiled":
+    if request.param == "cpu":
         request.getfixturevalue("kernels")
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         kind = CpuRunner
@@ -31,4 +32,11 @@ def runner(request, monkeypatch):
         need_module("triton")
         from scaffolding.workers.engine.runner.cuda.runner import CudaRunner as kind
     monkeypatch.setattr(loader, "_runner_type", lambda *_: kind)
+    return request.param
+
+
+@pytest.fixture(params=[False, True], ids=["serial", "overlapped"])
+def overlap(request, monkeypatch):
+    """Workers in this test run without and with overlap scheduling, which by default only a GPU has."""
+    set_overlap(monkeypatch, request.param)
     return request.param

@@ -75,7 +75,7 @@ async def assert_runs_as(model, worker):
 async def test_a_config_in_its_published_spelling(name, make_worker, tmp_path):
     model = save_published(tmp_path, PUBLISHED[name])
     async with make_worker(tmp_path) as worker:
-        assert isinstance(worker._engine.runner.model, Decoder)
+        assert isinstance(worker.engine.runner.model, Decoder)
         await assert_runs_as(model, worker)
 
 

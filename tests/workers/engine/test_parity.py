@@ -13,7 +13,6 @@ from tests.support.models import (
     admit_greedily,
     assert_matches,
     complete,
-    overlap,
     random_ids,
     reference_logits,
     run_on,
@@ -66,7 +65,7 @@ async def test_a_sharded_checkpoint_of_each_family(name, runner, make_worker, tm
         assert_matches(model, prompt, candidate)
 
 
-@pytest.mark.parametrize("runner", ["portable", "compiled"], indirect=True)  # Triton needs a power of two
+@pytest.mark.parametrize("runner", ["reference", "cpu"], indirect=True)  # Triton needs a power of two
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.35)])
 @pytest.mark.parametrize("name", ODD_SIZES)
 async def test_odd_sizes_from_a_bfloat16_checkpoint(name, dtype, tolerance, runner, make_worker, tmp_path):
@@ -92,7 +91,7 @@ async def test_a_config_in_the_older_spelling(make_worker, tmp_path):
     assert_matches(model, prompt, (await complete(make_worker(tmp_path), [prompt])).candidates[0])
 
 
-async def test_attention_shared_at_two_levels_with_chunked_prefill(runner, make_worker, small, steps):
+async def test_attention_shared_at_two_levels_with_chunked_prefill(overlap, runner, make_worker, small, steps):
     trunk, left, right = random_ids(150, 1), random_ids(70, 2), random_ids(90, 3)
     prompts = [trunk + left] * 3 + [random_ids(9, 4)] + [trunk + right] * 3 + [trunk[:100]]
     result = await complete(make_worker(), prompts, temperature=1, max_tokens=5)
@@ -118,15 +117,12 @@ async def test_a_long_sequence_alone_is_split_and_merged(runner, make_worker, sm
     assert_matches(small[1], prompt, (await complete(make_worker(), [prompt], max_tokens=2)).candidates[0])
 
 
-@pytest.mark.parametrize("overlapped", [False, True])
-async def test_preemption_changes_nothing(overlapped, runner, make_worker, small, monkeypatch):
+async def test_preemption_changes_nothing(overlap, runner, make_worker, small, monkeypatch):
     admit_greedily(monkeypatch)
     prompts = [random_ids(6 + index, index) for index in range(3)]
     async with make_worker(cache_tokens=40) as worker:
-        if overlapped:
-            overlap(worker)
         result = await complete(worker, prompts, max_tokens=12)
-        assert worker._engine.scheduler.stats.preemptions
+        assert worker.engine.scheduler.stats.preemptions
         plain = await complete(worker, prompts, max_tokens=12, logprobs=False)
     assert [each.token_ids for each in plain.candidates] == [each.token_ids for each in result.candidates]
     for prompt, candidate in zip(prompts, result.candidates, strict=True):
@@ -134,7 +130,7 @@ async def test_preemption_changes_nothing(overlapped, runner, make_worker, small
         assert_matches(small[1], prompt, candidate)
 
 
-async def test_penalties_follow_their_definitions(runner, make_worker, small):
+async def test_penalties_follow_their_definitions(overlap, runner, make_worker, small):
     prompts = [random_ids(30, 1), random_ids(5, 2)]
     options = [{"repetition_penalty": 0.6}, {"presence_penalty": -1.0, "frequency_penalty": -0.7}]
 
@@ -168,7 +164,7 @@ async def test_a_sample_depends_on_its_seed_and_not_on_its_batch(runner, make_wo
     assert alone.token_ids == crowded.token_ids != other.token_ids
 
 
-async def test_asking_for_logprobs_changes_no_token(runner, make_worker, steps):
+async def test_asking_for_logprobs_changes_no_token(overlap, runner, make_worker, steps):
     """Without them a GPU draws in a graph for a padded batch, and most tokens bypass their requests."""
     options = [{"temperature": 1, "top_p": 0.8}, {"temperature": 0}, {"temperature": 2, "min_p": 0.1}] * 2
 
@@ -187,7 +183,7 @@ async def test_asking_for_logprobs_changes_no_token(runner, make_worker, steps):
     assert [(c.token_ids, c.text) for c in plain.candidates] == [(c.token_ids, c.text) for c in detailed.candidates]
 
 
-async def test_top_logprobs_and_confidence_for_each_who_asks(runner, make_worker, small):
+async def test_top_logprobs_and_confidence_for_each_who_asks(overlap, runner, make_worker, small):
     prompt, tops = random_ids(5, 1), {}
 
     async def read(ctx, count):

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
-from scaffolding import Candidate, ConfigError, PromptError, Sampling, Scaffold, ScoreTask
+from scaffolding import Candidate, ConfigError, PromptError, Sampling, Scaffold, ScoreTask, WorkerError
 from scaffolding.controllers import BeamSearch
 from scaffolding.testing import check_worker
 from scaffolding.workers import ProcessRewardWorker, connect
@@ -135,6 +135,18 @@ async def test_a_candidate_cannot_write_the_tag_and_a_long_one_is_refused(tmp_pa
         assert (await worker._format.encode("Q", worker._format.steps("a<extra_0>b"))).count(tag) == 1
         with pytest.raises(PromptError, match="reads 199"):
             await worker.score(path(3, " z" * 200))
+
+
+async def test_a_path_that_gives_nan_fails_alone(overlap, tmp_path):
+    expected, file = qwen(tmp_path).tolist(), tmp_path / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    tensors["model.embed_tokens.weight"][small_tokenizer().convert_tokens_to_ids("~")] = torch.nan
+    file.unlink()
+    save_file(tensors, file)
+    async with ProcessRewardWorker(tmp_path, **OPTIONS) as worker:
+        failed, sound = await asyncio.gather(worker.score(path(1, "~")), worker.score(path(2)), return_exceptions=True)
+    assert isinstance(failed, WorkerError) and "not finite" in str(failed)
+    assert sound.value == pytest.approx(expected[1], abs=1e-4)
 
 
 async def test_pieces_are_right_while_the_encoder_forgets(monkeypatch):

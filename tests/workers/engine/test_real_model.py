@@ -85,11 +85,11 @@ async def test_continuation(worker, model, prompts):
     assert_matches(model, prompts[2], candidate)
 
 
-async def test_chunked_prefill_and_forced_preemption(model, prompts, monkeypatch):
+async def test_chunked_prefill_and_forced_preemption(overlap, model, prompts, monkeypatch):
     admit_greedily(monkeypatch)
     async with TorchWorker(SMOL, dtype="float32", prefill_tokens=13, cache_tokens=110) as worker:
         result = await complete(worker, prompts, max_tokens=30)
-        stats = worker._engine.scheduler.stats
+        stats = worker.engine.scheduler.stats
     assert stats.preemptions and stats.recomputed_tokens
     for prompt, candidate in zip(prompts, result.candidates, strict=True):
         assert candidate.tokens == 30
@@ -117,14 +117,14 @@ async def test_nested_samples_prefill_their_prompt_once(worker, tokenizer):
 
 async def test_a_search_step_prefills_nothing(worker, tokenizer):
     prompt = Prompt(token_ids=tokenizer.encode("Nobody in the village knew why the bell"))
-    before = worker._engine.scheduler.stats.prefilled_tokens
+    before = worker.engine.scheduler.stats.prefilled_tokens
     async with Scaffold(worker) as scaffold:
         search = BeamSearch(n=4, branching=2, step=None, step_tokens=5)
         result = await scaffold.run(search, prompt, sampling=Sampling(max_tokens=15, ignore_eos=True), seed=1)
     length, usage = len(prompt.token_ids), result.usage
     assert (usage.samples, usage.completion_tokens) == (12, 60)
     assert usage.prompt_tokens - usage.cached_tokens == (length - 1) + 12
-    assert worker._engine.scheduler.stats.prefilled_tokens - before == length - 1
+    assert worker.engine.scheduler.stats.prefilled_tokens - before == length - 1
 
 
 async def test_appended_text_is_what_the_model_reads(worker, model, tokenizer, prompts):

@@ -26,9 +26,9 @@ def tokenizer(hf_tokenizer):
 
 
 @pytest.fixture(scope="module")
-def raised(tokenizer, hf_tokenizer):
+def flagged(tokenizer, hf_tokenizer):
     stop_filter = StopFilter(tokenizer.pieces, [hf_tokenizer.eos_token_id, len(hf_tokenizer) + 3])
-    return lambda tokens, stop_mask: stop_filter.raised(np.array(tokens), np.full(len(tokens), stop_mask)).tolist()
+    return lambda tokens, stop_mask: stop_filter.flagged(np.array(tokens), np.full(len(tokens), stop_mask)).tolist()
 
 
 @given(
@@ -37,7 +37,7 @@ def raised(tokenizer, hf_tokenizer):
     ignore_eos=st.booleans(),
     reports=st.sets(st.integers(0, 20)),
 )
-def test_the_other_tokens_can_bypass_it(tokenizer, hf_tokenizer, raised, parts, stops, ignore_eos, reports):
+def test_the_other_tokens_can_bypass_it(tokenizer, hf_tokenizer, flagged, parts, stops, ignore_eos, reports):
     task = GenerateTask(prompt=Prompt("Hi"), sampling=Sampling(stop=stops, ignore_eos=ignore_eos))
 
     def deltas(sees):
@@ -51,10 +51,10 @@ def test_the_other_tokens_can_bypass_it(tokenizer, hf_tokenizer, raised, parts, 
                 yield request.take_delta()
         yield request.take_delta()
 
-    assert list(deltas(raised)) == list(deltas(lambda *_: [True]))
+    assert list(deltas(flagged)) == list(deltas(lambda *_: [True]))
 
 
-def test_which_tokens_are_raised(hf_tokenizer, raised):
+def test_which_tokens_are_raised(hf_tokenizer, flagged):
     tokens = [*hf_tokenizer.encode(" the end.\n\n<|im_end|>"), NOT_FINITE]
-    assert raised(tokens, stop_mask_of(["\n\n"], end=True)) == [False, False, False, True, True, True]
-    assert raised(tokens, stop_mask_of([], end=False)) == [False, False, False, False, False, True]
+    assert flagged(tokens, stop_mask_of(["\n\n"], end=True)) == [False, False, False, True, True, True]
+    assert flagged(tokens, stop_mask_of([], end=False)) == [False, False, False, False, False, True]

@@ -30,7 +30,16 @@ from scaffolding.workers.engine.models import linear
 from scaffolding.workers.engine.runner.reference import attention
 
 from tests.support import SST2, until
-from tests.support.models import admit_greedily, assert_matches, complete, random_ids, run_on, save_random, small_config
+from tests.support.models import (
+    admit_greedily,
+    assert_idle,
+    assert_matches,
+    complete,
+    random_ids,
+    run_on,
+    save_random,
+    small_config,
+)
 
 ENDLESS = Sampling(max_tokens=1000, ignore_eos=True)
 
@@ -49,17 +58,6 @@ def edit_weights(folder, change):
     change(tensors)
     save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "new", {"format": "pt"})
     (folder / "new").replace(folder / "model.safetensors")
-
-
-def assert_idle(worker):
-    scheduler = worker._engine.scheduler
-    scheduler.audit()
-    assert (scheduler.cache.available, len(scheduler.running), len(scheduler.waiting)) == (
-        scheduler.config.cache_tokens,
-        0,
-        0,
-    )
-    assert not worker._callers
 
 
 @pytest.mark.parametrize(
@@ -121,7 +119,7 @@ def test_bad_arguments(options):
         TorchWorker("any", **options)
 
 
-async def test_every_eos_id_of_the_generation_config_ends_a_turn(copy, make_worker):
+async def test_every_eos_id_of_the_generation_config_ends_a_turn(overlap, copy, make_worker):
     prompt = random_ids(5, 1)
     tokens = (await complete(make_worker(copy), [prompt])).candidates[0].token_ids
     edit(copy / "generation_config.json", eos_token_id=[1, tokens[3]])
@@ -129,7 +127,7 @@ async def test_every_eos_id_of_the_generation_config_ends_a_turn(copy, make_work
     assert (ended.token_ids, ended.finish_reason) == (tokens[: tokens.index(tokens[3]) + 1], "end")
 
 
-async def test_the_context_ends_a_path_but_refuses_a_prompt(make_worker):
+async def test_the_context_ends_a_path_but_refuses_a_prompt(overlap, make_worker):
     async with make_worker(max_context=20) as worker, Scaffold(worker) as scaffold:
         search = BeamSearch(n=4, step=None, step_tokens=5)
         result = await scaffold.run(search, Prompt(token_ids=random_ids(10, 1)), sampling=ENDLESS, seed=1)
@@ -140,7 +138,7 @@ async def test_the_context_ends_a_path_but_refuses_a_prompt(make_worker):
             await scaffold.run(search, Prompt(token_ids=random_ids(20, 1)))
 
 
-async def test_a_cancelled_generation_frees_its_memory_and_is_counted(make_worker):
+async def test_a_cancelled_generation_frees_its_memory_and_is_counted(overlap, make_worker):
     async def impatient(ctx, prompt):
         async with ctx.stream(prompt) as stream:
             await anext(stream)
@@ -156,18 +154,18 @@ async def test_a_cancelled_generation_frees_its_memory_and_is_counted(make_worke
 async def test_cancelling_twice_loses_no_usage(make_worker):
     async def insistent(ctx, prompt):
         task = asyncio.create_task(ctx.generate(prompt))
-        await until(lambda: worker._engine.scheduler.stats.steps > 2)
+        await until(lambda: worker.engine.scheduler.stats.steps > 2)
         while task.cancel():  # noqa: ASYNC110
             await asyncio.sleep(0)
         return Candidate(prompt=prompt)
 
     async with make_worker(device="cpu") as worker, Scaffold(worker) as scaffold:
         result = await scaffold.run(insistent, "The sea", sampling=ENDLESS)
-        assert result.usage.completion_tokens == worker._engine.scheduler.stats.decoded_tokens
+        assert result.usage.completion_tokens == worker.engine.scheduler.stats.decoded_tokens
 
 
 @pytest.mark.parametrize("seed", range(3))
-async def test_random_runs_leak_no_page_slot_or_reservation(seed, make_worker, small, monkeypatch):
+async def test_random_runs_leak_no_page_slot_or_reservation(overlap, seed, make_worker, small, monkeypatch):
     admit_greedily(monkeypatch)
     rng, accounts, finished = random.Random(seed), [], []
 
@@ -202,13 +200,13 @@ def crash(worker):
     def fail(*_):
         raise RuntimeError("device on fire")
 
-    worker._engine.runner.launch = fail
+    worker.engine.runner.launch = fail
 
 
-async def test_a_crash_reaches_every_waiter(make_worker):
+async def test_a_crash_reaches_every_waiter(overlap, make_worker):
     async with make_worker(max_batch=2) as worker, Scaffold(worker) as scaffold:
         runs = [asyncio.create_task(scaffold.run(MajorityVote(n=3), "Hi", sampling=ENDLESS)) for _ in range(3)]
-        await until(lambda: worker._engine.scheduler.running)
+        await until(lambda: worker.engine.scheduler.running)
         crash(worker)
         for run in [*runs, scaffold.run(Sample(), "Later")]:
             with pytest.raises(WorkerLost, match=r"crashed.*device on fire"):
@@ -224,7 +222,7 @@ async def test_a_crashed_replicas_tasks_move_to_another(make_worker):
     assert {span.attempts for span in result.trace.spans if span.kind == "generate"} == {2}
 
 
-async def test_logits_that_are_not_finite_fail_their_sample_alone(copy, make_worker, small):
+async def test_logits_that_are_not_finite_fail_their_sample_alone(overlap, copy, make_worker, small):
     edit_weights(copy, lambda tensors: tensors["model.embed_tokens.weight"][7].fill_(torch.nan))
 
     async def both(ctx, _):
@@ -235,12 +233,12 @@ async def test_logits_that_are_not_finite_fail_their_sample_alone(copy, make_wor
     assert_matches(small[1], [5, 6], result.candidates[0])
 
 
-async def test_closing_with_work_in_flight_and_closing_twice(make_worker):
+async def test_closing_with_work_in_flight_and_closing_twice(overlap, make_worker):
     worker = make_worker()
     scaffold = Scaffold(worker)
     run = asyncio.create_task(scaffold.run(MajorityVote(n=40), "Hi", sampling=ENDLESS))
-    await until(lambda: worker._engine and worker._engine.scheduler.running)
-    thread = worker._engine._thread
+    await until(lambda: worker._engine and worker.engine.scheduler.running)
+    thread = worker.engine._thread
     await asyncio.gather(scaffold.close(), scaffold.close())
     await worker.close()
     with pytest.raises(ScaffoldClosed):
@@ -272,7 +270,7 @@ async def test_models_that_start_together_share_the_memory(make_worker, monkeypa
     monkeypatch.setattr(devices, "cache_bytes", lambda device, free: 2**20)
     workers = [make_worker(cache_tokens=None, device="cpu") for _ in range(3)]
     async with Scaffold(workers[0], roles={"critic": workers[1]}), workers[2]:
-        tokens = [worker._engine.scheduler.config.cache_tokens for worker in workers]
+        tokens = [worker.engine.scheduler.config.cache_tokens for worker in workers]
     assert tokens == [1024, 1024, 2048]  # 512 bytes a token
 
 

@@ -88,7 +88,7 @@ class LoRAManager:
         """For the largest step, with its padding."""
         self._choice.adapters = torch.full((tokens,), BASE, dtype=torch.int32, device=device)
 
-    def choose(self, step: ForwardBatch, stage: Callable[[NDArray[Any]], Tensor]) -> None:
+    def set_batch(self, step: ForwardBatch, stage: Callable[[NDArray[Any]], Tensor]) -> None:
         if not self._places or (step.decode_batch is self._chosen_for and not step.chunks):
             return
         batch, indices = step.decode_batch, self._indices

@@ -17,7 +17,7 @@ from scaffolding.workers.engine.lora.manager import LoRAManager
 from scaffolding.workers.engine.models.interface import Model
 from scaffolding.workers.engine.models.linear import LinearMethod, linear
 from scaffolding.workers.engine.runner.kv_cache import KVCache
-from scaffolding.workers.engine.runner.sampling_batch import SamplingBatch
+from scaffolding.workers.engine.runner.sampling_batch import NOT_FINITE, SamplingBatch
 from scaffolding.workers.engine.scheduler.batch import ForwardBatch
 from scaffolding.workers.engine.scheduler.radix_cache import Ints
 from scaffolding.workers.engine.scheduler.scheduler import SchedulerConfig
@@ -39,42 +39,45 @@ class PendingStep:
     """A step that the device may still be running."""
 
     step: ForwardBatch
-    chosen: SamplerOutput  # on the host, and valid once `done`
+    output: SamplerOutput  # on the host, and valid once `done`
     done: torch.cuda.Event | None
+    is_reward: bool
 
     def results(self) -> tuple[Ints, list[TokenLogprobs]]:
         """For each sequence of the batch, once `done`. Only those that asked for details have any worth reading."""
-        tokens, *details = self.chosen
+        tokens, *token_logprobs = self.output
         nothing: list[Any] = [None] * len(self.step.decode_batch.sequences)
-        if self.chosen.logprobs is None:
+        if self.output.logprobs is None:
             return tokens.numpy()[: len(nothing)], nothing
-        columns = (nothing if column is None else column.tolist() for column in details)
+        if self.is_reward:
+            tokens.numpy()[np.isnan(self.output.logprobs.numpy()[: len(nothing)])] = NOT_FINITE
+        columns = (nothing if column is None else column.tolist() for column in token_logprobs)
         return tokens.numpy()[: len(nothing)], list(zip(*columns, strict=False))
 
 
 class ModelRunner(ABC):
     """What the runners have in common. On a GPU, `launch` never waits for its own step."""
 
-    adapted: type[LoRALinear] = LoRALinear  # a product that has LoRA adapters
+    lora_linear: type[LoRALinear] = LoRALinear  # a product that has LoRA adapters
     uses_cuda_graphs = False  # it replays CUDA graphs, so launching a step is brief
 
-    def __init__(self, model: Model, adapters: LoRAManager, scheduler_config: SchedulerConfig) -> None:
+    def __init__(self, model: Model, lora_manager: LoRAManager, scheduler_config: SchedulerConfig) -> None:
         self.model = model
-        self.adapters = adapters
+        self.lora_manager = lora_manager
         self.config = model.config
         self.scheduler_config = scheduler_config
         self.device, self.dtype = model.device, model.dtype
         self.kv_cache = KVCache(self.config, scheduler_config, self.device, self.dtype)
-        adapters.reserve(self.most_tokens, self.device)
+        lora_manager.reserve(self.max_tokens, self.device)
         self.asynchronous = self.device.type == "cuda"
-        self._options: SamplingBatch | None = None
+        self._sampling_batch: SamplingBatch | None = None
         # A stream of its own, so that a reward model on the same GPU does not queue behind it.
         self.stream = torch.cuda.Stream(self.device) if self.asynchronous else None
         if self.asynchronous:
             torch.cuda.synchronize(self.device)  # the weights and the memory were written on another stream
 
     @property
-    def most_tokens(self) -> int:
+    def max_tokens(self) -> int:
         """In one step."""
         return self.scheduler_config.max_batch + self.scheduler_config.prefill_tokens
 
@@ -92,7 +95,7 @@ class ModelRunner(ABC):
         self,
         logits: Tensor,
         top_k_thresholds: Tensor | None,
-        options: SamplingBatch,
+        sampling_batch: SamplingBatch,
         step: ForwardBatch,
         positions: Tensor,
     ) -> Tensor:
@@ -111,15 +114,16 @@ class ModelRunner(ABC):
         """Set `rows` of the logits to minus infinity where `allowed` (see `GrammarCompiler.allowed`) has a 0."""
 
     @torch.inference_mode()
-    def launch(self, step: ForwardBatch, catch_up: Callable[[], None] = lambda: None) -> PendingStep:
-        """A grammar needs the token of the step before. If the batch has one, `catch_up` is called to record that."""
+    def launch(self, step: ForwardBatch, commit_previous: Callable[[], None] = lambda: None) -> PendingStep:
+        """Start a step. If the batch has a grammar, `commit_previous` is called first, as its mask needs that token."""
         with torch.cuda.stream(self.stream) if self.stream else nullcontext():
             self._fill_rows(step)
-            self.adapters.choose(step, self.stage)
+            self.lora_manager.set_batch(step, self.stage)
             hidden, positions = self.forward(step)
-            chosen = self._choose(step, hidden, positions, catch_up)
-            on_host = (None if each is None else each.to("cpu", non_blocking=self.asynchronous) for each in chosen)
-            return PendingStep(step, SamplerOutput._make(on_host), self.stream.record_event() if self.stream else None)
+            output = self._sample_or_score(step, hidden, positions, commit_previous)
+            on_host = (None if each is None else each.to("cpu", non_blocking=self.asynchronous) for each in output)
+            output, done = SamplerOutput._make(on_host), self.stream.record_event() if self.stream else None
+            return PendingStep(step, output, done, self.model.is_reward_model)
 
     def stage(self, array: NDArray[Any]) -> Tensor:
         """As a host tensor that the device can copy without making us wait."""
@@ -136,52 +140,57 @@ class ModelRunner(ABC):
             slots = np.concatenate([slots for _, slots in step.new_rows])
             self.kv_cache.table.view(-1)[self.upload(places)] = self.upload(slots)
 
-    def _choose(
-        self, step: ForwardBatch, hidden: Tensor, positions: Tensor, catch_up: Callable[[], None]
+    def _sample_or_score(
+        self, step: ForwardBatch, hidden: Tensor, positions: Tensor, commit_previous: Callable[[], None]
     ) -> SamplerOutput:
         size = len(step.decode_batch.sequences)
         if not size:
             return SamplerOutput(torch.empty(0, dtype=torch.int32))
         if self.model.is_reward_model:
-            return SamplerOutput(torch.zeros(size, dtype=torch.int32), self._judge(hidden, size))
-        if self._options is None or self._options.batch is not step.decode_batch:
-            self._options = SamplingBatch(step.decode_batch, self.config.vocab_size, self.upload)
-        return self._draw(step, self._options, hidden, positions, catch_up)
+            return SamplerOutput(torch.zeros(size, dtype=torch.int32), self._score(hidden, size))
+        if self._sampling_batch is None or self._sampling_batch.batch is not step.decode_batch:
+            self._sampling_batch = SamplingBatch(step.decode_batch, self.config.vocab_size, self.upload)
+        return self._sample_tokens(step, self._sampling_batch, hidden, positions, commit_previous)
 
-    def _judge(self, hidden: Tensor, size: int) -> Tensor:
+    def _score(self, hidden: Tensor, size: int) -> Tensor:
         return self.model.head(hidden[:size])
 
-    def _draw(
+    def _sample_tokens(
         self,
         step: ForwardBatch,
-        options: SamplingBatch,
+        sampling_batch: SamplingBatch,
         hidden: Tensor,
         positions: Tensor,
-        catch_up: Callable[[], None],
+        commit_previous: Callable[[], None],
     ) -> SamplerOutput:
         size = len(step.decode_batch.sequences)
         positions = positions[:size]
         logits = self.model.head(hidden[:size])
-        penalized = options.penalized(logits, self.kv_cache, positions, int(step.positions[:size].max()))
-        if options.guides:
-            if options.logprobs and penalized is logits:  # those are the model's own
+        penalized = sampling_batch.penalized(logits, self.kv_cache, positions, int(step.positions[:size].max()))
+        if sampling_batch.matchers:
+            if sampling_batch.logprobs and penalized is logits:  # those are the model's own
                 penalized = logits.clone()
-            catch_up()  # only now, so that the device runs this step's forward pass while the host makes the masks
-            allowed = options.guides[0].grammars.allowed(options.guides, pinned=self.asynchronous)
-            self.apply_token_bitmask(penalized, options.guided, allowed)
-        tokens = self.sample(penalized, options.top_k_thresholds(penalized, self.kth_highest), options, step, positions)
-        valid = self.kv_cache.keep_sampled(options.rows, tokens)
-        if not options.logprobs:
+            # This comes after the forward pass is launched, so that the device is busy while the host makes the masks.
+            commit_previous()
+            allowed = sampling_batch.matchers[0].token_bitmask(sampling_batch.matchers, pinned=self.asynchronous)
+            self.apply_token_bitmask(penalized, sampling_batch.grammar_rows, allowed)
+        tokens = self.sample(
+            penalized, sampling_batch.top_k_thresholds(penalized, self.kth_highest), sampling_batch, step, positions
+        )
+        valid = self.kv_cache.keep_sampled(sampling_batch.rows, tokens)
+        if not sampling_batch.logprobs:
             return SamplerOutput(tokens)
         logprobs = self.logprobs(logits, valid)
-        if not (options.top_logprobs or options.confidence):
+        if not (sampling_batch.top_logprobs or sampling_batch.confidence):
             return SamplerOutput(tokens, logprobs)
         top = logits.topk(
-            min(self.config.vocab_size, CONFIDENCE_TOKENS) if options.confidence else options.top_logprobs
+            min(self.config.vocab_size, CONFIDENCE_TOKENS) if sampling_batch.confidence else sampling_batch.top_logprobs
         )
         top_logprobs = top.values - (logits.gather(1, valid[:, None].long()) - logprobs[:, None])
-        wanted = options.top_logprobs  # only these cross to the host; a confidence is one number
+        wanted = sampling_batch.top_logprobs  # only these cross to the host; a confidence is one number
         alternatives = (
             (top.indices[:, :wanted].contiguous(), top_logprobs[:, :wanted].contiguous()) if wanted else (None, None)
         )
-        return SamplerOutput(tokens, logprobs, -top_logprobs.mean(1) if options.confidence else None, *alternatives)
+        return SamplerOutput(
+            tokens, logprobs, -top_logprobs.mean(1) if sampling_batch.confidence else None, *alternatives
+        )

@@ -34,10 +34,12 @@ class SamplingBatch:
         self.logprobs = self.confidence or any(s.logprobs for s in samplings)
         self.top_logprobs = min(vocab, max(s.top_logprobs for s in samplings))
 
-        self.guides = []
-        if any(s.guided for s in samplings):
-            self.guides = [sequence.guide for sequence in batch.sequences if sequence.guide]
-            self.guided = upload(np.flatnonzero([sequence.params.guided for sequence in batch.sequences]))  # their rows
+        self.matchers = []
+        if any(s.has_grammar for s in samplings):
+            self.matchers = [sequence.matcher for sequence in batch.sequences if sequence.matcher]
+            self.grammar_rows = upload(
+                np.flatnonzero([sequence.params.has_grammar for sequence in batch.sequences])
+            )  # their rows
 
         ks = [s.top_k if s.top_k < vocab else 0 for s in samplings]
         self._top_k = {
@@ -51,7 +53,7 @@ class SamplingBatch:
             self._penalties = upload(np.array(penalties, np.float32)[which]), upload(turn_starts)
 
         # The draw needs only `temperature_top_p_min_p`, and nobody wants more than the token.
-        self.plain = not (self.logprobs or self.guides or self._top_k or self._penalties)
+        self.plain = not (self.logprobs or self.matchers or self._top_k or self._penalties)
 
     @cached_property
     def temperature_top_p_min_p(self) -> Tensor:

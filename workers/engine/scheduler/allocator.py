@@ -1,41 +1,41 @@
-"""The free slots of the KV memory, arranged so that a prompt gets them in a row. A GPU reads such a prompt faster."""
+"""`SlotAllocator`: the free list of KV slots. It keeps a prompt's slots contiguous, which a GPU reads faster."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 
 class SlotAllocator:
-    """Prompts take from one end, where the longest runs are. Decodes, which need no runs, use up the scraps."""
+    """Prefill takes slots from the front, where the longest contiguous runs are. Decodes take them from the back."""
 
     def __init__(self, slots: NDArray[np.int32]) -> None:
-        self.arranged = slots  # those that can be taken
-        self._returned: list[NDArray[np.int32]] = []
+        self.ready = slots  # the free slots that `allocate` can hand out
+        self._freed: list[NDArray[np.int32]] = []  # those that wait for the next `defragment`
         self._count = len(slots)
 
     def __len__(self) -> int:
         return self._count
 
     def all(self) -> NDArray[np.int32]:
-        return np.concatenate([self.arranged, *self._returned])
+        return np.concatenate([self.ready, *self._freed])
 
-    def arrange(self) -> None:
-        """Take in those that were given back, and put the longest runs first."""
+    def defragment(self) -> None:
+        """Make the freed slots ready, and sort all of them so that the longest contiguous runs come first."""
         slots = np.sort(self.all())
         starts = np.flatnonzero(np.diff(slots, prepend=slots[:1]) != 1)
         lengths = np.diff(starts, append=len(slots))
-        self.arranged, self._returned = slots[np.argsort(-lengths.repeat(lengths), kind="stable")], []
+        self.ready, self._freed = slots[np.argsort(-lengths.repeat(lengths), kind="stable")], []
 
-    def take(self, count: int, in_a_row: bool) -> NDArray[np.int32]:
-        assert count <= len(self.arranged)
+    def allocate(self, count: int, contiguous: bool) -> NDArray[np.int32]:
+        assert count <= len(self.ready)
         self._count -= count
-        if in_a_row:
-            taken, self.arranged = self.arranged[:count], self.arranged[count:]
+        if contiguous:
+            taken, self.ready = self.ready[:count], self.ready[count:]
         else:
-            rest = len(self.arranged) - count
-            self.arranged, taken = self.arranged[:rest], self.arranged[rest:]
-        return taken.copy()  # a view would keep the whole arrangement alive
+            rest = len(self.ready) - count
+            self.ready, taken = self.ready[:rest], self.ready[rest:]
+        return taken.copy()  # a view would keep the whole free list alive
 
-    def give_back(self, slots: NDArray[np.int32]) -> None:
+    def free(self, slots: NDArray[np.int32]) -> None:
         if len(slots):
-            self._returned.append(slots.copy())
+            self._freed.append(slots.copy())
             self._count += len(slots)

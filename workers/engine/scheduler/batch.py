@@ -25,7 +25,7 @@ class SharedSpan(NamedTuple):
     stop: int
 
 
-class Chunk(NamedTuple):
+class PrefillChunk(NamedTuple):
     """`size` consecutive tokens of one prompt, from index `first` of a step."""
 
     first: int
@@ -42,7 +42,7 @@ class DecodeBatch:
     sequences: list[Sequence]
     shared: list[SharedSpan]  # parents before children
 
-    def only(self, kept: Container[Sequence]) -> "DecodeBatch":
+    def filtered(self, kept: Container[Sequence]) -> "DecodeBatch":
         """Far quicker than arranging them anew."""
         stays = [sequence in kept for sequence in self.sequences]
         before = [0, *accumulate(stays)]
@@ -70,11 +70,11 @@ class DecodeBatch:
         return np.array([sequence.seed for sequence in self.sequences], np.int64)
 
     @cached_property
-    def stop_mask(self) -> NDArray[np.int64]:
+    def stop_masks(self) -> NDArray[np.int64]:
         return np.array([sequence.stop_mask for sequence in self.sequences], np.int64)
 
     @cached_property
-    def histories(self) -> list[Tokens]:
+    def token_arrays(self) -> list[Tokens]:
         return [sequence.tokens for sequence in self.sequences]
 
 
@@ -87,7 +87,7 @@ class ForwardBatch:
     """
 
     decode_batch: DecodeBatch
-    chunks: list[Chunk]
+    chunks: list[PrefillChunk]
     prefilling: list[Sequence]  # whose prompt each chunk is of
     tokens: Ints
     rows: Ints

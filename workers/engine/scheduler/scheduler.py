@@ -1,4 +1,7 @@
-"""Continuous batching: which sequences the next step serves. Bookkeeping only, and the same on every device."""
+"""`Scheduler`: continuous batching with chunked prefill, prefix caching and preemption by recomputation.
+
+It handles token ids and slot numbers, never tensors, so every device uses the same code.
+"""
 
 from collections import deque
 from dataclasses import dataclass
@@ -9,19 +12,19 @@ import numpy as np
 
 from scaffolding.workers.common.token_array import Tokens
 from scaffolding.workers.engine.scheduler.admission import AdmissionEstimator, OutputLengths
-from scaffolding.workers.engine.scheduler.batch import Chunk, DecodeBatch, ForwardBatch
+from scaffolding.workers.engine.scheduler.batch import DecodeBatch, ForwardBatch, PrefillChunk
 from scaffolding.workers.engine.scheduler.radix_cache import Ints, Node, RadixCache
 from scaffolding.workers.engine.scheduler.request_table import RequestTable
 from scaffolding.workers.engine.scheduler.sequence import Sequence
-from scaffolding.workers.engine.scheduler.shared_prefix import arrange
+from scaffolding.workers.engine.scheduler.shared_prefix import group_by_prefix
 
 
 @dataclass(frozen=True)
 class SchedulerConfig:
-    cache_tokens: int
-    context: int  # tokens in one sequence; at most `cache_tokens`
-    max_batch: int  # sequences that run at once
-    prefill_tokens: int  # in one step
+    cache_tokens: int  # slots in the KV cache
+    context: int  # the most tokens in one sequence; at most `cache_tokens`
+    max_batch: int  # the most sequences that run at once
+    prefill_tokens: int  # the most prompt tokens in one step
 
 
 @dataclass
@@ -31,22 +34,25 @@ class SchedulerStats:
     decoded_tokens: int = 0
     preemptions: int = 0
     recomputed_tokens: int = 0  # the part of `prefilled_tokens` that preemption caused
-    peak_cache_tokens: int = 0  # held by running sequences
+    peak_cache_tokens: int = 0  # the most slots that running sequences have held at once
 
 
 class _Prefill(NamedTuple):
     sequence: Sequence
     row: int
-    node: Node  # the new node, whose tokens are to be computed
-    tokens: Tokens  # as they were: a later match in the same step may split the node
+    node: Node  # the new radix node, whose tokens this step computes
+    tokens: Tokens  # a copy of the node's tokens, since a later match in the same step may split the node
     slots: Ints
 
 
 class Scheduler:
-    """Prefill covers all of a sequence but its last token, which its first decode feeds. So only decodes sample.
+    """Decides which sequences each step serves, and gives their tokens slots in the KV cache.
 
-    A chunk enters the prefix tree when it is scheduled, before it is computed. Siblings that arrive together therefore
-    find it there, and the rest of a long prompt is just a cache miss in the next step.
+    Prefill covers all of a sequence but its last token, which is the input of its first decode. So only decodes sample.
+
+    A prefill chunk enters the radix cache when it is scheduled, before it is computed. Siblings that arrive together
+    therefore find it there, and the rest of a long prompt is an ordinary cache miss in the next step. Decoded positions
+    enter the cache when their sequence stops running, and only if they were committed.
     """
 
     def __init__(self, config: SchedulerConfig) -> None:
@@ -54,12 +60,13 @@ class Scheduler:
         self.cache = RadixCache(config.cache_tokens)
         self.stats = SchedulerStats()
         self.waiting: deque[Sequence] = deque()
-        self.running: dict[Sequence, None] = {}  # oldest first
-        # Benchmarks switch these off between jobs, to measure what they are worth.
+        self.running: dict[Sequence, None] = {}  # an ordered set, oldest first
+        # Benchmarks switch these off between jobs, to measure what each is worth.
         self.share_attention = self.enable_prefix_caching = True
-        self._rows = RequestTable(config.max_batch, config.context)
-        self._decoding: dict[Sequence, None] = {}  # those of `running` that have steps left, in the same order
-        self._batch: DecodeBatch | None = None  # of `_decoding` and any that have left it since; None once one joins
+        self._table = RequestTable(config.max_batch, config.context)
+        self._decoding: dict[Sequence, None] = {}  # the running sequences that still have a decode to schedule
+        # The last step's batch, which may still list sequences that have left. It is None when it must be rebuilt.
+        self._batch: DecodeBatch | None = None
         self._lengths = OutputLengths()
 
     def add(self, sequence: Sequence) -> None:
@@ -69,78 +76,100 @@ class Scheduler:
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        """Its memory is available at once, and what it computed stays cached until that memory is needed."""
-        self._lengths.note(sequence)
+        """End a sequence for any reason. Its committed positions stay cached until their slots are needed."""
+        self._lengths.record(sequence)
         if sequence.node is None:
             self.waiting.remove(sequence)
         else:
-            self._stop(sequence)
+            self._release(sequence)
+
+    def roll_back(self, sequence: Sequence) -> None:
+        """Undo every position that was scheduled for an admitted sequence but not committed, and free its slot.
+
+        A step in flight may still write those slots. That is safe, because the device runs steps in order.
+
+        A sequence that keeps running decodes again from its last committed token. The caller must then ignore what
+        steps in flight sample for it.
+        """
+        self.cache.free(self._table.roll_back(sequence))
+        if sequence in self.running and len(sequence.tokens) < sequence.max_length:
+            # A runner's attention plan assumes that positions only grow while a batch lasts, so start a new batch.
+            self._decoding[sequence] = self._batch = None
 
     def schedule(self) -> ForwardBatch | None:
-        """The next step. The one before it may still be running, but no earlier one."""
+        """Build the next step. The previous step may still be running, but all earlier ones must be committed."""
         decoding = self._decoding
         prefills: list[_Prefill] = []
         new_rows: list[tuple[int, Ints]] = []
         unfinished = None
         if len(decoding) > self.cache.available:
-            # No admission in this step: a preempted sequence's last token is still on the device.
+            # Nothing is admitted in this step, since the host may not have a preempted sequence's newest token yet.
             while len(decoding) > self.cache.available:
                 self._preempt(next(reversed(decoding)))
-        elif self.waiting and self._rows.free:
+        elif self.waiting and self._table.free:
             unfinished = self._admit(prefills, new_rows)
-        step = self._step(prefills, new_rows) if decoding or prefills else None
-        if unfinished:  # only now, or this step's own allocations could have evicted it
+        step = self._build_step(prefills, new_rows) if decoding or prefills else None
+        if unfinished:  # released only now, or this step's own allocations could have evicted it
             self.cache.release(unfinished)
         return step
 
     def reset_prefix_cache(self) -> None:
-        """Empty the cache, between the jobs of a benchmark."""
+        """Empty the cache. Benchmarks call this between jobs."""
         assert not self.running and not self.waiting
         self.cache = RadixCache(self.config.cache_tokens)
 
     def audit(self) -> None:
+        """Assert that every slot, row and reference count is accounted for. This is slow, and meant for tests."""
         held = [sequence.node for sequence in self.running if sequence.node]
-        self.cache.audit(held, [slot for sequence in self.running for slot in self._rows.slots(sequence.row)])
-        rows = [*self._rows.free, *(sequence.row for sequence in self.running)]
+        self.cache.audit(held, [slot for sequence in self.running for slot in self._table.slots(sequence.row)])
+        rows = [*self._table.free, *(sequence.row for sequence in self.running)]
         assert sorted(rows) == list(range(self.config.max_batch)), "a row is lost or doubled"
+        scheduled = self._table.num_scheduled
+        assert all(each.num_committed <= scheduled[each.row] for each in self.running), "a position has no slot"
 
-    def _stop(self, sequence: Sequence) -> None:
+    def _release(self, sequence: Sequence) -> None:
+        """Stop running a sequence. Finishing, failing, aborting and preemption all come through here."""
         assert sequence.node is not None
-        self.cache.store(sequence.node, sequence.tokens, self._rows.slots(sequence.row), sequence.namespace)
-        self._rows.free.append(sequence.row)
         del self.running[sequence]
-        sequence.node = None
         self._decoding.pop(sequence, None)
+        self.roll_back(sequence)
+        self.cache.insert(sequence.node, sequence.tokens, self._table.slots(sequence.row), sequence.namespace)
+        self._table.free.append(sequence.row)
+        sequence.node = None
 
     def _preempt(self, sequence: Sequence) -> None:
-        self._stop(sequence)
+        self._release(sequence)
         self.waiting.appendleft(sequence)
         self.stats.preemptions += 1
 
     def _admit(self, prefills: list[_Prefill], new_rows: list[tuple[int, Ints]]) -> Node | None:
-        """Start waiting sequences in order. Returns the held node of a prompt that needs more chunks, if any."""
-        tokens_left = self.config.prefill_tokens
-        forecast = AdmissionEstimator(self._lengths.typical(), self._decoding, self._rows.positions.tolist())
-        path_slots = cache(Node.path_slots)  # siblings get the same array, which is then uploaded once
-        while self.waiting and self._rows.free:
-            sequence, row = self.waiting[0], self._rows.free[-1]
-            last = len(sequence.tokens) - 1
-            node = self.cache.match(sequence.tokens, last, sequence.namespace)
-            missing = last - node.end
-            forecast.add(sequence, last, alone=missing)
-            if (missing and not tokens_left) or not forecast.fits(self.cache.available - missing):
+        """Start waiting sequences in arrival order, and append their work to the two lists.
+
+        If the last prompt needs more chunks, this returns its node, which the caller must release.
+        """
+        budget = self.config.prefill_tokens
+        estimator = AdmissionEstimator(self._lengths.typical(), self._decoding, self._table.num_scheduled.tolist())
+        path_slots = cache(Node.path_slots)  # siblings get the same array, which the runner then uploads once
+        while self.waiting and self._table.free:
+            sequence, row = self.waiting[0], self._table.free[-1]
+            length = sequence.num_committed
+            node = self.cache.match_prefix(sequence.tokens, length, sequence.namespace)
+            missing = length - node.end
+            estimator.add(sequence, length, unshared=missing)
+            if (missing and not budget) or not estimator.fits(self.cache.available - missing):
                 self.cache.release(node)
                 return None
-            if count := min(missing, tokens_left):
-                tokens, slots = sequence.tokens[node.end : node.end + count], self.cache.allocate(count, in_a_row=True)
+            if count := min(missing, budget):
+                tokens = sequence.tokens[node.end : node.end + count]
+                slots = self.cache.allocate(count, contiguous=True)
                 node = self.cache.extend(node, tokens[:], slots, sequence.namespace)
                 prefills.append(_Prefill(sequence, row, node, tokens, slots))
-                tokens_left -= count
+                budget -= count
                 self._count_prefill(sequence, count)
             new_rows.append((row, path_slots(node)))
             if count < missing:
                 return node
-            sequence.node, sequence.row, sequence.started = node, self._rows.take(sequence), True
+            sequence.node, sequence.row, sequence.started = node, self._table.take(sequence), True
             self.running[sequence] = self._decoding[sequence] = None
             self.waiting.popleft()
             self._batch = None
@@ -153,16 +182,16 @@ class Scheduler:
         else:
             sequence.prefilled += count
 
-    def _step(self, prefills: list[_Prefill], new_rows: list[tuple[int, Ints]]) -> ForwardBatch:
+    def _build_step(self, prefills: list[_Prefill], new_rows: list[tuple[int, Ints]]) -> ForwardBatch:
         if self._batch is None:
-            decoding = list(self._decoding)
-            self._batch = arrange(decoding, self.cache.root) if self.share_attention else DecodeBatch(decoding, [])
+            decoding, root = list(self._decoding), self.cache.root
+            self._batch = group_by_prefix(decoding, root) if self.share_attention else DecodeBatch(decoding, [])
         elif len(self._batch.sequences) > len(self._decoding):
-            self._batch = self._batch.only(self._decoding)
+            self._batch = self._batch.filtered(self._decoding)
         batch = self._batch
         slots = self.cache.allocate(len(batch.sequences))
-        tokens, positions = self._rows.feed(batch.rows, slots)
-        for index in (exhausted := self._rows.exhausted(batch.rows)):
+        tokens, positions = self._table.advance(batch.rows, slots)
+        for index in (exhausted := self._table.exhausted(batch.rows)):
             del self._decoding[batch.sequences[index]]
         self.stats.steps += 1
         held = self.cache.capacity - self.cache.available
@@ -175,12 +204,13 @@ class Scheduler:
 
 
 def _add_chunks(step: ForwardBatch, prefills: list[_Prefill]) -> None:
+    """Append the prefill chunks' tokens to a step, after its decodes."""
     sequences, rows, nodes, tokens, slots = zip(*prefills, strict=True)
     sizes = np.array(list(map(len, tokens)), np.int32)
-    stops = len(step.tokens) + np.cumsum(sizes, dtype=np.int32)  # as indices of the step
-    shifts = np.array([node.end for node in nodes], np.int32) - stops  # from an index to its position
+    stops = len(step.tokens) + np.cumsum(sizes, dtype=np.int32)  # where each chunk ends among the step's tokens
+    shifts = np.array([node.end for node in nodes], np.int32) - stops  # a token's position minus its index in the step
     positions = np.arange(len(step.tokens), stops[-1], dtype=np.int32) + shifts.repeat(sizes)
-    step.chunks, step.prefilling = list(map(Chunk, (stops - sizes).tolist(), sizes.tolist())), list(sequences)
+    step.chunks, step.prefilling = list(map(PrefillChunk, (stops - sizes).tolist(), sizes.tolist())), list(sequences)
     step.tokens = np.concatenate([step.tokens, np.frombuffer(b"".join(tokens), np.int32)])
     step.rows = np.concatenate([step.rows, np.array(rows, np.int32).repeat(sizes)])
     step.positions = np.concatenate([step.positions, positions])

@@ -1,23 +1,36 @@
-"""One generation as the engine sees it."""
+"""`Sequence`: one generation as the scheduler and the model runner see it."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 from scaffolding.types.sampling import Sampling
 from scaffolding.workers.common.token_array import Tokens
 from scaffolding.workers.engine.scheduler.radix_cache import Node
 
 if TYPE_CHECKING:
-    from scaffolding.workers.engine.structured.matcher import GrammarMatcher
+    from torch import Tensor
 
-# Of one sampled token, where asked for: log-probability, confidence, the likeliest tokens, and their log-probabilities.
+# For one sampled token: its log-probability, its confidence, the top token ids, and their log-probabilities.
 TokenLogprobs: TypeAlias = tuple[float, float, list[int], list[float]]
 
 
+class Matcher(Protocol):
+    """A sequence's state in a grammar. structured/matcher.py implements it."""
+
+    def advance(self, token: int) -> None:
+        """Consume a sampled token, or raise `WorkerError` if the grammar rejects it."""
+
+    def token_bitmask(self, matchers: list[Any], *, pinned: bool) -> "Tensor":
+        """The tokens that may come next for each of `matchers`, which belong to the same model as this one.
+
+        The result is [len(matchers), W] uint8 on the host. Bit `t % 8` of byte `t // 8` is set if token t is allowed.
+        """
+
+
 class SamplingParams(NamedTuple):
-    """The options that the device acts on. Unlike a `Sampling`, they are quick to hash."""
+    """The fields of a `Sampling` that the sampler reads. A tuple hashes quickly, which grouping a batch needs."""
 
     temperature: float
     top_p: float
@@ -29,7 +42,7 @@ class SamplingParams(NamedTuple):
     logprobs: bool
     top_logprobs: int
     confidence: bool
-    guided: bool = False
+    has_grammar: bool = False
 
 
 _params_of = attrgetter(*SamplingParams._fields[:-1])
@@ -37,29 +50,39 @@ _params_of = attrgetter(*SamplingParams._fields[:-1])
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """Only the engine's thread touches a sequence once it is submitted."""
+    """The tokens of one generation, and its place in the KV cache. Once submitted, it belongs to the engine's thread.
 
-    tokens: Tokens  # the prompt, the turn so far, and then whatever is sampled
-    max_length: int  # it ends when `tokens` is this long
+    A token is committed when the host appends it to `tokens`. The scheduler runs ahead of that: it gives positions a
+    KV slot before the host has seen their tokens. `Scheduler.roll_back` undoes the positions past `num_committed`.
+    """
+
+    tokens: Tokens  # the prompt, the turn so far, and then each sampled token that was accepted
+    max_length: int  # the sequence ends when `tokens` is this long
     sampling: Sampling
     seed: int
-    turn_start: int  # where the prompt ends, for the penalties that leave it out
-    stop_mask: int = 0  # the flags of the tokens that its request must see as they come; see alerts.py
-    namespace: Hashable = None  # it shares cached tokens only with sequences that have the same
+    turn_start: int  # the length of the prompt, which the presence and frequency penalties leave out
+    stop_mask: int = 0  # flags of the tokens that must go through `Request.accept`; see stop_filter.py
+    namespace: Hashable = None  # only sequences with the same namespace share cached prefixes
 
-    # While it runs, tokens[: node.end] are in the prefix tree, and the later ones in the slots of its row.
+    # While the sequence runs, the radix cache holds tokens[: node.end], and its row owns the slots of later positions.
     node: Node | None = None
-    row: int = -1  # in the device's slot table
+    row: int = -1  # in the `RequestTable`, and in the device's `KVCache.table`
 
-    prefilled: int = 0  # tokens that prefill computed for it before it first ran
-    started: bool = False
-    guide: "GrammarMatcher | None" = field(default=None, init=False)
-    input_length: int = field(init=False)
+    prefilled: int = 0  # tokens that prefill computed for this sequence before its first decode
+    started: bool = False  # its first decode has been scheduled
+    matcher: Matcher | None = field(default=None, init=False)
+    input_length: int = field(init=False)  # the length of `tokens` before any was sampled
     params: SamplingParams = field(init=False)
 
     def __post_init__(self) -> None:
         self.input_length = len(self.tokens)
         self.params = SamplingParams(*_params_of(self.sampling))
 
-    def follow(self, guide: "GrammarMatcher") -> None:
-        self.guide, self.params = guide, self.params._replace(guided=True)
+    @property
+    def num_committed(self) -> int:
+        """How many positions have final keys and values. The last token is the next decode's input, so it has none."""
+        return len(self.tokens) - 1
+
+    def constrain(self, matcher: Matcher) -> None:
+        """Sample only the tokens that `matcher` allows."""
+        self.matcher, self.params = matcher, self.params._replace(has_grammar=True)

@@ -12,7 +12,7 @@ MIN_LENGTH = 32
 MIN_SAVED = 128  # token reads
 
 
-def arrange(sequences: list[Sequence], root: Node) -> DecodeBatch:
+def group_by_prefix(sequences: list[Sequence], root: Node) -> DecodeBatch:
     residents: defaultdict[Node, list[Sequence]] = defaultdict(list)
     below: dict[Node, list[Node]] = {root: []}  # the part of the tree that these sequences hold
     for sequence in sequences:

@@ -11,15 +11,23 @@ from scaffolding.types.sampling import forces_call
 from scaffolding.types.tasks import GenerateTask
 from scaffolding.workers.common.tool_parser import CLOSE, END_THINK, OPEN, THINK, Dialect
 
-MOST_CALLS = 8  # in a turn under a grammar, so that a weak model comes to an end
+MAX_CALLS = 8  # in a turn under a grammar, so that a weak model comes to an end
 # llguidance follows `$ref`s by recursion, and a few thousand levels overflow its stack, which kills the process.
-MOST_LEVELS = 1000
+MAX_DEPTH = 1000
 # Its own limits come too late for these: compiling takes time or memory by their size first, and cannot be stopped.
-LONGEST_PATTERN = 5000  # characters
-MOST_PROPERTIES = 500  # of one object
-MOST_ITEMS = 10_000  # as a bound on an array or an object
-# Between two tokens of JSON: a space, or a new line and its indent. Given more, a weak model writes nothing else.
-_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,24}"}
+MAX_PATTERN_LENGTH = 5000  # characters
+MAX_PROPERTIES = 500  # of one object
+MAX_ITEMS = 10_000  # as a bound on an array or an object
+
+# llguidance's options for the whitespace between JSON tokens, strictest first. Turns use the first, which is the one
+# spacing of `json.dumps`: given any choice, a small or hot model spends its tokens on blanks. The others serve only
+# to continue a prefix that a caller has spaced in another way.
+_SPACING_OPTIONS: dict[str, dict[str, Any]] = {
+    "fixed": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
+    "one line": {"whitespace_pattern": " "},
+    "indented": {"whitespace_pattern": r" |\n[ \t]{0,24}"},
+}
+SPACINGS = tuple(_SPACING_OPTIONS)
 
 _ONE_SCHEMA = "items", "additionalProperties"
 _MANY_SCHEMAS = "prefixItems", "anyOf", "oneOf", "allOf"
@@ -35,7 +43,8 @@ class GrammarSpec:
     json_schema: str | None
     regex: str | None
     tools: tuple[ToolSpec, ...]  # those that may be called; with no schema or regex, one must be
-    most_calls: int
+    max_calls: int
+    spacing: str = SPACINGS[0]
 
     @property
     def option(self) -> str:
@@ -50,17 +59,17 @@ def grammar_spec_of(task: GenerateTask) -> GrammarSpec | None:
     if sampling.json_schema is None and sampling.regex is None and calls_are_free:
         return None
     if choice in ("auto", "required"):
-        rules = GrammarSpec(sampling.json_schema, sampling.regex, tools, MOST_CALLS)
+        spec = GrammarSpec(sampling.json_schema, sampling.regex, tools, MAX_CALLS)
     else:
         allowed = tuple(tool for tool in tools if tool.name == choice != "none")
-        rules = GrammarSpec(sampling.json_schema, sampling.regex, allowed, 1)
-    if forces_call(sampling) and not rules.tools:
+        spec = GrammarSpec(sampling.json_schema, sampling.regex, allowed, 1)
+    if forces_call(sampling) and not spec.tools:
         raise ConfigError(f"tool_choice={choice!r:.60} names no tool of the prompt.")
-    return rules
+    return spec
 
 
-def lark(
-    rules: GrammarSpec, dialect: Dialect, special_id: Callable[[str], int | None], escape: Callable[[str], str]
+def to_lark(
+    spec: GrammarSpec, dialect: Dialect, special_id: Callable[[str], int | None], escape: Callable[[str], str]
 ) -> str:
     """`special_id` gives a marker's token, if llguidance knows it only by its number. `escape` is for a regex."""
 
@@ -68,20 +77,23 @@ def lark(
         return json.dumps(text) if (token := special_id(text)) is None else f"<[{token}]>"
 
     turns, lines = [], []
-    if rules.json_schema:
-        turns.append(_json(rules.json_schema))
-    if rules.regex:
-        _check("a regex's length", len(rules.regex), LONGEST_PATTERN)
-        turns.append(f"/{escape(rules.regex)}/")
-    if rules.tools:
+    if spec.json_schema:
+        turns.append(_json(spec.json_schema, spec.spacing))
+    if spec.regex:
+        _check("a regex's length", len(spec.regex), MAX_PATTERN_LENGTH)
+        turns.append(f"/{escape(spec.regex)}/")
+    if spec.tools:
         key = "arguments" if dialect == "hermes" else "parameters"
-        heads = [json.dumps(f'"{tool.name}", "{key}": ') for tool in rules.tools]
+        heads = [json.dumps(f'"{tool.name}", "{key}": ') for tool in spec.tools]
         lines.append("tool: " + " | ".join(f"{head} arguments{at}" for at, head in enumerate(heads)))
-        lines += [f"arguments{at}: {_json(tool.parameters, of_object=True)}" for at, tool in enumerate(rules.tools)]
+        lines += [
+            f"arguments{at}: {_json(tool.parameters, spec.spacing, of_object=True)}"
+            for at, tool in enumerate(spec.tools)
+        ]
         lines.append(r'object: "{\"name\": " tool "}"')
         if dialect == "hermes":
             lines.append(rf'call: {marker(OPEN)} "\n" object "\n" {marker(CLOSE)}')
-            turns.append(rf'call ("\n" call){{0,{rules.most_calls - 1}}}' if rules.most_calls > 1 else "call")
+            turns.append(rf'call ("\n" call){{0,{spec.max_calls - 1}}}' if spec.max_calls > 1 else "call")
         else:
             turns.append("object")  # Llama 3 is trained on one call a turn
     if not turns:  # any text but a call
@@ -92,13 +104,14 @@ def lark(
     return "\n".join([f"start: {' | '.join(turns)}", *lines])
 
 
-def _json(text: str, *, of_object: bool = False) -> str:
+def _json(text: str, spacing: str, *, of_object: bool = False) -> str:
     schema = json.loads(text)
     _check_sizes(schema)
     if of_object and not schema.keys() & {"$ref", *_MANY_SCHEMAS}:
         schema.setdefault("type", "object")
     _close_objects(schema)
-    return "%json " + json.dumps(schema | {"x-guidance": _OPTIONS})  # a schema's own options could switch checks off
+    # Our options replace any that the schema has, which could switch checks off.
+    return "%json " + json.dumps(schema | {"x-guidance": _SPACING_OPTIONS[spacing]})
 
 
 def _check(what: str, size: object, limit: int) -> None:
@@ -118,17 +131,17 @@ def _check_sizes(schema: object) -> None:
                 depths[scope, ref] = max(depth, depths.get((scope, ref), 1))
             for key, value in node.items():
                 if key in ("minItems", "maxItems", "minProperties", "maxProperties"):
-                    _check(key, value, MOST_ITEMS)
+                    _check(key, value, MAX_ITEMS)
                 elif key in ("properties", "required", "prefixItems") and isinstance(value, dict | list):
-                    _check(f"the size of {key}", len(value), MOST_PROPERTIES)
+                    _check(f"the size of {key}", len(value), MAX_PROPERTIES)
                 elif key == "pattern" and isinstance(value, str):
-                    _check("a pattern's length", len(value), LONGEST_PATTERN)
+                    _check("a pattern's length", len(value), MAX_PATTERN_LENGTH)
                 elif key == "patternProperties" and isinstance(value, dict):
-                    _check("a pattern's length", max(map(len, value), default=0), LONGEST_PATTERN)
+                    _check("a pattern's length", max(map(len, value), default=0), MAX_PATTERN_LENGTH)
         children = node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
         pending += [(child, depth + 1, scope) for child in children]
     # No path follows the same `$ref` twice, and each adds at most the depth at which it stands.
-    _check("its possible depth through $refs", sum(depths.values()), MOST_LEVELS)
+    _check("its possible depth through $refs", sum(depths.values()), MAX_DEPTH)
 
 
 def _close_objects(schema: dict[str, Any]) -> None:

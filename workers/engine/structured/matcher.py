@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -15,29 +16,33 @@ from torch import Tensor
 from scaffolding.errors import ConfigError, PromptError, WorkerError
 from scaffolding.extras import needs_extra
 from scaffolding.workers.common.tokenizer import Tokenizer
-from scaffolding.workers.engine.structured.grammar import MOST_PROPERTIES, GrammarSpec, lark
+from scaffolding.workers.engine.structured.grammar import MAX_PROPERTIES, SPACINGS, GrammarSpec, to_lark
 
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher, LLTokenizer
 
-KEPT = 64  # compiled grammars
-_AT_ONCE = 128  # tokens of a prefix; llguidance keeps the GIL while it reads them, for some 10 microseconds each
-_MOST_THREADS = 16
+MAX_CACHED = 64  # compiled grammars
+_PREFIX_CHUNK = 128  # tokens of a prefix; llguidance keeps the GIL while it reads them, for some 10 microseconds each
+_MAX_THREADS = 16
 
 
 class GrammarMatcher:
-    """One sequence's place in its grammar. It always follows the tokens that the host has seen."""
+    """One sequence's state in its grammar, after its committed tokens. It implements the scheduler's `Matcher`."""
 
-    def __init__(self, grammars: "GrammarCompiler", matcher: "LLMatcher", option: str) -> None:
-        self.grammars = grammars
-        self.matcher = matcher
+    def __init__(self, compiler: "GrammarCompiler", state: "LLMatcher", option: str) -> None:
+        self._compiler = compiler
+        self._state = state
         self._option = option
 
     def advance(self, token: int) -> None:
-        # At a dead end or a limit llguidance allows only the end of the turn, which must not pass for a valid one.
-        cut_short = token in self.grammars.eos_ids and not self.matcher.is_accepting()
-        if cut_short or not self.matcher.consume_token(token):
-            raise WorkerError(f"The grammar of {self._option} failed on the way, so simplify it: {_why(self.matcher)}")
+        # At a dead end or a limit, llguidance allows only the end token. That must not pass for a valid ending.
+        cut_short = token in self._compiler.eos_ids and not self._state.is_accepting()
+        if cut_short or not self._state.consume_token(token):
+            reason = _error_of(self._state)
+            raise WorkerError(f"The grammar of {self._option} failed on the way, so simplify it: {reason}")
+
+    def token_bitmask(self, matchers: list["GrammarMatcher"], *, pinned: bool) -> Tensor:
+        return self._compiler.token_bitmask([matcher._state for matcher in matchers], pinned=pinned)
 
 
 class GrammarCompiler:
@@ -50,51 +55,51 @@ class GrammarCompiler:
         self._compiled: dict[GrammarSpec, LLMatcher | str] = {}  # or why not; only the compiler's thread writes
         # Indexing keeps the GIL for up to a second or so, which is better spent now than while others generate.
         with suppress(ConfigError):
-            _ = self._index
+            _ = self._ll_tokenizer
 
     def close(self) -> None:
         self._compiler.shutdown(wait=False)
 
-    async def compiled(self, rules: GrammarSpec) -> "LLMatcher":
+    async def compiled(self, spec: GrammarSpec) -> "LLMatcher":
         """To be copied, never advanced."""
-        matcher = self._compiled.get(rules)
+        matcher = self._compiled.get(spec)
         if matcher is None:
-            matcher = await asyncio.wrap_future(self._compiler.submit(self._compile_once, rules))
+            matcher = await asyncio.wrap_future(self._compiler.submit(self._compile_once, spec))
         if isinstance(matcher, str):
             raise ConfigError(matcher)
         return matcher
 
-    async def guide(self, rules: GrammarSpec, prefix: Sequence[int]) -> GrammarMatcher:
-        """At the end of `prefix`, the turn so far."""
-        matcher = (await self.compiled(rules)).deep_copy()
-        for start in range(0, len(prefix), _AT_ONCE):
-            if start:
-                await asyncio.sleep(0)
-            tokens = list(prefix[start : start + _AT_ONCE])
-            if (count := matcher.try_consume_tokens(tokens)) < len(tokens):
-                good, bad = self._spelled(prefix[: start + count])[-40:], self._spelled(prefix[start + count :])[:40]
-                raise PromptError(
-                    f"The text to continue does not fit {rules.option}: {bad!r} cannot follow {good!r}. "
-                    "A grammar holds for the whole turn, so append only what it allows."
-                )
-        return GrammarMatcher(self, matcher, rules.option)
+    async def matcher(self, spec: GrammarSpec, prefix: Sequence[int]) -> GrammarMatcher:
+        """A matcher that has consumed `prefix`, the turn so far. Raises `PromptError` if the grammar rejects it.
 
-    def allowed(self, guides: Sequence[GrammarMatcher], *, pinned: bool) -> Tensor:
-        """[len(guides), W] uint8 on the host: bit `t % 8` of byte `t // 8` says if token t may come next."""
-        width = -(-self._index.vocab_size // 32) * 4
-        bits = torch.empty((len(guides), width), dtype=torch.uint8, pin_memory=pinned)
-        work = [(guide.matcher, row) for row, guide in enumerate(guides)]
-        self._threads.unsafe_compute_mask_ptr(work, bits.data_ptr(), width, len(guides))
+        A caller may have spaced the prefix's JSON in another way than ours. It then gets the strictest spacing it fits.
+        """
+        for spacing in SPACINGS if spec.json_schema or spec.tools else SPACINGS[:1]:
+            state = (await self.compiled(replace(spec, spacing=spacing))).deep_copy()
+            if (count := await _consume(state, prefix)) == len(prefix):
+                return GrammarMatcher(self, state, spec.option)
+        good, bad = self._decode(prefix[:count])[-40:], self._decode(prefix[count:])[:40]
+        raise PromptError(
+            f"The text to continue does not fit {spec.option}: {bad!r} cannot follow {good!r}. "
+            "A grammar holds for the whole turn, so append only what it allows."
+        )
+
+    def token_bitmask(self, states: list["LLMatcher"], *, pinned: bool) -> Tensor:
+        """Compute the bitmasks of a batch on a pool of threads, in the layout of `Matcher.token_bitmask`."""
+        width = -(-self._ll_tokenizer.vocab_size // 32) * 4
+        bits = torch.empty((len(states), width), dtype=torch.uint8, pin_memory=pinned)
+        work = [(state, row) for row, state in enumerate(states)]
+        self._threads.unsafe_compute_mask_ptr(work, bits.data_ptr(), width, len(states))
         return bits
 
     @cached_property
     def _threads(self) -> "LLExecutor":
         from llguidance import LLExecutor
 
-        return LLExecutor(min(_MOST_THREADS, torch.get_num_threads() if self._on_cpu else os.cpu_count() or 1))
+        return LLExecutor(min(_MAX_THREADS, torch.get_num_threads() if self._on_cpu else os.cpu_count() or 1))
 
     @cached_property
-    def _index(self) -> "LLTokenizer":
+    def _ll_tokenizer(self) -> "LLTokenizer":
         with needs_extra("structured", "Constrained decoding (json_schema, regex or tool_choice)"):
             from llguidance import LLTokenizer
         if not self.eos_ids:
@@ -106,45 +111,56 @@ class GrammarCompiler:
         except ValueError as error:
             raise ConfigError(f"llguidance cannot read this model's tokenizer: {error}") from error
 
-    def _compile_once(self, rules: GrammarSpec) -> "LLMatcher | str":
-        if rules not in self._compiled:
-            self._compiled[rules] = self._compile(rules)
-            if len(self._compiled) > KEPT:
+    def _compile_once(self, spec: GrammarSpec) -> "LLMatcher | str":
+        if spec not in self._compiled:
+            self._compiled[spec] = self._compile(spec)
+            if len(self._compiled) > MAX_CACHED:
                 del self._compiled[next(iter(self._compiled))]
-        return self._compiled[rules]
+        return self._compiled[spec]
 
-    def _compile(self, rules: GrammarSpec) -> "LLMatcher | str":
-        index = self._index
+    def _compile(self, spec: GrammarSpec) -> "LLMatcher | str":
+        index = self._ll_tokenizer
         from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 
         try:
-            grammar = lark(rules, self._tokenizer.chat.dialect, self._special_id, lambda r: regex_to_lark(r, "d"))
+            grammar = to_lark(spec, self._tokenizer.chat.dialect, self._special_id, lambda r: regex_to_lark(r, "d"))
         except (ValueError, RecursionError) as error:
             reason = str(error)
         else:
-            limits = LLParserLimits(max_items_in_row=8 * MOST_PROPERTIES, verbose_errors=False)  # 4 an optional key
+            limits = LLParserLimits(max_items_in_row=8 * MAX_PROPERTIES, verbose_errors=False)  # 4 an optional key
             matcher = LLMatcher(index, grammar, log_level=0, limits=limits)
             matcher.compute_bitmask()  # this finds a grammar that nothing fits, and every copy inherits its work
             if not matcher.is_error():
                 return matcher
-            reason = _why(matcher)
-        if len(rules.tools) > 1 or (rules.tools and rules.option != "tool_choice"):  # find the tool that is to blame
-            for tool in rules.tools:
+            reason = _error_of(matcher)
+        if len(spec.tools) > 1 or (spec.tools and spec.option != "tool_choice"):  # find the tool that is to blame
+            for tool in spec.tools:
                 if isinstance(refusal := self._compile(GrammarSpec(None, None, (tool,), 1)), str):
                     return refusal
-        alone = len(rules.tools) == 1 and rules.option == "tool_choice"
-        subject = f"the parameters of the tool {rules.tools[0].name!r}" if alone else f"this {rules.option}"
+        alone = len(spec.tools) == 1 and spec.option == "tool_choice"
+        subject = f"the parameters of the tool {spec.tools[0].name!r}" if alone else f"this {spec.option}"
         return f"The engine cannot enforce {subject}: {reason}"
 
     def _special_id(self, marker: str) -> int | None:
         token: int | None = self._hf_tokenizer.added_tokens_encoder.get(marker)
-        return token if token is not None and self._index.is_special_token(token) else None
+        return token if token is not None and self._ll_tokenizer.is_special_token(token) else None
 
-    def _spelled(self, tokens: Sequence[int]) -> str:
+    def _decode(self, tokens: Sequence[int]) -> str:
         return b"".join(self._tokenizer.pieces[token] for token in tokens).decode(errors="replace")
 
 
-def _why(matcher: "LLMatcher") -> str:
+async def _consume(state: "LLMatcher", tokens: Sequence[int]) -> int:
+    """Advance `state` by as many of `tokens` as it accepts, and return their number. Other tasks run between chunks."""
+    for start in range(0, len(tokens), _PREFIX_CHUNK):
+        if start:
+            await asyncio.sleep(0)
+        chunk = list(tokens[start : start + _PREFIX_CHUNK])
+        if (count := state.try_consume_tokens(chunk)) < len(chunk):
+            return start + count
+    return len(tokens)
+
+
+def _error_of(matcher: "LLMatcher") -> str:
     """llguidance's message, without its quotes from a grammar that the user never wrote."""
     message = matcher.get_error()
     if not message or message.startswith("NoExtension"):

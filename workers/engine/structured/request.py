@@ -19,7 +19,7 @@ class StructuredRequest(Request):
         self._task = task
         self._context = context
         self._marked = tokenizer.marked_pieces
-        self._reader: ToolCallParser | None = None
+        self._parser: ToolCallParser | None = None
         self._calls: list[ToolCall] = []
         super().__init__(prompt, task, tokenizer, eos_ids, context)
         self.sequence.stop_mask = EVERY_TOKEN
@@ -33,30 +33,30 @@ class StructuredRequest(Request):
         guided = sampling.json_schema is not None or sampling.regex is not None or forces_call(sampling)
         reasoning = chat.opens_reasoning and not guided
         # The tokens hold the calls and what was held back, which the text lacks. So they count if they give the text.
-        self._reader = ToolCallParser(chat.dialect, reasoning=reasoning, leading=guided)
+        self._parser = ToolCallParser(chat.dialect, reasoning=reasoning, leading=guided)
         if len(hint) < self._context and (data := tokenizer.decode_marked(hint)) is not None:
-            text, unfinished = whole_characters(self._reader.push(data))
+            text, unfinished = whole_characters(self._parser.push(data))
             if text == task.prefix:
                 return hint, Detokenizer(tokenizer.pieces, sampling.stop, unfinished)
         prefix, detokenizer = super()._encode_prefix(task, hint, tokenizer)
-        self._reader = ToolCallParser(chat.dialect, reasoning=reasoning, leading=guided)
+        self._parser = ToolCallParser(chat.dialect, reasoning=reasoning, leading=guided)
         if len(prefix) < self._context:  # or no token will follow it
-            self._reader.push(tokenizer.decode_marked(prefix) or b"")
-        self._reader.mark_held_as_emitted()
+            self._parser.push(tokenizer.decode_marked(prefix) or b"")
+        self._parser.mark_held_as_emitted()
         return prefix, detokenizer
 
-    def accept(self, token: int, details: TokenLogprobs) -> bool:
+    def accept(self, token: int, token_logprobs: TokenLogprobs) -> bool:
         """Raises `WorkerError` if the grammar has failed."""
-        if self.sequence.guide:
-            self.sequence.guide.advance(token)
-        if self._reader is None:
-            return super().accept(token, details)
-        self._append(token, details)
+        if self.sequence.matcher:
+            self.sequence.matcher.advance(token)
+        if self._parser is None:
+            return super().accept(token, token_logprobs)
+        self._append(token, token_logprobs)
         ended = token in self._eos_ids
         # Stop strings see only the text, so none can cut a call in two.
-        stopped = self._detokenizer.write(self._reader.flush() if ended else self._reader.push(self._marked[token]))
+        stopped = self._detokenizer.write(self._parser.flush() if ended else self._parser.push(self._marked[token]))
         if ended or stopped:
-            self._calls = self._reader.calls()
+            self._calls = self._parser.calls()
             self.finish_reason = "tool" if self._calls else "stop" if stopped else "end"
         elif len(self.sequence.tokens) == self.sequence.max_length:
             self.finish_reason = "length"

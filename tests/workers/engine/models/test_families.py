@@ -40,7 +40,7 @@ def config_of(name):
 async def test_past_the_window_with_cache_hits_and_continuation(name, runner, make_worker, tmp_path):
     model = save_random(tmp_path, config_of(name))
     async with make_worker(tmp_path, prefill_tokens=48) as worker:
-        assert isinstance(worker._engine.runner.model, Decoder)
+        assert isinstance(worker.engine.runner.model, Decoder)
         await assert_follows(worker, model, tokens=2 if runner == "triton" and not torch.cuda.is_available() else 16)
 
 

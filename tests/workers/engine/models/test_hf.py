@@ -79,7 +79,7 @@ def network_of(folder, model, make_linear=plain_product, dtype=torch.float32):
 async def test_past_the_window_with_cache_hits_and_continuation(family, make_worker, tmp_path):
     model = save_random(tmp_path, config_of(family))
     async with make_worker(tmp_path, prefill_tokens=48) as worker:
-        network = worker._engine.runner.model
+        network = worker.engine.runner.model
         assert isinstance(network, TransformersModel)
         assert network.capturable or (network.device.type == "cuda" and "num_experts" in FAMILIES[family])
         assert network.config.num_parameters == model.num_parameters()
@@ -120,7 +120,7 @@ async def test_longrope_is_served_as_far_as_its_angles_hold(make_worker, tmp_pat
     model, prompt = save_random(tmp_path, config), random_ids(60, 1)
     with caplog.at_level(logging.WARNING, "scaffolding"):
         async with make_worker(tmp_path) as worker:
-            assert worker._engine.runner.model.capturable
+            assert worker.engine.runner.model.capturable
             assert_matches(model, prompt, (await complete(worker, [prompt], max_tokens=4)).candidate)
             with pytest.raises(PromptError, match="64"):
                 await complete(worker, [random_ids(65, 1)])

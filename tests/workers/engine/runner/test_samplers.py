@@ -9,7 +9,7 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 from scaffolding import Sampling
 from scaffolding.workers.engine.runner.base import ModelRunner
 from scaffolding.workers.engine.runner.cpu.self_check import checked_kernels
-from scaffolding.workers.engine.runner.reference import sampling as portable
+from scaffolding.workers.engine.runner.reference import sampling as reference
 from scaffolding.workers.engine.runner.sampling_batch import NOT_FINITE, SamplingBatch
 from scaffolding.workers.engine.scheduler.batch import DecodeBatch
 from scaffolding.workers.engine.scheduler.sequence import Sequence
@@ -20,7 +20,7 @@ LOGITS = torch.randn(41, generator=torch.Generator().manual_seed(0)) * 1.5
 
 @pytest.fixture
 def draw(runner, monkeypatch):
-    device = "cuda" if GPU and runner != "compiled" else "cpu"
+    device = "cuda" if GPU and runner != "cpu" else "cpu"
 
     def upload(array):
         return torch.from_numpy(array).to(device)
@@ -28,13 +28,13 @@ def draw(runner, monkeypatch):
     def draw(logits, samplings, seeds, positions):
         batch = DecodeBatch([Sequence([0], 2, each, seed, 0) for each, seed in zip(samplings, seeds, strict=True)], [])
         options, logits = SamplingBatch(batch, logits.shape[1], upload), logits.to(device).contiguous()
-        kth_highest = (checked_kernels() if runner == "compiled" else ModelRunner).kth_highest
+        kth_highest = (checked_kernels() if runner == "cpu" else ModelRunner).kth_highest
         top_k_thresholds, positions = options.top_k_thresholds(logits, kth_highest), np.array(positions, np.int32)
-        if runner == "portable":
-            return portable.sample(
+        if runner == "reference":
+            return reference.sample(
                 logits, top_k_thresholds, options.temperature_top_p_min_p, batch.seeds, positions
             ).cpu()
-        if runner == "compiled":
+        if runner == "cpu":
             return checked_kernels().sample(
                 logits, top_k_thresholds, options.temperature_top_p_min_p, batch.seeds, positions
             )

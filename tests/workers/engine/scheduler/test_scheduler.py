@@ -71,7 +71,7 @@ class Device:
 
 @pytest.mark.parametrize("overlapped", [False, True])
 @pytest.mark.parametrize("seed", range(12))
-def test_random_submit_fork_cancel_and_evict(seed, overlapped, monkeypatch):
+def test_random_submit_fork_reject_cancel_and_evict(seed, overlapped, monkeypatch):
     if seed % 2:
         admit_greedily(monkeypatch)
     rng = random.Random(seed)
@@ -97,13 +97,23 @@ def test_random_submit_fork_cancel_and_evict(seed, overlapped, monkeypatch):
         if overlapped:
             sampled, in_flight = in_flight, sampled
         for sequence, token in sampled:
-            if sequence in live:
-                assert token == following(tuple(sequence.tokens))
-                sequence.tokens.append(token)
-                if len(sequence.tokens) == sequence.max_length or rng.random() < 0.02:
-                    live.remove(sequence)
-                    scheduler.remove(sequence)
-                    finished += 1
+            if sequence not in live:
+                continue
+            assert token == following(tuple(sequence.tokens))
+            fate = rng.random()
+            if fate < 0.02:  # the token is rejected, and its sequence fails
+                live.remove(sequence)
+                scheduler.remove(sequence)
+                continue
+            replaced = fate < 0.08 and sequence in scheduler.running  # it is rejected, and another takes its place
+            sequence.tokens.append((token + replaced) % 3)
+            if replaced:
+                scheduler.roll_back(sequence)
+                in_flight = [each for each in in_flight if each[0] is not sequence]
+            if len(sequence.tokens) == sequence.max_length or fate > 0.98:
+                live.remove(sequence)
+                scheduler.remove(sequence)
+                finished += 1
         scheduler.audit()
         if submitted >= 60 and not live:
             break
@@ -112,12 +122,30 @@ def test_random_submit_fork_cancel_and_evict(seed, overlapped, monkeypatch):
     assert (scheduler.cache.available, scheduler.running, list(scheduler.waiting)) == (sizes.cache_tokens, {}, [])
 
 
+@pytest.mark.parametrize("accepted", range(5))
+def test_rolling_back_frees_every_uncommitted_position_and_decodes_again(accepted):
+    scheduler = Scheduler(SchedulerConfig(50, 20, 2, 16))
+    sequence = Sequence(token_array([1, 2, 3]), 8, Sampling(), 0, 0)
+    scheduler.add(sequence)
+    for _ in range(5):  # up to its limit, with nothing committed
+        scheduler.schedule()
+    sequence.tokens.extend([7] * accepted)
+    scheduler.roll_back(sequence)
+    scheduler.audit()
+    assert scheduler.cache.available == 50 - 2 - accepted
+    step = scheduler.schedule()
+    assert (step.tokens.tolist(), step.positions.tolist()) == ([sequence.tokens[-1]], [2 + accepted])
+    scheduler.remove(sequence)
+    scheduler.audit()
+    assert cached_length(scheduler.cache, sequence.tokens) == 2 + accepted
+
+
 def cache_text(cache, tokens):
-    cache.store(cache.root, token_array(tokens), cache.allocate(len(tokens)))
+    cache.insert(cache.root, token_array(tokens), cache.allocate(len(tokens)))
 
 
 def cached_length(cache, tokens):
-    node = cache.match(token_array(tokens), len(tokens))
+    node = cache.match_prefix(token_array(tokens), len(tokens))
     cache.release(node)
     return node.end
 
@@ -163,9 +191,29 @@ def test_the_audit_sees_a_leak():
     leaked = cache.allocate(1)
     with pytest.raises(AssertionError, match="slot is lost"):
         cache.audit([], [])
-    cache.match(token_array([1, 2]), 2)
+    cache.match_prefix(token_array([1, 2]), 2)
     with pytest.raises(AssertionError, match="reference count"):
         cache.audit([], leaked.tolist())
+
+
+def test_the_audit_sees_a_node_with_more_slots_than_tokens():
+    cache = RadixCache(8)
+    cache_text(cache, [1, 2, 3])
+    next(iter(cache.root.children.values())).tokens.pop()
+    with pytest.raises(AssertionError, match="tokens and slots differ"):
+        cache.audit([], [])
+
+
+def test_an_invalidated_branch_is_never_matched_and_its_slots_come_back():
+    cache = RadixCache(8)
+    cache_text(cache, [1, 2, 3])
+    cache_text(cache, [4, 5])
+    held = cache.match_prefix(token_array([1, 2]), 2)
+    cache.invalidate(token_array([1, 9]))
+    assert [cached_length(cache, tokens) for tokens in ([1, 2, 3], [4, 5])] == [0, 2]
+    cache.insert(held, token_array([1, 2, 6]), cache.allocate(1))
+    assert cached_length(cache, [1, 2, 6]) == 0
+    cache.audit([], cache.allocate(8).tolist())
 
 
 def test_a_deep_tree_never_needs_more_parts_than_there_is_room_for():

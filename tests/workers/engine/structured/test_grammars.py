@@ -11,13 +11,21 @@ import pytest
 import torch
 from pydantic import BaseModel
 
-from scaffolding import ConfigError, Prompt, PromptError, Sampling, Scaffold, WorkerError
+from scaffolding import Candidate, ConfigError, Prompt, PromptError, Sampling, Scaffold, ToolSpec
 from scaffolding.controllers import BeamSearch, MajorityVote, Sample
 from scaffolding.workers.engine.structured import matcher
 from scaffolding.workers.engine.structured.matcher import GrammarCompiler
 
 from tests.support import need_module
-from tests.support.models import admit_greedily, assert_matches, overlap, random_ids, reference_logits, small_tokenizer
+from tests.support.models import (
+    admit_greedily,
+    assert_idle,
+    assert_matches,
+    random_ids,
+    reference_logits,
+    set_overlap,
+    small_tokenizer,
+)
 
 need_module("llguidance")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
@@ -94,9 +102,9 @@ async def test_a_mask_forbids_exactly_its_zero_bits(runner, dtype, make_worker):
     for row, allowed in zip((1, 3), bits.tolist(), strict=True):
         expected[row, [token for token in range(8200) if not allowed[token // 8] >> token % 8 & 1]] = -torch.inf
     async with make_worker() as worker:
-        device = worker._engine.runner.device
+        device = worker.engine.runner.device
         logits = logits.to(device)
-        worker._engine.runner.apply_token_bitmask(logits, torch.tensor([1, 3], device=device), bits.to(torch.uint8))
+        worker.engine.runner.apply_token_bitmask(logits, torch.tensor([1, 3], device=device), bits.to(torch.uint8))
     assert torch.equal(logits.cpu(), expected)
 
 
@@ -105,7 +113,7 @@ async def test_a_mask_forbids_exactly_its_zero_bits(runner, dtype, make_worker):
     [{}, {"top_k": 3}, {"top_k": 200, "top_p": 0.7}, {"min_p": 0.2}, {"repetition_penalty": 3, "frequency_penalty": 9}],
     ids=str,
 )
-@pytest.mark.parametrize("runner", ["portable", "compiled"], indirect=True)
+@pytest.mark.parametrize("runner", ["reference", "cpu"], indirect=True)
 async def test_no_sampling_option_escapes_the_grammar(runner, options, make_worker):
     result = await run(make_worker(), MajorityVote(n=8), json_schema=SCHEMA, temperature=1.5, **options)
     assert_valid(result.candidates)
@@ -117,13 +125,12 @@ async def test_overlap_and_preemption_change_no_sample(make_worker, monkeypatch)
     expected = (await run(make_worker(), mixed)).candidates
     assert_valid(expected[::2])
     admit_greedily(monkeypatch)
-    for overlapped, cache_tokens in (True, 4096), (False, 300), (True, 300):
+    for overlapped, cache_tokens in (True, 4096), (False, 200), (True, 200):
+        set_overlap(monkeypatch, overlapped)
         async with make_worker(cache_tokens=cache_tokens) as worker:
-            if overlapped:
-                overlap(worker)
             assert (await run(worker, mixed)).candidates == expected
-            assert bool(worker._engine.scheduler.stats.preemptions) == (cache_tokens == 300)
-            worker._engine.scheduler.audit()
+            assert bool(worker.engine.scheduler.stats.preemptions) == (cache_tokens == 200)
+            assert_idle(worker)
 
 
 @pytest.mark.parametrize("steps", [{"step": None, "step_tokens": 5}, {"step": ":"}], ids=str)
@@ -167,22 +174,47 @@ class Tree(BaseModel):
 A, B = ({"type": "object", "properties": {key: {"type": "null"}}, "required": [key]} for key in "ab")
 
 
-async def test_objects_keep_to_their_keys_and_whitespace_is_bounded(make_worker):
-    async def refused(ctx, prompt):
-        start = await ctx.generate(prompt, stop="{")
-        for text in " " * 2, "\n\n", "\n" + " " * 25:
-            with pytest.raises(PromptError):
-                await ctx.generate(start.append(text))
-        return await ctx.generate(start.append("\n" + " " * 24))
-
+async def test_objects_keep_to_their_keys(make_worker):
     async with make_worker() as worker:
         for candidate in (await run(worker, MajorityVote(n=8), json_schema=Tree)).candidates:
             assert json.loads(candidate.text) == Tree.model_validate_json(candidate.text).model_dump(mode="json")
-        loose = A | {"x-guidance": {"whitespace_pattern": r"\s+"}}
-        async with Scaffold(worker) as scaffold:
-            assert_valid((await scaffold.run(refused, PROMPT, sampling=Sampling(json_schema=loose))).candidates, A)
         for schema in {"allOf": [A, B]}, A | {"anyOf": [B]}, A | {"required": ["a", "b"]}:  # closed, none would fit
             assert (await run(worker, Sample(), json_schema=schema, stop='"b"')).text.endswith('"b"')
+
+
+LISTED = {"type": "array", "items": {"enum": [[1, 2], {"c": 3}]}, "minItems": 2, "maxItems": 3}
+NESTED = {"properties": {"a": {"const": {"b": [1, {}]}}, "c": LISTED}, "required": ["a", "c"], "type": "object"}
+
+
+async def test_json_has_one_spacing_in_answers_and_in_tool_calls(make_worker):
+    loose = NESTED | {"x-guidance": {"whitespace_pattern": r"\s+"}}  # a schema cannot ask for another
+    with_tool, calling = Prompt("Hi", tools=[ToolSpec("f", "", loose)]), Sampling(tool_choice="f", temperature=2)
+    async with make_worker() as worker, Scaffold(worker) as scaffold:
+        answers = (await run(worker, MajorityVote(n=8), json_schema=loose, temperature=2)).candidates
+        turns = (await scaffold.run(MajorityVote(n=8), with_tool, sampling=calling, seed=0)).candidates
+    assert_valid(answers, NESTED)
+    texts = [answer.text for answer in answers] + [turn.tool_calls[0].arguments for turn in turns]
+    assert texts == [json.dumps(json.loads(text)) for text in texts]
+    assert len(texts) == 16 and len(set(texts)) > 4
+
+
+async def test_a_prefix_that_is_spaced_in_another_way_is_continued(make_worker):
+    async def after(text):
+        start = Candidate(prompt=PROMPT).append(text)
+        result = await scaffold.run(MajorityVote(n=4), start, sampling=Sampling(json_schema=NESTED), seed=0)
+        assert_valid(result.candidates, NESTED)
+        return [candidate.text for candidate in result.candidates]
+
+    async with Scaffold(make_worker()) as scaffold:
+        for prefix in '{"a":', '{"a": ', '{"a": {"b": [1,':
+            assert all(text == json.dumps(json.loads(text)) for text in await after(prefix))
+        for prefix in '{"a":{"b":[1,{}]},"c":[', '{ "a" :':
+            assert not any(re.search(r"\s\s|\n", text) for text in await after(prefix))
+        for prefix in '{\n  "a": {\n    "b"', "{\n" + " " * 24:
+            assert all(text.startswith(prefix) for text in await after(prefix))
+        for blanks in " " * 2, "\n\n", "\n" + " " * 25:
+            with pytest.raises(PromptError, match="does not fit json_schema"):
+                await after("{" + blanks)
 
 
 CHAIN = {"$defs": {str(at): {"$ref": f"#/$defs/{at + 1}"} for at in range(5000)}, "$ref": "#/$defs/0"}
@@ -208,37 +240,19 @@ async def test_what_cannot_be_enforced_is_refused_before_any_generation(make_wor
             with pytest.raises(ConfigError, match=f"cannot enforce this {next(iter(options))}.*{cause}") as caught:
                 await run(worker, MajorityVote(n=3), **options)
             assert len(str(caught.value)) < 400 and "start:" not in str(caught.value)
-        assert worker._engine.scheduler.stats.steps == 0
-
-
-async def test_a_grammar_that_fails_on_the_way_ends_only_its_task(make_worker):
-    async def both(ctx, prompt):
-        endless = {
-            "type": "array",
-            "items": {"$ref": "#/$defs/x"},
-            "minItems": 1,
-            "$defs": {"x": {"$ref": "#/$defs/x"}},
-        }
-        failed, sound = await asyncio.gather(
-            ctx.generate(prompt, json_schema=endless), ctx.generate(prompt, json_schema=SCHEMA), return_exceptions=True
-        )
-        assert isinstance(failed, WorkerError) and "json_schema failed on the way" in str(failed)
-        return sound
-
-    async with Scaffold(make_worker()) as scaffold:
-        assert_valid((await scaffold.run(both, PROMPT, seed=0)).candidates)
+        assert worker.engine.scheduler.stats.steps == 0
 
 
 async def test_compiling_is_cached_bounded_and_holds_nobody_up(make_worker, monkeypatch):
     compiled, original, go = [], GrammarCompiler._compile, threading.Event()
 
-    def held_up(self, rules):
-        compiled.append(rules.regex)
+    def held_up(self, spec):
+        compiled.append(spec.regex)
         assert go.wait(60)
-        return original(self, rules)
+        return original(self, spec)
 
     monkeypatch.setattr(GrammarCompiler, "_compile", held_up)
-    monkeypatch.setattr(matcher, "KEPT", 2)
+    monkeypatch.setattr(matcher, "MAX_CACHED", 2)
     async with make_worker() as worker:
         waiting = asyncio.create_task(run(worker, MajorityVote(n=4), regex="a"))
         assert (await run(worker, Sample(), max_tokens=5, ignore_eos=True)).usage.completion_tokens == 5

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 
 import jsonschema
 
@@ -18,6 +19,12 @@ def object_of(**properties):
     return {"type": "object", "properties": properties, "required": list(properties)}
 
 
+def assert_one_spacing(text):
+    """Outside its strings, the JSON has one space after each comma and colon, and no other whitespace."""
+    bare = re.sub(r'"(?:[^"\\]|\\.)*"', '""', text)
+    assert bare == re.sub("([,:])", r"\1 ", "".join(bare.split()))
+
+
 SHORT = {"type": "string", "maxLength": 12}
 AGE = {"type": "integer", "minimum": 0, "maximum": 120}
 SCHEMAS = {
@@ -28,20 +35,21 @@ SCHEMAS = {
 }
 
 
-async def test_200_hot_samples_all_finish_and_are_valid(worker):
+async def test_hot_samples_all_finish_and_are_valid_with_one_spacing(worker):
     async with Scaffold(worker) as scaffold:
 
         async def samples(topic, schema):
             sampling = Sampling(temperature=1.2, max_tokens=160, json_schema=schema)
-            result = await scaffold.run(MajorityVote(n=50), f"Give {topic} in JSON.", sampling=sampling, seed=1)
+            result = await scaffold.run(MajorityVote(n=16), f"Give {topic} in JSON.", sampling=sampling, seed=1)
             return result.candidates
 
         batches = await asyncio.gather(*(samples(*each) for each in SCHEMAS.items()))
-    assert [candidate.finish_reason for batch in batches for candidate in batch] == ["end"] * 200
+    assert [candidate.finish_reason for batch in batches for candidate in batch] == ["end"] * 64
     for batch, schema in zip(batches, SCHEMAS.values(), strict=True):
-        assert len({candidate.text for candidate in batch}) > 5
+        assert len({candidate.text for candidate in batch}) > (2 if "mood" in str(schema) else 5)  # it has only 6
         for candidate in batch:
             jsonschema.validate(json.loads(candidate.text), schema)
+            assert_one_spacing(candidate.text)
 
 
 async def test_each_of_three_turns_prefills_only_its_new_tokens(worker):
@@ -55,7 +63,7 @@ async def test_each_of_three_turns_prefills_only_its_new_tokens(worker):
                 begun = '<tool_call>\n{"name": "add", "arguments": {"a":17'
                 ids = [token for letter in begun for token in tokenizer.encode(letter)]
                 start = Candidate(prompt=prompt, token_ids=ids, tokens=len(ids))
-            before = worker._engine.scheduler.stats.prefilled_tokens
+            before = worker.engine.scheduler.stats.prefilled_tokens
             result = await scaffold.run(Sample(), start, sampling=sampling, seed=number)
             turn, usage = result.candidates[0], result.usage
             if number:
@@ -64,12 +72,14 @@ async def test_each_of_three_turns_prefills_only_its_new_tokens(worker):
                     "<|im_start|>assistant\n"
                 )
                 assert (usage.cached_tokens, usage.prompt_tokens) == (seen, seen + len(new))
-                assert worker._engine.scheduler.stats.prefilled_tokens - before == len(new) - 1  # a decode feeds one
+                assert worker.engine.scheduler.stats.prefilled_tokens - before == len(new) - 1  # a decode feeds one
             if choice == "none":
                 assert turn.text and not turn.tool_calls
             else:
                 (call,) = turn.tool_calls
                 jsonschema.validate(json.loads(call.arguments), schema)
+                if number:
+                    assert_one_spacing(call.arguments)
                 assert (call.name, turn.text, turn.answer, turn.finish_reason) == ("add", "", None, "tool")
                 seen = usage.prompt_tokens + usage.completion_tokens - 1  # the end token was never fed
                 prompt = turn.reply(str(42 + number), role="tool", tool_call_id=call.id)

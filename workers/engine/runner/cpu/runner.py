@@ -16,8 +16,8 @@ _LARGEST_HEAP = 1000  # for a larger `top_k`, torch's selection is faster than o
 
 
 class CpuRunner(ReferenceRunner):
-    def __init__(self, model: Model, adapters: LoRAManager, scheduler_config: SchedulerConfig) -> None:
-        super().__init__(model, adapters, scheduler_config)
+    def __init__(self, model: Model, lora_manager: LoRAManager, scheduler_config: SchedulerConfig) -> None:
+        super().__init__(model, lora_manager, scheduler_config)
         self._kernels = checked_kernels()
 
     @staticmethod
@@ -35,10 +35,10 @@ class CpuRunner(ReferenceRunner):
         self,
         logits: Tensor,
         top_k_thresholds: Tensor | None,
-        options: SamplingBatch,
+        sampling_batch: SamplingBatch,
         step: ForwardBatch,
         positions: Tensor,
     ) -> Tensor:
         return self._kernels.sample(
-            logits, top_k_thresholds, options.temperature_top_p_min_p, step.decode_batch.seeds, step.positions
+            logits, top_k_thresholds, sampling_batch.temperature_top_p_min_p, step.decode_batch.seeds, step.positions
         )

@@ -33,18 +33,18 @@ _REPLAN_STEPS = 128  # a batch's own tokens grow, and in time are worth cutting 
 class CudaRunner(ModelRunner):
     """Steps are padded to a few sizes, each with a graph. Prefill chunks ride in the same graph as the decodes."""
 
-    adapted = FusedLoRALinear
+    lora_linear = FusedLoRALinear
 
-    def __init__(self, model: Model, adapters: LoRAManager, scheduler_config: SchedulerConfig) -> None:
-        super().__init__(model, adapters, scheduler_config)
+    def __init__(self, model: Model, lora_manager: LoRAManager, scheduler_config: SchedulerConfig) -> None:
+        super().__init__(model, lora_manager, scheduler_config)
         self._attention = Attention(self.config, self.kv_cache, scheduler_config)
-        self._graphs = Graphs[Tensor](self.most_tokens)
+        self._graphs = Graphs[Tensor](self.max_tokens)
         # Every graph reads its inputs from the start of this one buffer.
-        length = _tiles_offset(self.most_tokens) + self._attention.most_tiles * FIELDS
+        length = _tiles_offset(self.max_tokens) + self._attention.most_tiles * FIELDS
         self._inputs = torch.zeros(length, dtype=torch.int32, device=self.device)
         self._work = {size: self._view(size) for size in self._graphs.sizes}
-        self._positions = self._work[self.most_tokens].positions  # they come first, whatever the size
-        self._ending = SamplerGraph(model, self.kv_cache, self._positions, scheduler_config.max_batch)
+        self._positions = self._work[self.max_tokens].positions  # they come first, whatever the size
+        self._sampler_graph = SamplerGraph(model, self.kv_cache, self._positions, scheduler_config.max_batch)
         self._plan: DecodePlan | None = None
         self._plan_age = 0
         if self.asynchronous:
@@ -54,8 +54,8 @@ class CudaRunner(ModelRunner):
             self._warm_up()
 
     @property
-    def most_tokens(self) -> int:
-        return padded_sizes(super().most_tokens)[-1]
+    def max_tokens(self) -> int:
+        return padded_sizes(super().max_tokens)[-1]
 
     @staticmethod
     def linear_method() -> LinearMethod:
@@ -72,11 +72,13 @@ class CudaRunner(ModelRunner):
         self,
         logits: Tensor,
         top_k_thresholds: Tensor | None,
-        options: SamplingBatch,
+        sampling_batch: SamplingBatch,
         step: ForwardBatch,
         positions: Tensor,
     ) -> Tensor:
-        return sampling.sample(logits, top_k_thresholds, options.temperature_top_p_min_p, options.seeds, positions)
+        return sampling.sample(
+            logits, top_k_thresholds, sampling_batch.temperature_top_p_min_p, sampling_batch.seeds, positions
+        )
 
     def apply_token_bitmask(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
         sampling.apply_token_bitmask(logits, rows, allowed.to(self.device, non_blocking=self.asynchronous))
@@ -84,20 +86,20 @@ class CudaRunner(ModelRunner):
     def logprobs(self, logits: Tensor, tokens: Tensor) -> Tensor:
         return sampling.logprobs(logits, tokens)
 
-    def _judge(self, hidden: Tensor, size: int) -> Tensor:
-        return self._ending.verdicts(size)
+    def _score(self, hidden: Tensor, size: int) -> Tensor:
+        return self._sampler_graph.scores(size)
 
-    def _draw(
+    def _sample_tokens(
         self,
         step: ForwardBatch,
-        options: SamplingBatch,
+        sampling_batch: SamplingBatch,
         hidden: Tensor,
         positions: Tensor,
-        catch_up: Callable[[], None],
+        commit_previous: Callable[[], None],
     ) -> SamplerOutput:
-        if options.plain:
-            return SamplerOutput(self._ending.tokens(options, self.stage))
-        return super()._draw(step, options, hidden, positions, catch_up)
+        if sampling_batch.plain:
+            return SamplerOutput(self._sampler_graph.tokens(sampling_batch, self.stage))
+        return super()._sample_tokens(step, sampling_batch, hidden, positions, commit_previous)
 
     def _fill_rows(self, step: ForwardBatch) -> None:
         """One upload holds each distinct prefix once, after a header that says which row gets which."""
@@ -141,14 +143,14 @@ class CudaRunner(ModelRunner):
         tokens = elementwise.enter(self.kv_cache, work.tokens, work.rows, work.positions, work.slots)
         self._attention.prepare(work)
         ops = CudaOps(self.config, self.kv_cache, self._attention, work)
-        return self._ending.keep(self.model.hidden_states(tokens, ops))
+        return self._sampler_graph.keep(self.model.hidden_states(tokens, ops))
 
     @torch.inference_mode()
     def _capture(self) -> None:
         pool = torch.cuda.graph_pool_handle()
         with torch.cuda.stream(self.stream):
             self._graphs.capture(self._run, pool, lambda size: self._write(size, np.empty((0, FIELDS), np.int32)))
-            self._ending.capture(pool)
+            self._sampler_graph.capture(pool)
         self.uses_cuda_graphs = True
 
     def _warm_up(self) -> None:

@@ -30,7 +30,7 @@ class SamplerGraph:
         seeds, temperature_top_p_min_p, self._rows = self._inputs.split([2 * most, 3 * most, most])
         self._seeds, self._shaping = seeds.view(torch.int64), temperature_top_p_min_p.view(torch.float32)
         self._rows.fill_(kv_cache.scratch_row)
-        self._options: SamplingBatch | None = None
+        self._sampling_batch: SamplingBatch | None = None
 
     def keep(self, hidden: Tensor) -> Tensor:
         """Copy the rows of a forward pass that can be a batch's, and return where they now are."""
@@ -42,17 +42,17 @@ class SamplerGraph:
     def capture(self, pool: Any) -> None:
         self._graphs.capture(self._run, pool)
 
-    def verdicts(self, count: int) -> Tensor:
+    def scores(self, count: int) -> Tensor:
         return self._graphs.run(self._run, self._graphs.padded(count))
 
-    def tokens(self, options: SamplingBatch, stage: Callable[[NDArray[Any]], Tensor]) -> Tensor:
+    def tokens(self, sampling_batch: SamplingBatch, stage: Callable[[NDArray[Any]], Tensor]) -> Tensor:
         """For options that are `plain`."""
-        batch, most = options.batch, self._most
+        batch, most = sampling_batch.batch, self._most
         count = len(batch.sequences)
-        if options is not self._options:
-            inputs, self._options = np.zeros(6 * most, np.int32), options
+        if sampling_batch is not self._sampling_batch:
+            inputs, self._sampling_batch = np.zeros(6 * most, np.int32), sampling_batch
             inputs[: 2 * count] = batch.seeds.view(np.int32)
-            inputs[2 * most : 2 * most + 3 * count] = options.host_temperature_top_p_min_p.view(np.int32).ravel()
+            inputs[2 * most : 2 * most + 3 * count] = sampling_batch.host_temperature_top_p_min_p.view(np.int32).ravel()
             inputs[5 * most :] = self._kv_cache.scratch_row
             inputs[5 * most : 5 * most + count] = batch.rows
             self._inputs.copy_(stage(inputs), non_blocking=True)

@@ -25,14 +25,14 @@ class ReferenceRunner(ModelRunner):
         self,
         logits: Tensor,
         top_k_thresholds: Tensor | None,
-        options: SamplingBatch,
+        sampling_batch: SamplingBatch,
         step: ForwardBatch,
         positions: Tensor,
     ) -> Tensor:
         return sample(
             logits,
             top_k_thresholds,
-            options.temperature_top_p_min_p,
+            sampling_batch.temperature_top_p_min_p,
             step.decode_batch.seeds,
             step.positions[: len(logits)],
         )

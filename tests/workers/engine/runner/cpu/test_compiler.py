@@ -92,7 +92,7 @@ def test_it_works_without_a_cache(source, monkeypatch):
 async def assert_runs_on(kind, worker, model):
     prompt = random_ids(20, 1)
     async with worker:
-        assert type(worker._engine.runner) is kind
+        assert type(worker.engine.runner) is kind
         result = await complete(worker, [prompt], max_tokens=3)
     assert_matches(model, prompt, result.candidates[0], greedy=False, tolerance=0.05)
 
