@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncGenerator, Coroutine, Iterator, Sized
+from collections.abc import AsyncGenerator, Coroutine, Iterator
 from typing import Any, Generic, TypeVar
 
 from scaffolding.concurrency import cancel_and_wait
@@ -70,18 +70,6 @@ class _Window(Generic[T]):
         task = self.results.popleft().result()
         self.tasks.remove(task)
         return task.result()
-
-
-async def room_for_another(runs: Sized, ended: asyncio.Event, pool: Pool) -> None:
-    """Wait until `runs` are fewer than twice the pool's capacity, and nothing is queued. Set `ended` as one leaves."""
-    while len(runs) >= 2 * pool.capacity:
-        ended.clear()
-        waiting = asyncio.create_task(ended.wait())
-        try:
-            await _either(waiting, pool.resized())
-        finally:
-            waiting.cancel()
-    await pool.drained()
 
 
 async def _either(first: asyncio.Future[Any], change: asyncio.Future[None]) -> None:

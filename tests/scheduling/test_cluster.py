@@ -6,7 +6,6 @@ import pytest
 from scaffolding import Capabilities, ConfigError, GenerateTask, Prompt, Scaffold, WorkerLost, WorkerUnavailable
 from scaffolding.controllers import BestOfN, MajorityVote, Sample
 from scaffolding.scheduling import retry
-from scaffolding.scheduling.backpressure import room_for_another
 from scaffolding.scheduling.cluster import Cluster
 from scaffolding.testing import ScriptedWorker
 from scaffolding.workers import JudgeWorker
@@ -172,14 +171,6 @@ async def test_map_widens_its_window_when_a_member_joins():
         await until(lambda: large.in_flight == 20)
         assert not reading.done()
         reading.cancel()
-
-
-async def test_an_evaluations_room_grows_with_the_pool():
-    async with Scaffold(cluster := Local(ScriptedWorker("1", capacity=1))) as scaffold:
-        room = asyncio.create_task(room_for_another([1, 2], asyncio.Event(), scaffold._scheduler.pool("generator")))
-        assert not (await asyncio.wait([room], timeout=0.02))[0]
-        cluster.join(ScriptedWorker("1"))
-        await asyncio.wait_for(room, 30)
 
 
 @pytest.mark.parametrize("seed", range(15))
