@@ -1,46 +1,160 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual's examples run, and its links lead somewhere.
+
+Blocks marked `sh` and `python` run. Those marked `bash` and `py` need what CI lacks, so they are only parsed.
+"""
 
 import ast
 import re
-import subprocess
-import sys
+import shlex
+from contextlib import ExitStack
 from importlib import import_module
 
 import pytest
 
-from tests.support import ROOT, SMOL
+from scaffolding.apps.cli.main import _parser
+
+from tests.support import ROOT, SMOL, need_module, pages
+from tests.support.broker import Broker
+from tests.support.servers import free_port
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
-BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
-SKETCH = re.compile(r"^```py\n(.*?)^```", re.MULTILINE | re.DOTALL)  # it needs a server or a library of its own
-FENCED = re.compile(r"^```.*?^```", re.MULTILINE | re.DOTALL)
-# As in a notebook, a block may await at its top level, and sees the names of the blocks before it.
-NOTEBOOK = """
-import ast, asyncio, inspect, sys, types
-names = {"__name__": "__main__"}
-for block in sys.argv[1:]:
-    outcome = types.FunctionType(compile(block, "<page>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names)()
-    if inspect.iscoroutine(outcome):
-        asyncio.run(outcome)
-"""
+FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+READY = {"serve": "Serving", "join": "Joined"}  # These commands keep running, and print this when they can be used.
+EXTRAS = {  # A page needs the module if its code matches.
+    "aiohttp": "http:",
+    "aiomqtt": "mqtt:",
+    "llguidance": "json_schema|response_format",
+    "openai": "from openai",
+    "peft": "from peft",
+    "PIL": "import PIL",
+    "ray": "ray:|RayWorker",
+}
+MOST_TOKENS = 8  # Samples are cut this short on the command line, where no check depends on what the model writes.
 
 
-def pages_with(block):
-    return [page for page in PAGES if block.search(page.read_text())]
+def name_of(page):
+    return str(page.relative_to(ROOT))
 
 
-@pytest.mark.parametrize("page", pages_with(BLOCK), ids=lambda page: page.name)
+def blocks(text, language):
+    return [block for marked, block in FENCED.findall(text) if marked == language]
+
+
+def pages_with(*languages):
+    return [page for page in PAGES if any(blocks(page.read_text(), language) for language in languages)]
+
+
+def commands(block):
+    return [words for line in block.replace("\\\n", " ").splitlines() if (words := shlex.split(line, comments=True))]
+
+
+def code_of(page):
+    return "".join(block for marked, block in FENCED.findall(page.read_text()) if marked in ("sh", "python"))
+
+
+def loads_a_model(page):
+    return bool(blocks(page.read_text(), "sh")) or "HuggingFaceTB/" in code_of(page)
+
+
+def marks_of(page):
+    return [pytest.mark.slow] if loads_a_model(page) or "RayWorker" in code_of(page) else []
+
+
+def cheaper(words):
+    """The command on the smaller model, with short samples."""
+    words = words if "--worker" in words else [*words, "--worker", SMOL]
+    return [*words, "--max-tokens", str(MOST_TOKENS)] if "--max-tokens" in words else words
+
+
+def ends_like(shown, printed):
+    """Whether some printed line is the last line shown, apart from its numbers and what `...` leaves out."""
+    pattern = re.sub(r"\d+(?:(?:,|\\\.)\d+)*", r"[\\d,.]+", re.escape(shown.splitlines()[-1])).replace(r"\.\.\.", ".*")
+    return any(re.fullmatch(pattern, line) for line in printed.splitlines())
+
+
+def with_servers(text, folder, stack):
+    """Start the server and the broker that a guide takes the reader to have, and move every port to a free one."""
+    if "127.0.0.1:8080" in text:
+        port = str(free_port())
+        stack.enter_context(pages.in_background(folder, cheaper(["scaffolding", "serve", "--port", port]), "Serving"))
+        text = text.replace("127.0.0.1:8080", f"127.0.0.1:{port}")
+    if "127.0.0.1:1883" in text:
+        text = text.replace("127.0.0.1:1883", f"127.0.0.1:{stack.enter_context(Broker(folder)).port}")
+    return re.sub(r"(?<=--port )8000|(?<=127.0.0.1:)8000", str(free_port()), text)
+
+
+def run_commands(text, folder, stack):
+    fenced = FENCED.findall(text)
+    for (language, block), (following, shown) in zip(fenced, [*fenced[1:], ("", "")], strict=True):
+        if language != "sh":
+            continue
+        for words in commands(block):
+            assert words[0] == "scaffolding"
+            if words[1] in READY:
+                printed = stack.enter_context(pages.in_background(folder, cheaper(words), READY[words[1]]))
+            else:
+                printed = pages.run(pages.WITH_TORCH, folder, pages.command, cheaper(words))
+        assert following != "text" or ends_like(shown, printed), printed
+
+
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, marks=marks_of(page)) for page in pages_with("sh", "python")],
+    ids=name_of,
+)
 def test_examples_run(page, tmp_path):
-    blocks = [block.replace("HuggingFaceTB/SmolLM2-360M-Instruct", SMOL) for block in BLOCK.findall(page.read_text())]
-    done = subprocess.run([sys.executable, "-c", NOTEBOOK, *blocks], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    """The commands run in order, and then the Python blocks, while any server that the page started is still up."""
+    text = page.read_text().replace(DEFAULT_MODEL, SMOL)
+    for module, sign in EXTRAS.items():
+        if re.search(sign, code_of(page)):
+            need_module(module)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    with ExitStack() as stack:
+        if blocks(text, "sh"):
+            text = with_servers(text, tmp_path, stack)
+            run_commands(text, tmp_path, stack)
+        if python := blocks(text, "python"):
+            pages.run(
+                pages.WITH_TORCH if loads_a_model(page) else pages.WITHOUT_TORCH, tmp_path, pages.notebook, python
+            )
 
 
-@pytest.mark.parametrize("page", pages_with(SKETCH), ids=lambda page: page.name)
+def test_a_failing_example_is_found(tmp_path):
+    with pytest.raises(AssertionError, match="ZeroDivisionError"):
+        pages.run(pages.WITHOUT_TORCH, tmp_path, pages.notebook, ["zero = 0", "1 / zero"])
+
+
+def test_shown_output_may_differ_only_in_its_numbers():
+    assert ends_like("Answer: 13\n1,426 tokens, 6.4 s ...\n", "note\n64 tokens, 12 s, seed 1\n")
+    assert not ends_like("426 tokens, 6.4 s\n", "426 tokens in 6.4 s\n")
+
+
+@pytest.mark.parametrize("page", sorted(ROOT.glob("docs/guides/*.md")), ids=name_of)
+def test_a_guide_begins_with_a_command_and_its_output(page):
+    assert [language for language, _ in FENCED.findall(page.read_text())[:2]] == ["sh", "text"]
+
+
+@pytest.mark.parametrize("page", pages_with("sh", "bash"), ids=name_of)
+def test_commands_have_only_flags_that_exist(page):
+    text = page.read_text()
+    for program, *arguments in commands("".join(blocks(text, "sh") + blocks(text, "bash"))):
+        if program == "scaffolding":
+            _parser().parse_args(arguments)
+
+
+@pytest.mark.parametrize("page", pages_with("py"), ids=name_of)
 def test_sketches_parse_and_import_public_names(page):
-    for node in ast.walk(ast.parse("".join(SKETCH.findall(page.read_text())))):
+    for node in ast.walk(ast.parse("".join(blocks(page.read_text(), "py")))):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("scaffolding"):
             assert {alias.name for alias in node.names} <= set(import_module(node.module).__all__)
+
+
+def test_quoted_tests_and_scripts_exist():
+    quoted = r"(?<![\w/])(?:tests|benchmarks|examples)/[\w/.-]*\w"
+    paths = {path for page in PAGES for path in re.findall(quoted, page.read_text())}
+    assert paths
+    assert sorted(path for path in paths if not (ROOT / path).exists()) == []
 
 
 def anchors(page):
@@ -58,7 +172,7 @@ def broken_links(page):
             yield link
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_and_anchors_lead_somewhere(page):
     assert list(broken_links(page)) == []
 
