@@ -5,7 +5,7 @@ import json
 from html import escape
 from pathlib import Path
 
-LEFT, UNIT, ROW = 130, 110, 26  # pixels: before the bars, for one floor, and between rows
+LEFT, UNIT, ROW = 130, 110, 26  # In pixels: the margin for labels, the floor's bar, and the height of a row.
 COLOURS = {"floor": "#8a94a3", "ours": "#2f6fde", "unshared": "#e0a030"}
 LEGEND = {"floor": "the floor", "ours": "Scaffolding", "unshared": "with shared-prefix attention off"}
 

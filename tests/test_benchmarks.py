@@ -2,6 +2,7 @@
 
 import runpy
 import sys
+from xml.etree import ElementTree
 
 import pytest
 
@@ -18,11 +19,12 @@ def load(name):
     return runpy.run_path(str(ROOT / "benchmarks" / f"{name}.py"))
 
 
-@pytest.mark.parametrize("name", sorted(NAMES - {"families"}))  # that one takes the process offline as it loads
+@pytest.mark.parametrize("name", sorted(NAMES - {"families"}))  # Loading that one takes the process offline.
 def test_its_imports_still_exist(name):
     assert load(name)["__doc__"]
 
 
+@pytest.mark.slow
 def test_early_stop_compares_the_two_votes(monkeypatch, capsys):
     monkeypatch.setitem(SHAPES, "135M", SHAPES["135M"] | TINY | HEADS)
     flags = "--shape 135M --device cpu --questions 2 --n 8 --tokens 1"
@@ -33,9 +35,20 @@ def test_early_stop_compares_the_two_votes(monkeypatch, capsys):
     assert ratios.startswith("time ratio")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("shape", "family"), [("135M", "llama"), ("30B-A3B", "qwen3_moe")])
 def test_structured_writes_a_checkpoint_of_the_shapes_family(shape, family, monkeypatch, tmp_path):
     experts = {"num_experts": 8, "moe_intermediate_size": 8, "vocab_size": 1}
     monkeypatch.setitem(SHAPES, shape, SHAPES[shape] | TINY | HEADS | experts)
     load("structured")["save_random"](str(tmp_path), shape, SMOL)
     assert f'"model_type": "{family}"' in (tmp_path / "config.json").read_text()
+
+
+def test_the_chart_draws_each_time_over_the_floor():
+    jobs = [
+        {"workload": "one", "seconds": 3.0, "compared": {"floor": 2.0, "unshared": 4.0}},
+        {"workload": "tree", "seconds": 1.0, "compared": {}},
+    ]
+    svg = ElementTree.fromstring(load("chart")["chart"]([{"model": "random <8B>", "measurements": jobs}]))
+    assert [text.text for text in svg.findall("{*}text")][:3] == ["<8B> one", "1.50 (2.00)", "the floor"]
+    assert [bar.get("width") for bar in svg.findall("{*}rect[@height='18']")] == ["220", "165", "110"]

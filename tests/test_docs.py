@@ -1,6 +1,7 @@
 """The manual's examples run, and its links lead somewhere.
 
-Blocks marked `sh` and `python` run. Those marked `bash` and `py` need what CI lacks, so they are only parsed.
+`python` blocks run, and so do the `sh` blocks of the quick start and the guides. `bash` and `py` blocks need what CI
+lacks, so they are only parsed.
 """
 
 import ast
@@ -18,6 +19,7 @@ from tests.support.broker import Broker
 from tests.support.servers import free_port
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+GUIDES = sorted([ROOT / "docs/quickstart.md", *ROOT.glob("docs/guides/*.md")])
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 READY = {"serve": "Serving", "join": "Joined"}  # These commands keep running, and print this when they can be used.
@@ -54,7 +56,7 @@ def code_of(page):
 
 
 def loads_a_model(page):
-    return bool(blocks(page.read_text(), "sh")) or "HuggingFaceTB/" in code_of(page)
+    return page in GUIDES or "HuggingFaceTB/" in code_of(page)
 
 
 def marks_of(page):
@@ -62,7 +64,8 @@ def marks_of(page):
 
 
 def cheaper(words):
-    """The command on the smaller model, with short samples."""
+    """The command on the smaller model, with short samples and few questions."""
+    words = [*words, "--limit", "2"] if words[1] == "eval" else words
     words = words if "--worker" in words else [*words, "--worker", SMOL]
     return [*words, "--max-tokens", str(MOST_TOKENS)] if "--max-tokens" in words else words
 
@@ -100,7 +103,7 @@ def run_commands(text, folder, stack):
 
 @pytest.mark.parametrize(
     "page",
-    [pytest.param(page, marks=marks_of(page)) for page in pages_with("sh", "python")],
+    [pytest.param(page, marks=marks_of(page)) for page in sorted({*GUIDES, *pages_with("python")})],
     ids=name_of,
 )
 def test_examples_run(page, tmp_path):
@@ -111,7 +114,7 @@ def test_examples_run(page, tmp_path):
             need_module(module)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     with ExitStack() as stack:
-        if blocks(text, "sh"):
+        if page in GUIDES:
             text = with_servers(text, tmp_path, stack)
             run_commands(text, tmp_path, stack)
         if python := blocks(text, "python"):
@@ -126,13 +129,14 @@ def test_a_failing_example_is_found(tmp_path):
 
 
 def test_shown_output_may_differ_only_in_its_numbers():
-    assert ends_like("Answer: 13\n1,426 tokens, 6.4 s ...\n", "note\n64 tokens, 12 s, seed 1\n")
+    assert ends_like("Answer: 13\n1,426 tokens, 6.4 s, ...\n", "note\n64 tokens, 12 s, seed 1\n")
     assert not ends_like("426 tokens, 6.4 s\n", "426 tokens in 6.4 s\n")
 
 
-@pytest.mark.parametrize("page", sorted(ROOT.glob("docs/guides/*.md")), ids=name_of)
+@pytest.mark.parametrize("page", GUIDES, ids=name_of)
 def test_a_guide_begins_with_a_command_and_its_output(page):
-    assert [language for language, _ in FENCED.findall(page.read_text())[:2]] == ["sh", "text"]
+    languages = [language for language, _ in FENCED.findall(page.read_text()) if language != "bash"]
+    assert languages[:2] == ["sh", "text"]
 
 
 @pytest.mark.parametrize("page", pages_with("sh", "bash"), ids=name_of)

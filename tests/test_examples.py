@@ -12,8 +12,10 @@ import openai
 import pytest
 
 from scaffolding.testing import ScriptedWorker
+from scaffolding.workers import connect
 
 from tests.support import ROOT, SMOL, need_module
+from tests.support.smol import worker_fixture  # noqa: F401
 
 EXAMPLES = sorted(path.stem for path in (ROOT / "examples").glob("*.py"))
 # Rounding differs by processor, and with it the samples, so no seed can be relied on. Asked this, the model mostly
@@ -24,12 +26,18 @@ EASY = "Rewrite this sentence: I have 4 apples."
 @pytest.fixture
 def run(monkeypatch, capsys):
     def run(name, *arguments):
-        """In this process, which spares each example the import of torch."""
+        """Run the example in this process, so that torch is imported only once."""
         monkeypatch.setattr(sys, "argv", [name, *arguments])
         runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
         return capsys.readouterr().out
 
     return run
+
+
+@pytest.fixture
+def shared_model(worker, monkeypatch):
+    """The examples that use this fixture get one loaded copy of the model, and not one each."""
+    monkeypatch.setattr("scaffolding.workers.connect", lambda spec: worker if spec == SMOL else connect(spec))
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
@@ -43,6 +51,7 @@ def test_an_example_has_help_a_test_and_only_public_names(name, run, capsys):
             assert {alias.name for alias in node.names} <= set(import_module(node.module).__all__)
 
 
+@pytest.mark.slow
 def test_vote(run):
     votes, answer, reuse = run("vote", EASY, "--model", SMOL, "-n", "4", "--max-tokens", "24").splitlines()
     votes = ast.literal_eval(votes.removeprefix("Votes: "))
@@ -52,21 +61,24 @@ def test_vote(run):
     assert reused > total / 2
 
 
-def test_best_of_n(run):
+@pytest.mark.slow
+def test_best_of_n(run, shared_model):
     *samples, best = run("best_of_n", "--model", SMOL, "-n", "4", "--max-tokens", "20").splitlines()
     assert len(samples) == 4
     assert best == "Best: " + max(samples, key=lambda line: float(line.split()[0]))
     assert float(best.split()[1]) > 0
 
 
-def test_search(run):
+@pytest.mark.slow
+def test_search(run, shared_model):
     out = run("search", "--model", SMOL, "-n", "4", "--step-tokens", "4", "--max-tokens", "12")
     reward, steps = re.search(r"Reward: (\S+) after (\d+) steps", out).groups()
     assert float(reward) > 0.9
     assert int(steps) > 4
 
 
-def test_own_controller(run):
+@pytest.mark.slow
+def test_own_controller(run, shared_model):
     out = run("own_controller", EASY, "--model", SMOL, "--max-tokens", "24")
     votes = ast.literal_eval(re.search(r"Votes: (.*)", out)[1])
     answer, samples = re.search(r"Answer: (.*), from (\d+) samples", out).groups()
@@ -79,7 +91,8 @@ def test_own_worker(run):
     assert 35 < single < 65 < vote
 
 
-def test_calculator_agents(run):
+@pytest.mark.slow
+def test_calculator_agents(run, shared_model):
     need_module("llguidance")
     *calls, votes, answer = run("calculator_agents", "--model", SMOL, "-n", "2", "--max-tokens", "56").splitlines()
     assert calls
@@ -91,7 +104,8 @@ def test_calculator_agents(run):
     assert (len(votes), answer) == (2, f"Answer: {next(filter(None, votes), None)}")
 
 
-def test_mcp_agent(run):
+@pytest.mark.slow
+def test_mcp_agent(run, shared_model):
     need_module("llguidance")
     need_module("mcp")
     out = run("mcp_agent", "--model", SMOL, "--max-tokens", "40")
@@ -111,7 +125,7 @@ def test_tested_code(run, capsys, monkeypatch):
 
 
 async def test_tested_code_scores_by_the_tests_and_within_its_limits():
-    """On programs written here: a test suite has no consent to run a model's."""
+    """The programs are written here, because a test suite has no consent to run a model's code."""
     example = runpy.run_path(str(ROOT / "examples/tested_code.py"))
     right = "def is_even(n): return n % 2 == 0"
     shares = {
@@ -137,6 +151,7 @@ def deployment():
     assert server.returncode == 0
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of the completions route
 def test_deploy(deployment):
     """The official client against a real model, streamed and not."""
@@ -167,6 +182,7 @@ def test_deploy(deployment):
     assert refusal.value.code == "context_length_exceeded"
 
 
+@pytest.mark.slow
 def test_query(run, deployment):
     _, there, here, reuse = run("query", EASY, "--url", deployment, "-n", "4", "--max-tokens", "24").splitlines()
     assert 1 <= sum(ast.literal_eval(there.removeprefix("Votes on the server: ")).values()) <= 8

@@ -13,6 +13,8 @@ import pytest
 
 from tests.support import ROOT, SMOL, need_module, need_program
 
+pytestmark = pytest.mark.slow
+
 SOURCES = ["scaffolding", "controllers", "workers"]
 INSPECT = """
 import importlib.util, json, scaffolding.controllers, scaffolding.workers
@@ -61,7 +63,7 @@ def test_an_install_answers_outside_the_checkout(package, tmp_path):
 
     for folder in SOURCES:
         installed = packages / "scaffolding" / ("" if folder == "scaffolding" else folder)
-        wanted = [path.relative_to(source / folder) for path in (source / folder).rglob("*.py")]
+        wanted = [path.relative_to(source / folder) for path in (source / folder).rglob("*.*")]
         assert [path for path in wanted if not (installed / path).is_file()] == []
     assert (packages / "scaffolding/py.typed").is_file()
     shutil.rmtree(source)
@@ -69,7 +71,11 @@ def test_an_install_answers_outside_the_checkout(package, tmp_path):
     assert all(Path(file).is_relative_to(packages) for file in found["files"])
     assert found["top_level"] == []
 
-    flags = "--worker", SMOL, "--controller", "vote(n=2)", "--temperature", "0", "--max-tokens", "8", "--json"
-    report = json.loads(run(home / "bin/scaffolding", "ask", "What is the capital of France?", *flags, cwd=tmp_path))
+    # Both installs hold the same files, so only one of them needs to load a model.
+    question, worker = "What is the capital of France?", SMOL if package is wheel else "replay:samples.jsonl"
+    (tmp_path / "samples.jsonl").write_text(json.dumps({"question": question, "samples": [{"text": "Paris"}] * 2}))
+    sampling = ["--temperature", "0"] if package is wheel else []
+    flags = "--worker", worker, "--controller", "vote(n=2)", *sampling, "--max-tokens", "8", "--json"
+    report = json.loads(run(home / "bin/scaffolding", "ask", question, *flags, cwd=tmp_path))
     assert "Paris" in report["text"]
-    assert report["usage"]["cached_tokens"] > 0
+    assert (report["usage"]["cached_tokens"] > 0) == (package is wheel)

@@ -16,7 +16,12 @@ from pathlib import Path
 # Importing these takes longer than most examples do, so the children that load a model are forked from one importer.
 WITH_TORCH = multiprocessing.get_context("forkserver")
 WITH_TORCH.set_forkserver_preload(
-    [__name__, "torch", "transformers.models.llama.modeling_llama", "scaffolding.workers"]
+    [
+        __name__,
+        "transformers.models.llama.modeling_llama",
+        "scaffolding.workers.engine.worker",
+        "scaffolding.apps.cli.main",
+    ]
 )
 WITHOUT_TORCH = multiprocessing.get_context("spawn")
 
