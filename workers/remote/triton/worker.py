@@ -58,7 +58,7 @@ class TritonWorker(Worker):
 
     @property
     def name(self) -> str:
-        return f"{self._client.name.replace('client://', 'triton://', 1)}/{self._model}"
+        return f"{self._client.name.replace('http://', 'triton://', 1)}/{self._model}"
 
     async def start(self) -> None:
         await self._client.open()
