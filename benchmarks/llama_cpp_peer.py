@@ -1,4 +1,7 @@
-"""Time a running llama-server on a CPU workload, at its best: one request a prompt, with all its samples."""
+"""Times a running llama-server on one of the bench command's CPU workloads, as a baseline for the embedded engine.
+
+Each prompt is one request for all its samples, which is llama.cpp's fastest way to share the prompt.
+"""
 
 import argparse
 import asyncio
@@ -33,5 +36,5 @@ if __name__ == "__main__":
     parser.add_argument("workload", choices=["cpu-a", "cpu-b"])
     arguments = parser.parse_args()
     job, rng = WORKLOADS[arguments.workload], random.Random()
-    asyncio.run(seconds(arguments.url, job, [Question(job.questions(rng)[0].prompt, 2)]))  # warm
+    asyncio.run(seconds(arguments.url, job, [Question(job.questions(rng)[0].prompt, 2)]))  # Warm up.
     print(f"{job.name}: {asyncio.run(seconds(arguments.url, job, job.questions(rng))):.2f} s")

@@ -1,9 +1,9 @@
-"""What Scaffolding costs per remote sample: votes through OpenAIWorker against bare aiohttp, on an instant server.
+"""The client's overhead for each remote sample: votes through OpenAIWorker against bare aiohttp requests.
 
     python benchmarks/remote_overhead.py
 
-The two clients take turns in one run, with as many requests in flight, and the server has a process of its own. Wall
-time is what a user sees; the client's CPU time also holds on a busy machine.
+The server answers at once, and runs in a process of its own. The two clients alternate in one run, with the same number
+of requests in flight. Wall time is what a user sees, and the client's CPU time stays meaningful on a busy machine.
 """
 
 import argparse
@@ -33,7 +33,7 @@ def serve(listener: socket.socket) -> None:
     async def chat(request: web.Request) -> web.Response:
         await request.json()
         number = next(numbers)
-        # No two texts are the same, so that no cache of answers can flatter the vote.
+        # Every text differs, so that a cache of extracted answers cannot make the vote look cheaper.
         text = f"Attempt {number}: he has 10 - 3 = 7, and then 7 + 6. The answer is {12 if number % 4 == 0 else 13}."
         choice = {"index": 0, "message": {"role": "assistant", "content": text}, "finish_reason": "stop"}
         return web.json_response({"choices": [choice], "usage": {"prompt_tokens": 30, "completion_tokens": 28}})
@@ -47,13 +47,13 @@ async def bare(url: str, samples: int, in_flight: int) -> None:
     body = {"model": "instant", "messages": [{"role": "user", "content": QUESTION}], "temperature": 0.8}
     texts, remaining = [], iter(range(samples))
 
-    async def lane(session: aiohttp.ClientSession) -> None:
+    async def send_requests(session: aiohttp.ClientSession) -> None:
         for _ in remaining:
             async with session.post(f"{url}/chat/completions", json=body) as response:
                 texts.append((await response.json())["choices"][0]["message"]["content"])
 
     async with aiohttp.ClientSession() as session:
-        await asyncio.gather(*(lane(session) for _ in range(in_flight)))
+        await asyncio.gather(*(send_requests(session) for _ in range(in_flight)))
     assert len(texts) == samples
 
 

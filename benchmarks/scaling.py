@@ -2,9 +2,9 @@
 
     python benchmarks/scaling.py [--transport ray mqtt] [--seconds 10]
 
-Workers with a fixed latency stand in for GPUs, each in a process of its own on this machine. Ray and Mosquitto are
-started here, on loopback. For saturation the workers answer at once; on few cores they and the broker then compete
-with the client, so its tasks per CPU-second are the better guide to a client that has a core to itself.
+Workers with a fixed latency stand in for GPUs, each in a process of its own on this machine. This script starts Ray and
+Mosquitto on loopback. To measure saturation, the workers answer at once. On few cores they and the broker then compete
+with the client, so tasks per client CPU-second is the better estimate for a client that has a core to itself.
 """
 
 import argparse
@@ -80,7 +80,7 @@ async def measure(transport: str, replicas: int, latency: float, capacity: int, 
     async with {"ray": on_ray, "mqtt": on_mqtt}[transport](replicas, latency, capacity) as cluster:
         await cluster.wait_for_members(replicas, seconds=120)
         async with Scaffold(cluster) as scaffold:
-            await votes(scaffold, 0.5)  # every process loads what it needs on its first task
+            await votes(scaffold, 0.5)  # This warms up every process.
             return await votes(scaffold, seconds)
 
 

@@ -1,4 +1,7 @@
-"""A worker from one string, as the command line names it."""
+"""`connect`: makes a worker from a spec, the string by which the command line names a model and its backend.
+
+Each backend is imported only when a spec names it, so that a remote worker does not load torch.
+"""
 
 import inspect
 import logging
@@ -9,24 +12,24 @@ from scaffolding.worker import Worker
 
 log = logging.getLogger("scaffolding")
 
-_FORMS = (
+_SPEC_FORMS = (
     "a Hugging Face model id or a folder, transformers:MODEL, http(s)://HOST/v1, trtllm:MODEL, "
     "triton://HOST:PORT/NAME, ray:MODEL, mqtt(s)://HOST/FLEET or replay:FILE"
 )
 
 
 def connect(spec: str, *, reward: bool = False, **options: Any) -> Worker:
-    """The worker that `spec` names, not yet started. `options` go to its constructor.
+    """Make the worker that `spec` names, without starting it. `options` go to its constructor.
 
     A URL gets an `OpenAIWorker`, or with `reward` a `RemoteRewardWorker`. For a Hugging Face id or a folder, the
     model's config decides: a sequence classifier gets a `ClassifierWorker`, a process reward model a
-    `ProcessRewardWorker`, and any other a `TorchWorker`, or with a warning a `TransformersWorker` if the engine cannot
-    run it.
+    `ProcessRewardWorker`, and any other model a `TorchWorker`. If the engine cannot run the model, it gets a
+    `TransformersWorker`, with a warning.
     """
     if not isinstance(spec, str) or not spec.strip():
-        raise ConfigError(f"A worker spec is {_FORMS}; got {spec!r}")
+        raise ConfigError(f"A worker spec is {_SPEC_FORMS}; got {spec!r}")
     if (scheme := scheme_of(spec)) is None:
-        return _embedded(spec, options)
+        return _local_worker(spec, options)
     match scheme.lower():
         case "http" | "https" if reward:
             from scaffolding.workers.remote.openai.reward import RemoteRewardWorker
@@ -51,7 +54,7 @@ def connect(spec: str, *, reward: bool = False, **options: Any) -> Worker:
         case "transformers" if reward:
             raise ConfigError("TransformersWorker cannot score: name a reward model without transformers: before it.")
         case "transformers":
-            return _on_transformers(spec.removeprefix(f"{scheme}:"), options)
+            return _transformers_worker(spec.removeprefix(f"{scheme}:"), options)
         case "triton":
             from scaffolding.workers.remote.triton.worker import TritonWorker
 
@@ -60,23 +63,24 @@ def connect(spec: str, *, reward: bool = False, **options: Any) -> Worker:
             from scaffolding.workers.trtllm.worker import TensorRTLLMWorker
 
             return TensorRTLLMWorker(spec.removeprefix(f"{scheme}:"), **options)
-    raise ConfigError(f"No worker is known for '{scheme}:' specs: give {_FORMS}.")
+    raise ConfigError(f"No worker is known for '{scheme}:' specs: give {_SPEC_FORMS}.")
 
 
 def scheme_of(spec: str) -> str | None:
-    """None for a model id or a folder."""
+    """The part of `spec` before the colon, such as "https" or "ray". It is None for a model id or a folder."""
     scheme, colon, _ = spec.partition(":")
-    return scheme if colon and scheme.isalpha() and len(scheme) > 1 else None  # one letter is a Windows drive
+    return scheme if colon and scheme.isalpha() and len(scheme) > 1 else None  # A single letter is a Windows drive.
 
 
-def _embedded(model: str, options: dict[str, Any]) -> Worker:
+def _local_worker(model: str, options: dict[str, Any]) -> Worker:
+    """The worker that runs a Hugging Face id or a folder in this process."""
     from scaffolding.workers.common import hub
 
     architectures = hub.read_json(hub.fetch(model, options.get("revision")) / "config.json").get("architectures")
-    judges_steps = "convention" in options or hub.prm_format_of(model, architectures)
-    if "adapters" in options and (judges_steps or hub.is_classifier(architectures)):
+    is_prm = "convention" in options or hub.prm_format_of(model, architectures)
+    if "adapters" in options and (is_prm or hub.is_classifier(architectures)):
         raise ConfigError(f"{model} is a reward model, and only generators take adapters.")
-    if judges_steps:
+    if is_prm:
         from scaffolding.workers.rewards.prm import ProcessRewardWorker
 
         return ProcessRewardWorker(model, **options)
@@ -92,17 +96,18 @@ def _embedded(model: str, options: dict[str, Any]) -> Worker:
     if options.get("adapters") and unsupported_reason(model, options.get("revision"), text_only=True) is None:
         log.warning("%s takes no images here, since adapters need the engine, which runs only its text model.", model)
         return TorchWorker(model, **options)
-    worker = _on_transformers(model, options, f", since {reason}")
+    worker = _transformers_worker(model, options, f", since {reason}")
     log.warning("%s runs on transformers' generate, which is slower than the engine, since %s.", model, reason)
     return worker
 
 
-def _on_transformers(model: str, options: dict[str, Any], why: str = "") -> Worker:
+def _transformers_worker(model: str, options: dict[str, Any], why: str = "") -> Worker:
+    """`why` is a clause for the error message, if the user did not choose this backend."""
     from scaffolding.workers.hf_generate.worker import TransformersWorker
 
     if not model.strip():
         raise ConfigError("Write transformers:MODEL with a Hugging Face model id or a folder after the colon.")
-    if strays := options.keys() - inspect.signature(TransformersWorker).parameters.keys():
-        names = ", ".join(sorted(strays))
+    if unsupported := options.keys() - inspect.signature(TransformersWorker).parameters.keys():
+        names = ", ".join(sorted(unsupported))
         raise ConfigError(f"{model} runs on TransformersWorker{why}, and that worker does not take {names}: drop it.")
     return TransformersWorker(model, **options)

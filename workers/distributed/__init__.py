@@ -1,1 +1,1 @@
-"""Replicas in other processes: one RPC protocol, carried by Ray or by MQTT."""
+"""Replicas of a worker in other processes. `rpc` is the protocol, and `ray` and `mqtt` are its two transports."""

@@ -1,1 +1,1 @@
-"""A fleet over MQTT 5, for machines that can only dial out."""
+"""A fleet of workers that meet at an MQTT 5 broker, for machines that cannot accept incoming connections."""

@@ -1,4 +1,4 @@
-"""A fleet's URL and the environment, as where to connect and with what credentials."""
+"""Parses a fleet's URL and the SCAFFOLDING_MQTT_* variables into a broker's address, credentials and TLS context."""
 
 import os
 import re
@@ -16,45 +16,48 @@ CA_FILE = "SCAFFOLDING_MQTT_CA_FILE"
 CERT_FILE = "SCAFFOLDING_MQTT_CERT_FILE"
 KEY_FILE = "SCAFFOLDING_MQTT_KEY_FILE"
 
-WAIT = 30.0  # seconds, by default, for a broker and then for a member
+WAIT = 30.0  # The default seconds to wait for the broker, and then for a member.
 
 _PORTS = {"mqtt": 1883, "mqtts": 8883}
 _FLEET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 _HOST = re.compile(r"([\w-]{1,63}\.)*[\w-]{1,63}\.?|[0-9a-f:.]*:[0-9a-f:.]*", re.ASCII)
-_WAITS = ("wait", "silence")
-_MAX_CREDENTIAL_BYTES = 65_535  # MQTT gives their lengths two bytes
-# No part of a faulty URL is echoed: a stray character can put a password anywhere in it.
-_FORM = "Write a fleet as mqtt://HOST[:PORT]/FLEET, or mqtts:// for TLS"
+_TIMEOUT_NAMES = ("wait", "silence")
+_MAX_CREDENTIAL_BYTES = 65_535  # MQTT stores their lengths in two bytes.
+# Errors quote no part of a bad URL, because one stray character can move the password into any part of it.
+_URL_HELP = "Write a fleet as mqtt://HOST[:PORT]/FLEET, or mqtts:// for TLS"
 
 
 @dataclass(frozen=True)
 class Address:
-    name: str  # the URL without credentials or query, fit to show
+    name: str  # The URL without credentials or query, which is safe to show.
     host: str
     port: int
     fleet: str
-    waits: dict[str, float]  # seconds, from the query
+    timeouts: dict[str, float]  # The `wait` and `silence` in the URL's query, in seconds.
     username: str | None = field(repr=False)
     password: str | None = field(repr=False)
     tls: ssl.SSLContext | None = field(repr=False)
 
 
 def parse_address(url: str) -> Address:
-    """What the URL leaves out comes from the environment."""
+    """Parse a fleet's URL. Credentials that it omits, and the TLS files, come from the environment."""
     if not isinstance(url, str) or not url.isprintable() or " " in url:
-        raise ConfigError(f"{_FORM}, with no space in it.")
+        raise ConfigError(f"{_URL_HELP}, with no space in it.")
     try:
         parts = urlsplit(url)
         port = parts.port
     except ValueError:
         port = 0
     if port == 0 or "@" in parts.path + parts.query or "@" in parts.fragment:
-        raise ConfigError(f"{_FORM}. A port is from 1 to 65535, and a password's / ? # [ ] must be percent-encoded.")
+        raise ConfigError(
+            f"{_URL_HELP}. A port is from 1 to 65535, and a password's / ? # [ ] must be percent-encoded."
+        )
     if parts.scheme not in _PORTS or not _HOST.fullmatch(host := parts.hostname or ""):
-        raise ConfigError(f"{_FORM}.")
+        raise ConfigError(f"{_URL_HELP}.")
     if "#" in url or not _FLEET.fullmatch(fleet := parts.path.removeprefix("/")):
         raise ConfigError(
-            f"{_FORM}. A fleet's name is 1 to 64 letters, digits, '.', '_' or '-', and starts with a letter or a digit."
+            f"{_URL_HELP}. A fleet's name is 1 to 64 letters, digits, '.', '_' or '-', "
+            "and starts with a letter or a digit."
         )
     username, password = _credentials(parts.username, parts.password)
     return Address(
@@ -62,23 +65,23 @@ def parse_address(url: str) -> Address:
         host=host,
         port=port or _PORTS[parts.scheme],
         fleet=fleet,
-        waits=_waits(parts.query),
+        timeouts=_parse_timeouts(parts.query),
         username=username,
         password=password,
         tls=_tls() if parts.scheme == "mqtts" else None,
     )
 
 
-def _waits(query: str) -> dict[str, float]:
-    waits = {}
+def _parse_timeouts(query: str) -> dict[str, float]:
+    timeouts = {}
     for name, value in parse_qsl(query, keep_blank_values=True):
-        if name not in _WAITS:
+        if name not in _TIMEOUT_NAMES:
             raise ConfigError("The query of a fleet's URL takes only wait=SECONDS and silence=SECONDS.")
         try:
-            waits[name] = check_seconds(name, float(value))
+            timeouts[name] = check_seconds(name, float(value))
         except ValueError:
             raise ConfigError(f"{name}= in a fleet's URL must be a positive number of seconds.") from None
-    return waits
+    return timeouts
 
 
 def _credentials(username: str | None, password: str | None) -> tuple[str | None, str | None]:
@@ -111,11 +114,12 @@ def _tls() -> ssl.SSLContext:
 def _file(variable: str) -> str | None:
     if not (value := os.environ.get(variable)):
         return None
-    if not os.path.isfile(path := os.path.expanduser(value)):  # not echoed: it may be the key itself, pasted in
+    # The error omits the value, because the user may have pasted the key itself.
+    if not os.path.isfile(path := os.path.expanduser(value)):
         raise ConfigError(f"{variable} names no file.")
     return path
 
 
 def _refuse_passphrase() -> NoReturn:
-    """OpenSSL would ask at the terminal, where a service has nobody to answer."""
+    """Without this callback OpenSSL would prompt at the terminal, and a service would hang."""
     raise ConfigError(f"The key in {KEY_FILE} is encrypted: give one without a passphrase.")

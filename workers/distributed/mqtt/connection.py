@@ -1,4 +1,4 @@
-"""One side's place in a fleet: a session with the broker, and a new one whenever that ends."""
+"""A client's or a member's connection to the broker, which reconnects with backoff whenever its session ends."""
 
 import asyncio
 import itertools
@@ -9,71 +9,73 @@ from typing import NoReturn, Protocol
 
 from scaffolding.errors import ConfigError, WorkerUnavailable
 from scaffolding.workers.distributed.mqtt.address import CERT_FILE, Address
-from scaffolding.workers.distributed.mqtt.session import Dropped, HungUp, Session, new_id
+from scaffolding.workers.distributed.mqtt.session import ClosedByPeer, ConnectionLost, MqttSession, new_id
 from scaffolding.workers.distributed.mqtt.topics import Topics
-from scaffolding.workers.distributed.rpc import Malformed
-from scaffolding.workers.distributed.rpc.framing import Complaints
+from scaffolding.workers.distributed.rpc import MalformedMessage
+from scaffolding.workers.distributed.rpc.framing import RateLimitedLog
 
 log = logging.getLogger("scaffolding")
 
-_FIRST_PAUSE = 0.1  # seconds between attempts; it doubles
-_LONGEST_PAUSE = 2.0
-_MOST_HANG_UPS = 5  # in a row, at first contact: this is no broker that is starting
+_MIN_BACKOFF = 0.1  # The seconds between attempts to connect double from here.
+_MAX_BACKOFF = 2.0
+# If the port closes this many first connections in a row, it is the wrong port rather than a broker that is starting.
+_MAX_HANG_UPS = 5
 _ID = re.compile(r"[0-9a-f]{16}")
 
 
-class Side(Protocol):
-    """A client or a member. Its peers are of the other kind. None of these may block or raise."""
+class PeerHandler(Protocol):
+    """The callbacks of a client, whose peers are members, or of a member. None of them may block or raise."""
 
-    def connected(self) -> None: ...
-    def disconnected(self) -> None: ...
-    def present(self, peer: str, payload: bytes) -> None: ...
-    def gone(self, peer: str) -> None: ...
-    def received(self, peer: str, payload: bytes) -> None: ...
+    def on_connect(self) -> None: ...
+    def on_disconnect(self) -> None: ...
+    def on_presence(self, peer: str, payload: bytes) -> None: ...
+    def on_leave(self, peer: str) -> None: ...
+    def on_message(self, peer: str, payload: bytes) -> None: ...
 
 
-class Connection:
-    """Each session has a new id, and the old one's will ends all that peers held for it.
+class BrokerConnection:
+    """Passes the fleet's messages to `handler`, over one MQTT session at a time.
 
-    Messages are lost when a session ends, and so both ends of a conversation always start afresh together.
+    Each session has a new id, and the old session's last will makes peers discard their state for the old id. Messages
+    are lost when a session ends, so both ends of an RPC connection always start afresh together.
     """
 
-    def __init__(self, address: Address, topics: Topics, side: Side) -> None:
+    def __init__(self, address: Address, topics: Topics, handler: PeerHandler) -> None:
         self.id = ""
-        self.trouble: str | None = None  # why there is no session
-        self.complain = Complaints(address.name)
+        self.last_error: str | None = None  # Why there is no session, while there is none.
+        self.malformed = RateLimitedLog(address.name)
         self._address = address
         self._topics = topics
-        self._side = side
-        self._session: Session | None = None
+        self._handler = handler
+        self._session: MqttSession | None = None
 
     async def open(self, wait: float) -> None:
-        """The first contact. Nothing is passed to the side until `run`."""
+        """Connect for the first time, within `wait` seconds. The handler is not called until `run`."""
         try:
             async with asyncio.timeout(wait):
                 await self._connect(first=True)
         except TimeoutError:
-            reason = self.trouble or "it does not answer"
+            reason = self.last_error or "it does not answer"
             raise WorkerUnavailable(
                 f"No broker answered at {self._address.name} in {wait:g} s ({reason}): start it, or check the address."
             ) from None
 
     async def run(self) -> NoReturn:
-        """Serve the side for ever, or until the broker refuses us with a `ConfigError`."""
+        """Deliver messages and reconnect until cancelled. Raise `ConfigError` if the broker refuses us."""
         while True:
             assert self._session
-            self._side.connected()
+            self._handler.on_connect()
             try:
                 await self._session.listen(self._route)
-            except Dropped as error:
-                self.trouble = str(error)
+            except ConnectionLost as error:
+                self.last_error = str(error)
                 log.warning("Lost the broker of %s: %s. Reconnecting.", self._address.name, error)
             except ConfigError:
-                self._side.disconnected()
+                self._handler.on_disconnect()
                 raise
-            self._side.disconnected()
+            self._handler.on_disconnect()
             await self.close()
-            await asyncio.sleep(_FIRST_PAUSE)  # a broker may accept us and hang up, time after time
+            await asyncio.sleep(_MIN_BACKOFF)  # This avoids a busy loop on a broker that accepts and then closes.
             await self._connect(first=False)
 
     async def close(self) -> None:
@@ -97,38 +99,39 @@ class Connection:
             try:
                 await self._attempt()
                 return
-            except Dropped as error:
-                self.trouble = str(error)
-                hang_ups = hang_ups + 1 if isinstance(error, HungUp) else 0
-            if first and hang_ups == _MOST_HANG_UPS:
+            except ConnectionLost as error:
+                self.last_error = str(error)
+                hang_ups = hang_ups + 1 if isinstance(error, ClosedByPeer) else 0
+            if first and hang_ups == _MAX_HANG_UPS:
                 advice = f"speaks TLS, and whether it wants a certificate in {CERT_FILE}"
                 advice = advice if self._address.tls else "is a broker's, and write mqtts:// if it speaks TLS"
                 raise ConfigError(f"{self._address.name} hangs up at once: check that the port {advice}.")
-            # The jitter keeps a fleet from returning to a restarted broker all at once.
-            await asyncio.sleep(min(_FIRST_PAUSE * 2 ** min(attempt, 16), _LONGEST_PAUSE) * random.uniform(0.5, 1))
+            # The jitter keeps a whole fleet from reconnecting to a restarted broker at the same moment.
+            await asyncio.sleep(min(_MIN_BACKOFF * 2 ** min(attempt, 16), _MAX_BACKOFF) * random.uniform(0.5, 1))
 
     async def _attempt(self) -> None:
         identity, topics = new_id(), self._topics
         presence = f"{topics.presence}/{identity}"
-        session = Session(self._address, f"scaff{identity}", will=(presence, b""))  # all brokers take 23 characters
+        # Brokers need only accept client identifiers of up to 23 characters.
+        session = MqttSession(self._address, f"scaff{identity}", will=(presence, b""))
         try:
-            await session.open([f"{topics.others}/+", f"{topics.inbox}/{identity}/+"])
-            # The ACL's verdict on all that we will write, from two messages that mean nothing to anyone.
+            await session.open([f"{topics.peer_presence}/+", f"{topics.inbox}/{identity}/+"])
+            # Two empty messages, which peers ignore, test now whether the ACL lets us publish under both prefixes.
             for topic in (presence, f"{topics.outbox}/{identity}/{identity}"):
-                session.publish(topic, b"", checked=True)
-            await session.confirmed()
+                session.publish(topic, b"", acked=True)
+            await session.wait_for_acks()
         except BaseException:
             await session.close()
             raise
-        self.id, self.trouble, self._session = identity, None, session
+        self.id, self.last_error, self._session = identity, None, session
 
     def _route(self, topic: str, payload: bytes) -> None:
         prefix, _, peer = topic.rpartition("/")
         if not _ID.fullmatch(peer):
-            self.complain(Malformed("its topic does not end in an id"))
-        elif prefix != self._topics.others:
-            self._side.received(peer, payload)
+            self.malformed.report(MalformedMessage("its topic does not end in an id"))
+        elif prefix != self._topics.peer_presence:
+            self._handler.on_message(peer, payload)
         elif payload:
-            self._side.present(peer, payload)
+            self._handler.on_presence(peer, payload)
         else:
-            self._side.gone(peer)
+            self._handler.on_leave(peer)

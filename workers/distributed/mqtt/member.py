@@ -1,4 +1,4 @@
-"""One worker as a member of a fleet."""
+"""A member of a fleet: one worker behind an `RpcServer`, connected to the broker. `scaffolding join` runs it."""
 
 import asyncio
 import logging
@@ -12,28 +12,30 @@ from scaffolding.concurrency import cancel_and_wait
 from scaffolding.worker import Capabilities, Worker
 from scaffolding.workers.distributed.mqtt import topics
 from scaffolding.workers.distributed.mqtt.address import WAIT, Address
-from scaffolding.workers.distributed.mqtt.connection import Connection
-from scaffolding.workers.distributed.mqtt.discovery import MAX_NOTICE_BYTES, Announcement, Refusal
-from scaffolding.workers.distributed.rpc import Host, Malformed, Timing
-from scaffolding.workers.distributed.rpc.messages import printable, versioned
+from scaffolding.workers.distributed.mqtt.connection import BrokerConnection
+from scaffolding.workers.distributed.mqtt.discovery import Announcement, Refusal
+from scaffolding.workers.distributed.rpc import MalformedMessage, RpcServer, Timeouts, VersionMismatch
+from scaffolding.workers.distributed.rpc.messages import MAX_HELLO_BYTES, parse_versioned, printable
 
 log = logging.getLogger("scaffolding")
 
-_REPEAT = 5.0  # seconds between announcements that nobody asked for, in case a greeting or its answer was lost
-_GATHER = 0.01  # seconds in which greetings share one answer
+# The seconds between unsolicited announcements, which make up for a lost greeting or a lost answer to one.
+_ANNOUNCE_INTERVAL = 5.0
+_ANNOUNCE_DELAY = 0.01  # Greetings that arrive within this many seconds share one announcement.
 
 
 class Member:
-    """Serves `worker`, which stays the caller's to start and close, as a generator or else as a reward.
+    """Serves `worker` to the fleet inside `async with`, as a generator or, with `reward`, as a reward.
 
-    It is in the fleet inside `async with`. Leaving sends clients' unfinished tasks to other members.
+    The caller starts and closes the worker. When the member leaves, clients retry its unfinished tasks on other
+    members.
     """
 
     def __init__(self, address: Address, worker: Worker, *, reward: bool, model: str | None = None) -> None:
         self._worker, self._reward, self._model = worker, reward, model
-        self._wait = address.waits.get("wait", WAIT)
-        self._timing = Timing(client_silence=address.waits.get("silence", Timing().client_silence))
-        self._connection = Connection(address, topics.of_member(address.fleet), self)
+        self._wait = address.timeouts.get("wait", WAIT)
+        self._timeouts = Timeouts(client_silence=address.timeouts.get("silence", Timeouts().client_silence))
+        self._connection = BrokerConnection(address, topics.member_topics(address.fleet), self)
         self._stack = AsyncExitStack()
         self._timer: asyncio.TimerHandle | None = None
         self._draining = False
@@ -41,17 +43,22 @@ class Member:
 
     @property
     def model(self) -> str:
-        # A served model's name goes on to say where it is served, which differs from one member to the next.
+        # A remote worker's name ends with its server's URL, which differs between members that serve the same model.
         return self._model or self._worker.name.partition(" at http")[0]
 
+    @property
+    def running(self) -> int:
+        """The number of tasks that the worker is running."""
+        return self.host.running
+
     async def check_broker(self) -> None:
-        """Meet a wrong address, password or ACL now. The worker need not have started."""
+        """Connect once, to report a wrong address, password or ACL before the worker spends minutes loading."""
         await self._connection.open(self._wait)
         await self._connection.close()
 
     async def __aenter__(self) -> Self:
         name = f"{self.model} on {socket.gethostname()} (pid {os.getpid()})"
-        self.host = Host(self._worker, self._send, name=name, model=self.model, timing=self._timing)
+        self.host = RpcServer(self._worker, self._send, name=name, model=self.model, timeouts=self._timeouts)
         self._since = time.monotonic()
         await self._connection.open(self._wait)
         self._running = asyncio.create_task(self._connection.run())
@@ -74,36 +81,38 @@ class Member:
         self._stop_announcing()
         await self.host.drain()
 
-    def connected(self) -> None:
+    def on_connect(self) -> None:
         self._announce()
 
-    def disconnected(self) -> None:
-        """Our will sends the clients' tasks elsewhere, so finishing them here would be wasted."""
+    def on_disconnect(self) -> None:
+        """Cancel all tasks. Our last will makes the clients retry them elsewhere, so finishing them would be wasted."""
         for client in self.host.clients:
             self.host.drop(client)
 
-    def present(self, peer: str, payload: bytes) -> None:
+    def on_presence(self, peer: str, payload: bytes) -> None:
         try:
-            versioned(payload, MAX_NOTICE_BYTES)
-        except Malformed as reason:
-            self._connection.complain(reason)
-            return
-        if self._timer and self._timer.when() > asyncio.get_running_loop().time() + _GATHER:
-            self._announce_in(_GATHER)
+            parse_versioned(payload, MAX_HELLO_BYTES)
+        except MalformedMessage as reason:
+            self._connection.malformed.report(reason)
+            # A client of another version still gets an announcement, so that it too can report the mismatch.
+            if not isinstance(reason, VersionMismatch):
+                return
+        if self._timer and self._timer.when() > asyncio.get_running_loop().time() + _ANNOUNCE_DELAY:
+            self._announce_in(_ANNOUNCE_DELAY)
 
-    def gone(self, peer: str) -> None:
+    def on_leave(self, peer: str) -> None:
         for client in self.host.clients:
             if _connection_of(client) == peer:
                 self.host.drop(client)
 
-    def received(self, peer: str, payload: bytes) -> None:
+    def on_message(self, peer: str, payload: bytes) -> None:
         if not Refusal.is_one(payload):
             self.host.receive(payload)
             return
         try:
             refusal = Refusal.decode(payload).refused
-        except Malformed as reason:
-            self._connection.complain(reason)
+        except MalformedMessage as reason:
+            self._connection.malformed.report(reason)
             return
         if refusal != self._last_refusal:
             self._last_refusal = refusal
@@ -115,12 +124,12 @@ class Member:
     def _announce(self) -> None:
         if self._draining:
             return
-        able = self.host.hello.capabilities
-        scoring = Capabilities(score=True, images=able.images)
-        offered = scoring if self._reward else able.model_copy(update={"score": False})
+        capabilities = self.host.hello.capabilities
+        scoring = Capabilities(score=True, images=capabilities.images)
+        offered = scoring if self._reward else capabilities.model_copy(update={"score": False})
         fields = dict(self.host.hello) | {"capabilities": offered, "age": round(time.monotonic() - self._since, 3)}
         self._connection.announce(Announcement.model_validate(fields).encode())
-        self._announce_in(_REPEAT)
+        self._announce_in(_ANNOUNCE_INTERVAL)
 
     def _announce_in(self, seconds: float) -> None:
         if self._timer:
@@ -135,5 +144,5 @@ class Member:
 
 
 def _connection_of(client: str) -> str:
-    """A client has a proxy for each member, and their ids start with that of its connection."""
+    """The broker connection of an `RpcClient`. One connection carries many, whose ids all begin with its own."""
     return client.partition("-")[0]

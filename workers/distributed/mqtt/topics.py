@@ -1,9 +1,11 @@
-"""Who writes where. A topic's last level is always its writer's id.
+"""The MQTT topics of a fleet. Users' broker ACLs name them, so they must not change.
 
-scaffolding/FLEET/members/MEMBER          a member's announcement; empty when it has gone
-scaffolding/FLEET/clients/CLIENT          a client's greeting; empty when it has gone
-scaffolding/FLEET/tasks/MEMBER/CLIENT     from a client to a member
-scaffolding/FLEET/results/CLIENT/MEMBER   from a member to a client
+    scaffolding/FLEET/members/MEMBER          a member's announcement, or an empty payload when it has gone
+    scaffolding/FLEET/clients/CLIENT          a client's greeting, or an empty payload when it has gone
+    scaffolding/FLEET/tasks/MEMBER/CLIENT     RPC frames from a client to a member
+    scaffolding/FLEET/results/CLIENT/MEMBER   RPC frames from a member to a client
+
+The last level of a topic is always the publisher's id.
 """
 
 from dataclasses import dataclass
@@ -11,17 +13,17 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Topics:
-    """One side's view: the prefixes that it writes under, and those that it reads."""
+    """The topic prefixes of one side. It publishes under the first two, and subscribes under the last two."""
 
     presence: str
     outbox: str
-    others: str
+    peer_presence: str
     inbox: str
 
 
-def of_member(fleet: str) -> Topics:
+def member_topics(fleet: str) -> Topics:
     return Topics(*(f"scaffolding/{fleet}/{level}" for level in ("members", "results", "clients", "tasks")))
 
 
-def of_client(fleet: str) -> Topics:
+def client_topics(fleet: str) -> Topics:
     return Topics(*(f"scaffolding/{fleet}/{level}" for level in ("clients", "tasks", "members", "results")))

@@ -1,4 +1,4 @@
-"""This process's one connection to Ray, shared by its workers, and the local cluster behind it if there is one."""
+"""The process's one connection to Ray, which its `RayWorker`s share, and the local cluster that it may have started."""
 
 import logging
 import os
@@ -26,24 +26,27 @@ _LOCAL = "local"
 
 
 class Lease:
-    """One worker's use of the connection. The last to close undoes what the first did. The methods block."""
+    """One worker's reference to the shared connection. The first to open connects, and the last to close disconnects.
+
+    The methods block, so callers run them in a thread.
+    """
 
     _lock = threading.Lock()
     _open: "set[Lease]" = set()  # noqa: RUF012
     _undo = ExitStack()
-    _address: str | None = None  # as the first lease named it; None if the program had connected
+    _address: str | None = None  # The first lease's address, or None if the program had initialised Ray itself.
 
     def __init__(self) -> None:
         self._closed = False
 
     @property
     def is_local(self) -> bool:
-        """Whether the cluster is ours, and so will never grow."""
+        """Whether we started the cluster ourselves, in which case no node will be added."""
         return Lease._address == _LOCAL
 
     def open(self, address: str | None) -> None:
         with Lease._lock:
-            if self._closed:  # a cancelled start, whose thread came second
+            if self._closed:  # The worker's start was cancelled, and `close` got the lock first.
                 return
             if ray.is_initialized():
                 if address not in (None, "auto", Lease._address, joined := ray.get_runtime_context().gcs_address):
@@ -60,7 +63,7 @@ class Lease:
             Lease._open.add(self)
 
     def run(self, call: Callable[[], T]) -> T:
-        """Use Ray while it cannot be shut down. Once it is, a call would start a new cluster with Ray's defaults."""
+        """Run `call` while Ray cannot be shut down. After a shutdown, Ray's API would silently start a new cluster."""
         with Lease._lock:
             if self._closed or not ray.is_initialized():
                 raise WorkerError("Ray has been shut down.")
@@ -69,7 +72,7 @@ class Lease:
     def close(self, actors: Iterable[Any]) -> None:
         with Lease._lock:
             for actor in actors if ray.is_initialized() else ():
-                with suppress(RayError, ValueError):  # it was on a cluster that the program has left since
+                with suppress(RayError, ValueError):  # The actor's cluster is one that the program has since left.
                     ray.kill(actor)
             self._closed = True
             Lease._open.discard(self)
@@ -80,7 +83,7 @@ class Lease:
 
 @contextmanager
 def local_cluster(cpus: int | None = None) -> Iterator[str]:
-    """Yields its address. It ends with the block, or with this process, however that ends."""
+    """Start a one-node cluster and yield its address. It ends with the block, or when this process dies."""
     if sys.platform == "win32":
         raise ConfigError("On Windows, start Ray with `ray start --head`, and give its address.")
     command = [
@@ -102,15 +105,16 @@ def local_cluster(cpus: int | None = None) -> Iterator[str]:
                 raise WorkerError(f"A local cluster of Ray {ray.__version__} did not start:\n{cause}")
             yield address
         finally:
-            head.terminate()  # closing its stdin is not enough if a fork of ours holds the pipe too
+            head.terminate()  # Closing its stdin is not enough if a fork of this process also holds the pipe.
 
 
 @contextmanager
 def joined_to(address: str) -> Iterator[None]:
+    """Connect this process to the cluster at `address` as a driver, for the length of the block."""
     if address != "auto":
         _check_reachable(address)
-    # Left on, Ray swaps a loopback address for the one that routes to a public host. A driver needs neither: it
-    # takes the address of the node that it runs on.
+    # With this flag on, Ray replaces a loopback address with the one that routes to a public host, which it probes. A
+    # driver does not need that, since it takes the address of the node that it runs on.
     before, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
@@ -128,13 +132,13 @@ def joined_to(address: str) -> Iterator[None]:
 
 
 def _check_reachable(address: str) -> None:
-    """Ray itself would try for minutes."""
+    """Fail quickly on a wrong address, which `ray.init` would retry for minutes."""
     try:
         parts = urlsplit(f"//{address}")
         host, port = parts.hostname, parts.port
     except ValueError:
         host = port = None
-    if not host or not port or "@" in address or "/" in address:  # not echoed: it may hold a token
+    if not host or not port or "@" in address or "/" in address:  # The error omits the address, which may hold a token.
         raise ConfigError("A Ray address is HOST:PORT of the head node, 'auto' or 'local'. ray:// is not supported.")
     try:
         socket.create_connection((host, port), _CONNECT_SECONDS).close()

@@ -1,4 +1,4 @@
-"""The client's side of one actor: it keeps the actor in the cluster through all of its lives."""
+"""The driver's supervisor of one actor: it loads the model, carries RPC messages, and repeats that after a crash."""
 
 import asyncio
 import logging
@@ -14,58 +14,62 @@ from ray.exceptions import RayError
 from scaffolding.concurrency import cancel_and_wait, in_thread
 from scaffolding.errors import ConfigError, ScaffoldingError, WorkerError
 from scaffolding.scheduling.cluster import Cluster
-from scaffolding.workers.distributed.rpc import Hello, Proxy
-from scaffolding.workers.distributed.rpc.errors import error_of
-from scaffolding.workers.distributed.rpc.messages import Failure, parsed
+from scaffolding.workers.distributed.rpc import Hello, RpcClient, VersionMismatch
+from scaffolding.workers.distributed.rpc.errors import decode_error
+from scaffolding.workers.distributed.rpc.messages import ErrorInfo, parse_json
 
 log = logging.getLogger("scaffolding")
 
-_LOADS = 3  # that may fail in a row; the last life's memory may not be free at the first
-_CLOSE_SECONDS = 5.0  # that a worker gets to close before it is killed
-_MOST_UNSENT = 4096  # messages, which pile up for a frozen actor; the link makes up for dropped ones
+# The loads that may fail in a row. The first may fail only because the dead process's GPU memory is not yet free.
+_MAX_LOAD_FAILURES = 3
+_CLOSE_SECONDS = 5.0  # A worker gets this long to close before its actor is killed.
+# Messages pile up for a frozen actor, so only this many are kept. The RPC protocol recovers from dropped ones.
+_MAX_UNSENT = 4096
 
 
-class Keeper:
-    """`changed` is called when `placed`, `model` or `error` may have changed."""
+class Supervisor:
+    """Keeps `actor` in `cluster` across restarts. It calls `on_change` when `placed`, `model` or `error` is set."""
 
-    def __init__(self, actor: Any, cluster: Cluster, changed: Callable[[], object]) -> None:
+    def __init__(self, actor: Any, cluster: Cluster, on_change: Callable[[], object]) -> None:
         self.actor = actor
-        self.placed = False  # Ray has started its process
-        self.model: str | None = None  # known once it has joined
-        self.error: ScaffoldingError | None = None  # why the last load failed
-        self._cluster, self._changed = cluster, changed
-        self._proxy: Proxy | None = None
-        self._task = asyncio.create_task(self._keep())
+        self.placed = False  # Whether Ray has started the actor's process.
+        self.model: str | None = None  # The model's name, once the actor has joined.
+        self.error: ScaffoldingError | None = None  # Why the last load failed.
+        self._cluster, self._on_change = cluster, on_change
+        self._client: RpcClient | None = None
+        self._task = asyncio.create_task(self._supervise())
 
     async def close(self) -> None:
-        """Let the worker close, if it answers. Killing the actor blocks, and is left to the caller."""
-        answers = self._proxy and not (self._proxy.silent or self._proxy.lost)
+        """Close the actor's worker, if the actor responds. The caller kills the actor, because `ray.kill` blocks."""
+        answers = self._client and not (self._client.silent or self._client.lost)
         await cancel_and_wait([self._task])
         if answers:
             with suppress(RayError, WorkerError, TimeoutError):
                 async with asyncio.timeout(_CLOSE_SECONDS):
                     await _call(self.actor.close)
 
-    async def _keep(self) -> None:
+    async def _supervise(self) -> None:
         failures = 0
         try:
-            while failures < _LOADS:
-                await _call(self.actor.ping.options(max_task_retries=-1))  # waits for a place, and through restarts
+            while failures < _MAX_LOAD_FAILURES:
+                # With unlimited retries, this waits until Ray has placed or restarted the actor.
+                await _call(self.actor.ping.options(max_task_retries=-1))
                 self.placed = True
-                self._changed()
+                self._on_change()
                 try:
                     await self._serve(await self._load())
                     failures = 0
                 except ScaffoldingError as error:
                     failures += 1
                     self.error = error
-                    self._changed()
+                    self._on_change()
                     await self._restart()
             if ray.is_initialized():
-                await in_thread(partial(ray.kill, self.actor))  # frees its place
-        except Exception as error:  # of any kind, since a start waits until it hears of a member or an error
+                await in_thread(partial(ray.kill, self.actor))  # This frees its CPUs and GPUs.
+        # Any error must be reported, because `RayWorker.start` waits for either a member or an error.
+        except Exception as error:
             self.error = WorkerError(f"Ray cannot run a replica of {self._cluster.name}: {str(error).strip()[-1500:]}")
-            self._changed()
+            self._on_change()
         log.warning("%s has lost a replica for good. %s", self._cluster.name, self.error)
 
     async def _load(self) -> Hello:
@@ -78,54 +82,57 @@ class Keeper:
         try:
             if loaded:
                 return Hello.decode(data)
-            failure = Failure.model_validate(parsed(data))
+            info = ErrorInfo.model_validate(parse_json(data))
+        except VersionMismatch as error:
+            raise ConfigError(f"A replica of {self._cluster.name} is refused: {error}.") from None
         except ValueError:
             raise ConfigError(
                 f"The answer from a replica of {self._cluster.name} cannot be read: "
                 "install the same release of Scaffolding on every node."
             ) from None
-        raise error_of(failure, f"A replica of {self._cluster.name} failed to load")
+        raise decode_error(info, f"A replica of {self._cluster.name} failed to load")
 
     async def _serve(self, hello: Hello) -> None:
-        """Carry messages until this life of the actor is over."""
-        unsent: deque[bytes] = deque(maxlen=_MOST_UNSENT)
+        """Carry messages between an `RpcClient` and the actor until the actor's current process ends."""
+        unsent: deque[bytes] = deque(maxlen=_MAX_UNSENT)
         queued = asyncio.Event()
 
         def send(message: bytes) -> None:
             unsent.append(message)
             queued.set()
 
-        async def sending() -> None:  # one call at a time, since an async actor's calls may overtake each other
+        # Only one call is in flight, because calls to an async actor may overtake each other.
+        async def send_batches() -> None:
             while await queued.wait():
                 messages = b"\n".join(unsent)
                 unsent.clear()
                 queued.clear()
-                with suppress(RayError):  # `receive` hears of a death, and the link notices a loss
+                with suppress(RayError):  # The `receive` call notices a death, and heartbeats a lost message.
                     await _call(self.actor.send, messages)
 
-        proxy = self._proxy = Proxy(hello, send, cluster=self._cluster)
-        await proxy.start()
+        client = self._client = RpcClient(hello, send, cluster=self._cluster)
+        await client.start()
         self.model, self.error = hello.model, None
-        self._changed()
-        sender = asyncio.create_task(sending())
+        self._on_change()
+        sender = asyncio.create_task(send_batches())
         try:
-            while not proxy.lost and (replies := await _call(self.actor.receive)):
+            while not client.lost and (replies := await _call(self.actor.receive)):
                 for reply in replies.split(b"\n"):
-                    proxy.receive(reply)
-            if proxy.lost:  # its worker is dead in a process that lives
+                    client.receive(reply)
+            if client.lost:  # The worker is lost but its process is alive.
                 await self._restart()
         except RayError:
             pass
         finally:
-            proxy.lose("its process has ended")
+            client.mark_lost("its process has ended")
             await cancel_and_wait([sender])
 
     async def _restart(self) -> None:
-        with suppress(RayError):  # how a call that succeeds in this ends
+        with suppress(RayError):  # The process exits during the call, so success looks like an error.
             await _call(self.actor.restart)
 
 
 async def _call(method: Any, *arguments: bytes) -> Any:
-    if not ray.is_initialized():  # Ray would start a new cluster, with all its defaults
+    if not ray.is_initialized():  # The call would silently start a new cluster with Ray's defaults.
         raise WorkerError("the program has shut Ray down.")
     return await method.remote(*arguments)

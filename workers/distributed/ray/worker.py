@@ -1,4 +1,4 @@
-"""`RayWorker`: its arguments, what it asks of the cluster, and its start and end."""
+"""`RayWorker`: it validates the arguments, requests resources, and starts and stops the actors."""
 
 import asyncio
 import logging
@@ -15,31 +15,30 @@ from scaffolding.extras import needs_extra
 from scaffolding.scheduling.cluster import Cluster
 from scaffolding.types.base import check_count, check_type
 from scaffolding.worker import Worker
-from scaffolding.workers.distributed.ray.actor import ReplicaActor
-from scaffolding.workers.distributed.ray.resources import Demand, Node, plan, total
-from scaffolding.workers.specs import connect, scheme_of
+from scaffolding.workers.distributed.ray.actor import ReplicaActor, worker_from_spec
+from scaffolding.workers.distributed.ray.resources import ResourceDemand, Resources, plan_resources, total
 
 with needs_extra("ray", "RayWorker"):
     import ray
 
     from scaffolding.workers.distributed.ray.connection import Lease
-    from scaffolding.workers.distributed.ray.supervisor import Keeper
+    from scaffolding.workers.distributed.ray.supervisor import Supervisor
 
 log = logging.getLogger("scaffolding")
 
 
 class RayWorker(Cluster):
-    """Replicas of a worker as Ray actors. Each is a replica in the scheduler's pool.
+    """Runs replicas of a worker as Ray actors. The scheduler treats each actor as one replica of the pool.
 
-    `model` is a spec, which each replica passes to `connect` with `reward` and `options`, or a function that makes a
-    worker there. `cpus` and `gpus` are what one replica needs. By default there is one replica on each GPU, or a
-    single one on CPUs, and workers that start together split the cluster.
+    `model` is either a spec, which each replica passes to `connect` with `reward` and `options`, or a function that
+    each replica calls to make its worker. `cpus` and `gpus` are what one replica needs. By default there is one replica
+    on each GPU, or a single one on CPUs, and workers that start together split the cluster evenly.
 
-    It uses the Ray that the program has initialised, or joins `address` or `RAY_ADDRESS`, or starts a local cluster.
-    It waits `wait` seconds for Ray to place a first replica, and tasks wait as long when none is left.
+    It uses the Ray that the program has initialised, or joins `address` or `RAY_ADDRESS`, or starts a local cluster. It
+    waits `wait` seconds for Ray to place a first replica, and tasks wait as long when no replica is left.
     """
 
-    _demands: ClassVar["dict[RayWorker, Demand]"] = {}  # of this process's running workers
+    _demands: ClassVar["dict[RayWorker, ResourceDemand]"] = {}  # What this process's running workers have requested.
     _starting_now: ClassVar["set[RayWorker]"] = set()
 
     def __init__(
@@ -68,14 +67,16 @@ class RayWorker(Cluster):
         self._wanted = replicas, cpus, gpus
         self._name = model if isinstance(model, str) and "://" not in model else type(self).__name__
         self._lease: Lease | None = None
-        self._keepers: list[Keeper] = []
+        self._supervisors: list[Supervisor] = []
 
     @property
     def name(self) -> str:
         return self._name
 
     def absence(self) -> str:
-        cause = next((str(keeper.error) for keeper in self._keepers if keeper.error), "See `ray status`.")
+        cause = next(
+            (str(supervisor.error) for supervisor in self._supervisors if supervisor.error), "See `ray status`."
+        )
         return f"{self.name} has had no replica that answers for {self.wait:g} s. {cause}"
 
     async def start(self) -> None:
@@ -83,45 +84,51 @@ class RayWorker(Cluster):
         self._starting_now.add(self)
         try:
             await in_thread(partial(lease.open, self._address))
-            nodes, free = await in_thread(partial(lease.run, _survey))
-            demand = plan(nodes, *self._wanted, sharers=len(self._starting_now), fixed=lease.is_local)
+            nodes, free = await in_thread(partial(lease.run, _cluster_resources))
+            demand = plan_resources(nodes, *self._wanted, sharers=len(self._starting_now), fixed=lease.is_local)
             self._demands[self] = demand
             if lease.is_local:
-                self._check_room(demand, nodes)
-            room = min(demand.replicas, demand.room(nodes), demand.room([free]))
-            if room < demand.replicas:
-                log.warning("%s needs %s, and Ray has room for %d now. The rest wait.", self.name, demand, room)
+                self._check_fits(demand, nodes)
+            fitting = min(demand.replicas, demand.max_replicas(nodes), demand.max_replicas([free]))
+            if fitting < demand.replicas:
+                log.warning("%s needs %s, and Ray has room for %d now. The rest wait.", self.name, demand, fitting)
             changed = asyncio.Event()
-            actors = await in_thread(partial(lease.run, partial(self._create, demand, lease.is_local)))
-            self._keepers = [Keeper(actor, self, changed.set) for actor in actors]
-            if not await self._until(changed, lambda: any(each.placed for each in self._keepers), self.wait):
+            actors = await in_thread(partial(lease.run, partial(self._create_actors, demand, lease.is_local)))
+            self._supervisors = [Supervisor(actor, self, changed.set) for actor in actors]
+            if not await self._wait_until(changed, lambda: any(each.placed for each in self._supervisors), self.wait):
                 raise WorkerUnavailable(
                     f"Ray placed no replica of {self.name} in {self.wait:g} s. It needs {demand}; the cluster has "
                     f"{total(nodes)}, and had {free} free. Ask for less, or add nodes."
                 )
-            await self._until(changed, lambda: bool(self.members), None)  # a download may take any time
-            await self._until(changed, lambda: sum(bool(each.model) for each in self._keepers) >= room, self.wait)
-            self._name = next(each.model for each in self._keepers if each.model)
+            # Loading has no time limit, because it may include a download.
+            await self._wait_until(changed, lambda: bool(self.members), None)
+            await self._wait_until(
+                changed, lambda: sum(bool(each.model) for each in self._supervisors) >= fitting, self.wait
+            )
+            self._name = next(each.model for each in self._supervisors if each.model)
         finally:
             self._starting_now.discard(self)
 
     async def close(self) -> None:
-        lease, keepers = self._lease, self._keepers
-        self._lease, self._keepers = None, []
+        lease, supervisors = self._lease, self._supervisors
+        self._lease, self._supervisors = None, []
         self._demands.pop(self, None)
         try:
-            await asyncio.gather(*(keeper.close() for keeper in keepers))
+            await asyncio.gather(*(supervisor.close() for supervisor in supervisors))
         finally:
             await super().close()
             if lease:
-                await in_thread(partial(lease.close, [keeper.actor for keeper in keepers]))
+                await in_thread(partial(lease.close, [supervisor.actor for supervisor in supervisors]))
 
-    async def _until(self, changed: asyncio.Event, reached: Callable[[], bool], seconds: float | None) -> bool:
-        """False if the time runs out. A replica's error is raised: the others were given the same model."""
+    async def _wait_until(self, changed: asyncio.Event, reached: Callable[[], bool], seconds: float | None) -> bool:
+        """Wait until `reached()`, or return False after `seconds`.
+
+        Any replica's error is raised at once, because the others load the same model and would fail too.
+        """
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while True:
-                    if error := next((keeper.error for keeper in self._keepers if keeper.error), None):
+                    if error := next((supervisor.error for supervisor in self._supervisors if supervisor.error), None):
                         raise error
                     if reached():
                         return True
@@ -129,23 +136,23 @@ class RayWorker(Cluster):
                     await changed.wait()
         return False
 
-    def _check_room(self, demand: Demand, nodes: list[Node]) -> None:
+    def _check_fits(self, demand: ResourceDemand, nodes: list[Resources]) -> None:
         others = [each for worker, each in self._demands.items() if worker is not self]
-        held = total([Node(each.replicas * each.cpus, each.replicas * each.gpus) for each in others])
+        held = total([Resources(each.replicas * each.cpus, each.replicas * each.gpus) for each in others])
         whole = total(nodes)
-        if demand.room([Node(whole.cpus - held.cpus, whole.gpus - held.gpus)]) < demand.replicas:
+        if demand.max_replicas([Resources(whole.cpus - held.cpus, whole.gpus - held.gpus)]) < demand.replicas:
             taken = f", of which other Ray workers take {held}" if others else ""
             raise ConfigError(
                 f"{self.name} needs {demand}, and this machine has {whole}{taken}. Ask for fewer replicas or less "
                 "for each (fractions such as 0.5 share a device), or give the address of a larger cluster."
             )
 
-    def _create(self, demand: Demand, local: bool) -> list[Any]:
+    def _create_actors(self, demand: ResourceDemand, local: bool) -> list[Any]:
         factory = self._model
         if isinstance(factory, str):
-            # Only our own cluster's actors run in our working directory.
+            # Only a local cluster's actors share our working directory.
             spec, options = (factory, self._options) if local else _anchored(factory, self._options)
-            factory = partial(connect, spec, reward=self._reward, **options)
+            factory = partial(worker_from_spec, spec, reward=self._reward, **options)
         kind: Any = ray.remote(ReplicaActor)
         placed = kind.options(num_cpus=demand.cpus, num_gpus=demand.gpus, max_restarts=-1, enable_task_events=False)
         try:
@@ -158,21 +165,21 @@ class RayWorker(Cluster):
 
 
 def _anchored(spec: str, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """With absolute paths for the folders of the model and its adapters."""
+    """The spec and options with absolute paths for the folders of the model and its adapters."""
 
     def absolute(source: Any) -> Any:
         return os.path.abspath(source) if isinstance(source, str | os.PathLike) and os.path.isdir(source) else source
 
     if isinstance(adapters := options.get("adapters"), Mapping):
         options = options | {"adapters": {name: absolute(source) for name, source in adapters.items()}}
-    scheme, colon, model = spec.partition(":") if scheme_of(spec) else ("", "", spec)
+    scheme, colon, model = ("", "", spec) if os.path.isdir(spec) else spec.partition(":")
     return scheme + colon + absolute(model), options
 
 
-def _survey() -> tuple[list[Node], Node]:
-    """The living nodes, and what is free on all of them together."""
+def _cluster_resources() -> tuple[list[Resources], Resources]:
+    """The resources of each live node, and the total that is free now."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    *whole, free = (Node(each.get("CPU", 0), each.get("GPU", 0)) for each in [*nodes, ray.available_resources()])
+    *whole, free = (Resources(each.get("CPU", 0), each.get("GPU", 0)) for each in [*nodes, ray.available_resources()])
     return whole, free
 
 
@@ -186,8 +193,8 @@ def _check_model(model: object, options: dict[str, Any]) -> None:
         raise ConfigError(f"RayWorker takes a spec, as in ray:MODEL, or a function that makes a worker; got {model!r}")
     elif model.startswith("//"):
         raise ConfigError("Write ray:MODEL, and name the cluster apart: with --ray-address, or address= in Python.")
-    elif (scheme := (scheme_of(model) or "").lower()) in ("ray", "replay"):  # a replay needs the run's launch order
-        raise ConfigError(f"A {scheme}: worker cannot run on Ray: drop the first 'ray:'.")
+    elif model.lower().startswith(("ray:", "replay:")):  # A replay needs the launch order, which only the client knows.
+        raise ConfigError(f"A {model.partition(':')[0].lower()}: worker cannot run on Ray: drop the first 'ray:'.")
 
 
 def _check_amount(name: str, value: object, *, least: float) -> None:

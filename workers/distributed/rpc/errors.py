@@ -1,4 +1,4 @@
-"""Errors on the wire: a name from a fixed list and a message."""
+"""Errors on the wire. Each crosses as a message and a class name from a fixed list, so nothing is unpickled."""
 
 import math
 
@@ -14,9 +14,9 @@ from scaffolding.errors import (
     WorkerUnavailable,
 )
 from scaffolding.scheduling.replica import Declined
-from scaffolding.workers.distributed.rpc.messages import Failure, printable
+from scaffolding.workers.distributed.rpc.messages import ErrorInfo, printable
 
-_KINDS = (
+_ERROR_CLASSES = (
     ConfigError,
     NoAccess,
     PromptError,
@@ -27,23 +27,24 @@ _KINDS = (
     Declined,
     Overloaded,
 )
-_NAMED: dict[str, type[ScaffoldingError]] = {kind.__name__: kind for kind in _KINDS}
-_LONGEST = 2000  # characters of a message
+_BY_NAME: dict[str, type[ScaffoldingError]] = {kind.__name__: kind for kind in _ERROR_CLASSES}
+_MAX_MESSAGE_CHARS = 2000
 
 
-def failure_of(error: BaseException) -> Failure:
-    """A subclass crosses as its nearest known base, and a bug as a `WorkerError` that names it."""
-    known = next((kind for kind in type(error).__mro__ if kind in _KINDS), None)
+def encode_error(error: BaseException) -> ErrorInfo:
+    """A subclass is sent as its nearest listed base. Any other exception is sent as a `WorkerError` that names it."""
+    known = next((kind for kind in type(error).__mro__ if kind in _ERROR_CLASSES), None)
     message = str(error) if known else f"{type(error).__name__}: {error}"
     after = error.retry_after if isinstance(error, WorkerUnavailable) else None
-    return Failure(
+    return ErrorInfo(
         name=(known or WorkerError).__name__,
-        message=message[:_LONGEST],
+        message=message[:_MAX_MESSAGE_CHARS],
         retry_after=after if after is not None and 0 <= after < math.inf else None,
     )
 
 
-def error_of(failure: Failure, member: str) -> ScaffoldingError:
-    kind = _NAMED.get(failure.name, WorkerError)
-    message = f"{member}: {printable(failure.message[:_LONGEST])}"
-    return kind(message, retry_after=failure.retry_after) if issubclass(kind, WorkerUnavailable) else kind(message)
+def decode_error(info: ErrorInfo, member: str) -> ScaffoldingError:
+    """The error to raise on the client. `member` begins its message."""
+    kind = _BY_NAME.get(info.name, WorkerError)
+    message = f"{member}: {printable(info.message[:_MAX_MESSAGE_CHARS])}"
+    return kind(message, retry_after=info.retry_after) if issubclass(kind, WorkerUnavailable) else kind(message)

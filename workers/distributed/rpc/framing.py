@@ -1,4 +1,8 @@
-"""Items into numbered messages and out again, so that each arrives in order and once, or not at all."""
+"""Framing: batches items into numbered frames, and restores their order on the other side.
+
+An item arrives once and in order, or not at all. Frames are never resent: heartbeats reveal a loss, and the scheduler
+retries the task.
+"""
 
 import asyncio
 import base64
@@ -10,84 +14,88 @@ from scaffolding.workers.distributed.rpc.messages import (
     FRAME,
     MAX_RESULT_BYTES,
     VERSION,
+    Fragment,
     Frame,
-    Malformed,
-    Part,
+    MalformedMessage,
+    VersionMismatch,
     encode,
-    validated,
-    versioned,
+    parse_versioned,
+    validate,
 )
 
 log = logging.getLogger("scaffolding")
 
-REORDER_SECONDS = 0.1  # that later messages wait for a missing one
-_MOST_HELD = 256  # messages
-_ENVELOPE = 256  # bytes, at most, of a frame without its items
+REORDER_SECONDS = 0.1  # Later frames wait this long for a missing one.
+_MAX_HELD_FRAMES = 256
+_MAX_HEADER_BYTES = 256  # This bounds the size of a frame without its items.
 
 
-def check_limit(max_bytes: int) -> None:
+def check_max_bytes(max_bytes: int) -> None:
     if isinstance(max_bytes, bool) or not isinstance(max_bytes, int) or max_bytes < 1024:
         raise ConfigError(f"max_bytes must be a whole number of at least 1024, got {max_bytes!r:.60}")
 
 
-def frame_of(data: bytes, max_bytes: int) -> Frame:
-    return validated(FRAME, versioned(data, max_bytes))
+def decode_frame(data: bytes, max_bytes: int) -> Frame:
+    return validate(FRAME, parse_versioned(data, max_bytes))
 
 
-class Complaints:
-    """Logs the 1st, 2nd, 4th, 8th... dropped message, so that a flood of them does not flood the log."""
+class RateLimitedLog:
+    """Logs the 1st, 2nd, 4th, 8th and so on of the dropped messages, so that a flood of them does not flood the log."""
 
     def __init__(self, name: str) -> None:
         self._name = name
         self.count = 0
 
-    def __call__(self, reason: Malformed) -> None:
+    def report(self, reason: MalformedMessage) -> None:
         self.count += 1
         if self.count.bit_count() == 1:
-            log.warning("%s dropped a malformed message (%d so far): %s", self._name, self.count, reason)
+            what = "refused a peer" if isinstance(reason, VersionMismatch) else "dropped a malformed message"
+            log.warning("%s %s (%d so far): %s", self._name, what, self.count, reason)
 
 
-class Outbox:
-    """Sends what was put during one turn of the event loop together."""
+class FrameWriter:
+    """Batches the items that are put during one iteration of the event loop into frames of at most `max_bytes`."""
 
     def __init__(self, send: Callable[[bytes], object], client: str, member: str, epoch: int, max_bytes: int) -> None:
-        self.room = max_bytes - _ENVELOPE  # for one item
+        self.max_item_bytes = max_bytes - _MAX_HEADER_BYTES
         self._send = send
-        self._head = f'{{"v":{VERSION},"client":"{client}","member":"{member}","epoch":{epoch},"seq":'.encode()
+        self._header = f'{{"v":{VERSION},"client":"{client}","member":"{member}","epoch":{epoch},"seq":'.encode()
         self._seq = 0
         self._items: list[bytes] = []
         self._size = 0
 
     def put(self, item: bytes) -> None:
-        if self._size + len(item) > self.room:
+        if self._size + len(item) > self.max_item_bytes:
             self.flush()
         if not self._items:
             asyncio.get_running_loop().call_soon(self.flush)
         self._items.append(item)
         self._size += len(item) + 1
 
-    def put_any_size(self, item: bytes) -> None:
-        if len(item) <= self.room:
+    def put_fragmented(self, item: bytes) -> None:
+        """Put an item of any size, splitting it into fragments if it does not fit one frame."""
+        if len(item) <= self.max_item_bytes:
             self.put(item)
             return
-        step = (self.room - 100) // 4 * 3  # base64 writes 4 bytes for 3, and a part has fields of its own
+        # base64 writes 4 bytes for every 3, and 100 bytes are left for a fragment's other fields.
+        step = (self.max_item_bytes - 100) // 4 * 3
         for index, start in enumerate(range(0, len(item), step)):
             data = base64.b64encode(item[start : start + step]).decode()
-            self.put(encode(Part(kind="part", index=index, last=start + step >= len(item), data=data)))
+            self.put(encode(Fragment(kind="fragment", index=index, last=start + step >= len(item), data=data)))
 
     def flush(self) -> None:
         if not self._items:
             return
-        data = b'%b%d,"items":[%b]}' % (self._head, self._seq, b",".join(self._items))
+        data = b'%b%d,"items":[%b]}' % (self._header, self._seq, b",".join(self._items))
         self._seq, self._items, self._size = self._seq + 1, [], 0
         try:
             self._send(data)
-        except Exception as error:  # a lost message like any other, which the heartbeats find
+        except Exception as error:  # This counts as a lost frame, which the heartbeats reveal.
             log.info("A message could not be sent: %s", type(error).__name__)
 
 
-class Inbox:
-    """Drops repeats, and restores the order. A message that comes after the wait for it is dropped too."""
+class ReorderBuffer:
+    """Delivers frames in sequence order. It drops duplicates, and frames that arrive after it gave up on them."""
 
     def __init__(self, deliver: Callable[[Frame], None]) -> None:
         self._deliver = deliver
@@ -99,12 +107,12 @@ class Inbox:
         if frame.seq < self._next:
             return
         self._held[frame.seq] = frame
-        if len(self._held) > _MOST_HELD:
+        if len(self._held) > _MAX_HELD_FRAMES:
             self._next = min(self._held)
         self._advance()
 
     def skip_gaps(self) -> None:
-        """Deliver all that is held, and wait no longer for what is missing."""
+        """Stop waiting for missing frames, and deliver all that are held."""
         while self._held:
             self._next = min(self._held)
             self._advance()
@@ -124,8 +132,8 @@ class Inbox:
             self._timer = None
 
 
-class Assembly:
-    """Joins the parts of an item. They are sent with nothing between them, so a break means that one is lost."""
+class Reassembler:
+    """Joins the fragments of an item. They are sent back to back, so a gap in their indices means that one was lost."""
 
     def __init__(self) -> None:
         self._data = bytearray()
@@ -134,21 +142,22 @@ class Assembly:
     def reset(self) -> None:
         self._data, self._next = bytearray(), 0
 
-    def add(self, part: Part) -> bytes | None:
-        if part.index != self._next:
+    def add(self, fragment: Fragment) -> bytes | None:
+        """Return the whole item once its last fragment has arrived."""
+        if fragment.index != self._next:
             self.reset()
-            if part.index:
+            if fragment.index:
                 return None
         try:
-            self._data += base64.b64decode(part.data, validate=True)
+            self._data += base64.b64decode(fragment.data, validate=True)
         except ValueError:
             self.reset()
-            raise Malformed("a part is not base64") from None
+            raise MalformedMessage("a fragment is not base64") from None
         self._next += 1
         if len(self._data) > MAX_RESULT_BYTES:
             self.reset()
-            raise Malformed(f"its parts have more than {MAX_RESULT_BYTES:,} bytes")
-        if not part.last:
+            raise MalformedMessage(f"its fragments have more than {MAX_RESULT_BYTES:,} bytes")
+        if not fragment.last:
             return None
         whole = bytes(self._data)
         self.reset()

@@ -1,25 +1,16 @@
-"""Version 1 of the wire format. A message is a `Frame` of items, as JSON in UTF-8.
+"""The wire format. Each message is a `Frame` that holds a batch of items, as JSON in UTF-8.
 
-Fields that were not set are left out, unknown fields of these models are ignored, and NaN and the infinities are the
-strings "NaN", "Infinity" and "-Infinity".
+Fields that were not set are omitted, and unknown fields are refused. NaN and the infinities are written as the strings
+"NaN", "Infinity" and "-Infinity".
 
-Tasks and capabilities refuse unknown fields. So that a peer from before images and adapters can work with a later one,
-a task leaves those out unless it uses them, and a `Hello` has them beside its capabilities.
+Both sides must speak the same `VERSION`. Raise it with any change to these models or to the tasks and results in them.
 """
 
 import json
 import math
 from typing import Annotated, Any, Literal, Self, TypeAlias, TypeVar
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    SerializerFunctionWrapHandler,
-    TypeAdapter,
-    model_serializer,
-    model_validator,
-)
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 from pydantic_core import PydanticSerializationError, from_json
 
 from scaffolding.types.tasks import Delta, GenerateTask, Score, ScoreTask
@@ -27,191 +18,190 @@ from scaffolding.worker import Capabilities
 
 T = TypeVar("T")
 
-VERSION = 1
-MAX_BYTES = 1_900_000  # of one message; Mosquitto 2.1 takes packets of 2,000,000
-MAX_RESULT_BYTES = 2**27  # of one result, which crosses in parts
-_BESIDE = ("images", "adapters")
+VERSION = 2
+MAX_FRAME_BYTES = 1_900_000  # Mosquitto 2.1 accepts packets of up to 2,000,000 bytes.
+MAX_RESULT_BYTES = 2**27  # A result that exceeds a frame is sent as fragments.
+MAX_HELLO_BYTES = 2**16
 
-Id: TypeAlias = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]  # safe in a topic and in a log
+Id: TypeAlias = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]  # It is safe in an MQTT topic or a log.
 Count: TypeAlias = Annotated[int, Field(ge=0, lt=2**63)]
 
 
-class Malformed(ValueError):
-    """A message that cannot be read. The text says why, and quotes none of it."""
+class MalformedMessage(ValueError):
+    """A message cannot be read. The text says why without quoting it, since it may hold a prompt."""
 
 
-class Model(BaseModel):
-    model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings")
+class VersionMismatch(MalformedMessage):
+    """A message comes from a peer that speaks another version of the protocol."""
 
 
-class Hello(Model):
-    """What a member says of itself."""
+class WireModel(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="strings")
 
-    v: Literal[1]
-    member: Id  # new for each `Host`, so a restarted member is another member
-    name: Annotated[str, Field(max_length=300)]  # for errors and traces
-    model: Annotated[str, Field(max_length=1000)]  # equal for interchangeable members; the transport compares it
+
+class Hello(WireModel):
+    """A member's description of itself, which a client needs in order to connect."""
+
+    v: int  # `parse_versioned` checks this protocol version before the other fields are read.
+    member: Id  # This is new for each `RpcServer`, so a restarted member counts as another member.
+    name: Annotated[str, Field(max_length=300)]  # This identifies the member in errors and traces.
+    model: Annotated[str, Field(max_length=1000)]  # Members with equal values are interchangeable.
     capabilities: Capabilities
     capacity: Annotated[int, Field(ge=1, le=100_000)]
-
-    @model_serializer(mode="wrap")
-    def _move_out(self, dump: SerializerFunctionWrapHandler) -> Any:
-        fields = dump(self)
-        return fields | {name: value for name in _BESIDE if (value := fields["capabilities"].pop(name, None))}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _move_in(cls, fields: Any) -> Any:
-        if not (isinstance(fields, dict) and isinstance(able := fields.get("capabilities"), dict)):
-            return fields
-        return fields | {"capabilities": able | {name: fields[name] for name in _BESIDE if name in fields}}
 
     def encode(self) -> bytes:
         return encode(self)
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
-        """Raises `Malformed`."""
-        return validated(TypeAdapter(cls), versioned(data, 2**16))
+        """Raises `MalformedMessage`."""
+        return validate(TypeAdapter(cls), parse_versioned(data, MAX_HELLO_BYTES))
 
 
-class Frame(Model):
-    v: Literal[1]
-    client: Id  # new for each `Proxy`
+class Frame(WireModel):
+    v: int  # `parse_versioned` checks this protocol version before the other fields are read.
+    client: Id  # This is new for each `RpcClient`.
     member: Id
-    epoch: Count  # the member's count of its sessions, as it may forget a client and meet it again; 0 from a client
-    seq: Count  # from 0, in each direction of each session
-    items: list[Any]  # validated one by one, so that a bad one does not take its neighbours with it
+    # A server may drop a silent client and meet it again. Each such session has a higher epoch. Clients send 0.
+    epoch: Count
+    seq: Count  # The sequence number counts from 0 in each direction of each session.
+    items: list[Any]  # Items are validated one by one, so that a bad one does not fail the rest of the batch.
 
 
-# From a client.
+# Items that a client sends.
 
 
-class Generate(Model):
+class GenerateRequest(WireModel):
     kind: Literal["generate"]
-    id: Count  # of this attempt: a retry has another
+    id: Count  # This identifies one attempt at the task. A retry gets a new id.
     task: GenerateTask
 
 
-class Judge(Model):
+class ScoreRequest(WireModel):
     kind: Literal["score"]
     id: Count
     task: ScoreTask
 
 
-class Cancel(Model):
+class CancelRequest(WireModel):
     kind: Literal["cancel"]
     id: Count
 
 
-class Beat(Model):
-    """The member cancels this client's attempts that are not listed, and answers with a `Pulse`."""
+class Heartbeat(WireModel):
+    """Lists the requests that the client still waits for. The server cancels any others, and sends a `HeartbeatAck`."""
 
-    kind: Literal["beat"]
-    open: list[Count]
-
-
-class Bye(Model):
-    kind: Literal["bye"]
+    kind: Literal["heartbeat"]
+    pending: list[Count]
 
 
-# From a member.
+class Goodbye(WireModel):
+    """The client is closing, so the server cancels its requests."""
+
+    kind: Literal["goodbye"]
 
 
-class Failure(Model):
-    name: str  # of an error class
+# Items that a server sends.
+
+
+class ErrorInfo(WireModel):
+    name: str  # The name of an error class.
     message: str
     retry_after: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
 
 
-class Piece(Model):
-    """What an attempt has emitted since its last piece. `result`, `score`, `error` or `cancelled` ends it."""
+class Response(WireModel):
+    """The deltas of a request since its last response. `result`, `score`, `error` or `cancelled` ends the request."""
 
-    kind: Literal["piece"]
+    kind: Literal["response"]
     id: Count
-    n: Count  # from 0 in each attempt, so a gap shows
+    index: Count  # This counts from 0 for each request, so that a lost response shows as a gap.
     deltas: list[Delta] = Field(default_factory=list)
     result: Delta | None = None
     score: Score | None = None
-    error: Failure | None = None
+    error: ErrorInfo | None = None
     cancelled: bool = False
 
 
-class Pulse(Model):
-    kind: Literal["pulse"]
+class HeartbeatAck(WireModel):
+    kind: Literal["heartbeat_ack"]
     state: Literal["serving", "draining", "closed"]
-    unknown: list[Count] = Field(default_factory=list)  # attempts in the client's beat that the member does not hold
+    unknown: list[Count] = Field(default_factory=list)  # The pending requests that the server does not have.
 
 
-class Part(Model):
-    """A slice of an item that is too large for one message."""
+class Fragment(WireModel):
+    """A slice of an item that is too large for one frame."""
 
-    kind: Literal["part"]
+    kind: Literal["fragment"]
     index: Count
     last: bool
-    data: str  # base64
+    data: str  # The slice, in base64.
 
 
-Request: TypeAlias = Generate | Judge | Cancel | Beat | Bye
-Reply: TypeAlias = Piece | Pulse | Part
+ClientItem: TypeAlias = GenerateRequest | ScoreRequest | CancelRequest | Heartbeat | Goodbye
+ServerItem: TypeAlias = Response | HeartbeatAck | Fragment
 FRAME = TypeAdapter(Frame)
-REQUEST: TypeAdapter[Request] = TypeAdapter(Annotated[Request, Field(discriminator="kind")])
-REPLY: TypeAdapter[Reply] = TypeAdapter(Annotated[Reply, Field(discriminator="kind")])
+CLIENT_ITEM: TypeAdapter[ClientItem] = TypeAdapter(Annotated[ClientItem, Field(discriminator="kind")])
+SERVER_ITEM: TypeAdapter[ServerItem] = TypeAdapter(Annotated[ServerItem, Field(discriminator="kind")])
 
 
 def encode(model: BaseModel) -> bytes:
-    sampling = model.task.sampling if isinstance(model, Generate) else None
-    reset = sampling and sampling.adapter is None and "adapter" in sampling.model_fields_set
-    unused: Any = {"task": {"sampling": {"adapter"}}} if reset else None
     try:
-        return model.__pydantic_serializer__.to_json(model, exclude_unset=True, exclude=unused)
-    except PydanticSerializationError:  # a lone surrogate has no UTF-8, but JSON can escape it
-        fields = model.model_dump(exclude_unset=True, exclude=unused)
-        return json.dumps(_plain(fields), separators=(",", ":")).encode()
+        return model.__pydantic_serializer__.to_json(model, exclude_unset=True)
+    except PydanticSerializationError:  # A lone surrogate has no UTF-8 encoding, but `json` can escape it.
+        fields = model.model_dump(exclude_unset=True)
+        return json.dumps(_jsonable(fields), separators=(",", ":")).encode()
 
 
-def parsed(data: bytes) -> Any:
+def parse_json(data: bytes) -> Any:
     try:
         return from_json(data)
     except ValueError:
         try:
-            return json.loads(data.decode())  # slower, but it reads lone surrogates
+            return json.loads(data.decode())  # This parser is slower, but it accepts lone surrogates.
         except (ValueError, RecursionError):
-            raise Malformed("it is not JSON") from None
+            raise MalformedMessage("it is not JSON") from None
 
 
-def versioned(data: bytes, limit: int) -> Any:
+def parse_versioned(data: bytes, limit: int) -> Any:
+    """Parse a message of at most `limit` bytes, and check its protocol version."""
     if len(data) > limit:
-        raise Malformed(f"it has {len(data):,} bytes, and the limit is {limit:,}")
-    fields = parsed(data)
-    if not isinstance(fields, dict) or fields.get("v") != VERSION:
-        raise Malformed(f"it is not of version {VERSION}: use the same release of Scaffolding on both sides")
+        raise MalformedMessage(f"it has {len(data):,} bytes, and the limit is {limit:,}")
+    fields = parse_json(data)
+    version = fields.get("v") if isinstance(fields, dict) else None
+    if type(version) is not int or not 0 < version < 2**16:
+        raise MalformedMessage("it has no protocol version")
+    if version != VERSION:
+        raise VersionMismatch(
+            f"it speaks protocol version {version}, and this process speaks version {VERSION}: "
+            "install the same release of Scaffolding on clients and members"
+        )
     return fields
 
 
-def validated(adapter: TypeAdapter[T], fields: object) -> T:
+def validate(adapter: TypeAdapter[T], fields: object) -> T:
     try:
         return adapter.validate_python(fields)
-    except (ValueError, TypeError, RecursionError):  # pydantic's own text would quote the input
-        raise Malformed("a field is missing or has the wrong type") from None
+    except (ValueError, TypeError, RecursionError):  # pydantic's own message would quote the input.
+        raise MalformedMessage("a field is missing or has the wrong type") from None
 
 
-def attempt_of(fields: object) -> int | None:
-    """The id of an item that is otherwise unreadable, so that its task can fail with the reason."""
+def request_id_of(fields: object) -> int | None:
+    """The id in an item that is otherwise unreadable, so that its task can fail with a reason instead of waiting."""
     number = fields.get("id") if isinstance(fields, dict) else None
     return number if type(number) is int and 0 <= number < 2**63 else None
 
 
 def printable(text: str) -> str:
-    """A peer's words, safe for a terminal or a log."""
+    """Escape the control characters in a peer's text, to make it safe for a terminal or a log."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
-def _plain(value: object) -> object:
+def _jsonable(value: object) -> object:
     if isinstance(value, dict):
-        return {key: _plain(each) for key, each in value.items()}
+        return {key: _jsonable(each) for key, each in value.items()}
     if isinstance(value, list | tuple | set | frozenset):
-        return [_plain(each) for each in value]
+        return [_jsonable(each) for each in value]
     if isinstance(value, float) and not math.isfinite(value):
         return json.dumps(value)
     return value

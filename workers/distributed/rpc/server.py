@@ -1,4 +1,4 @@
-"""The member's end of a link: one worker, shared by its clients."""
+"""The server side of the RPC protocol: it runs the tasks of many clients on one worker."""
 
 import asyncio
 import itertools
@@ -15,64 +15,74 @@ from scaffolding.scheduling.replica import Declined
 from scaffolding.types.base import check_count
 from scaffolding.types.tasks import Delta, Score
 from scaffolding.worker import Worker
-from scaffolding.workers.distributed.rpc.errors import failure_of
-from scaffolding.workers.distributed.rpc.framing import Complaints, Inbox, Outbox, check_limit, frame_of
+from scaffolding.workers.distributed.rpc.errors import encode_error
+from scaffolding.workers.distributed.rpc.framing import (
+    FrameWriter,
+    RateLimitedLog,
+    ReorderBuffer,
+    check_max_bytes,
+    decode_frame,
+)
 from scaffolding.workers.distributed.rpc.messages import (
-    MAX_BYTES,
+    CLIENT_ITEM,
+    MAX_FRAME_BYTES,
     MAX_RESULT_BYTES,
-    REQUEST,
-    Beat,
-    Cancel,
+    VERSION,
+    CancelRequest,
     Frame,
-    Generate,
+    GenerateRequest,
+    Heartbeat,
+    HeartbeatAck,
     Hello,
-    Judge,
-    Malformed,
-    Piece,
-    Pulse,
-    attempt_of,
+    MalformedMessage,
+    Response,
+    ScoreRequest,
     encode,
     printable,
-    validated,
+    request_id_of,
+    validate,
 )
-from scaffolding.workers.distributed.rpc.timeouts import Timing
+from scaffolding.workers.distributed.rpc.timeouts import Timeouts
 
 log = logging.getLogger("scaffolding")
 
-MOST_CLIENTS = 1024
+MAX_CLIENTS = 1024
 
 
 @dataclass(eq=False, slots=True)
 class _Job:
-    request: Generate | Judge
-    deltas: list[Delta] = field(default_factory=list)  # not yet sent
-    pieces: int = 0
+    request: GenerateRequest | ScoreRequest
+    deltas: list[Delta] = field(default_factory=list)  # The deltas that have not been sent yet.
+    responses: int = 0
     task: asyncio.Task[Delta | Score] | None = None
     cancelled: bool = False
 
 
 class _Session:
-    def __init__(self, client: str, outbox: Outbox, read: Callable[["_Session", Frame], None]) -> None:
+    """The server's state for one client. `waiting` and `running` are keyed by request id."""
+
+    def __init__(self, client: str, writer: FrameWriter, on_frame: Callable[["_Session", Frame], None]) -> None:
         self.client = client
-        self.outbox = outbox
-        self.inbox = Inbox(partial(read, self))
+        self.writer = writer
+        self.reorder = ReorderBuffer(partial(on_frame, self))
         self.waiting: dict[int, _Job] = {}
         self.running: dict[int, _Job] = {}
-        self.quiet = 0  # beats since its last message
-        self.turn = 0  # when it last got a slot
+        self.silent_ticks = 0  # Heartbeat intervals since the client's last message.
+        self.last_served = 0  # The server's counter when this client last got a slot, to break ties.
         self.dropped = False
 
 
-class Host:
-    """Serves `worker`, which has started and stays the caller's to close. Use it in `async with`.
+class RpcServer:
+    """Serves `worker` inside `async with`. The caller starts and closes the worker.
 
-    Pass every client's messages to `receive`; answers go to `send(client, data)`, where `client` is a `Proxy.client`:
-    at most 64 letters, digits, - and _. `hello` is what a client needs for its `Proxy`. In it, `name` tells this member
-    from others and `model` is what they have in common; both default to the worker's name.
+    Pass every client's messages to `receive`. Responses go to `send(client_id, data)`, where the id has at most 64
+    letters, digits, - and _. `hello` is what a client needs to create its `RpcClient`. In it, `name` identifies this
+    member and `model` is what interchangeable members share. Both default to the worker's name.
 
-    The worker never has more than its capacity, and a free slot goes to the waiting client that holds the fewest. The
-    work of a client that says goodbye, or is silent for `timing.client_silence`, is cancelled. If the worker raises
-    `WorkerLost`, `failed` gets that error as its result: the process should then end, so that it can be restarted.
+    The worker never runs more tasks than its capacity, and a free slot goes to the waiting client that has the fewest
+    running. A client's tasks are cancelled when it says goodbye, or is silent for `timeouts.client_silence`. If the
+    worker raises `WorkerLost`, that error becomes the result of `failed`, and the process should exit so that it can be
+    restarted.
     """
 
     def __init__(
@@ -82,13 +92,13 @@ class Host:
         *,
         name: str | None = None,
         model: str | None = None,
-        timing: Timing | None = None,
-        max_bytes: int = MAX_BYTES,
+        timeouts: Timeouts | None = None,
+        max_bytes: int = MAX_FRAME_BYTES,
     ) -> None:
-        check_limit(max_bytes)
+        check_max_bytes(max_bytes)
         check_count(f"The capacity of {worker.name}", worker.capacity)
         self.hello = Hello(
-            v=1,
+            v=VERSION,
             member=secrets.token_hex(8),
             name=printable(name or worker.name)[:300],
             model=printable(model or worker.name)[:1000],
@@ -96,12 +106,12 @@ class Host:
             capacity=min(worker.capacity, 100_000),
         )
         self.failed: asyncio.Future[WorkerLost] = asyncio.get_running_loop().create_future()
-        self._worker, self._send, self._timing, self._max_bytes = worker, send, timing or Timing(), max_bytes
+        self._worker, self._send, self._timeouts, self._max_bytes = worker, send, timeouts or Timeouts(), max_bytes
         self._state: Literal["serving", "draining", "closed"] = "serving"
         self._sessions: dict[str, _Session] = {}
         self._tasks: set[asyncio.Task[Delta | Score]] = set()
         self._counter = itertools.count(1)
-        self._complain = Complaints(self.hello.name)
+        self._malformed = RateLimitedLog(self.hello.name)
         self._timer: asyncio.TimerHandle | None = None
 
     @property
@@ -119,191 +129,203 @@ class Host:
         await self.close()
 
     def receive(self, data: bytes) -> None:
-        """Take one message. It never raises: a malformed one is logged and dropped, and one for another is ignored."""
+        """Handle one message. This never raises: it logs a malformed message, and ignores one for another member."""
         try:
-            frame = frame_of(data, self._max_bytes)
-        except Malformed as reason:
-            self._complain(reason)
+            frame = decode_frame(data, self._max_bytes)
+        except MalformedMessage as reason:
+            self._malformed.report(reason)
             return
         if frame.member != self.hello.member or self._state == "closed":
             return
         if (session := self._sessions.get(frame.client)) is None:
-            if len(self._sessions) >= MOST_CLIENTS:
-                self._complain(Malformed(f"it is from a new client, and there are {MOST_CLIENTS} already"))
+            if len(self._sessions) >= MAX_CLIENTS:
+                self._malformed.report(
+                    MalformedMessage(f"it is from a new client, and there are {MAX_CLIENTS} already")
+                )
                 return
             send = partial(self._send, frame.client)
-            outbox = Outbox(send, frame.client, frame.member, next(self._counter), self._max_bytes)
-            session = self._sessions[frame.client] = _Session(frame.client, outbox, self._read)
-            self._timer = self._timer or asyncio.get_running_loop().call_later(self._timing.beat, self._tick)
-        session.inbox.put(frame)
+            writer = FrameWriter(send, frame.client, frame.member, next(self._counter), self._max_bytes)
+            session = self._sessions[frame.client] = _Session(frame.client, writer, self._on_frame)
+            self._timer = self._timer or asyncio.get_running_loop().call_later(
+                self._timeouts.heartbeat, self._drop_silent_clients
+            )
+        session.reorder.put(frame)
 
     def drop(self, client: str) -> None:
-        """Cancel the work of a client that the transport knows to be dead. If it speaks again, it is served again."""
+        """Cancel the tasks of a client that is gone. If it sends another message, it gets a new session."""
         if session := self._sessions.pop(client, None):
             session.dropped = True
-            session.inbox.close()
-            for number in [*session.waiting, *session.running]:
-                self._cancel(session, number)
+            session.reorder.close()
+            for request_id in [*session.waiting, *session.running]:
+                self._cancel(session, request_id)
 
     async def drain(self) -> None:
-        """Hand back the tasks that have not started, refuse new ones, and return once the rest are given to `send`.
+        """Decline the waiting tasks and any new ones, and return once the running tasks' results are passed to `send`.
 
-        It has no time limit of its own: use `asyncio.timeout`, and then `close`.
+        This has no time limit: wrap it in `asyncio.timeout`, and then call `close`.
         """
         if self._state == "serving":
             self._state = "draining"
             for session in self._sessions.values():
-                self._pulse(session, [])
+                self._send_ack(session, [])
                 for job in session.waiting.values():
-                    self._answer(session, job, error=failure_of(Declined("it is draining.")))
+                    self._respond(session, job, error=encode_error(Declined("it is draining.")))
                 session.waiting.clear()
         while self._tasks:
             await asyncio.wait(self._tasks)
         self._flush()
 
     async def close(self) -> None:
-        """Tell the clients, whose unfinished tasks go to other members, and cancel those tasks here."""
+        """Cancel all tasks, and tell the clients so that they retry them on other members."""
         self._state = "closed"
         if self._timer:
             self._timer.cancel()
         for session in self._sessions.values():
-            self._pulse(session, [])
+            self._send_ack(session, [])
         self._flush()
         for client in self.clients:
             self.drop(client)
-        if self._tasks:  # they are cancelled already, and another cancellation would cut their clean-up short
-            await asyncio.wait(self._tasks, timeout=self._timing.cancel)
+        # The tasks are already cancelled, and cancelling them again at once would cut their clean-up short.
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=self._timeouts.cancel)
         await cancel_and_wait(self._tasks)
 
     def _flush(self) -> None:
         for session in list(self._sessions.values()):
-            session.outbox.flush()
+            session.writer.flush()
 
-    def _tick(self) -> None:
-        timing = self._timing
+    def _drop_silent_clients(self) -> None:
+        timeouts = self._timeouts
         for session in list(self._sessions.values()):
-            if session.quiet * timing.beat >= timing.client_silence:
-                log.info("The client %s has been silent for %g s.", session.client, timing.client_silence)
+            if session.silent_ticks * timeouts.heartbeat >= timeouts.client_silence:
+                log.info("The client %s has been silent for %g s.", session.client, timeouts.client_silence)
                 self.drop(session.client)
-            session.quiet += 1
-        self._timer = asyncio.get_running_loop().call_later(timing.beat, self._tick) if self._sessions else None
+            session.silent_ticks += 1
+        self._timer = (
+            asyncio.get_running_loop().call_later(timeouts.heartbeat, self._drop_silent_clients)
+            if self._sessions
+            else None
+        )
 
-    def _read(self, session: _Session, frame: Frame) -> None:
-        session.quiet = 0
+    def _on_frame(self, session: _Session, frame: Frame) -> None:
+        session.silent_ticks = 0
         for fields in frame.items:
             try:
-                item = validated(REQUEST, fields)
-            except Malformed as reason:
-                self._complain(reason)
-                if (number := attempt_of(fields)) is not None:
-                    error = failure_of(WorkerError("it cannot read this task: use the same release on both sides."))
-                    session.outbox.put(encode(Piece(kind="piece", id=number, n=0, error=error)))
+                item = validate(CLIENT_ITEM, fields)
+            except MalformedMessage as reason:
+                self._malformed.report(reason)
+                if (request_id := request_id_of(fields)) is not None:
+                    error = encode_error(WorkerError("it cannot read this task: use the same release on both sides."))
+                    session.writer.put(encode(Response(kind="response", id=request_id, index=0, error=error)))
                 continue
-            if isinstance(item, Generate | Judge):
+            if isinstance(item, GenerateRequest | ScoreRequest):
                 self._accept(session, _Job(item))
-            elif isinstance(item, Cancel):
+            elif isinstance(item, CancelRequest):
                 self._cancel(session, item.id)
-            elif isinstance(item, Beat):
+            elif isinstance(item, Heartbeat):
                 held = session.waiting.keys() | session.running.keys()
-                for number in held.difference(item.open):
-                    self._cancel(session, number)
-                self._pulse(session, [number for number in item.open if number not in held])
+                for request_id in held.difference(item.pending):
+                    self._cancel(session, request_id)
+                self._send_ack(session, [request_id for request_id in item.pending if request_id not in held])
             else:
                 self.drop(session.client)
                 break
-        self._fill()
+        self._start_waiting()
 
-    def _pulse(self, session: _Session, unknown: list[int]) -> None:
-        session.outbox.put_any_size(encode(Pulse(kind="pulse", state=self._state, unknown=unknown)))
+    def _send_ack(self, session: _Session, unknown: list[int]) -> None:
+        session.writer.put_fragmented(encode(HeartbeatAck(kind="heartbeat_ack", state=self._state, unknown=unknown)))
 
     def _accept(self, session: _Session, job: _Job) -> None:
-        number = job.request.id
-        if number in session.waiting or number in session.running:
+        request_id = job.request.id
+        if request_id in session.waiting or request_id in session.running:
             return
         refusal: WorkerError
         if self.failed.done() and not self.failed.cancelled():
             refusal = self.failed.result()
         elif self._state != "serving":
             refusal = Declined("it is draining.")
-        elif len(session.waiting) >= 4 * self.hello.capacity + 64:  # a pool sends no more than the capacity
+        # A scheduler sends no more than the capacity, so this only bounds the memory that a faulty client can take.
+        elif len(session.waiting) >= 4 * self.hello.capacity + 64:
             refusal = WorkerUnavailable("too many tasks from this client are waiting.")
         else:
-            session.waiting[number] = job
+            session.waiting[request_id] = job
             return
-        self._answer(session, job, error=failure_of(refusal))
+        self._respond(session, job, error=encode_error(refusal))
 
-    def _cancel(self, session: _Session, number: int) -> None:
-        if job := session.waiting.pop(number, None):
-            self._answer(session, job, cancelled=True)
-        elif (job := session.running.get(number)) and job.task and not job.cancelled:
+    def _cancel(self, session: _Session, request_id: int) -> None:
+        if job := session.waiting.pop(request_id, None):
+            self._respond(session, job, cancelled=True)
+        elif (job := session.running.get(request_id)) and job.task and not job.cancelled:
             job.cancelled = True
             job.task.cancel()
 
-    def _fill(self) -> None:
+    def _start_waiting(self) -> None:
+        """Fill the free slots, each with the oldest task of the client that has the fewest running."""
         while len(self._tasks) < self.hello.capacity:
-            eager = [session for session in self._sessions.values() if session.waiting]
-            if not eager:
+            candidates = [session for session in self._sessions.values() if session.waiting]
+            if not candidates:
                 return
-            session = min(eager, key=lambda each: (len(each.running), each.turn))
-            session.turn = next(self._counter)
-            number = next(iter(session.waiting))
-            job = session.running[number] = session.waiting.pop(number)
-            job.task = asyncio.create_task(self._work(session, job))
-            job.task.add_done_callback(partial(self._finished, session, job))
+            session = min(candidates, key=lambda each: (len(each.running), each.last_served))
+            session.last_served = next(self._counter)
+            request_id = next(iter(session.waiting))
+            job = session.running[request_id] = session.waiting.pop(request_id)
+            job.task = asyncio.create_task(self._run_job(session, job))
+            job.task.add_done_callback(partial(self._on_job_done, session, job))
             self._tasks.add(job.task)
 
-    async def _work(self, session: _Session, job: _Job) -> Delta | Score:
+    async def _run_job(self, session: _Session, job: _Job) -> Delta | Score:
         request = job.request
         outcome: Delta | Score
 
         def stream(delta: Delta) -> None:
             if not job.deltas:
-                asyncio.get_running_loop().call_soon(self._progress, session, job)
+                asyncio.get_running_loop().call_soon(self._send_deltas, session, job)
             job.deltas.append(delta)
 
-        if isinstance(request, Judge):
+        if isinstance(request, ScoreRequest):
             kind: type[Delta | Score] = Score
             outcome = await self._worker.score(request.task)
         else:
-            # Unless someone is reading, the pieces cross with the result: an attempt cut short then leaves no text.
+            # Unless the task streams, deltas are sent with the result. An attempt that is cut off then leaves no
+            # partial text on the client, and can be retried.
             kind = Delta
             outcome = await self._worker.generate(request.task, stream if request.task.stream else job.deltas.append)
         if not isinstance(outcome, kind):
             raise ConfigError(f"{self._worker.name} must return a {kind.__name__}, not a {type(outcome).__name__}.")
         return outcome
 
-    def _progress(self, session: _Session, job: _Job) -> None:
+    def _send_deltas(self, session: _Session, job: _Job) -> None:
         if job.deltas and job.request.id in session.running:
-            self._answer(session, job)
+            self._respond(session, job)
 
-    def _finished(self, session: _Session, job: _Job, task: asyncio.Task[Delta | Score]) -> None:
+    def _on_job_done(self, session: _Session, job: _Job, task: asyncio.Task[Delta | Score]) -> None:
         self._tasks.discard(task)
         del session.running[job.request.id]
         if task.cancelled():
-            self._answer(session, job, cancelled=True)
+            self._respond(session, job, cancelled=True)
         elif error := task.exception():
             if not isinstance(error, ScaffoldingError):
                 log.error("%s has a bug.", self._worker.name, exc_info=error)
             elif isinstance(error, WorkerLost) and not self.failed.done():
                 self.failed.set_result(error)
-            self._answer(session, job, error=failure_of(error))
+            self._respond(session, job, error=encode_error(error))
         elif isinstance(outcome := task.result(), Delta):
-            self._answer(session, job, result=outcome)
+            self._respond(session, job, result=outcome)
         else:
-            self._answer(session, job, score=outcome)
-        self._fill()
+            self._respond(session, job, score=outcome)
+        self._start_waiting()
 
-    def _answer(self, session: _Session, job: _Job, **fields: Any) -> None:
+    def _respond(self, session: _Session, job: _Job, **fields: Any) -> None:
         if job.deltas:
             fields["deltas"] = job.deltas.copy()
             job.deltas.clear()
         if session.dropped:
             return
-        piece = partial(Piece, kind="piece", id=job.request.id, n=job.pieces)
-        job.pieces += 1
+        response = partial(Response, kind="response", id=job.request.id, index=job.responses)
+        job.responses += 1
         try:
-            item = encode(piece(**fields))
+            item = encode(response(**fields))
             fault = f"its answer has more than {MAX_RESULT_BYTES:,} bytes." if len(item) > MAX_RESULT_BYTES else None
         except (ValueError, TypeError):
             item, fault = b"", "its worker emitted something that is not a Delta."
-        session.outbox.put_any_size(encode(piece(error=failure_of(WorkerError(fault)))) if fault else item)
+        session.writer.put_fragmented(encode(response(error=encode_error(WorkerError(fault)))) if fault else item)

@@ -1,4 +1,4 @@
-"""How long each side of a link waits for the other."""
+"""The heartbeat interval and the timeouts of an RPC connection."""
 
 from dataclasses import dataclass
 
@@ -7,16 +7,20 @@ from scaffolding.types.base import check_seconds
 
 
 @dataclass(frozen=True, kw_only=True)
-class Timing:
-    """Seconds. Each side counts silence in its own beats, so time that its own loop was stalled does not count."""
+class Timeouts:
+    """All values are in seconds.
 
-    beat: float = 1.0  # between heartbeats; a lost task or result is noticed at the next one that gets through
-    silence: float = 10.0  # without a word from a member, before its tasks go to others
-    client_silence: float = 30.0  # without a word from a client, before a member drops its work
-    cancel: float = 2.0  # that a cancelled task waits to hear what it used
+    Each side measures silence by counting its own heartbeat ticks, so a stall of its own event loop is not blamed on
+    the peer.
+    """
+
+    heartbeat: float = 1.0  # The interval. A lost request or response is noticed at the next heartbeat.
+    silence: float = 10.0  # After this long without a message from a member, its tasks go to others.
+    client_silence: float = 30.0  # After this long without a message from a client, its tasks are cancelled.
+    cancel: float = 2.0  # A cancelled task waits this long for the member to report its token usage.
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             check_seconds(name, value)
-        if min(self.silence, self.client_silence) < 2 * self.beat:
-            raise ConfigError(f"A silence must last at least two heartbeats, which is {2 * self.beat:g} s.")
+        if min(self.silence, self.client_silence) < 2 * self.heartbeat:
+            raise ConfigError(f"A silence must last at least two heartbeats, which is {2 * self.heartbeat:g} s.")

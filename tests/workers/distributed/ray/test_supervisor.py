@@ -1,4 +1,4 @@
-"""A keeper whose actor gives an odd answer to `load`, as one of another release would."""
+"""A supervisor whose actor gives an unreadable answer to `load`."""
 
 import json
 from types import SimpleNamespace
@@ -7,11 +7,12 @@ import pytest
 
 from scaffolding import ConfigError, WorkerError
 from scaffolding.scheduling.cluster import Cluster
+from scaffolding.workers.distributed.rpc.messages import VERSION
 
 from tests.support import need_module, until
 
 need_module("ray")
-HELLO = {"v": 1, "member": "a", "name": "a", "model": "m", "capabilities": {"generate": True}, "capacity": 1}
+HELLO = {"v": VERSION, "member": "a", "name": "a", "model": "m", "capabilities": {"generate": True}, "capacity": 1}
 
 
 def actor_that_loads(outcome):
@@ -29,7 +30,7 @@ def actor_that_loads(outcome):
     ("outcome", "kind", "words"),
     [
         ((True, json.dumps(HELLO | {"capabilities": {"later": True}}).encode()), ConfigError, "same release"),
-        ((True, json.dumps(HELLO | {"v": 2}).encode()), ConfigError, "same release"),
+        ((True, json.dumps(HELLO | {"v": VERSION - 1}).encode()), ConfigError, f"protocol version {VERSION - 1}"),
         ((False, b'{"later": true}'), ConfigError, "same release"),
         ((False, rb'{"name": "WorkerError", "message": "no \udcff"}'), WorkerError, r"failed to load: no \udcff"),
         (None, WorkerError, "cannot run a replica"),
@@ -41,7 +42,7 @@ async def test_an_odd_answer_is_reported_and_not_waited_for(outcome, kind, words
 
     killed, reports = [], []
     monkeypatch.setattr(module, "ray", SimpleNamespace(is_initialized=lambda: True, kill=killed.append))
-    keeper = module.Keeper(actor_that_loads(outcome), Cluster(), lambda: reports.append(keeper.error))
-    await until(keeper._task.done)
-    await keeper.close()
+    supervisor = module.Supervisor(actor_that_loads(outcome), Cluster(), lambda: reports.append(supervisor.error))
+    await until(supervisor._task.done)
+    await supervisor.close()
     assert type(reports[-1]) is kind and words in str(reports[-1])

@@ -1,16 +1,16 @@
-"""A cluster whose members are hosts in this process, behind wires that can misbehave."""
+"""A cluster whose members are RPC servers in this process, behind channels that can lose, repeat and delay messages."""
 
 import asyncio
 import random
 
 from scaffolding.scheduling.cluster import Cluster
-from scaffolding.workers.distributed.rpc import MAX_BYTES, Hello, Host, Proxy, Timing
+from scaffolding.workers.distributed.rpc import MAX_FRAME_BYTES, Hello, RpcClient, RpcServer, Timeouts
 
-QUICK = Timing(beat=0.02, silence=0.3, client_silence=0.6, cancel=1)
+QUICK = Timeouts(heartbeat=0.02, silence=0.3, client_silence=0.6, cancel=1)
 
 
-class Wire:
-    """One direction. `loss`, `repeats` and `delays` are shares of the messages; a frozen wire holds them all."""
+class Channel:
+    """One direction. `loss`, `repeats` and `delays` are fractions of the messages. A frozen channel holds them all."""
 
     def __init__(self, seed=0, loss=0.0, repeats=0.0, delays=0.0):
         self.rng, self.loss, self.repeats, self.delays = random.Random(seed), loss, repeats, delays
@@ -41,30 +41,30 @@ class Wire:
 
 
 class Member:
-    def __init__(self, worker, timing=QUICK, max_bytes=MAX_BYTES, name=None):
-        self.worker, self.options, self.down = worker, {"timing": timing, "max_bytes": max_bytes}, {}
-        self.host = Host(worker, lambda client, data: self.down[client].send(data), name=name, **self.options)
+    def __init__(self, worker, timeouts=QUICK, max_bytes=MAX_FRAME_BYTES, name=None):
+        self.worker, self.options, self.down = worker, {"timeouts": timeouts, "max_bytes": max_bytes}, {}
+        self.server = RpcServer(worker, lambda client, data: self.down[client].send(data), name=name, **self.options)
 
-    def proxy(self, cluster=None, seed=0, **faults):
-        """A new client, with its wires as `up` and `down`."""
-        up, down = Wire(2 * seed, **faults), Wire(2 * seed + 1, **faults)
-        proxy = Proxy(Hello.decode(self.host.hello.encode()), up.send, cluster=cluster, **self.options)
-        up.receive, down.receive = self.host.receive, proxy.receive
-        proxy.up, proxy.down, proxy.member = up, down, self
-        self.down[proxy.client] = down
-        return proxy
+    def client(self, cluster=None, seed=0, **faults):
+        """A new client of this member. Its channels are its attributes `up` and `down`."""
+        up, down = Channel(2 * seed, **faults), Channel(2 * seed + 1, **faults)
+        client = RpcClient(Hello.decode(self.server.hello.encode()), up.send, cluster=cluster, **self.options)
+        up.receive, down.receive = self.server.receive, client.receive
+        client.up, client.down, client.member = up, down, self
+        self.down[client.client_id] = down
+        return client
 
 
 class MemoryCluster(Cluster):
-    def __init__(self, workers, *, wait=5, timing=QUICK, seed=0, **faults):
+    def __init__(self, workers, *, wait=5, timeouts=QUICK, seed=0, **faults):
         super().__init__(wait=wait)
-        self.first, self.timing, self.seed, self.faults, self.proxies = workers, timing, seed, faults, []
+        self.first, self.timeouts, self.seed, self.faults, self.clients = workers, timeouts, seed, faults, []
 
     async def add(self, worker):
-        member = Member(worker, self.timing, name=f"member {len(self.proxies)}")
-        self.proxies.append(proxy := member.proxy(self, 100 * self.seed + len(self.proxies), **self.faults))
-        await proxy.start()
-        return proxy
+        member = Member(worker, self.timeouts, name=f"member {len(self.clients)}")
+        self.clients.append(client := member.client(self, 100 * self.seed + len(self.clients), **self.faults))
+        await client.start()
+        return client
 
     async def start(self):
         for worker in self.first:
@@ -72,7 +72,7 @@ class MemoryCluster(Cluster):
         await self.wait_for_members()
 
     async def close(self):
-        for proxy in self.proxies:
-            await proxy.close()
-            await proxy.member.host.close()
+        for client in self.clients:
+            await client.close()
+            await client.member.server.close()
         await super().close()

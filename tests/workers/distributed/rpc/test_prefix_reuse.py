@@ -8,12 +8,14 @@ import torch
 
 from scaffolding import Prompt, Sampling, Scaffold
 from scaffolding.controllers import BeamSearch
-from scaffolding.scheduling import scheduler
+from scaffolding.scheduling import pool
 from scaffolding.workers import TorchWorker
-from scaffolding.workers.distributed.rpc import Timing
+from scaffolding.workers.distributed.rpc import Timeouts
 
 from tests.support.models import random_ids, save_random, small_config
 from tests.workers.distributed.rpc.in_memory import MemoryCluster
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +37,7 @@ async def search(folder, replicas, capacity, width, searches):
     engines = [
         TorchWorker(folder, dtype=torch.float32, max_batch=capacity, cache_tokens=16384) for _ in range(replicas)
     ]
-    async with Scaffold(engines), Scaffold(MemoryCluster(engines, timing=Timing()), reward) as scaffold:
+    async with Scaffold(engines), Scaffold(MemoryCluster(engines, timeouts=Timeouts()), reward) as scaffold:
         prompts = [Prompt(token_ids=random_ids(16, seed)) for seed in range(searches)]
         results = await asyncio.gather(
             *(scaffold.run(beam, prompt, sampling=sampling, seed=1, kind="text") for prompt in prompts)
@@ -50,7 +52,7 @@ async def search(folder, replicas, capacity, width, searches):
 async def test_a_beam_search_on_four_replicas_reuses_most_of_what_it_does_on_one(
     folder, monkeypatch, capacity, width, searches, replicas_used
 ):
-    monkeypatch.setattr(scheduler, "PATIENCE", 600)  # or the outcome would depend on how busy the machine is
+    monkeypatch.setattr(pool, "AFFINITY_TIMEOUT", 600)  # Otherwise the result would depend on the machine's load.
     one, _ = await search(folder, 1, capacity, width, searches)
     four, used = await search(folder, 4, capacity, width, searches)
     print(f"\n{searches} of width {width}, capacity {capacity}: {four} of {one} tokens, {four / one:.1%}")
