@@ -11,7 +11,7 @@ from pathlib import Path
 from tests.support import missing, need_program
 from tests.support.servers import INSTALLED, free_port
 
-MAX_PACKET_BYTES = 2_000_000  # Mosquitto 2.1's default, set here so that older releases hold us to it too
+MAX_PACKET_BYTES = 2_000_000  # This is Mosquitto 2.1's default, which we also set for older releases.
 
 
 def _program(name):
@@ -57,7 +57,7 @@ class Broker:
             f"max_packet_size {MAX_PACKET_BYTES}",
             "persistence false",
             "set_tcp_nodelay true",
-            "user root",  # read only when it starts as root, and would become a user who cannot open our files
+            "user root",  # Started as root, it would switch to a user who cannot read our files.
         ]
         if users:
             passwords = self._write("passwords", "".join(f"{name}:{word}\n" for name, word in users.items()))
@@ -77,7 +77,7 @@ class Broker:
         return self._log.read_text(errors="replace")
 
     def start(self):
-        """It comes back on the same port, knowing nothing: no session, no retained message."""
+        """Start, or restart on the same port. A restarted broker has no sessions and no retained messages."""
         with self._log.open("a") as log:
             command = [_program("mosquitto"), "-c", self._config]
             self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=subprocess.STDOUT)
@@ -90,7 +90,7 @@ class Broker:
         raise RuntimeError(f"Mosquitto did not start:\n{self.output()[-4000:]}")
 
     def stop(self, how=signal.SIGKILL):
-        """Killed, it publishes nobody's will."""
+        """With SIGKILL, the broker publishes no last wills."""
         self.process.send_signal(how)
         self.process.wait()
 

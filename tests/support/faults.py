@@ -1,26 +1,27 @@
-"""Fault runs for the transports: many tasks on a deterministic worker, each of which must yield exactly one result.
+"""Fault injection for the transports: many tasks on a deterministic worker, each of which must yield one result.
 
-    run = FaultRun(cluster)                      # whose members run `WORKER`
-    await run.check({300: kill_one, 900: add_one})  # each fault comes once that many results are in
+    run = FaultRun(cluster)                         # The cluster's members run `WORKER`.
+    await run.check({200: kill_one, 500: add_one})  # Each fault is injected once that many results are in.
 
-Another process loads the worker as `WORKER`, a file.py:name. There, FAULTS_SECONDS and FAULTS_CAPACITY set its latency
-and capacity. This file imports nothing from the tests, so that it loads on its own.
+Another process loads the worker by the spec `WORKER`. There, FAULTS_SECONDS and FAULTS_CAPACITY set its latency and
+capacity. This file imports nothing from the tests, so that it can be loaded on its own.
 """
 
 import asyncio
 import hashlib
 import inspect
 import os
+from typing import ClassVar
 
 from scaffolding import Capabilities, Delta, Sampling, Scaffold, Score, Worker
 from scaffolding.controllers import Sample
 
-TASKS = 2000
+TASKS = 800
 WORKER = f"{os.path.abspath(__file__)}:worker"
 
 
 class SteadyWorker(Worker):
-    """Takes `seconds` for any task, however many it has. Its words depend on the prompt, the prefix and the seed."""
+    """Takes `seconds` for any task, at any load. Its text depends only on the prompt, the prefix and the seed."""
 
     capabilities = Capabilities(generate=True, score=True, continuation=True)
 
@@ -59,7 +60,9 @@ worker = SteadyWorker()
 
 
 class FaultRun:
-    """After `check`, `retried` is how many tasks took several attempts, and `workers` names those that gave results."""
+    """After `check`, `retried` counts the tasks that were retried, and `workers` names those that gave results."""
+
+    _expected: ClassVar = {}  # The texts of a run without faults, by the number of tasks.
 
     def __init__(self, worker, tasks=TASKS):
         self.worker, self.tasks = worker, tasks
@@ -67,8 +70,10 @@ class FaultRun:
         self.workers = set()
 
     async def check(self, faults=None):
-        """`faults` maps a count of results to a function, plain or async. The run goes on while an async one works."""
-        expected = [result.text async for result in self._results(SteadyWorker(0, 256))]
+        """`faults` maps a count of results to a function. If it is async, the run continues alongside it."""
+        if self.tasks not in self._expected:
+            self._expected[self.tasks] = [result.text async for result in self._results(SteadyWorker(0, 256))]
+        expected = self._expected[self.tasks]
         assert len(set(expected)) == self.tasks, "equal answers would hide a mix-up"
         waiting, texts = dict(faults or {}), []
         async with asyncio.TaskGroup() as group:

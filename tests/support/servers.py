@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tests.support import ROOT
 
-INSTALLED = ROOT / ".servers"  # where `make servers` puts other projects' programs
+INSTALLED = ROOT / ".servers"  # `make servers` installs other projects' programs here.
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -53,7 +53,7 @@ def serving(*command, health="/health", env=None, seconds=240):
             stdout=log,
             stderr=subprocess.STDOUT,
             env=os.environ | (env or {}),
-            start_new_session=True,  # a process group of its own, whose id is its pid
+            start_new_session=True,  # It gets its own process group, whose id is its pid.
         )
         try:
             server = Server(process, port, Path(log.name))
@@ -77,6 +77,6 @@ def _stop(process):
     process.terminate()
     with suppress(subprocess.TimeoutExpired):
         process.wait(20)
-    with suppress(ProcessLookupError, PermissionError):  # the group is empty
+    with suppress(ProcessLookupError, PermissionError):  # The group is already empty.
         os.killpg(process.pid, signal.SIGKILL)
     process.wait()

@@ -91,6 +91,7 @@ async def test_one_server_serves_all_runs_beside_functions(server):
     assert len(server.pids("started")) == 1
 
 
+@pytest.mark.slow
 async def test_secrets_stay_out_even_if_the_server_repeats_them(server, caplog):
     caplog.set_level("INFO")
     agent = Agent(tools=[server.tools()])
@@ -100,6 +101,7 @@ async def test_secrets_stay_out_even_if_the_server_repeats_them(server, caplog):
     assert SECRET not in f"{agent}{result.model_dump_json()}{traceback.format_exception(result.errors[0])}{caplog.text}"
 
 
+@pytest.mark.slow
 async def test_a_timeout_and_a_cancellation_reach_the_server_which_lives_on(server):
     tools = server.tools()
     async with Scaffold(as_asked()) as scaffold:
@@ -118,6 +120,7 @@ async def test_a_timeout_and_a_cancellation_reach_the_server_which_lives_on(serv
     assert len(server.pids("started")) == 1
 
 
+@pytest.mark.slow
 async def test_a_dying_server_fails_the_call_once_and_a_command_starts_again(server):
     agent = Agent(tools=[server.tools()])
     async with Scaffold(as_asked()) as scaffold:
@@ -133,6 +136,7 @@ async def test_a_dying_server_fails_the_call_once_and_a_command_starts_again(ser
 
 
 @only("stdio")
+@pytest.mark.slow
 async def test_a_repeatable_call_outlives_its_server(server):
     agent = Agent(tools=[server.tools(repeatable=["picture"])])
     async with Scaffold(as_asked()) as scaffold:
@@ -144,6 +148,7 @@ async def test_a_repeatable_call_outlives_its_server(server):
 
 @only("stdio")
 @pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.slow
 async def test_the_servers_children_end_with_the_scaffold(server, frozen):
     agent = Agent(tools=[server.tools()])
     async with Scaffold(as_asked()) as scaffold:
@@ -157,6 +162,7 @@ async def test_the_servers_children_end_with_the_scaffold(server, frozen):
 
 
 @only("stdio")
+@pytest.mark.slow
 async def test_they_also_end_when_our_process_is_killed(server):
     program = """
 import sys
@@ -178,6 +184,7 @@ Scaffold(worker).run_sync(Agent(tools=[McpTools(sys.argv[1:])]), "Q?")
 
 
 @only("http")
+@pytest.mark.slow
 async def test_mistakes_that_only_the_server_can_show(server):
     with pytest.raises(ConfigError, match=r"Two tools are named 'add', from Tool\(add\) and McpTools\(http://127"):
         await replies([add, server.tools()], call("add", a=1))

@@ -1,4 +1,4 @@
-"""A loopback HTTP server that answers from a script, for faults and for the dialects that need a GPU."""
+"""A scripted HTTP server on loopback, for faults and for the dialects of servers that need a GPU."""
 
 import asyncio
 import inspect
@@ -57,7 +57,7 @@ async def _stream(request, parts):
             await part(request)
         else:
             await response.write(part if isinstance(part, bytes) else encoded(part))
-            await asyncio.sleep(0.001)  # so that each part is a read of its own
+            await asyncio.sleep(0.001)  # The client then gets each part in a read of its own.
     return response
 
 

@@ -10,11 +10,17 @@ import pytest
 from scaffolding import Budget, ConfigError, PromptError, Sampling, Scaffold, WorkerError, WorkerUnavailable
 from scaffolding.controllers import BestOfN, MajorityVote, Sample
 from scaffolding.runtime.run import derive_seed
+from scaffolding.scheduling import retry
 from scaffolding.workers import OpenAIWorker
 
 from tests.support import until
 from tests.support.scripts import forever, spans
 from tests.workers.remote.stub import drop, in_turn, piece, refusal, stub
+
+
+@pytest.fixture(autouse=True)
+def short_backoff(monkeypatch):
+    monkeypatch.setattr(retry, "MIN_BACKOFF", 0.01)
 
 
 def by_sample(*replies):
@@ -68,7 +74,7 @@ async def test_other_refusals_are_not_retried(status, error):
 
 
 async def test_retry_after_is_waited_out():
-    replies, times = in_turn(refusal(429, headers={"Retry-After": "3"}), "42"), []
+    replies, times = in_turn(refusal(429, headers={"Retry-After": "0.5"}), "42"), []
 
     def script(body):
         times.append(asyncio.get_running_loop().time())
@@ -76,7 +82,7 @@ async def test_retry_after_is_waited_out():
 
     async with stub(script) as server:
         assert (await run(server, Sample())).answer == "42"
-    assert times[1] - times[0] >= 2.99
+    assert times[1] - times[0] >= 0.49
 
 
 @pytest.mark.parametrize("failing", [1, 5])

@@ -1,10 +1,14 @@
 import os
 import socket
+from contextlib import AsyncExitStack
 
 import pytest
 
+from scaffolding.testing import ScriptedWorker
+
 from tests.support import need_module
 from tests.support.broker import Broker, Certificates
+from tests.workers.distributed.mqtt.member_code import script
 from tests.workers.distributed.mqtt.programs import WORKER, Program
 
 
@@ -28,7 +32,7 @@ def certificates(tmp_path_factory):
 
 @pytest.fixture
 def held_port():
-    """Ours for the whole test, and refusing connections."""
+    """A port that is reserved for the whole test, and refuses connections."""
     with socket.socket() as holder:
         holder.bind(("127.0.0.1", 0))
         yield holder.getsockname()[1]
@@ -51,10 +55,26 @@ def launch(tmp_path):
 
 @pytest.fixture
 def join(launch, broker):
-    """Starts a member at once. Await the result to know that it has joined."""
+    """Starts a `scaffolding join` process at once. Await the result to wait until it has joined."""
 
     def join(*flags, worker=WORKER, query="", **variables):
         flags += ("--worker", worker) if worker else ()
         return launch("join", broker.url() + query, *flags, **variables).says("Joined")
 
     return join
+
+
+@pytest.fixture
+async def join_here(broker, tmp_path, monkeypatch):
+    """Adds a member that runs in the test's own process, for tests that send it no signal."""
+    from scaffolding.workers.distributed.mqtt.address import parse_address
+    from scaffolding.workers.distributed.mqtt.member import Member
+
+    async def join_here(worker=None, *, query="", reward=False, model=None):
+        worker = await members.enter_async_context(worker or ScriptedWorker(script, capacity=16))
+        member = Member(parse_address(broker.url() + query), worker, reward=reward, model=model)
+        return await members.enter_async_context(member)
+
+    monkeypatch.chdir(tmp_path)  # `script` leaves its files in the working directory.
+    async with AsyncExitStack() as members:
+        yield join_here

@@ -27,8 +27,6 @@ async def script(task):
 
 
 worker = ScriptedWorker(script, capacity=16)
-lesser = ScriptedWorker(script)
-lesser.capabilities = lesser.capabilities.model_copy(update={"continuation": False})
 
 
 async def length(candidate):

@@ -1,6 +1,7 @@
 """`scaffolding` commands as processes, and a broker's traffic from outside."""
 
 import asyncio
+import os
 import subprocess
 import sys
 from contextlib import asynccontextmanager
@@ -10,7 +11,7 @@ from tests.support import until
 
 CODE = Path(__file__).with_name("member_code.py")
 WORKER, REWARD = f"{CODE}:worker", f"{CODE}:length"
-PATIENT = 120  # seconds: on a loaded machine no wait and no silence this long runs out by chance
+PATIENT = 120  # In seconds. No wait this long runs out by chance, even on a loaded machine.
 
 
 class Program:
@@ -43,6 +44,11 @@ class Program:
 
     def served(self, names):
         return any(f"(pid {self.pid})" in name for name in names)
+
+
+def served_here(names):
+    """Whether any of these members' names is that of a member in the test's own process."""
+    return any(f"(pid {os.getpid()})" in name for name in names)
 
 
 @asynccontextmanager

@@ -19,7 +19,7 @@ def test_a_url_is_read_and_its_name_holds_no_credentials(place, held_port):
     address = parse_address(f"MQTT://ann:hunter%2F2@{place}/lab-1.a_b?wait=5&silence=0.5")
     assert (address.host, address.port, address.fleet) == ("127.0.0.1", held_port, "lab-1.a_b")
     assert (address.username, address.password, address.tls) == ("ann", "hunter/2", None)
-    assert address.waits == {"wait": 5, "silence": 0.5}
+    assert address.timeouts == {"wait": 5, "silence": 0.5}
     assert address.name == f"mqtt://{place}/lab-1.a_b"
     assert "hunter" not in repr(address)
     assert parse_address(f"mqtt://[::1]:{held_port}/a").host == "::1"

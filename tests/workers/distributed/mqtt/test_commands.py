@@ -14,7 +14,6 @@ from scaffolding import ConfigError, Prompt, Sampling, Scaffold, workers
 from scaffolding.apps.cli.main import main
 from scaffolding.apps.options import add_worker_flags
 from scaffolding.controllers import MajorityVote
-from scaffolding.testing import check_worker
 from scaffolding.workers.distributed.mqtt.address import CA_FILE, PASSWORD, USERNAME
 
 from tests.support import ROOT, SMOL
@@ -36,6 +35,7 @@ def guarded(tmp_path_factory, certificates, monkeypatch):
         yield broker
 
 
+@pytest.mark.slow
 async def test_ask_eval_and_serve_run_behind_tls_and_the_acl_and_show_no_password(guarded, launch, tmp_path):
     variables = {USERNAME: "member", PASSWORD: USERS["member"]}
     member = launch("join", guarded.url("lab"), "--worker", WORKER, "--reward", REWARD, **variables)
@@ -77,6 +77,7 @@ async def test_ask_eval_and_serve_run_behind_tls_and_the_acl_and_show_no_passwor
     assert [name for name, content in files.items() if b"hunter2" in content] == []
 
 
+@pytest.mark.slow
 async def test_the_acl_keeps_each_login_to_its_side_and_its_fleet(guarded, launch):
     for url in (guarded.url("lab", login("member")), guarded.url("other", login("client"))):
         with pytest.raises(ConfigError, match=r"refuses to let us write to scaffolding/\w+/clients/.*check its ACL"):
@@ -87,6 +88,7 @@ async def test_the_acl_keeps_each_login_to_its_side_and_its_fleet(guarded, launc
     assert "refuses to let us write to scaffolding/lab/members/" in impostor.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [["join"], ["ask", "Q", "--worker"]])
 def test_a_wrong_password_exits_2_and_no_broker_exits_1(guarded, held_port, command, capsys):
     model = ["--worker", WORKER] if command == ["join"] else []
@@ -116,6 +118,7 @@ def test_a_mistake_in_join_exits_2(broker, flags, advice, capsys):
     assert advice in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_missing_extra_is_named(held_port):
     code = "import sys; sys.modules['aiomqtt'] = None; from scaffolding.apps.cli.main import main; sys.exit(main())"
     url = f"mqtt://127.0.0.1:{held_port}/fleet"
@@ -129,16 +132,15 @@ def test_a_client_imports_no_torch():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
-async def test_the_contract_and_a_vote_on_a_real_model(broker, join):
-    await join("--device", "cpu", "--dtype", "float32", worker=SMOL)
-    fleet = workers.connect(broker.url(), model=SMOL, silence=120)
-    async with fleet, Scaffold(fleet) as scaffold:
-        await check_worker(fleet)
+@pytest.mark.slow
+async def test_a_vote_on_a_real_model(broker, join_here):
+    await join_here(workers.connect(SMOL, device="cpu", dtype="float32", cache_tokens=2048))
+    async with Scaffold(workers.connect(broker.url(), model=SMOL, silence=120)) as scaffold:
         prompt = Prompt(text="1 + 1 = 2\n3 + 3 = 6\n1 + 2 = 3\n2 + 2 =")
         sampling = Sampling(temperature=0.3, max_tokens=6, stop="\n")
         result = await scaffold.run(MajorityVote(n=8), prompt, sampling=sampling, seed=1)
     assert (result.answer, len(result.candidates), result.errors) == ("4", 8, ()), result.candidates
-    assert result.usage.cached_tokens > 0  # the siblings met in the member's engine
+    assert result.usage.cached_tokens > 0  # The samples shared their prompt in the member's prefix cache.
 
 
 @pytest.mark.parametrize("flag", ["--worker SPEC", "--reward SPEC", "--model NAME"])

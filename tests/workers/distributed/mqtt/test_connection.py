@@ -1,3 +1,5 @@
+"""`BrokerConnection` against Mosquitto: ordering, reconnecting, passwords and TLS."""
+
 import asyncio
 import socket
 from contextlib import asynccontextmanager
@@ -13,46 +15,49 @@ from scaffolding import ConfigError, WorkerUnavailable  # noqa: E402
 from scaffolding.concurrency import cancel_and_wait  # noqa: E402
 from scaffolding.workers.distributed.mqtt import topics  # noqa: E402
 from scaffolding.workers.distributed.mqtt.address import CA_FILE, CERT_FILE, KEY_FILE, parse_address  # noqa: E402
-from scaffolding.workers.distributed.mqtt.connection import Connection  # noqa: E402
+from scaffolding.workers.distributed.mqtt.connection import BrokerConnection  # noqa: E402
 
-LONG = 3600  # a wait that would outlast the test: an error under it did not come from waiting
+pytestmark = pytest.mark.slow
+LONG = 3600  # This wait would outlast the test, so an error under it did not come from a timeout.
 
 
-class Diary(list):
-    """A side that writes down what it is told."""
+class EventLog(list):
+    """A `PeerHandler` that records its callbacks."""
 
     def __getattr__(self, event):
         return lambda *details: self.append((event, *details))
 
 
 @asynccontextmanager
-async def connected(url, view=topics.of_client, wait=LONG):
-    diary = Diary()
-    connection = Connection(parse_address(url), view("fleet"), diary)
+async def connected(url, view=topics.client_topics, wait=LONG):
+    events = EventLog()
+    connection = BrokerConnection(parse_address(url), view("fleet"), events)
     await connection.open(wait)
     running = asyncio.create_task(connection.run())
     try:
-        await until(lambda: diary)
-        yield connection, diary, running
+        await until(lambda: events)
+        yield connection, events, running
     finally:
         await cancel_and_wait([running])
         await connection.close()
 
 
 async def connect(url, **options):
-    async with connected(url, **options) as (_, diary, _):
-        assert diary == [("connected",)]
+    async with connected(url, **options) as (_, events, _):
+        assert events == [("on_connect",)]
 
 
-async def test_messages_arrive_whole_and_in_order_and_then_the_farewell(broker):
+async def test_messages_arrive_whole_and_in_order_and_then_the_last_will(broker):
     payloads = [b"%d" % number for number in range(300)] + [b"x" * 1_999_000, b"last"]
-    async with connected(broker.url()) as (client, heard, _):
-        async with connected(broker.url(), topics.of_member) as (member, _, _):
+    async with connected(broker.url()) as (client, events, _):
+        async with connected(broker.url(), topics.member_topics) as (member, _, _):
             member.announce(b"here")
             for payload in payloads:
                 member.send(client.id, payload)
-        await until(lambda: heard.count(("gone", member.id)) == 2)  # the first was its check of the ACL
-    assert heard[2:-1] == [("present", member.id, b"here")] + [("received", member.id, each) for each in payloads]
+        await until(lambda: events.count(("on_leave", member.id)) == 2)  # The first came from its ACL check.
+    assert events[2:-1] == [("on_presence", member.id, b"here")] + [
+        ("on_message", member.id, each) for each in payloads
+    ]
 
 
 async def test_small_packets_are_not_held_back(broker):
@@ -61,25 +66,25 @@ async def test_small_packets_are_not_held_back(broker):
 
 
 async def test_it_returns_to_a_restarted_broker_under_a_new_id(broker):
-    async with connected(broker.url()) as (client, heard, _):
+    async with connected(broker.url()) as (client, events, _):
         first = client.id
         broker.stop()
         client.announce(b"to nobody")
-        await until(lambda: len(heard) == 2)
+        await until(lambda: len(events) == 2)
         broker.start()
-        await until(lambda: len(heard) == 3)
-        assert heard == [("connected",), ("disconnected",), ("connected",)]
+        await until(lambda: len(events) == 3)
+        assert events == [("on_connect",), ("on_disconnect",), ("on_connect",)]
         assert client.id != first
 
 
 async def test_it_waits_for_a_broker_that_starts_late(broker):
     broker.stop()
-    connection = Connection(parse_address(broker.url()), topics.of_client("fleet"), Diary())
+    connection = BrokerConnection(parse_address(broker.url()), topics.client_topics("fleet"), EventLog())
     opening = asyncio.create_task(connection.open(LONG))
-    await until(lambda: connection.trouble)
+    await until(lambda: connection.last_error)
     broker.start()
     await opening
-    assert connection.trouble is None
+    assert connection.last_error is None
     await connection.close()
 
 

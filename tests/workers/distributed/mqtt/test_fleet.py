@@ -1,7 +1,8 @@
-"""Clients and members that come, go and disagree. Every member is a `scaffolding join` process."""
+"""Clients and members that come, go and disagree, on Mosquitto."""
 
 import asyncio
 import json
+import re
 import signal
 
 import pytest
@@ -20,14 +21,15 @@ from scaffolding import (
 )
 from scaffolding.concurrency import cancel_and_wait
 from scaffolding.controllers import BestOfN, MajorityVote, Sample
-from scaffolding.testing import check_worker
+from scaffolding.testing import ScriptedWorker, check_worker
 from scaffolding.types.prompt import as_prompt
 from scaffolding.workers.distributed.rpc import Hello
+from scaffolding.workers.distributed.rpc.messages import VERSION
 
 from tests.support import until
 from tests.support.broker import Broker
 from tests.support.images import noise
-from tests.workers.distributed.mqtt.programs import CODE, PATIENT, REWARD, outsider
+from tests.workers.distributed.mqtt.programs import CODE, PATIENT, REWARD, outsider, served_here
 
 
 def client(broker, **options):
@@ -59,7 +61,8 @@ async def test_the_contract_holds_for_a_generator_and_for_a_reward(broker, join)
     assert [each.score for each in result.candidates] == [len(each.text) for each in result.candidates]
 
 
-async def test_clients_share_a_fleet_and_each_gets_its_own_answers(broker, join):
+@pytest.mark.slow
+async def test_clients_share_a_fleet_and_each_gets_its_own_answers(broker, join_here):
     from tests.workers.distributed.mqtt.member_code import worker
 
     async def vote(generator, question):
@@ -67,14 +70,15 @@ async def test_clients_share_a_fleet_and_each_gets_its_own_answers(broker, join)
             result = await scaffold.run(MajorityVote(n=100), question, seed=1)
         return [candidate.text for candidate in result.candidates]
 
-    await asyncio.gather(join(), join())
+    await asyncio.gather(join_here(), join_here())
     questions = ["first", "second", "third"]
     texts = await asyncio.gather(*(vote(client(broker), question) for question in questions))
     assert texts == [await vote(worker, question) for question in questions]
 
 
-async def test_a_large_answer_crosses_in_parts_and_a_large_task_is_refused(broker, join):
-    await join()
+@pytest.mark.slow
+async def test_a_large_answer_crosses_in_parts_and_a_large_task_is_refused(broker, join_here):
+    await join_here()
     async with Scaffold(client(broker)) as scaffold:
         question = "x" * 1_500_000  # the answer holds it three times: as text, as a token and as an alternative
         result = await scaffold.run(Sample(), question, kind="text", sampling=Sampling(logprobs=True, top_logprobs=1))
@@ -87,8 +91,9 @@ async def test_a_large_answer_crosses_in_parts_and_a_large_task_is_refused(broke
             await scaffold.run(Sample(), Prompt("Q", images=[noise(1300, "BMP")]))
 
 
-async def test_a_cancelled_task_stops_on_the_member(broker, join, tmp_path):
-    await join()
+@pytest.mark.slow
+async def test_a_cancelled_task_stops_on_the_member(broker, join_here, tmp_path):
+    await join_here()
     async with Scaffold(client(broker)) as scaffold:
         running = asyncio.create_task(scaffold.run(Sample(), "hold a"))
         await marked(tmp_path, "a.*.started")
@@ -96,7 +101,8 @@ async def test_a_cancelled_task_stops_on_the_member(broker, join, tmp_path):
         await marked(tmp_path, "a.*.cancelled")
 
 
-async def test_a_task_waits_for_the_member_that_replaces_a_dead_one(broker, join, tmp_path):
+@pytest.mark.slow
+async def test_a_task_waits_for_the_member_that_replaces_a_dead_one(broker, join, join_here, tmp_path):
     first = await join()
     fleet = client(broker, silence=3600)  # so only the will can tell
     async with Scaffold(fleet) as scaffold:
@@ -105,22 +111,24 @@ async def test_a_task_waits_for_the_member_that_replaces_a_dead_one(broker, join
         first.signal(signal.SIGKILL)
         await until(lambda: not fleet.members)
         (tmp_path / "a.go").touch()
-        second = await join()
+        await join_here()
         span = generation(await running)
     assert span.attempts == 2
-    assert second.served([span.worker])
+    assert served_here([span.worker])
 
 
 @pytest.mark.parametrize(("how", "silence"), [(signal.SIGKILL, 3600), (signal.SIGSTOP, 2)])
-async def test_a_member_drops_the_work_of_a_client_that_died(broker, join, launch, tmp_path, how, silence):
-    await join(query=f"?silence={silence}")
+@pytest.mark.slow
+async def test_a_member_drops_the_work_of_a_client_that_died(broker, join_here, launch, tmp_path, how, silence):
+    await join_here(query=f"?silence={silence}")
     asking = launch("ask", "hold a", "--worker", broker.url(), "--controller", "sample")
     await marked(tmp_path, "a.*.started")
     asking.signal(how)
     await marked(tmp_path, "a.*.cancelled")
-    assert "exceeded timeout" not in broker.output()  # it did not take the broker to notice the frozen one
+    assert "exceeded timeout" not in broker.output()  # The member noticed before the broker's keep-alive did.
 
 
+@pytest.mark.slow
 async def test_a_member_drops_its_work_when_it_loses_the_broker_and_both_sides_return(broker, join, tmp_path):
     member = await join(query="?silence=3600")
     async with Scaffold(client(broker)) as scaffold:
@@ -134,7 +142,8 @@ async def test_a_member_drops_its_work_when_it_loses_the_broker_and_both_sides_r
     assert "Reconnecting" in member.err
 
 
-async def test_sigterm_finishes_the_tasks_that_have_begun_and_exits_0(broker, join, tmp_path):
+@pytest.mark.slow
+async def test_sigterm_finishes_the_tasks_that_have_begun_and_exits_0(broker, join, join_here, tmp_path):
     leaving = await join("--drain-seconds", PATIENT)
     fleet = client(broker)
     async with Scaffold(fleet) as scaffold:
@@ -143,8 +152,8 @@ async def test_sigterm_finishes_the_tasks_that_have_begun_and_exits_0(broker, jo
         leaving.signal(signal.SIGTERM)
         await leaving.says("Draining 1 task.")
         await until(lambda: not fleet.members)
-        staying = await join()
-        assert staying.served([generation(await scaffold.run(Sample(), "Q")).worker])
+        await join_here()
+        assert served_here([generation(await scaffold.run(Sample(), "Q")).worker])
         (tmp_path / "a.go").touch()
         span = generation(await running)
     assert span.attempts == 1
@@ -153,7 +162,10 @@ async def test_sigterm_finishes_the_tasks_that_have_begun_and_exits_0(broker, jo
 
 
 @pytest.mark.parametrize(("seconds", "signals", "status"), [(3600, 2, -signal.SIGTERM), (0.1, 1, 0)])
-async def test_a_drain_ends_at_a_second_signal_or_at_its_limit(broker, join, tmp_path, seconds, signals, status):
+@pytest.mark.slow
+async def test_a_drain_ends_at_a_second_signal_or_at_its_limit(
+    broker, join, join_here, tmp_path, seconds, signals, status
+):
     member = await join("--drain-seconds", seconds)
     async with Scaffold(client(broker)) as scaffold:
         running = asyncio.create_task(scaffold.run(Sample(), "hold a"))
@@ -163,10 +175,11 @@ async def test_a_drain_ends_at_a_second_signal_or_at_its_limit(broker, join, tmp
             await member.says("Draining")
         assert await member.status() == status
         (tmp_path / "a.go").touch()
-        await join()
+        await join_here()
         assert generation(await running).attempts == 2
 
 
+@pytest.mark.slow
 async def test_a_member_whose_worker_is_lost_exits_1(broker, join):
     member = await join()
     async with client(broker) as fleet:
@@ -177,8 +190,9 @@ async def test_a_member_whose_worker_is_lost_exits_1(broker, join):
     assert "the GPU fell off" in member.err
 
 
-async def test_a_member_with_another_model_is_refused_and_told(broker, join, caplog):
-    first = await join("--name", "small")
+@pytest.mark.slow
+async def test_a_member_with_another_model_is_refused_and_told(broker, join, join_here, caplog):
+    await join_here(model="small")
     async with client(broker) as fleet, Scaffold(fleet) as scaffold:
         other = await join("--name", "large")
         await other.says("A client refused this member")
@@ -189,7 +203,9 @@ async def test_a_member_with_another_model_is_refused_and_told(broker, join, cap
 
     async with client(broker, model="large") as fleet:
         assert [other.served([member.name]) for member in fleet.members] == [True]
-        await first.says("serves 'small', and the client uses 'large'")
+        await until(
+            lambda: re.search("refused this member: .* serves 'small', and the client uses 'large'", caplog.text)
+        )
 
     fleet = client(broker, model="huge")
     starting = asyncio.create_task(fleet.__aenter__())
@@ -198,8 +214,9 @@ async def test_a_member_with_another_model_is_refused_and_told(broker, join, cap
     await cancel_and_wait([starting])
 
 
+@pytest.mark.slow
 async def test_the_model_of_the_earliest_member_is_the_default(broker, monkeypatch):
-    monkeypatch.setattr("scaffolding.workers.distributed.mqtt.worker._ROLL_CALL", 1)
+    monkeypatch.setattr("scaffolding.workers.distributed.mqtt.worker._DISCOVERY_SECONDS", 1)
     async with outsider(broker) as wire:
         await wire.subscribe("scaffolding/fleet/clients/+")
         fleet = client(broker)
@@ -214,22 +231,59 @@ async def test_the_model_of_the_earliest_member_is_the_default(broker, monkeypat
         await fleet.__aexit__()
 
 
-async def test_a_member_that_can_do_less_is_refused_and_told(broker, join):
-    await join("--name", "same")
+@pytest.mark.slow
+async def test_a_member_that_can_do_less_is_refused_and_told(broker, join_here, caplog):
+    lesser = ScriptedWorker("a")
+    lesser.capabilities = lesser.capabilities.model_copy(update={"continuation": False})
+    await join_here()
     async with client(broker) as fleet:
-        lesser = await join("--name", "same", worker=f"{CODE}:lesser")
-        await lesser.says("it lacks continuation")
+        await join_here(lesser)
+        await until(lambda: re.search("refused this member: .*it lacks continuation", caplog.text))
         assert len(fleet.members) == 1
 
 
+@pytest.mark.slow
+async def test_a_member_of_another_protocol_version_is_refused_with_the_reason(broker, caplog):
+    async with outsider(broker) as wire:
+        await wire.subscribe("scaffolding/fleet/clients/+")
+        fleet = client(broker)
+        starting = asyncio.create_task(fleet.__aenter__())
+        while not (await anext(wire.messages)).payload:
+            pass
+        older = json.loads(announcement("older")) | {"v": VERSION - 1}
+        await wire.publish(f"scaffolding/fleet/members/{'a' * 16}", json.dumps(older))
+        await until(lambda: "A member was refused" in fleet.absence())
+        for text in (fleet.absence(), caplog.text):
+            assert f"it speaks protocol version {VERSION - 1}, and this process speaks version {VERSION}" in text
+        assert not fleet.members
+        await cancel_and_wait([starting])
+
+
+@pytest.mark.slow
+async def test_a_member_logs_a_client_of_another_protocol_version_and_answers_it(
+    broker, join_here, caplog, monkeypatch
+):
+    monkeypatch.setattr("scaffolding.workers.distributed.mqtt.member._ANNOUNCE_INTERVAL", 3600)
+    async with outsider(broker) as wire:
+        await wire.subscribe("scaffolding/fleet/members/+")
+        await join_here()
+        while not (await anext(wire.messages)).payload:  # The member announces itself once on joining.
+            pass
+        await wire.publish(f"scaffolding/fleet/clients/{'a' * 16}", json.dumps({"v": VERSION - 1}))
+        async with asyncio.timeout(60):
+            assert json.loads((await anext(wire.messages)).payload)["v"] == VERSION
+    assert f"refused a peer (1 so far): it speaks protocol version {VERSION - 1}" in caplog.text
+
+
 def announcement(name, age=1e6, model=None):
-    able = Capabilities(generate=True, continuation=True, tools=True, sampling=frozenset(Sampling.model_fields))
-    hello = Hello(v=1, member="ghost", name=name, model=model or name, capabilities=able, capacity=1000)
+    able = ScriptedWorker("a").capabilities
+    hello = Hello(v=VERSION, member="ghost", name=name, model=model or name, capabilities=able, capacity=1000)
     return json.dumps(json.loads(hello.encode()) | {"age": age})
 
 
-async def test_a_stale_retained_announcement_costs_no_task(broker, join):
-    await join()
+@pytest.mark.slow
+async def test_a_stale_retained_announcement_costs_no_task(broker, join_here):
+    await join_here()
     async with outsider(broker) as wire:
         stale = announcement("ghost", model="ScriptedWorker")
         await wire.publish(f"scaffolding/fleet/members/{'a' * 16}", stale, qos=1, retain=True)
@@ -241,9 +295,11 @@ async def test_a_stale_retained_announcement_costs_no_task(broker, join):
     assert [span.attempts for span in result.trace.spans if span.kind == "generate"] == [1] * 64
 
 
+@pytest.mark.slow
 async def test_repeats_count_once_and_malformed_messages_are_logged_and_dropped(broker, join, caplog):
     member = await join()
-    junk = [b"\x1b[2J", b"\xff\xfe", b"[" * 100_000, b'{"v":2}', b'{"v":1,"refused":7}', b"x" * 1_950_000]
+    junk = [b"\x1b[2J", b"\xff\xfe", b"[" * 100_000, b'{"v":1}', b"x" * 1_950_000]
+    junk.append(b'{"v":%d,"refused":7}' % VERSION)
     async with outsider(broker) as wire, Scaffold(client(broker)) as scaffold:
         expected = await scaffold.run(MajorityVote(n=32), "Q", seed=1)
         await wire.subscribe([("scaffolding/fleet/tasks/#", 0), ("scaffolding/fleet/results/#", 0)])
@@ -267,7 +323,7 @@ async def test_repeats_count_once_and_malformed_messages_are_logged_and_dropped(
             for payload in junk:
                 await wire.publish(topic, payload, qos=1)
         (inbox,) = [topic for topic in conversation if "/tasks/" in topic]
-        await wire.publish(inbox, json.dumps({"v": 1, "refused": "\x1b[2Jno"}, separators=(",", ":")), qos=1)
+        await wire.publish(inbox, json.dumps({"v": VERSION, "refused": "\x1b[2Jno"}, separators=(",", ":")), qos=1)
         await member.says(r"refused this member: \x1b[2Jno")
         disturbed = await scaffold.run(MajorityVote(n=32), "Q", seed=1)
 
@@ -279,15 +335,17 @@ async def test_repeats_count_once_and_malformed_messages_are_logged_and_dropped(
         assert "\x1b" not in log
 
 
+@pytest.mark.slow
 async def test_no_member_is_an_error_that_states_the_wait(broker, join):
-    await join("--reward", REWARD, worker=None)  # which is no generator
-    with pytest.raises(WorkerUnavailable, match=r"no member with a generator for 2 s.*scaffolding join .* --worker"):
-        async with client(broker, wait=2):
+    await join("--reward", REWARD, worker=None)  # A reward does not count as a generator.
+    with pytest.raises(WorkerUnavailable, match=r"no member with a generator for 1 s.*scaffolding join .* --worker"):
+        async with client(broker, wait=1):
             pass
 
 
-async def test_a_broker_that_stays_away_fails_tasks_until_it_is_back(broker, join):
-    await join()
+@pytest.mark.slow
+async def test_a_broker_that_stays_away_fails_tasks_until_it_is_back(broker, join_here):
+    await join_here()
     fleet = client(broker)
     async with Scaffold(fleet) as scaffold:
         fleet.wait = 0.2
@@ -299,6 +357,7 @@ async def test_a_broker_that_stays_away_fails_tasks_until_it_is_back(broker, joi
         assert (await scaffold.run(Sample(), "Q")).text.startswith("To Q")
 
 
+@pytest.mark.slow
 async def test_a_withdrawn_password_fails_the_client_and_ends_the_member(launch, tmp_path):
     with Broker(tmp_path, users={"ann": "right"}) as broker:
         url = broker.url(login="ann:right")

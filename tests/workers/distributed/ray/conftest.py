@@ -11,7 +11,7 @@ def no_other_cluster(monkeypatch):
 
 @pytest.fixture(scope="module")
 def address():
-    """Of a cluster on loopback, which this process has joined as a user's program would have."""
+    """The address of a loopback cluster, which this process has joined as a user's program would have."""
     need_module("ray")
     from scaffolding.workers.distributed.ray.connection import joined_to, local_cluster
 

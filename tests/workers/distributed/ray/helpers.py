@@ -10,7 +10,7 @@ import psutil
 from scaffolding.apps.user_code import load
 
 CODE = str(Path(__file__).with_name("replica_code.py"))
-CPUS = 4  # that the shared cluster declares, whatever the machine has
+CPUS = 4  # The shared cluster declares this many CPUs, whatever the machine has.
 
 
 def factory(name, *arguments):

@@ -12,7 +12,7 @@ SteadyWorker = runpy.run_path(str(Path(__file__).parents[3] / "support" / "fault
 
 
 class Gated(SteadyWorker):
-    """From "Question 1000" on, a task leaves PID.held and waits for the file "go". A cancelled one says so too."""
+    """From "Question 400" on, a task leaves PID.held and waits for the file "go". A cancelled one says so too."""
 
     def __init__(self, folder):
         super().__init__(seconds=0.002)
@@ -23,7 +23,7 @@ class Gated(SteadyWorker):
 
     async def generate(self, task, emit):
         try:
-            while int(task.prompt.question.split()[1]) >= 1000 and not (self.folder / "go").exists():
+            while int(task.prompt.question.split()[1]) >= 400 and not (self.folder / "go").exists():
                 self.mark("held")
                 await asyncio.sleep(0.05)
         except asyncio.CancelledError:

@@ -12,7 +12,7 @@ import pytest
 from scaffolding import ConfigError, workers
 from scaffolding.apps.cli.main import main
 from scaffolding.testing import ScriptedWorker
-from scaffolding.workers.distributed.ray.resources import Demand, Node, plan
+from scaffolding.workers.distributed.ray.resources import ResourceDemand, Resources, plan_resources
 
 from tests.support import need_module, until
 from tests.support.servers import free_port
@@ -27,6 +27,7 @@ PROGRAM = (
 )
 
 
+@pytest.mark.slow
 async def test_it_stays_on_loopback_and_ctrl_c_leaves_nothing(tmp_path):
     command = [sys.executable, "-c", PROGRAM, "ask", "Question 1000", "--worker", f"ray:{CODE}:gated_here", "--json"]
     process = await asyncio.create_subprocess_exec(*command, cwd=tmp_path, stdout=subprocess.PIPE)
@@ -50,6 +51,7 @@ async def test_it_stays_on_loopback_and_ctrl_c_leaves_nothing(tmp_path):
             await process.wait()
 
 
+@pytest.mark.slow
 async def test_what_the_machine_can_never_hold_is_refused_and_the_cluster_ends_with_its_last_worker():
     import ray
 
@@ -63,6 +65,7 @@ async def test_what_the_machine_can_never_hold_is_refused_and_the_cluster_ends_w
     assert started and not any(alive(each.pid) for each in started) and not ray.is_initialized()
 
 
+@pytest.mark.slow
 async def test_a_start_cancelled_while_ray_comes_up_leaves_nothing():
     import ray
 
@@ -74,25 +77,25 @@ async def test_a_start_cancelled_while_ray_comes_up_leaves_nothing():
     assert starting.cancelled() and set(psutil.Process().children()) <= before and not ray.is_initialized()
 
 
-GPUS = [Node(4, 0), Node(32, 4), Node(32, 4)]
+GPUS = [Resources(4, 0), Resources(32, 4), Resources(32, 4)]
 
 
 @pytest.mark.parametrize(
     ("nodes", "wanted", "sharers", "fixed", "expected"),
     [
-        (GPUS, (None, None, None), 1, False, Demand(8, 1, 1)),
-        (GPUS, (None, None, None), 2, False, Demand(4, 1, 1)),
-        (GPUS, (None, None, 0.1), 1, False, Demand(64, 1, 0.1)),
-        (GPUS, (None, 16, None), 1, False, Demand(4, 16, 1)),
-        (GPUS, (None, None, 0), 1, False, Demand(1, 8, 0)),
-        ([Node(8, 1)], (None, None, 0.5), 2, True, Demand(1, 1, 0.5)),
-        ([Node(8, 0), Node(8, 0)], (3, None, None), 1, False, Demand(3, 4, 0)),
-        ([Node(2, 0)], (8, None, None), 1, True, Demand(8, 0.25, 0)),
-        ([Node(2, 0)], (8, None, None), 1, False, Demand(8, 1, 0)),
+        (GPUS, (None, None, None), 1, False, ResourceDemand(8, 1, 1)),
+        (GPUS, (None, None, None), 2, False, ResourceDemand(4, 1, 1)),
+        (GPUS, (None, None, 0.1), 1, False, ResourceDemand(64, 1, 0.1)),
+        (GPUS, (None, 16, None), 1, False, ResourceDemand(4, 16, 1)),
+        (GPUS, (None, None, 0), 1, False, ResourceDemand(1, 8, 0)),
+        ([Resources(8, 1)], (None, None, 0.5), 2, True, ResourceDemand(1, 1, 0.5)),
+        ([Resources(8, 0), Resources(8, 0)], (3, None, None), 1, False, ResourceDemand(3, 4, 0)),
+        ([Resources(2, 0)], (8, None, None), 1, True, ResourceDemand(8, 0.25, 0)),
+        ([Resources(2, 0)], (8, None, None), 1, False, ResourceDemand(8, 1, 0)),
     ],
 )
 def test_defaults(nodes, wanted, sharers, fixed, expected):
-    assert plan(nodes, *wanted, sharers=sharers, fixed=fixed) == expected
+    assert plan_resources(nodes, *wanted, sharers=sharers, fixed=fixed) == expected
 
 
 @pytest.mark.parametrize(
@@ -122,6 +125,19 @@ def test_a_worker_is_made_on_its_replica():
         workers.RayWorker(ScriptedWorker("a"))
     with pytest.raises(ConfigError, match="set dtype in the factory"):
         workers.RayWorker(factory("worker"), dtype="float32")
+
+
+def test_folders_are_sent_to_another_cluster_as_absolute_paths(tmp_path, monkeypatch):
+    from scaffolding.workers.distributed.ray.worker import _anchored
+
+    monkeypatch.chdir(tmp_path)
+    for name in ("base", "a"):
+        (tmp_path / name).mkdir()
+    options, absolute = ({"adapters": {"a": folder, "hub": "someone/lora"}} for folder in ("a", f"{tmp_path}/a"))
+    assert _anchored("base", options) == (f"{tmp_path}/base", absolute)
+    assert _anchored("transformers:base", {}) == (f"transformers:{tmp_path}/base", {})
+    for spec in ("someone/model", "transformers:someone/model", "http://127.0.0.1:1/v1"):
+        assert _anchored(spec, {}) == (spec, {})
 
 
 def test_a_missing_extra_is_named():

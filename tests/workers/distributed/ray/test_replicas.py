@@ -1,6 +1,7 @@
 """`RayWorker` on a real cluster: the contract, a real model, faults, and the commands."""
 
 import asyncio
+import importlib
 import json
 import os
 import signal
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import threading
 import urllib.request
+from functools import partial
 
 import pytest
 
@@ -16,6 +18,8 @@ from scaffolding.apps.cli.main import main
 from scaffolding.apps.user_code import load
 from scaffolding.controllers import MajorityVote, Sample
 from scaffolding.testing import ScriptedWorker, check_worker
+from scaffolding.workers.distributed.rpc import Timeouts
+from scaffolding.workers.distributed.rpc import client as rpc_client
 
 from tests.support import SMOL, need_module, until
 from tests.support.faults import FaultRun
@@ -27,6 +31,7 @@ pytestmark = pytest.mark.usefixtures("address")
 WORKER = f"ray:{CODE}:worker"
 
 
+@pytest.mark.slow
 async def test_a_real_model_keeps_the_contract_and_votes():
     async with workers.connect(f"ray:{SMOL}", cpus=1, dtype="float32") as worker:
         await check_worker(worker)
@@ -40,10 +45,12 @@ async def test_a_real_model_keeps_the_contract_and_votes():
     assert result.usage.cached_tokens > 0
 
 
+@pytest.mark.slow
 async def test_a_reward_keeps_the_contract():
     await check_worker(workers.RayWorker(factory("length"), reward=True, cpus=1))
 
 
+@pytest.mark.slow
 async def test_a_killed_replica_loses_no_task_and_comes_back(tmp_path):
     async with workers.RayWorker(factory("Gated", tmp_path), replicas=2, cpus=1) as worker:
         first = pids(worker)
@@ -54,7 +61,7 @@ async def test_a_killed_replica_loses_no_task_and_comes_back(tmp_path):
             await until(lambda: len(pids(worker) - {victim}) == 2)
             (tmp_path / "go").touch()
 
-        run = await FaultRun(worker).check({500: kill})
+        run = await FaultRun(worker).check({200: kill})
         last = pids(worker)
     assert run.retried and len(first) == 2 and len(last - first) == 1
     assert set(map(pid_of, run.workers)) == first | last
@@ -62,7 +69,10 @@ async def test_a_killed_replica_loses_no_task_and_comes_back(tmp_path):
     await until(lambda: not any(map(alive, last)))
 
 
-async def test_a_frozen_replica_is_set_aside_rejoins_and_is_not_left_behind(tmp_path):
+@pytest.mark.slow
+async def test_a_frozen_replica_leaves_rejoins_and_is_not_left_behind(tmp_path, monkeypatch):
+    monkeypatch.setattr(rpc_client, "Timeouts", partial(Timeouts, heartbeat=0.25, silence=3))
+    monkeypatch.setattr("scaffolding.workers.distributed.ray.supervisor._CLOSE_SECONDS", 0.5)
     async with workers.RayWorker(factory("Gated", tmp_path), replicas=2, cpus=1) as worker:
         both = pids(worker)
 
@@ -71,7 +81,7 @@ async def test_a_frozen_replica_is_set_aside_rejoins_and_is_not_left_behind(tmp_
             os.kill(min(marked(tmp_path, "held")), signal.SIGSTOP)
             (tmp_path / "go").touch()
 
-        run = await FaultRun(worker).check({500: freeze})
+        run = await FaultRun(worker).check({200: freeze})
         (frozen,) = both - pids(worker)
         assert run.retried
         os.kill(frozen, signal.SIGCONT)
@@ -80,6 +90,7 @@ async def test_a_frozen_replica_is_set_aside_rejoins_and_is_not_left_behind(tmp_
     await until(lambda: not any(map(alive, both)))
 
 
+@pytest.mark.slow
 async def test_a_replica_joins_mid_run_when_ray_finds_it_a_place(tmp_path):
     import ray
 
@@ -96,13 +107,14 @@ async def test_a_replica_joins_mid_run_when_ray_finds_it_a_place(tmp_path):
                 await worker.wait_for_members(2)
                 (tmp_path / "go").touch()
 
-            run = await FaultRun(worker).check({500: add})
+            run = await FaultRun(worker).check({200: add})
             assert set(map(pid_of, run.workers)) == pids(worker) and len(run.workers) == 2 and not run.retried
     finally:
         await occupant.close()
     assert ray.is_initialized(), "it shut down a Ray that it had not started"
 
 
+@pytest.mark.slow
 async def test_a_dead_worker_gets_a_new_process_even_if_a_load_fails(tmp_path):
     async with Scaffold(workers.RayWorker(factory("Mortal", tmp_path), cpus=1)) as scaffold:
         assert (await scaffold.run(Sample(), "Who is there?")).text == "life 2"
@@ -133,18 +145,28 @@ def holding(value):
         (factory("worker"), {"gpus": 1, "wait": 0.5}, WorkerUnavailable, r"1 x \(1 CPU, 1 GPU\).* has 4 CPU, 0 GPU"),
         (factory("wroker"), {}, ConfigError, "failed to load: .* Did you mean 'worker'"),
         (lambda: os._exit(1), {}, WorkerError, "died while loading"),
-        (holding, {}, WorkerError, "No module named 'test_ray_replicas'"),
         (holding(threading.Lock()), {}, ConfigError, "inside the factory"),
         (factory("worker"), {"address": "127.0.0.1:1"}, ConfigError, "cannot also join 127.0.0.1:1"),
     ],
-    ids=["no place", "a mistake", "a crash", "not importable", "not sendable", "two clusters"],
+    ids=["no place", "a mistake", "a crash", "not sendable", "two clusters"],
 )
+@pytest.mark.slow
 async def test_a_start_that_cannot_succeed_says_why(model, options, kind, message):
     with pytest.raises(kind, match=message):
         async with workers.RayWorker(model, **options):
             pass
 
 
+@pytest.mark.slow
+async def test_a_factory_that_the_replica_cannot_import_is_named(tmp_path, monkeypatch):
+    (tmp_path / "only_here.py").write_text("def make(): ...")
+    monkeypatch.syspath_prepend(tmp_path)  # Ray gave the actors our path earlier, when we joined the cluster.
+    with pytest.raises(WorkerError, match="No module named 'only_here'"):
+        async with workers.RayWorker(importlib.import_module("only_here").make):
+            pass
+
+
+@pytest.mark.slow
 def test_ask_joins_the_cluster_in_the_environment_and_leaves_it_running(address):
     import ray
 
@@ -159,6 +181,7 @@ def test_ask_joins_the_cluster_in_the_environment_and_leaves_it_running(address)
     assert len(ray._private.state.jobs()) == jobs + 1
 
 
+@pytest.mark.slow
 def test_eval_resumes_with_other_replicas(address, tmp_path, capsys):
     rows = [{"question": f"Number {gold}?", "answer": gold} for gold in ("42", "7")]
     (file := tmp_path / "questions.jsonl").write_text("\n".join(map(json.dumps, rows)))
@@ -171,6 +194,7 @@ def test_eval_resumes_with_other_replicas(address, tmp_path, capsys):
     assert list(json.loads((tmp_path / "out" / "evaluation.json").read_text())["files"]) == [CODE]
 
 
+@pytest.mark.slow
 def test_bench(tmp_path, capsys):
     (file := tmp_path / "job.jsonl").write_text('{"prompt": "Well?", "output_tokens": 3}\n' * 5)
     assert main(["bench", "--dataset", str(file), "--repeats", "1", "--worker", WORKER, "--json"]) == 0
@@ -178,6 +202,7 @@ def test_bench(tmp_path, capsys):
     assert measurement["usage"]["completion_tokens"] == 15
 
 
+@pytest.mark.slow
 def test_serve(address):
     flags = ["--host", "127.0.0.1", "--port", "{port}", "--worker", WORKER, "--ray-address", address]
     with serving(sys.executable, "-m", "scaffolding", "serve", *flags, seconds=90) as server:

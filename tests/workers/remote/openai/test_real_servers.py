@@ -21,6 +21,7 @@ from tests.support.scripts import spans
 from tests.support.servers import INSTALLED, serving
 from tests.workers.remote.stub import counts_of, pieces_of, task, text_of
 
+pytestmark = pytest.mark.slow
 ADDRESS = ("--host", "127.0.0.1", "--port", "{port}")
 STORY = "Write a long story about the sea."
 KEY = "a-key-for-the-tests"

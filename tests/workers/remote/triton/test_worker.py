@@ -1,4 +1,4 @@
-"""`TritonWorker` against real Triton."""
+"""`TritonWorker` against real Triton, and its parts that need no server."""
 
 import asyncio
 import json
@@ -66,6 +66,7 @@ async def triton(server):
 
 
 @pytest.mark.parametrize("with_tokenizer", [True, False])
+@pytest.mark.slow
 async def test_contract(triton, with_tokenizer):
     await check_worker(TritonWorker(triton.url, tokenizer=triton.tokenizer if with_tokenizer else None))
 
@@ -84,6 +85,7 @@ async def test_a_vote(triton):
     assert all(batch == {"max_length": 50, "temperature": 0.5, "top_k": 7, "top_p": 1.0} for batch in batches)
 
 
+@pytest.mark.slow
 async def test_beam_search_cuts_steps_here_and_counts_what_the_server_wrote(triton):
     triton.says(tokens("Step.\n\nMore."))
     worker = TritonWorker(triton.url, tokenizer=triton.tokenizer)
@@ -93,6 +95,7 @@ async def test_beam_search_cuts_steps_here_and_counts_what_the_server_wrote(trit
     assert result.usage.completion_tokens == 4 * (len(tokens("Step.\n\nMore.")) + 1)
 
 
+@pytest.mark.slow
 async def test_without_a_tokenizer_bytes_are_tokens_and_nothing_is_templated(triton, caplog):
     triton.says(["It", " is", " 4", " 海"])
     result = await run(Sample(), TritonWorker(triton.url), prompt="Où?")
@@ -102,6 +105,7 @@ async def test_without_a_tokenizer_bytes_are_tokens_and_nothing_is_templated(tri
 
 
 @pytest.mark.parametrize("with_tokenizer", [True, False])
+@pytest.mark.slow
 async def test_a_budget_bounds_what_the_server_writes(triton, with_tokenizer):
     triton.says(tokens("First take 12 and" * 9))
     worker = TritonWorker(triton.url, tokenizer=triton.tokenizer if with_tokenizer else None)
@@ -110,6 +114,7 @@ async def test_a_budget_bounds_what_the_server_writes(triton, with_tokenizer):
     assert (result.usage.completion_tokens, result.stop_reason, result.answer) == (70, "budget", None)
 
 
+@pytest.mark.slow
 async def test_different_options_never_share_a_batch(triton):
     async with TritonWorker(triton.url) as worker:
         tasks = [task(temperature=at % 3, max_tokens=2 + at % 2) for at in range(16)]
@@ -117,6 +122,7 @@ async def test_different_options_never_share_a_batch(triton):
     assert [delta.text for delta in deltas] == ["".join(tokens(CORPUS[0])[: 2 + at % 2]) for at in range(16)]
 
 
+@pytest.mark.slow
 async def test_a_cancelled_request_is_charged_in_full_and_still_keeps_other_options_out(triton):
     triton.hold.touch()
     async with TritonWorker(triton.url) as worker:
@@ -137,6 +143,7 @@ async def test_a_cancelled_request_is_charged_in_full_and_still_keeps_other_opti
     assert [batch["max_length"] for batch in triton.batches()] == [9, 9, 2]
 
 
+@pytest.mark.slow
 async def test_a_batch_spoiled_by_another_client_is_worth_another_try(triton):
     async with TritonWorker(triton.url) as ours, TritonWorker(triton.url) as theirs, asyncio.timeout(60):
         while True:  # whether Triton merges two requests is a matter of timing
@@ -148,6 +155,7 @@ async def test_a_batch_spoiled_by_another_client_is_worth_another_try(triton):
     assert all(type(error) is WorkerUnavailable and "another client's options" in str(error) for error in errors)
 
 
+@pytest.mark.slow
 async def test_a_failure_of_the_model_is_quoted_and_not_retried_here(triton):
     triton.says("out of blocks")
     async with TritonWorker(triton.url) as worker:
@@ -156,6 +164,7 @@ async def test_a_failure_of_the_model_is_quoted_and_not_retried_here(triton):
     assert len(triton.batches()) == 1
 
 
+@pytest.mark.slow
 async def test_a_silent_server_times_out(triton):
     triton.hold.touch()
     with pytest.raises(WorkerUnavailable, match="did not answer"):
@@ -174,6 +183,7 @@ async def test_a_silent_server_times_out(triton):
         ("llm", {"prompt": [{"role": "system", "content": "A"}, {"role": "user", "content": "B"}]}, "a tokenizer"),
     ],
 )
+@pytest.mark.slow
 async def test_what_the_deployment_cannot_do_is_a_clear_error(triton, model, options, message):
     with pytest.raises(ConfigError, match=message):
         await run(Sample(), TritonWorker(f"{triton.base}/{model}"), **options)
