@@ -21,7 +21,7 @@ from tests.support.broker import Broker
 from tests.workers.distributed.mqtt.programs import REWARD, WORKER
 
 USERS = {"member": "hunter2-of-member", "client": "hunter2-of-client"}
-(ACL,) = re.findall(r"```text\n(user member.*?)```", (ROOT / "docs/mqtt.md").read_text(), re.DOTALL)
+(ACL,) = re.findall(r"```text\n(user member.*?)```", (ROOT / "docs/reference/scaling.md").read_text(), re.DOTALL)
 
 
 def login(user):
