@@ -283,7 +283,8 @@ async def test_our_server_holds_a_regex_across_continuations(scaffolding):
 
 
 def test_the_manuals_example(scaffolding):
-    (block,) = re.findall(r"^```py\n(.*?)^```", (ROOT / "docs/reference/backends.md").read_text(), re.MULTILINE | re.DOTALL)
+    page = (ROOT / "docs/reference/backends.md").read_text()
+    (block,) = re.findall(r"^```py\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
     code = re.sub(r"http://\w+:8000", scaffolding.url, block).replace("max_tokens=256", "max_tokens=6")
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "cached_tokens=" in done.stdout, done.stderr
