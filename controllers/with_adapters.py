@@ -14,10 +14,11 @@ from scaffolding.types.prompt import Prompt
 
 @dataclass(frozen=True)
 class WithAdapters(Validated):
-    """Run `controller` on one of several LoRA adapters, assigned round-robin over the enclosing method's branches.
+    """Run `controller` on one of several LoRA adapters, assigned round-robin over the enclosing methods' branches.
 
     None names the base model, so `MajorityVote(WithAdapters(names=[None, "a", "b"]), n=9)` takes three samples of each.
-    Under a search every step is a branch, so one path may pass through several adapters.
+    Nested methods share one rotation, so a vote of two votes of two uses four adapters once each. Under a search every
+    step is a branch, so one path may pass through several adapters.
     """
 
     controller: InnerController = Sample()
@@ -33,4 +34,4 @@ class WithAdapters(Validated):
         # Check every name first. Otherwise a misspelt one would fail only after the other adapters had generated.
         for name in self.names:
             ctx.require(adapter=name)
-        return await ctx.run(self.controller, prompt, adapter=self.names[ctx.ordinal % len(self.names)])
+        return await ctx.run(self.controller, prompt, adapter=self.names[ctx.branch_index % len(self.names)])

@@ -27,6 +27,7 @@ class Cascade(Validated):
     async def __call__(self, ctx: Context, prompt: Prompt | Candidate) -> Candidate:
         ctx.require(self.strong, continues=isinstance(prompt, Candidate) and bool(prompt.text))
         cheap = await result_or_error(ctx.gather(self.controller, [prompt] * self.n))
+        ctx.expect_branches(1)  # The strong calls of sibling cascades then get consecutive branch indices.
         if isinstance(cheap, ScaffoldingError):  # Every cheap sample failed, so the strong model must succeed.
             return await ctx.run(self.controller, prompt, role=self.strong)
         votes = max(await ctx.group(cheap), key=len, default=[])

@@ -115,6 +115,7 @@ class ABMCTS(Validated):
             require_generator(ctx, self.controller, role=role)
         draw = partial(_PRIORS[self.prior], ctx.random)
         root, models = _Node(), {role: _Arm() for role in self.roles}
+        ctx.expect_branches(self.n)
         async with Pipeline[tuple[_Node, str]]() as pipeline:
             while True:
                 if pipeline.launched < self.n and len(pipeline) < self.batch and not pipeline.out_of_budget:

@@ -60,6 +60,7 @@ class MCTS(StepSearch):
     async def __call__(self, ctx: Context, prompt: Prompt | Candidate) -> Candidate:
         paths = Paths(self, ctx, prompt)
         root = _Node(paths.root)
+        ctx.expect_branches(self.n)
         async with Pipeline[_Node]() as pipeline:
             while True:
                 left = 0 if pipeline.out_of_budget else self.n - pipeline.launched

@@ -81,6 +81,8 @@ class Paths:
         no finished path to answer with.
         """
         self._rounds += 1
+        # Rounds differ in width, and `gather` alone would keep the widest round's fan-out.
+        self._ctx.expect_branches(len(parents))
         extend = partial(self._extend, last=last or self._rounds == self._search.max_steps)
         outcome = await result_or_error(self._ctx.gather(extend, parents, **self._ctx.for_scoring))
         if isinstance(outcome, ScaffoldingError):

@@ -37,6 +37,7 @@ class LookAhead:
         *,
         required: bool = True,
     ) -> None:
+        ctx.expect_branches(max(1, n))
         self._run = partial(ctx.run, controller, prompt)
         self._n = n
         self._launch_target = launch_target
