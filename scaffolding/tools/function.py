@@ -3,14 +3,13 @@
 import asyncio
 import inspect
 import re
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
 from pydantic_core import to_json
 
-from scaffolding.concurrency import in_thread
+from scaffolding.concurrency import ThreadLimiter
 from scaffolding.errors import ConfigError, WorkerError, WorkerUnavailable
 from scaffolding.tools.signature import ToolSignature
 from scaffolding.tools.source import CONCURRENCY, MAX_OUTPUT, TIMEOUT, Attempt, ToolSource
@@ -20,7 +19,6 @@ from scaffolding.types.prompt import ToolSpec
 ToolLike: TypeAlias = ToolSource | Callable[..., Any]
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")  # The names that OpenAI's API accepts.
-_POLL_SECONDS = 0.02
 
 
 class Tool(ToolSource):
@@ -54,7 +52,8 @@ class Tool(ToolSource):
             raise ConfigError(f"A tool's name is 1 to 64 letters, digits, _ or -, got {name!r:.80}: use Tool(name=).")
         self._function, self._repeatable, self._signature = function, repeatable, ToolSignature(name, function)
         self._is_async = inspect.iscoroutinefunction(inner) or inspect.iscoroutinefunction(type(inner).__call__)
-        self._threads = threading.Semaphore(concurrency)
+        # A call that times out frees its scheduler slot while its thread runs on, so threads have their own limit.
+        self._threads = ThreadLimiter(concurrency)
         description = inspect.getdoc(inner) or "" if description is None else description
         self.specs = (ToolSpec(name=name, description=description, parameters=self._signature.schema),)
 
@@ -70,7 +69,7 @@ class Tool(ToolSource):
 
     async def _run(self, call: Callable[[], Any]) -> str:
         try:
-            value = call() if self._is_async else await self._in_thread(call)
+            value = call() if self._is_async else await self._threads.run(call)
             if inspect.isawaitable(value):
                 value = await value
             return value if isinstance(value, str) else to_json(value, fallback=str).decode()
@@ -85,21 +84,6 @@ class Tool(ToolSource):
             if isinstance(error, ConnectionError | TimeoutError | WorkerUnavailable):
                 raise WorkerUnavailable(message, retry_after=getattr(error, "retry_after", None)) from error
             raise WorkerError(message) from error
-
-    async def _in_thread(self, call: Callable[[], Any]) -> Any:
-        # A call that timed out frees its scheduler slot, but its thread keeps running, so threads are counted
-        # separately. We poll a threading semaphore, because the thread that releases it may outlive the event loop that
-        # started it.
-        while not self._threads.acquire(blocking=False):  # noqa: ASYNC110
-            await asyncio.sleep(_POLL_SECONDS)
-
-        def counted() -> Any:
-            try:
-                return call()
-            finally:
-                self._threads.release()
-
-        return await in_thread(counted)
 
 
 def as_sources(tools: Sequence[ToolLike]) -> tuple[ToolSource, ...]:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, SerializerFunctionWrapHandler, model_serializer
+from pydantic import BaseModel, ConfigDict
 
 from scaffolding.tracing.files import checked_path, write_atomically
 from scaffolding.tracing.html import render_page
@@ -23,10 +23,6 @@ class Trace(BaseModel):
     seed: int | None = None
     spans: tuple[Span, ...] = ()
     images: tuple[Image, ...] = ()  # The images in the run's prompt. Spans do not store images.
-
-    @model_serializer(mode="wrap")
-    def _omit_empty_images(self, dump: SerializerFunctionWrapHandler) -> Any:
-        return {name: value for name, value in dump(self).items() if value or name != "images"}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a self-contained page if `path` ends in `.html`, or this trace itself if it ends in `.json`."""
