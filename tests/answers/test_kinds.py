@@ -429,7 +429,12 @@ PAIRS = {
 
 def cases(table):
     return [
-        pytest.param(kind if kind in ("choice", "text") else "math", *row, id=f"{kind}-{index}")
+        pytest.param(
+            kind if kind in ("choice", "text") else "math",
+            *row,
+            id=f"{kind}-{index}",
+            marks=[pytest.mark.slow] * (kind == "expensive"),
+        )
         for kind, rows in table.items()
         for index, row in enumerate(rows)
     ]

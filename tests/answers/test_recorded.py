@@ -2,7 +2,6 @@
 
 import gzip
 import json
-from pathlib import Path
 
 import pytest
 
@@ -11,9 +10,9 @@ from scaffolding.answers.grouping import group
 from scaffolding.answers.kinds import resolve
 from scaffolding.answers.math import symbolic
 
-DATA = Path(__file__).resolve().parents[2].parent / "shared" / "data"
+from tests.support.recordings import SHARED, needs_shared
 
-pytestmark = pytest.mark.skipif(not DATA.is_dir(), reason="the recorded data is not at ../shared/data")
+pytestmark = [needs_shared, pytest.mark.slow]
 
 
 @pytest.fixture(autouse=True)
@@ -22,7 +21,7 @@ def warm():
 
 
 def rows(name):
-    with (gzip.open if name.endswith(".gz") else open)(DATA / name, "rt", encoding="utf-8") as lines:
+    with (gzip.open if name.endswith(".gz") else open)(SHARED / name, "rt", encoding="utf-8") as lines:
         return [row for row in map(json.loads, lines) if not row.get("debatable")]
 
 

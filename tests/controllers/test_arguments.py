@@ -75,6 +75,7 @@ def test_none_is_accepted_only_where_the_type_allows_it():
 def test_it_is_a_frozen_hashable_dataclass(kind):
     method = build(kind)
     assert len({method, build(kind), dataclasses.replace(method), copy.copy(method)}) == 1
+    assert not hasattr(method, "controller") or method == kind(Sample(), **REQUIRED.get(kind, {}))
     with pytest.raises(dataclasses.FrozenInstanceError):
         setattr(method, dataclasses.fields(kind)[0].name, None)
 

@@ -191,6 +191,7 @@ async def test_a_stream_that_fails_raises(layout, step):
         await run(adapted(layout, process), ScriptedWorker([WorkerError("broke")]))
 
 
+@pytest.mark.slow
 async def test_token_ids_and_logprobs_from_the_engine(layout, tmp_path):
     save_random(tmp_path, small_config())
     tasks = []

@@ -10,6 +10,7 @@ from scaffolding.apps.controller_specs import parse_controller
 from scaffolding.controllers import Agent, Cascade, MajorityVote, Refine, Sample, WithAdapters
 from scaffolding.testing import ScriptedWorker
 
+from tests.controllers.sweeps import seeds
 from tests.tools.helpers import add, call, results
 
 NAMES = [None, "a", "b"]
@@ -81,7 +82,7 @@ async def test_two_methods_of_width_two_use_four_adapters_once_each(outer):
         assert await deal(nested(outer, inner)) == ["a", "b", "c", "d"], inner
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", seeds(30))
 async def test_any_nesting_deals_evenly_whatever_the_timing(seed):
     random = Random(seed)
     # A cascade is left out because it would escalate on unfinished steps, and its strong calls have their own test.

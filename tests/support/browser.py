@@ -9,7 +9,7 @@ Use it in plain tests, not async ones. Playwright runs an event loop on this thr
 """
 
 import shutil
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from tests.support import missing, need_module
@@ -27,15 +27,22 @@ _FLAGS = [
 
 
 @contextmanager
-def browse(path, *, width=1280, height=800, **options):
-    """Open `path` in a page, passing `options` to Playwright's `new_context`.
-
-    When the block ends, the test fails if there was any console error, uncaught exception, dialog, popup or request.
-    """
+def chromium():
+    """A browser that several `browse` blocks can share, which saves starting one for each."""
     need_module("playwright")
     program = next(filter(None, map(shutil.which, _NAMES)), None) or missing("chromium is not on PATH")
     from playwright.sync_api import sync_playwright
 
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=program, args=_FLAGS) as browser:
+        yield browser
+
+
+@contextmanager
+def browse(path, *, browser=None, width=1280, height=800, **options):
+    """Open `path` in a fresh context of `browser`, or of a new browser. `options` go to Playwright's `new_context`.
+
+    When the block ends, the test fails if there was any console error, uncaught exception, dialog, popup or request.
+    """
     address, faults = Path(path).resolve().as_uri(), []
 
     def on_request(route):
@@ -53,8 +60,10 @@ def browse(path, *, width=1280, height=800, **options):
         if message.type == "error":  # Chromium also reports Content Security Policy violations this way.
             faults.append(f"console: {message.text}")
 
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=program, args=_FLAGS) as browser:
-        context = browser.new_context(viewport={"width": width, "height": height}, offline=True, **options)
+    with (
+        nullcontext(browser) if browser else chromium() as browser,
+        browser.new_context(viewport={"width": width, "height": height}, offline=True, **options) as context,
+    ):
         context.route(lambda _: True, on_request)
         page = context.new_page()
         page.on("console", on_console)

@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.browser import browse
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_quiet_page_passes_and_leaves_no_event_loop_behind(tmp_path):
     (tmp_path / "a page.html").write_text("<h1>x</h1><script>document.querySelector('h1').append(6 * 7)</script>")

@@ -7,75 +7,35 @@ from dataclasses import replace
 
 import pytest
 
-from scaffolding import Budget, Candidate, ConfigError, Scaffold, Trace, WorkerError
-from scaffolding.controllers import BeamSearch, BestOfN, MajorityVote, WithAdapters
+from scaffolding import Budget, Candidate, Trace, WorkerError
+from scaffolding.controllers import Agent, MajorityVote, WithAdapters
 from scaffolding.testing import ScriptedWorker
-from scaffolding.tracing.search_tree import SearchTree
 
-from tests.support import ROOT
-from tests.support.browser import browse
+from tests.support.browser import browse, chromium
+from tests.tools.helpers import add, asking, call
+from tests.tracing.helpers import SEARCH, search, stored_trace, trace_of
 
 HOSTILE = (
     '</script><script>alert(1)</script><!--<script><img src="x.png" onerror="alert(2)"></style></title>'
     '<a href="javascript:alert(3)">&lt;</a> $run ${script} \\u003c \u202eevil\x00\ud800 😀'
 )
-HOSTILE_SPELT = HOSTILE.replace("\u202e", r"\u202e").replace("\x00", r"\u0000").replace("\ud800", r"\ud800")
+HOSTILE_ESCAPED = HOSTILE.replace("\u202e", r"\u202e").replace("\x00", r"\u0000").replace("\ud800", r"\ud800")
+MARKUP = "<img src=x onerror=alert(1)>"
 ROWS = """rows => rows.map(row => "  ".repeat(row.ariaLevel - 1) + row.querySelector(".words").textContent
     + (row.querySelector(".state") ? ` [${row.querySelector(".state").textContent}]` : ""))"""
-SCORES = {"a": 0.9, "b": 0.2, "c": 0.8, "d": 0.1, "aa": 0.3, "ac": 0.4, "cb": 0.7, "cd": 0.6}
 
 
-def trace_of(controller, script, reward=None, prompt="Q", **options):
-    with Scaffold(script if isinstance(script, ScriptedWorker) else ScriptedWorker(script), reward) as scaffold:
-        return next(scaffold.map_sync(controller, [prompt], seed=1, **options)).trace
-
-
-def search(controller=None):
-    """Rounds of a, b, c, d. `a` and `c` survive the first, `cb` and `cd` the second, and the third ends with 1 to 4."""
-
-    def step(task):
-        place = task.path[-3] % 4
-        return f"is {place + 1}" if task.prefix.count(";") == 2 else "abcd"[place] + ";"
-
-    def reward(candidate):
-        return SCORES.get(candidate.text.replace(";", ""), 0.5 + (candidate.answer == "3"))
-
-    return trace_of(controller or BeamSearch(n=4, branching=2, step=";"), step, reward)
-
-
-SEARCH = [
-    "BeamSearch",
-    "  a;",
-    "    a; [pruned]",
-    "    c; [pruned]",
-    "  b; [pruned]",
-    "  c;",
-    "    b;",
-    "      is 1",
-    "      is 3 [winner]",
-    "    d;",
-    "      is 2",
-    "      is 4",
-    "  d; [pruned]",
-]
-
-
-def outline(trace):
-    tree, lines, pending = SearchTree(trace.spans), [], [(0, 0)]
-    while pending:
-        row, depth = pending.pop()
-        span, state = trace.spans[row], tree.state(trace.spans[row])
-        words = span.text if span.kind == "generate" else span.name
-        lines.append("  " * depth + f"{words} [{state}]".removesuffix(" [ok]").strip())
-        pending += [(child, depth + 1) for child, parent in reversed(tree.parents.items()) if parent == row]
-    return lines
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
 
 
 @pytest.fixture
-def opened(tmp_path):
+def opened(browser, tmp_path):
     def opened(trace, **options):
         trace.save(tmp_path / "trace.html")
-        return browse(tmp_path / "trace.html", **options)
+        return browse(tmp_path / "trace.html", browser=browser, **options)
 
     return opened
 
@@ -87,64 +47,6 @@ def rows(page, selector=""):
 def current(page):
     (row,) = rows(page, "#" + page.get_attribute("#tree", "aria-activedescendant"))
     return row.strip()
-
-
-def test_searches_in_a_vote_each_keep_their_tree():
-    first, second = SEARCH, [line.replace(" [winner]", "") for line in SEARCH]
-    trace = search(MajorityVote(BeamSearch(n=4, branching=2, step=";"), n=2))
-    assert outline(trace) == ["MajorityVote", *("  " + line for line in first + second)]
-
-
-def test_controllers_that_wrap_one_sample_get_no_row():
-    trace = trace_of(MajorityVote(BestOfN(n=2), n=2), lambda task: "{}{}".format(*task.path), lambda c: int(c.text))
-    assert outline(trace) == ["MajorityVote", "  BestOfN", "    00", "    01 [winner]", "  BestOfN", "    10", "    11"]
-
-
-def test_a_users_own_controller_shows_its_probes_replies_and_losses():
-    async def mine(ctx, prompt):
-        async with ctx.stream(prompt) as stream:
-            await anext(stream)
-            left = stream.candidate
-        await ctx.run(lambda ctx, x: asyncio.sleep(0, x), left)
-        first = await ctx.generate(prompt, stop=";")
-        await ctx.generate(first.append("So far:"), max_tokens=1)
-        await ctx.generate(first, stop=";")
-        await ctx.generate(first.reply("Sure?"), max_tokens=1)
-        await ctx.gather(lambda ctx, x: ctx.generate(x), [first, first])
-        raise ValueError("a bug")
-
-    script = ["x " * 500, "one;", "probe on", "open;", "yes it is", WorkerError("no memory"), "done"]
-    lines = outline(trace_of(mine, script))
-    assert re.fullmatch(r"  (x )+ \[pruned\]", lines.pop(1))
-    assert lines == [
-        "mine [failed]",
-        "  one;",
-        "    probe  [probe]",
-        "    open;",  # the search was stopped before it went deeper, so this step had not lost
-        "    yes  [cut off]",
-        "    [failed]",
-        "    done",
-    ]
-
-
-def test_a_failure_in_a_branchs_own_code_keeps_its_row():
-    async def checked(ctx, prompt):
-        candidate = await ctx.generate(prompt)
-        if candidate.answer is None:
-            raise WorkerError("no answer")
-        return candidate
-
-    lines = outline(trace_of(MajorityVote(checked, n=2), ["I cannot tell.", "4"]))
-    assert lines == ["MajorityVote", "  checked [failed]", "    I cannot tell.", "  4 [winner]"]
-
-
-@pytest.mark.parametrize("damage", [{"id": 9}, {"parent": 3}, {"source": 3}, {"source": -1}, {"among": (99,)}])
-def test_a_damaged_trace_is_refused(damage, tmp_path):
-    spans = list(trace_of(MajorityVote(n=2), "4").spans)
-    spans[3] = replace(spans[3], **damage)
-    with pytest.raises(ConfigError, match="damaged: span 3"):
-        Trace(spans=tuple(spans)).save(tmp_path / "trace.html")
-    assert list(tmp_path.iterdir()) == []
 
 
 def test_a_search_reads_as_a_tree_and_works_from_the_keyboard(opened):
@@ -182,6 +84,7 @@ def test_a_search_reads_as_a_tree_and_works_from_the_keyboard(opened):
         assert rows(page) == [line for line in SEARCH if not line.startswith("   ")]
 
 
+@pytest.mark.slow
 def test_the_timeline_is_to_scale(opened):
     trace = trace_of(MajorityVote(n=2), ["1", "2"])
     times = [(0, 10), (0, 4), (1, 4), (5, 10), (5, 10)]
@@ -192,6 +95,7 @@ def test_the_timeline_is_to_scale(opened):
         assert shares == pytest.approx([0.1, 0.3, 0.5, 0.5], abs=0.01)
 
 
+@pytest.mark.slow
 def test_the_details_rebuild_the_text_across_edits(opened):
     async def edit(ctx, prompt):
         two = await ctx.generate(await ctx.generate(prompt))
@@ -203,6 +107,7 @@ def test_the_details_rebuild_the_text_across_edits(opened):
         assert page.inner_text("#details .prose") == "😀😀<ins>th😀four"
 
 
+@pytest.mark.slow
 def test_lost_work_is_marked(opened):
     async def impatient(ctx, prompt):
         slow = asyncio.create_task(ctx.generate(prompt))
@@ -240,14 +145,14 @@ def test_hostile_text_stays_text(opened, tmp_path):
     script = [HOSTILE, HOSTILE, WorkerError(HOSTILE), HOSTILE]
     trace = trace_of(controller, script, lambda _: next(scores), prompt=HOSTILE, kind="text")
     with opened(trace) as page:
-        assert page.text_content("h1") == HOSTILE_SPELT
-        assert page.text_content("#outcome") == f"Answer: {HOSTILE_SPELT}"
+        assert page.text_content("h1") == HOSTILE_ESCAPED
+        assert page.text_content("#outcome") == f"Answer: {HOSTILE_ESCAPED}"
         assert page.locator(".row .score").all_inner_texts() == ["NaN", "NaN", "Infinity", "", "-Infinity"]
         for view in ("search", "calls"):
             page.select_option("#view", view)
             for index in range(len(rows(page))):
                 page.locator(".row .words").nth(index).click()
-                assert HOSTILE_SPELT in page.text_content("#details")
+                assert HOSTILE_ESCAPED in page.text_content("#details")
                 assert page.locator("img, a, [onerror]").count() == 0 and page.locator("script").count() == 2
                 assert "\u202e" not in page.text_content("main") + page.title()
         assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
@@ -257,13 +162,14 @@ def test_hostile_text_stays_text(opened, tmp_path):
     assert stored.question == HOSTILE.replace("\ud800", r"\ud800") and math.isnan(stored.spans[0].score)
 
 
-def test_the_policy_would_stop_markup_that_got_through(tmp_path):
+@pytest.mark.slow
+def test_the_policy_would_stop_markup_that_got_through(browser, tmp_path):
     path = tmp_path / "trace.html"
     search().save(path)
     path.write_text(
         path.read_text("utf-8").replace("<main>", "<script>document.body.id = 'ran'</script><main>"), "utf-8"
     )
-    with pytest.raises(AssertionError, match="Content Security Policy"), browse(path) as page:
+    with pytest.raises(AssertionError, match="Content Security Policy"), browse(path, browser=browser) as page:
         ran = page.get_attribute("body", "id")
     assert ran is None
 
@@ -279,6 +185,7 @@ async def deep(ctx, prompt):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("controller", "level", "steps"), [(wide, 2, 1), (deep, 5001, 5000)])
 def test_five_thousand_nodes(opened, controller, level, steps):
     class Unread:
@@ -299,15 +206,17 @@ def test_five_thousand_nodes(opened, controller, level, steps):
         assert len(rows(page)) < 50
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "count"), [("trace-v1.json", 0), ("trace-v1-search.json", 1)])
 def test_stored_traces_become_pages(opened, name, count):
-    trace = Trace.model_validate_json((ROOT / "tests/fixtures" / name).read_text())
+    trace = stored_trace(name)
     with opened(trace, width=420) as page:
         assert page.locator(".row.generate").count() == sum(span.kind == "generate" for span in trace.spans) > 0
         assert page.locator(".row[data-state=winner]").count() == count
         assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
 
+@pytest.mark.slow
 def test_a_saved_trace_and_its_page_name_each_samples_adapter(opened, tmp_path):
     worker = ScriptedWorker("It is 4")
     worker.capabilities = worker.capabilities.model_copy(update={"adapters": ("math",)})
@@ -320,9 +229,52 @@ def test_a_saved_trace_and_its_page_name_each_samples_adapter(opened, tmp_path):
             assert page.locator("dt:text-is('Adapter') + dd").all_text_contents() == shown
 
 
+@pytest.mark.slow
 def test_an_empty_trace_is_a_page_too(opened):
     with opened(Trace()) as page:
         page.press("#tree", "ArrowDown")
         page.click("#fold")
         page.fill("#find", "x")
         assert page.inner_text("#outcome") == "Nothing ran."
+
+
+@pytest.mark.slow
+def test_the_page_shows_tool_calls_as_text(opened):
+    def echo(text: str):
+        return text
+
+    worker = asking(call("echo", text=MARKUP), call(MARKUP), call("add", a=2, b=3))
+    with opened(trace_of(MajorityVote(Agent(tools=[add, echo]), n=2), worker)) as page:
+        assert "Tool calls 4" in " ".join(page.locator("#totals").inner_text().split())
+        assert page.locator(".row.generate .words").first.inner_text() == f"calls echo, {MARKUP}, add"
+        rows = page.locator(".row.tool")
+        assert [row.get_attribute("data-state") for row in rows.all()] == ["ok", "failed", "ok"] * 2
+        assert rows.nth(2).locator(".words").inner_text() == 'add {"a": 2, "b": 3} → 5'
+        rows.first.click()
+        assert page.locator("#details h3").all_inner_texts() == ["Arguments", "Result"]
+        assert page.locator("#details .prose").last.inner_text() == MARKUP
+        page.select_option("#view", "winner")
+        assert rows.count() == 3
+
+
+def test_a_stored_trace_with_every_field_shows_them(opened):
+    with opened(stored_trace("trace-v1-every-field.json")) as page:
+        assert (page.inner_text("h1"), page.inner_text("#outcome")) == ("What is 2 + 3?", "Answer: 5")
+        assert page.eval_on_selector_all("#images img", "all => all.map(each => each.naturalWidth)") == [2]
+        assert rows(page) == [
+            "checked",
+            "  calls add",
+            '    add {"a": 2, "b": 3} → 5',
+            "    reply: It is 6, no…",
+            "      . Wait, it is 5 [winner]",
+            "      reply: WorkerError: out of memory [failed]",
+            "      reply: It is 7",
+        ]
+        assert page.locator(".row .score").all_inner_texts() == ["0.750", "", "", "", "0.750", "", "NaN"]
+        totals = " ".join(page.inner_text("#totals").split())
+        assert "Prompt tokens 22 (8 cached) Scores 2 Reward tokens 14 Tool calls 1" in totals
+        assert totals.endswith(f"Seed {2**62 + 1}")
+        page.locator(".row.generate").first.click()
+        assert "Adapter math Attempts 2" in " ".join(page.inner_text("#details dl").split())
+        page.click("#to-winner")
+        assert page.locator("#details .prose").last.inner_text() == "It is 6. Wait, it is 5"

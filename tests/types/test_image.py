@@ -193,9 +193,9 @@ def test_parsed_input_never_names_a_file(tmp_path):
     assert Message(role="user", content=[file]).parts == (file,)
 
 
-def test_a_message_without_images_dumps_as_it_always_has():
+def test_a_message_that_was_stored_without_image_fields_loads():
     fields = {"role": "user", "content": "Q", "tool_calls": (), "tool_call_id": None, "token_ids": None}
-    assert Message(role="user", content=["Q"]).model_dump() == fields
+    assert Message.model_validate(fields) == Message(role="user", content=["Q"])
 
 
 def test_only_decoding_needs_pillow():

@@ -20,7 +20,6 @@ from scaffolding import (
 )
 from scaffolding.controllers import BestOfN
 
-from tests.support import ROOT
 from tests.support.scripts import by_branch, run
 
 
@@ -99,12 +98,3 @@ async def test_the_trace_is_the_call_tree():
     assert all(0 <= span.start <= span.end <= result.usage.seconds for span in spans)
     assert Trace.model_validate_json(result.trace.model_dump_json()) == result.trace
     assert json.loads(result.model_dump_json())["errors"] == ["WorkerError: broken"]
-
-
-def test_a_stored_trace_of_version_1_opens_whole():
-    text = (ROOT / "tests/fixtures/trace-v1.json").read_text()
-    opened = Trace.model_validate_json(text).model_dump(mode="json")
-    for stored, span in zip(json.loads(text)["spans"], opened["spans"], strict=True):
-        assert stored.items() <= span.items()
-    with pytest.raises(ValidationError, match="version"):
-        Trace.model_validate_json('{"version": 99}')

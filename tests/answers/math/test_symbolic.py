@@ -1,4 +1,4 @@
-"""The life of the Math-Verify process."""
+"""The life cycle of the Math-Verify child process."""
 
 import os
 import signal
@@ -11,14 +11,15 @@ import pytest
 
 from scaffolding.answers.math import symbolic
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses POSIX signals and /proc")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="uses POSIX signals and /proc")]
 
 # Equal, so no estimate tells them apart, and far too long to expand.
 STUCK = ("(x+y+1)^{9000}(x+y-1)^{9000}", "((x+y)^2-1)^{9000}")
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def verifier():
+    """Shared, because a child takes a second to start. It caches verdicts, so each test asks about its own formulas."""
     verifier = symbolic.MathVerifier()
     yield verifier
     verifier._stop()
@@ -42,32 +43,34 @@ def test_a_stuck_child_is_replaced_and_its_verdict_remembered(verifier, caplog):
     assert verifier.submit("3x", "x+2x").result()
 
 
-def test_a_verdict_lost_to_the_machine_is_not_silent(verifier, monkeypatch, caplog):
-    assert verifier.submit("2x", "x+x").result()
-    monkeypatch.setattr(symbolic, "_FROZEN_SECONDS", 0.1)
-    verifier._child.send_signal(signal.SIGSTOP)
-    assert not verifier.submit("3x", "x+2x").result()
-    assert "killed or froze on ('3x',)" in caplog.text
-
-
 def test_a_child_killed_while_idle_is_replaced(verifier):
-    assert verifier.submit("2x", "x+x").result()
+    assert verifier.submit("2b", "b+b").result()
     verifier._child.kill()
     verifier._child.wait()
-    assert verifier.submit("3x", "x+2x").result()
+    assert verifier.submit("3b", "b+2b").result()
 
 
 def test_a_blocking_caller_gives_up_and_the_late_verdict_is_still_right(verifier, monkeypatch, caplog):
     monkeypatch.setattr(symbolic, "_verifier", verifier)
-    assert verifier.submit("2x", "x+x").result()
+    monkeypatch.setattr(symbolic, "_WAIT_SECONDS", 0.1)
+    assert verifier.submit("2c", "c+c").result()
     verifier._child.send_signal(signal.SIGSTOP)
-    assert not symbolic.equal("3x", "x+2x")
+    assert not symbolic.equal("3c", "c+2c")
     assert "no verdict" in caplog.text
     verifier._child.send_signal(signal.SIGCONT)
-    assert verifier.submit("3x", "x+2x").result()
+    assert verifier.submit("3c", "c+2c").result()
 
 
-def test_without_math_verify_there_is_one_warning(verifier, tmp_path, monkeypatch, caplog):
+def test_a_verdict_lost_to_the_machine_is_not_silent(verifier, monkeypatch, caplog):
+    assert verifier.submit("2a", "a+a").result()
+    monkeypatch.setattr(symbolic, "_FROZEN_SECONDS", 0.1)
+    verifier._child.send_signal(signal.SIGSTOP)
+    assert not verifier.submit("3a", "a+2a").result()
+    assert "killed or froze on ('3a',)" in caplog.text
+
+
+def test_without_math_verify_there_is_one_warning(tmp_path, monkeypatch, caplog):
+    verifier = symbolic.MathVerifier()
     (tmp_path / "math_verify.py").write_text("raise ModuleNotFoundError(\"No module named 'math_verify'\")")
     monkeypatch.syspath_prepend(tmp_path)
     assert not verifier.submit("2x", "x+x").result()
@@ -89,8 +92,8 @@ sympy.sympify("open({str(tmp_path / "ran")!r}, 'w')")
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize("stuck", [False, True])
-@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
+# The child only sees its stdin close, however the parent ended, so each ending is paired with one state of the child.
+@pytest.mark.parametrize(("ending", "stuck"), [(signal.SIGKILL, False), (signal.SIGINT, True)])
 def test_the_child_ends_quietly_with_its_parent(tmp_path, ending, stuck):
     # The script has no __main__ guard, so importing it again would print twice.
     script = tmp_path / "parent.py"

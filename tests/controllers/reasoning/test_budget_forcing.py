@@ -1,8 +1,7 @@
 import pytest
 
 from scaffolding import Budget, Candidate, ConfigError, Prompt, Sampling, WorkerError
-from scaffolding.controllers import MajorityVote
-from scaffolding.controllers.reasoning.budget_forcing import BudgetForcing
+from scaffolding.controllers import BudgetForcing, MajorityVote
 from scaffolding.testing import ScriptedWorker
 
 from tests.support.scripts import run, words

@@ -3,8 +3,7 @@ import math
 import pytest
 
 from scaffolding import Budget, Candidate, ConfigError, Prompt, Sampling, WorkerError
-from scaffolding.controllers import MajorityVote
-from scaffolding.controllers.reasoning.cascade import Cascade
+from scaffolding.controllers import Cascade, MajorityVote
 from scaffolding.testing import ScriptedWorker
 
 from tests.support.scripts import by_branch, run

@@ -3,8 +3,7 @@ import asyncio
 import pytest
 
 from scaffolding import Budget, Candidate, ConfigError, Prompt, Sampling, WorkerError
-from scaffolding.controllers import MajorityVote
-from scaffolding.controllers.reasoning.dynasor import Dynasor
+from scaffolding.controllers import Dynasor, MajorityVote
 from scaffolding.testing import ScriptedWorker
 
 from tests.support.scripts import forever, run, spans, words

@@ -1,8 +1,7 @@
 import pytest
 
 from scaffolding import Budget, Candidate, ConfigError, Prompt, Sampling, WorkerError
-from scaffolding.controllers import BestOfN, MajorityVote
-from scaffolding.controllers.reasoning.refine import Refine
+from scaffolding.controllers import BestOfN, MajorityVote, Refine
 from scaffolding.testing import ScriptedWorker
 
 from tests.support.scripts import run, words

@@ -9,12 +9,8 @@ import pytest
 from scipy import stats
 
 from scaffolding import Budget, Candidate, ConfigError, Prompt, Sampling, Scaffold, WorkerError
+from scaffolding.controllers import ABMCTS, DVTS, MCTS, ParticleFilter, Rebase
 from scaffolding.controllers.search import ab_mcts
-from scaffolding.controllers.search.ab_mcts import ABMCTS
-from scaffolding.controllers.search.dvts import DVTS
-from scaffolding.controllers.search.mcts import MCTS
-from scaffolding.controllers.search.particle_filter import ParticleFilter
-from scaffolding.controllers.search.rebase import Rebase
 from scaffolding.testing import ScriptedWorker
 
 from tests.support import until

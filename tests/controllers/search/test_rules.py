@@ -11,12 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from scaffolding import Budget, BudgetExceeded, Candidate, ConfigError, Sampling, Scaffold, WorkerError
-from scaffolding.controllers import BeamSearch, MajorityVote, Sample
-from scaffolding.controllers.search.ab_mcts import ABMCTS
-from scaffolding.controllers.search.dvts import DVTS
-from scaffolding.controllers.search.mcts import MCTS
-from scaffolding.controllers.search.particle_filter import ParticleFilter
-from scaffolding.controllers.search.rebase import Rebase
+from scaffolding.controllers import ABMCTS, DVTS, MCTS, BeamSearch, MajorityVote, ParticleFilter, Rebase, Sample
 from scaffolding.testing import ScriptedWorker
 
 from tests.support import until
@@ -89,6 +84,7 @@ class World:
         return outcome
 
 
+@pytest.mark.slow
 @every_kind
 @quick
 @given(data=st.data(), seed=seeds, failing=st.sampled_from([0, 0.2]))
@@ -102,6 +98,7 @@ async def test_timing_changes_nothing(kind, data, seed, failing):
     assert seen[0] == seen[1]
 
 
+@pytest.mark.slow
 @every_kind
 @quick
 @given(data=st.data(), seed=seeds, tokens=st.integers(1, 60))
@@ -115,6 +112,7 @@ async def test_a_budget_is_hard_and_leaves_the_best_so_far(kind, data, seed, tok
         assert result.candidates == (await World().run(search, seed)).candidates
 
 
+@pytest.mark.slow
 @every_kind
 @quick
 @given(data=st.data(), seed=seeds, failing=st.sampled_from([0, 0.1, 0.5]), nan=st.sampled_from([0, 0.3]))
@@ -128,6 +126,7 @@ async def test_failures_are_recorded_and_nan_never_wins(kind, data, seed, failin
         assert 0 <= result.score <= 1 and result.text in [path.text for path in result.candidates]
 
 
+@pytest.mark.slow
 @every_kind
 @quick
 @given(data=st.data(), seed=seeds, ticks=st.integers(0, 80))

@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 from scaffolding import Budget, Candidate, Capabilities, ConfigError, Delta, Sampling, Worker, WorkerError
-from scaffolding.controllers import MajorityVote
-from scaffolding.controllers.voting.deep_conf import DeepConf
-from scaffolding.controllers.voting.online_deep_conf import OnlineDeepConf
+from scaffolding.controllers import DeepConf, MajorityVote, OnlineDeepConf
 
+from tests.controllers.sweeps import seeds
 from tests.support.scripts import run, spans
 
 
@@ -67,12 +66,12 @@ async def test_a_trace_exactly_at_the_percentile_is_kept():
     assert result.answer == "1"
 
 
-async def test_a_trace_is_killed_when_a_full_window_falls_below_the_bar():
+async def test_a_trace_is_pruned_when_a_full_window_falls_below_the_threshold():
     worker = Traces(
         (1, [2, 2, 9]),
-        (2, [6, 6]),  # the bar is the median of the warm-up: 4
+        (2, [6, 6]),  # the threshold is the median of the warm-up: 4
         (1, [9, 5, 2] + [9] * 500),  # killed at 3.5
-        (3, [1, 7, 7]),  # a low first token is not a full window, and 4 is not below the bar
+        (3, [1, 7, 7]),  # a low first token is not a full window, and 4 is not below the threshold
         (1, [3]),  # too short to kill, and too low to vote
         (3, [5, 5]),
     )
@@ -93,17 +92,17 @@ async def test_consensus_stops_after_the_warm_up_or_a_later_trace():
 
 def sequential(traces, warmup=4, window=3):
     lowest = [min(np.mean(c[at : at + window]) for at in range(max(1, len(c) - window + 1))) for _, c in traces]
-    bar, weights, pruned = np.percentile(lowest[:warmup], 25), Counter(), []
+    threshold, weights, pruned = np.percentile(lowest[:warmup], 25), Counter(), []
     for at, ((answer, tokens), score) in enumerate(zip(traces, lowest, strict=True)):
-        pruned.append(at >= warmup and len(tokens) >= window and score < bar)
-        if answer and score >= bar:
+        pruned.append(at >= warmup and len(tokens) >= window and score < threshold)
+        if answer and score >= threshold:
             weights[str(answer)] += score
         if at >= warmup - 1 and weights and max(weights.values()) >= 0.8 * weights.total():
             break
     return weights.most_common(1)[0][0], pruned
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", seeds(30))
 async def test_online_decisions_depend_on_neither_timing_nor_chunking(seed):
     rng = random.Random(seed)
     answers = rng.choices([1, 2, None], [5, 3, 1], k=16)

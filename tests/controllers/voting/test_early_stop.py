@@ -8,11 +8,10 @@ import pytest
 from scipy.stats import beta
 
 from scaffolding import Budget, BudgetExceeded, Candidate, ConfigError, Sampling, WorkerError
-from scaffolding.controllers import MajorityVote
-from scaffolding.controllers.voting.adaptive_vote import AdaptiveVote
-from scaffolding.controllers.voting.early_stopping_vote import EarlyStoppingVote
+from scaffolding.controllers import AdaptiveVote, EarlyStoppingVote, MajorityVote
 from scaffolding.testing import ScriptedWorker
 
+from tests.controllers.sweeps import seeds
 from tests.support.scripts import by_branch, forever, run, spans
 
 BOTH = pytest.mark.parametrize("vote", [AdaptiveVote(n=8), EarlyStoppingVote(n=8, window=4)], ids=["adaptive", "esc"])
@@ -71,7 +70,7 @@ def sequential_esc(samples):
     return mode(samples), len(samples)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", seeds(40))
 @pytest.mark.parametrize(
     ("vote", "rule"),
     [(AdaptiveVote(n=24), sequential_beta), (EarlyStoppingVote(n=24, window=3), sequential_esc)],

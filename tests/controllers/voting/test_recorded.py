@@ -11,8 +11,7 @@ import pytest
 
 from scaffolding.answers.grouping import group
 from scaffolding.answers.kinds import resolve
-from scaffolding.controllers import MajorityVote
-from scaffolding.controllers.voting.adaptive_vote import AdaptiveVote
+from scaffolding.controllers import AdaptiveVote, MajorityVote
 from scaffolding.workers.replay.format import Recordings
 
 from tests.support import ROOT
@@ -54,6 +53,7 @@ def test_the_simulation_counts_cancelled_tokens_and_waits_for_the_slowest_read(t
     assert (adaptive.right, adaptive.read, adaptive.tokens, adaptive.seconds) == (1, 7, 960, 256 / 64)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
 def test_adaptive_matches_a_vote_of_64_for_a_fraction_of_the_tokens(model):
     path = ROOT.parent / f"shared/data/samples/math500_{model}.jsonl.gz"

@@ -1,11 +1,10 @@
-import dataclasses
 import itertools
 import math
 
 import pytest
 
-from scaffolding import Candidate, ConfigError, Sampling, WorkerError
-from scaffolding.controllers import BeamSearch, BestOfN, MajorityVote, Sample
+from scaffolding import Candidate, Sampling, WorkerError
+from scaffolding.controllers import BeamSearch, BestOfN, MajorityVote
 from scaffolding.testing import ScriptedWorker
 
 from tests.support.scripts import by_branch, run
@@ -77,15 +76,3 @@ async def test_any_nests_in_any_from_a_prompt_or_a_candidate(outer, inner):
     for start, prefix in ("Q?", ""), (Candidate(prompt="Q?", text="Well: "), "Well: "):
         result = await run(outer(inner(n=2), n=3), worker, prompt=start)
         assert (result.text, result.answer, len(result.candidates)) == (f"{prefix}Think.\n\nso 4", "4", 3)
-
-
-@pytest.mark.parametrize("kind", [MajorityVote, BestOfN, BeamSearch])
-def test_built_ins_are_frozen_values_that_check_their_arguments(kind):
-    assert kind(n=2) == kind(Sample(), n=2) and len({kind(), kind()}) == 1
-    with pytest.raises(dataclasses.FrozenInstanceError):
-        kind().n = 3
-    for bad in 0, -1, 2.5, True, "8":
-        with pytest.raises(ConfigError, match="n must be a whole number of at least 1"):
-            kind(n=bad)
-    with pytest.raises(ConfigError, match="write n=8"):
-        kind(8)

@@ -4,8 +4,7 @@ import math
 import pytest
 
 from scaffolding import Budget, Capabilities, ConfigError, Delta, Sampling, Worker, WorkerError
-from scaffolding.controllers import DVTS, MajorityVote
-from scaffolding.controllers.voting.weighted_vote import WeightedVote
+from scaffolding.controllers import DVTS, MajorityVote, WeightedVote
 from scaffolding.testing import ScriptedWorker
 
 from tests.support.scripts import by_branch, run
