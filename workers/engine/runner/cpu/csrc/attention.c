@@ -4,7 +4,7 @@
 // each key head it reads that range once, a block at a time, and leaves each query a partial result. Those are then
 // merged by their log-sum-exp.
 #include "vector.h"
-#include "work.h"
+#include "attention_metadata.h"
 
 #define BLOCK 64     // keys
 #define STRIP 3      // vectors of queries that are multiplied at once,

@@ -1,6 +1,6 @@
 // What the decoder does to each token by itself. Shapes are as in network.py.
 #include "vector.h"
-#include "work.h"
+#include "attention_metadata.h"
 
 #define WORTH_THREADS 16384  // elements; fewer are done before another thread has started
 
