@@ -1,1 +1,1 @@
-"""The embedded PyTorch engine. `loop.py` is the place to start reading; docs/architecture.md has the map."""
+"""The embedded PyTorch inference engine. Start reading at `engine.py`; docs/architecture.md has the map."""

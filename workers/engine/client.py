@@ -1,4 +1,4 @@
-"""The bridge between the event loop and the engine's thread."""
+"""`EngineWorker`: the engine's client, which carries requests and outputs between asyncio and the engine's thread."""
 
 import asyncio
 import os
@@ -15,26 +15,28 @@ from scaffolding.types.tasks import Delta
 from scaffolding.worker import Emit, Worker
 from scaffolding.workers.common.devices import MemoryReservation, parse_device, parse_dtype
 from scaffolding.workers.engine.engine import Engine, Outputs
-from scaffolding.workers.engine.gil import give_way
+from scaffolding.workers.engine.gil import yield_to_engine
 from scaffolding.workers.engine.loader import EngineArgs, LoadedModel, RewardHead, load
 from scaffolding.workers.engine.request import Request
 from scaffolding.workers.engine.runner.memory_plan import EngineLimits
 from scaffolding.workers.engine.scheduler.scheduler import Scheduler
 
-# In one turn of the event loop. The first of a large batch then give the GPU more work while the rest wait, where
-# otherwise all would go through each stage of their controllers before any reached the next.
+# How many finished callers are woken in one iteration of the event loop. The first of a large batch can then send the
+# GPU new work while the rest wait. Otherwise all of them would pass each stage of their controllers in lockstep.
 _WAKES_AT_ONCE = 32
 
 
 @dataclass(slots=True)
 class _Caller:
+    """The asyncio side of one request."""
+
     emit: Emit
-    ended: asyncio.Future[None]  # cancelled along with its task, and then replaced
-    last: Delta | WorkerError | None = None
+    ended: asyncio.Future[None]  # it is cancelled with its task, and then replaced to wait for the abort
+    last: Delta | WorkerError | None = None  # the request's final output
 
 
 class EngineWorker(Worker):
-    """What the generator and the process reward model have in common."""
+    """Loads a model and owns its `Engine`. It is the base of `TorchWorker` and `ProcessRewardWorker`."""
 
     def __init__(
         self,
@@ -69,14 +71,16 @@ class EngineWorker(Worker):
         scheduler = Scheduler(runner.scheduler_config)
         scheduler.share_attention = (
             not runner.model.is_reward_model
-        )  # a verdict is one decode, which no plan would repay
+            # A reward model decodes only once, which would not repay planning shared-prefix attention.
+        )
         self._engine = Engine(scheduler, runner, self._model.stop_filter, self._deliver, overlap=runner.asynchronous)
         self.capacity = runner.scheduler_config.max_batch
 
     async def close(self) -> None:
         engine, self._engine, self._model = self._engine, None, None
         if engine:
-            # Not `in_thread`: this may free the weights, and a daemon thread caught doing so at exit aborts Python.
+            # `in_thread` would use a daemon thread. This call may free the weights, and a daemon thread that is doing
+            # so at exit aborts Python.
             await asyncio.to_thread(engine.stop)
 
     @property
@@ -95,21 +99,23 @@ class EngineWorker(Worker):
         return self._model, self._engine
 
     async def _serve(self, request: Request, emit: Emit) -> Delta:
+        """Submit a request, pass its partial outputs to `emit`, and return its last. Cancelling aborts the request."""
         _, engine = self._running
         loop = asyncio.get_running_loop()
         caller = self._callers[request] = _Caller(emit, loop.create_future())
         try:
             engine.submit(request)
-            if engine.runner.asynchronous:  # a GPU can prefill the first prompt while we are still sending the rest
+            if engine.runner.asynchronous:  # a GPU can prefill the first prompt while the rest are being submitted
                 engine.wake()
-            else:
+            else:  # on a CPU, requests from one iteration of the event loop start in one batch
                 loop.call_soon(engine.wake)
-            give_way()  # before and after, since a busy event loop is mostly starting and finishing requests
+            # A busy event loop mostly starts and finishes requests, so it yields at both points.
+            yield_to_engine()
             await caller.ended
-            give_way()
+            yield_to_engine()
         except asyncio.CancelledError:
             engine.abort(request)
-            # Within one step the engine has freed the memory, and says what the request used.
+            # Within one step the engine frees the request's slots and reports its usage, which the caller still needs.
             while caller.last is None:
                 caller.ended = loop.create_future()
                 with suppress(asyncio.CancelledError):
@@ -125,17 +131,18 @@ class EngineWorker(Worker):
         return caller.last
 
     def _deliver(self, outputs: Outputs) -> None:
-        """On the engine's thread: one wake-up for each event loop that has callers, which is nearly always one."""
+        """Called on the engine's thread. It wakes each event loop that has callers once, and usually there is one."""
         by_loop: defaultdict[asyncio.AbstractEventLoop, list[tuple[_Caller, Delta | WorkerError]]] = defaultdict(list)
         for request, item in outputs:
             if caller := self._callers.get(request):
                 by_loop[caller.ended.get_loop()].append((caller, item))
         for loop, items in by_loop.items():
             with suppress(RuntimeError):  # the loop has closed, and its callers are gone
-                loop.call_soon_threadsafe(_hand_over, items)
+                loop.call_soon_threadsafe(_dispatch, items)
 
 
-def _hand_over(items: list[tuple[_Caller, Delta | WorkerError]]) -> None:
+def _dispatch(items: list[tuple[_Caller, Delta | WorkerError]]) -> None:
+    """Called on the event loop. It emits partial outputs at once, and wakes the callers whose requests have ended."""
     ended = []
     for caller, item in items:
         if caller.last is not None:

@@ -1,8 +1,8 @@
-"""Lets a GPU engine do the host's part of a step without losing the GIL at each NumPy and torch call.
+"""A cooperative lock, the turn, that lets a GPU engine prepare a step without losing the GIL at every call.
 
-A step has dozens of calls that release it for a moment. A busy thread takes it every time and keeps it for a switch
-interval, so that a millisecond's work lasts twenty. Engines therefore take turns, and an event loop waits for a turn
-to end where it would have waited for the GIL. This is a courtesy that guards nothing, and nobody waits for long.
+A step makes dozens of NumPy and torch calls that release the GIL briefly. A busy thread takes it each time and keeps it
+for a whole switch interval, so a millisecond of work can last twenty. An engine therefore holds the turn while it
+prepares a step, and an event loop waits for the turn to end. The lock guards no data, and every wait has a timeout.
 """
 
 import threading
@@ -11,8 +11,8 @@ from time import monotonic
 
 _LONGEST_WAIT = 0.01  # seconds
 
-_turn = threading.RLock()  # it knows its owner, so ending a turn that one never got is harmless
-_patient_from = 0.0
+_turn = threading.RLock()  # an RLock knows its owner, so `end_turn` is harmless after `take_turn` timed out
+_next_wait_at = 0.0  # the `monotonic` time before which `yield_to_engine` does not wait again
 
 
 def take_turn() -> None:
@@ -24,12 +24,15 @@ def end_turn() -> None:
         _turn.release()
 
 
-def give_way() -> None:
-    """For an event loop, between tasks. It then runs for as long as it waited, and so always has half the time."""
-    global _patient_from
-    if (began := monotonic()) >= _patient_from:
+def yield_to_engine() -> None:
+    """Block the calling event loop until no engine holds the turn.
+
+    The loop then runs undisturbed for as long as it waited, so it always gets at least half of the time.
+    """
+    global _next_wait_at
+    if (began := monotonic()) >= _next_wait_at:
         try:
             take_turn()
         finally:
             end_turn()
-        _patient_from = 2 * monotonic() - began
+        _next_wait_at = 2 * monotonic() - began

@@ -1,4 +1,4 @@
-"""From a model's name to the parts of a running engine."""
+"""`load`: fetches a checkpoint, builds its model, sizes the KV cache, and picks the model runner for the device."""
 
 import importlib.util
 import logging
@@ -23,7 +23,7 @@ from scaffolding.workers.engine.models.linear import Linear, LinearFactory
 from scaffolding.workers.engine.registry import check_tokenizer, resolve_model_impl
 from scaffolding.workers.engine.runner.base import ModelRunner
 from scaffolding.workers.engine.runner.cpu.bindings import DTYPES
-from scaffolding.workers.engine.runner.cpu.compiler import Unavailable
+from scaffolding.workers.engine.runner.cpu.compiler import KernelsUnavailable
 from scaffolding.workers.engine.runner.cpu.runner import CpuRunner
 from scaffolding.workers.engine.runner.cpu.self_check import checked_kernels
 from scaffolding.workers.engine.runner.memory_plan import EngineLimits, MemoryPlanner
@@ -32,15 +32,15 @@ from scaffolding.workers.engine.stop_filter import StopFilter
 
 log = logging.getLogger("scaffolding")
 
+# Builds a reward model's head from the checkpoint's weights.
 HeadLoader: TypeAlias = Callable[[ModelConfig, Weights], Linear]
-RewardHead: TypeAlias = Callable[
-    [Any, Any], HeadLoader
-]  # from a config and a tokenizer, before any weights are fetched
+# Called with transformers' config and tokenizer before any weights are fetched, so that it can refuse a model early.
+RewardHead: TypeAlias = Callable[[Any, Any], HeadLoader]
 
 
 @dataclass(frozen=True)
 class EngineArgs:
-    """`TorchWorker`'s arguments. None leaves the choice to us."""
+    """The arguments of `TorchWorker`. The engine chooses any that are None."""
 
     model: str
     revision: str | None
@@ -59,7 +59,10 @@ class LoadedModel:
 
 
 def load(settings: EngineArgs, reservation: MemoryReservation, reward_head: RewardHead | None) -> LoadedModel:
-    """Blocks for as long as downloading and loading take. Whatever can be refused is, before the weights download."""
+    """Load a model, which blocks until it is downloaded and on the device.
+
+    Every check that the config and the tokenizer allow is made before the weights are downloaded.
+    """
     name, device = settings.model, reservation.device
     try:
         with reservation, hub.loading:
@@ -67,9 +70,10 @@ def load(settings: EngineArgs, reservation: MemoryReservation, reward_head: Rewa
             hf_config = hub.load_config(folder, name)
             impl = resolve_model_impl(hf_config, name, generates=reward_head is None)
             dtype = settings.dtype or pick_dtype(device, hf_config.model_type)
-            narrow = _narrow(impl.config, hf_config) if impl.native else 0  # transformers loads all in `dtype` at first
+            # transformers first loads every weight in `dtype`, so its code saves nothing by 16-bit storage.
+            half_parameters = _half_parameters(impl.config, hf_config) if impl.native else 0
             adapters = {adapter: read_adapter(source) for adapter, source in settings.adapters.items()}
-            planner = MemoryPlanner(name, impl.config, settings.limits, device, dtype, narrow)
+            planner = MemoryPlanner(name, impl.config, settings.limits, device, dtype, half_parameters)
             planner.estimate(sum(adapter.parameters for adapter in adapters.values()))
             hf_tokenizer = hub.load_tokenizer(folder, name)
             check_tokenizer(hf_tokenizer)
@@ -87,8 +91,8 @@ def load(settings: EngineArgs, reservation: MemoryReservation, reward_head: Rewa
                 model = _native(planner, folder, lora_manager.make_linear, load_head)
             else:
                 assert load_head is None
-                model = _generic(planner, folder, lora_manager.make_linear)
-            lora_manager.fill()
+                model = _transformers(planner, folder, lora_manager.make_linear)
+            lora_manager.load_weights()
         scheduler_config = planner.finalize(reservation.share())
         with hub.loading:
             runner = runner_type(model, lora_manager, scheduler_config)
@@ -104,13 +108,16 @@ def load(settings: EngineArgs, reservation: MemoryReservation, reward_head: Rewa
     return LoadedModel(runner, hf_tokenizer, tokenizer, frozenset(eos_ids), StopFilter(tokenizer.pieces, eos_ids))
 
 
-def _narrow(config: ModelConfig, hf_config: Any) -> int:
-    """A CPU's products keep a 16-bit checkpoint's weights in 16 bits. Embeddings and experts do not go through them."""
+def _half_parameters(config: ModelConfig, hf_config: Any) -> int:
+    """How many parameters stay in 16 bits on a CPU that computes in float32.
+
+    The linear layers keep a 16-bit checkpoint's weights as they are. Embeddings and MoE experts are widened.
+    """
     if hf_config.dtype == torch.float32:
         return 0
-    rows = config.vocab_size  # each of `hidden` numbers
+    rows = config.vocab_size  # the widened parameters, in rows of `hidden_size`
     if moe := config.moe:
-        rows += len(moe.layers) * moe.experts * 3 * moe.intermediate
+        rows += len(moe.layers) * moe.num_experts * 3 * moe.intermediate_size
     return config.num_parameters - rows * config.hidden_size
 
 
@@ -121,20 +128,21 @@ def _native(model: MemoryPlanner, folder: Path, make_linear: LinearFactory, load
     return decoder
 
 
-def _generic(model: MemoryPlanner, folder: Path, make_linear: LinearFactory) -> Model:
+def _transformers(model: MemoryPlanner, folder: Path, make_linear: LinearFactory) -> Model:
     from scaffolding.workers.engine.models.hf.model import TransformersModel
 
     return TransformersModel(model.config, folder, model.name, model.device, model.dtype, make_linear)
 
 
 def _runner_type(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> type[ModelRunner]:
+    """The fastest runner that works here. The fallback is the reference runner, with a warning that says why."""
     if device.type != "cuda":
         try:
             checked_kernels()
             if dtype in DTYPES:
                 return CpuRunner
             unsupported_reason = f"the CPU kernels lack {dtype}"
-        except Unavailable as error:
+        except KernelsUnavailable as error:
             unsupported_reason = str(error)
     elif importlib.util.find_spec("triton") is None:
         unsupported_reason = "Triton is not installed (the extra 'gpu' has it)"

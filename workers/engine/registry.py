@@ -1,4 +1,8 @@
-"""Which code runs a checkpoint on the engine, if any. It is decided from the config, before weights are fetched."""
+"""The model registry: decides from a checkpoint's config which implementation runs it, before weights are fetched.
+
+A family in `models/hf_config.py` runs on the native `Decoder`. Any other runs on transformers' own modelling code with
+the engine's attention (`models/hf`), provided that it passes `inspect_model`.
+"""
 
 import copy
 from dataclasses import dataclass, replace
@@ -10,26 +14,29 @@ from scaffolding.workers.common.tokenizer import token_decoder_of
 from scaffolding.workers.engine.models.config import ModelConfig, Unsupported
 from scaffolding.workers.engine.models.hf_config import FAMILIES, model_config_of
 
-# By name and config. A survey takes seconds, and both `connect` and the worker that it picks need the outcome.
+# Results of `inspect_model` by name and config. It takes seconds, and `connect` and the worker both need its result.
 _inspected: dict[tuple[str, str], ModelConfig] = {}
 
 
 @dataclass(frozen=True)
 class ModelImpl:
     config: ModelConfig
-    native: bool  # our own decoder runs it, and not transformers' code
+    native: bool  # True for the native `Decoder`, and False for transformers' code
 
 
 def resolve_model_impl(hf_config: Any, name: str, *, generates: bool = True) -> ModelImpl:
-    """A reward model has a head of its own, which only our decoder takes."""
+    """Choose the implementation, or raise `Unsupported`.
+
+    With `generates=False` the checkpoint is a reward model. It has its own head, which only the native decoder accepts.
+    """
     if hub.is_classifier(hf_config.architectures):
         raise ConfigError(f"{name} is a classifier and cannot generate: use it as a reward, with ClassifierWorker.")
     if generates:
         hub.check_stock_code(hf_config, name)
     if getattr(hf_config, "quantization_config", None):
         raise Unsupported("its weights are quantized")
-    if hf_config.model_type == "gemma3":  # the text model of a checkpoint that also sees
-        text = copy.copy(hf_config.text_config)  # the head is the outer model's, which never caps its logits
+    if hf_config.model_type == "gemma3":  # a vision-language checkpoint, of which the engine runs the text model
+        text = copy.copy(hf_config.text_config)  # the LM head is the outer model's, which has no logit softcap
         text.final_logit_softcapping, text.tie_word_embeddings = None, hf_config.tie_word_embeddings
         return ModelImpl(model_config_of(text), native=True)
     if generates and hf_config.architectures and hf_config.model_type in FAMILIES:
@@ -38,7 +45,8 @@ def resolve_model_impl(hf_config: Any, name: str, *, generates: bool = True) -> 
         config = model_config_of(hf_config)
         unused = (
             0 if generates or config.tied_head else config.vocab_size * config.hidden_size
-        )  # the language model's head
+            # A reward model does not load the LM head.
+        )
         return ModelImpl(replace(config, num_parameters=config.num_parameters - unused), native=True)
     except Unsupported:
         if not generates:
@@ -51,7 +59,10 @@ def resolve_model_impl(hf_config: Any, name: str, *, generates: bool = True) -> 
 
 
 def _check_class(declared: str, family: str, name: str) -> None:
-    """Training with FSDP puts that before the class's name. For Ministral, see `hub.load_config`."""
+    """Refuse a config whose `architectures` names another class than its family's causal LM.
+
+    Training with FSDP prefixes the name with "FSDP". Ministral declares Mistral's class (see `hub.load_config`).
+    """
     usual = [FAMILIES[family], *[FAMILIES["mistral"]] * (family == "ministral")]
     if declared.removeprefix("FSDP").casefold() in map(str.casefold, usual):
         return
@@ -69,15 +80,20 @@ def check_tokenizer(tokenizer: Any) -> None:
 
 
 def unsupported_reason(model: str, revision: str | None = None, *, text_only: bool = False) -> str | None:
-    """Why the engine is not the worker for all that this checkpoint does, or for its text, as a clause; else None."""
+    """Why the engine cannot serve this checkpoint, as a clause to follow "since", or None if it can.
+
+    A vision-language model counts as unsupported unless `text_only` is set.
+    """
     with hub.loading:
         hf_config = hub.load_config(folder := hub.fetch(model, revision), model)
         if getattr(hf_config, "vision_config", None) is not None and not text_only:
             return "it is a vision-language model"
         try:
             if not resolve_model_impl(
-                hf_config, model
-            ).native:  # our own families' tokenizers are known, and slow to load
+                hf_config,
+                model,
+                # A tokenizer is slow to load, and those of the native families are known to work.
+            ).native:
                 check_tokenizer(hub.load_tokenizer(folder, model))
         except Unsupported as error:
             return error.reason

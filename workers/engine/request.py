@@ -1,4 +1,4 @@
-"""A task inside the engine: from a `GenerateTask` to a sequence, and from sampled tokens back to `Delta`s."""
+"""`Request`: turns a `GenerateTask` into a `Sequence`, and its sampled tokens into `Delta`s with text and usage."""
 
 from collections.abc import Collection
 from typing import Any
@@ -12,10 +12,10 @@ from scaffolding.workers.engine.stop_filter import EVERY_TOKEN, stop_mask_of
 
 
 class Request:
-    """Built on the caller's thread, and the engine's alone once it is submitted.
+    """One task in the engine. It is built on the caller's thread, and belongs to the engine's once it is submitted.
 
-    A token that its sequence `stop_mask` for, or that reaches the limit, must go through `accept`. Any other may simply
-    be appended to the sequence's tokens.
+    A token must go through `accept` if it matches the sequence's `stop_mask` or reaches its `max_length`. The engine
+    appends any other token straight to `sequence.tokens`, and it is detokenized later.
     """
 
     __slots__ = (
@@ -38,7 +38,7 @@ class Request:
         sampling = task.sampling
         self._eos_ids = () if sampling.ignore_eos else eos_ids
         hint = task.prefix_ids or ()
-        # To continue a turn that has ended is to take its end back.
+        # Continuing a turn that has ended drops its end token.
         kept = hint[:-1] if hint and hint[-1] in self._eos_ids else hint
         prefix, self._detokenizer = self._encode_prefix(task, kept, tokenizer)
         tokens = token_array(prompt) + token_array(prefix)
@@ -56,13 +56,17 @@ class Request:
         self.stream = task.stream
         self.finish_reason: FinishReason | None = "length" if len(tokens) >= context else None
         self._pieces = tokenizer.pieces
+        # The first delta reports the prefix's tokens if they differ from those that the task gave.
         self._prefix_ids = None if prefix == hint else prefix
-        self._reported = self._detokenized = len(tokens)
+        self._reported = self._detokenized = len(tokens)  # how much of `sequence.tokens` each stage has covered
         self._first_report = True
 
     def _encode_prefix(
         self, task: GenerateTask, hint: tuple[int, ...], tokenizer: Tokenizer
     ) -> tuple[tuple[int, ...], Detokenizer]:
+        """Tokenize the turn so far, keeping the ids in `hint` where they fit, and make the detokenizer that continues
+        it.
+        """
         prefix, unfinished = tokenizer.encode_prefix(task.prefix, hint)
         return prefix, Detokenizer(tokenizer.pieces, task.sampling.stop, unfinished)
 
@@ -71,7 +75,7 @@ class Request:
         return len(self.sequence.tokens) > self._reported
 
     def accept(self, token: int, token_logprobs: TokenLogprobs) -> bool:
-        """Take a sampled token, and say whether it was the last."""
+        """Commit a sampled token, and return whether it ends the request."""
         self._append(token, token_logprobs)
         if token in self._eos_ids:
             self.finish_reason = "end"
@@ -82,13 +86,14 @@ class Request:
         return self.finish_reason is not None
 
     def take_delta(self) -> Delta:
-        """All that is new since the last report."""
+        """The text, tokens and usage that are new since the last call."""
         sequence = self.sequence
         new, self._reported = sequence.tokens[self._reported :].tolist(), len(sequence.tokens)
         self._detokenize()
         prompt_tokens = cached_tokens = 0
         if self._first_report:
-            # A decode feeds the last token of the input. One that never got that far counts only what it computed.
+            # The last input token is computed by the first decode, and not by prefill. A request that was aborted
+            # before that decode counts only what it prefilled.
             prompt_tokens = sequence.input_length if sequence.started else sequence.prefilled
             cached_tokens = max(0, prompt_tokens - sequence.prefilled - 1)
         prefix_ids, self._prefix_ids, self._first_report = self._prefix_ids, None, False
@@ -104,7 +109,7 @@ class Request:
         )
 
     def _append(self, token: int, token_logprobs: TokenLogprobs) -> None:
-        """The caller sees to the token's text."""
+        """Commit a token. The caller must pass its text to the detokenizer."""
         tokens = self.sequence.tokens
         if self._detokenized < len(tokens):
             self._detokenize()
@@ -114,13 +119,13 @@ class Request:
             self._logprobs.append(token_logprobs)
 
     def _detokenize(self) -> None:
-        """Spell the tokens that did not go through `accept`."""
+        """Detokenize the tokens that bypassed `accept`."""
         tokens = self.sequence.tokens
         self._detokenizer.write(decode_bytes(self._pieces, tokens[self._detokenized :]))
         self._detokenized = len(tokens)
 
     def _take_logprobs(self, tokens: list[int]) -> dict[str, Any]:
-        """The batch may have computed more than this request asked for."""
+        """The delta's log-probability fields. The batch may have computed more than this request asked for."""
         if self._logprobs is None:
             return {}
         sampling, taken, self._logprobs = self.sequence.sampling, self._logprobs, []

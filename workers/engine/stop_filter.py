@@ -1,6 +1,7 @@
-"""Picks out the few tokens of a step that could end their requests. The others then need no Python of their own.
+"""`StopFilter`: a vectorized pre-check that finds the few tokens of a step that could end their requests.
 
-Each token has a set of flags, as the bits of an int64, and each sequence watches for some of them.
+Each token id has flags, as the bits of an int64, and each sequence has a stop mask of the flags that concern it. Only a
+token that matches its sequence's mask goes through `Request.accept`, so most need no Python work of their own.
 """
 
 from collections.abc import Collection, Iterable
@@ -10,13 +11,13 @@ from numpy.typing import NDArray
 
 from scaffolding.workers.engine.scheduler.radix_cache import Ints
 
-_BYTE_FLAGS = 61  # the low bits, for the bytes that a token's spelling has; several bytes share each
-_END = 1 << _BYTE_FLAGS
-EVERY_TOKEN = _END << 1
+_BYTE_FLAGS = 61  # the low bits: a token that contains byte b has bit b % 61
+_END = 1 << _BYTE_FLAGS  # set on end-of-sequence tokens
+EVERY_TOKEN = _END << 1  # set on all tokens, for requests that must see each one
 
 
 def stop_mask_of(stops: Iterable[str], *, end: bool) -> int:
-    """A token can complete a stop string only if it has that string's last byte."""
+    """The stop mask for a request. A token can complete a stop string only if it contains that string's last byte."""
     return sum({1 << stop.encode()[-1] % _BYTE_FLAGS for stop in stops}) | _END * end
 
 
@@ -29,6 +30,6 @@ class StopFilter:
         self._flags[[token for token in eos_ids if token < len(pieces)]] |= _END
 
     def flagged(self, tokens: Ints, stop_masks: NDArray[np.int64]) -> NDArray[np.bool_]:
-        """A negative token is a fault, which nobody may miss."""
+        """For each token, whether it matches its sequence's mask. The negative `NOT_FINITE` always does."""
         matches: NDArray[np.bool_] = (self._flags[tokens] & stop_masks) != 0
         return matches | (tokens < 0)

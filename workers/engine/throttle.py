@@ -1,4 +1,4 @@
-"""Paces the reports on running requests."""
+"""`ReportThrottle`: limits the rate of progress reports on running requests."""
 
 from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
@@ -7,17 +7,17 @@ T = TypeVar("T")
 
 
 class ReportThrottle(Generic[T]):
-    """Goes round the items, a few in each step. Reporting a large batch all at once would leave the GPU waiting."""
+    """Visits the items round-robin, a few in each step. Reporting a large batch at once would leave the GPU waiting."""
 
     def __init__(self, items: Callable[[], Iterable[T]], *, seconds_each: float, shortest_round: float = 0.0) -> None:
         self._items = items
         self._seconds_each = seconds_each
         self._shortest_round = shortest_round
-        self._left: list[T] = []  # of this round, last first
+        self._left: list[T] = []  # the rest of the current round, in reverse order
         self._next_round = self._last = 0.0
 
     def due(self, now: float) -> list[T]:
-        """One item for each `seconds_each` since the last. Some may have ended since their round began."""
+        """The items to report now: one for each `seconds_each` that has passed. Some may have ended in the meantime."""
         if not (count := int((now - self._last) / self._seconds_each)):
             return []
         self._last = now

@@ -1,4 +1,4 @@
-"""The embedded engine as a generator."""
+"""`TorchWorker`: the worker that generates with the embedded engine."""
 
 import os
 from collections.abc import Mapping
@@ -87,7 +87,7 @@ class TorchWorker(EngineWorker):
         prompt, spec = model.tokenizer.encode_prompt(task.prompt), grammar_spec_of(task)
         kind = StructuredRequest if spec or task.prompt.tools else Request
         request = kind(prompt, task, model.tokenizer, model.eos_ids, model.runner.scheduler_config.context)
-        if request.finish_reason:  # the turn so far fills the context
+        if request.finish_reason:  # the prompt and the turn so far already fill the context
             return request.take_delta()
         if spec:
             if self._grammar_compiler is None:
@@ -103,13 +103,14 @@ class TorchWorker(EngineWorker):
     async def replace_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
         """Give an adapter new weights, such as its next checkpoint, for the same modules and at no higher rank.
 
-        Its generations in flight end on the old weights first. Later ones find nothing of theirs in the cache.
+        Generations in flight finish on the old weights first. Later ones never reuse the KV cache of the old weights.
         """
         lora_manager, versions = self._running[0].runner.lora_manager, self._adapter(name)
         adapter = await in_thread(lambda: read_adapter(os.fspath(source)))
         lora_manager.check(name, adapter)
         async with versions.replacing():
-            lora_manager.write(name, adapter)  # on this thread, so that no cancellation can leave it half done
+            # This is synchronous, so that no cancellation can leave the weights half written.
+            lora_manager.write(name, adapter)
             self._settings = replace(self._settings, adapters={**self._settings.adapters, name: adapter.source})
 
     def _adapter(self, name: str) -> AdapterVersions:

@@ -12,7 +12,7 @@ from tests.support.models import complete
 
 @pytest.fixture(autouse=True)
 def patient(monkeypatch):
-    monkeypatch.setattr(gil, "_patient_from", 0.0)
+    monkeypatch.setattr(gil, "_next_wait_at", 0.0)
 
 
 @contextmanager
@@ -37,14 +37,14 @@ def test_an_event_loop_waits_for_the_turn_to_end(monkeypatch):
     monkeypatch.setattr(gil, "_LONGEST_WAIT", 60)
     with engine_at_work() as done:
         threading.Timer(0.05, done.set).start()
-        gil.give_way()
+        gil.yield_to_engine()
         assert done.is_set()
     assert not gil._turn._is_owned()
 
 
 def test_a_turn_that_never_ends_stops_nobody_and_stays_its_owners():
     with engine_at_work():
-        gil.give_way()
+        gil.yield_to_engine()
         gil.take_turn()
         gil.end_turn()
         assert not is_free()
@@ -61,7 +61,7 @@ def test_an_event_loop_runs_for_as_long_as_it_waited(monkeypatch):
     monkeypatch.setattr(gil, "monotonic", lambda: now)
     monkeypatch.setattr(gil, "take_turn", wait)
     for _ in range(7):
-        gil.give_way()
+        gil.yield_to_engine()
         now += 1
     assert waits == [100, 106, 112]
 

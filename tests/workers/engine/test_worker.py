@@ -280,7 +280,7 @@ async def test_a_16_bit_checkpoint_in_float32(private_operators, make_worker, tm
         raise AttributeError
 
     if not private_operators:
-        for module, name in (linear, "_packed"), (linear, "_half_width"), (attention, "_attend_fused"):
+        for module, name in (linear, "_mkldnn_packed"), (linear, "_fbgemm_fp16"), (attention, "_attend_fused"):
             monkeypatch.setattr(module, name, gone)
         monkeypatch.setattr(attention, "_fused_works", attention._fused_works.__wrapped__)
     model = save_random(tmp_path, small_config(attention_bias=True))

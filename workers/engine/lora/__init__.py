@@ -1,1 +1,1 @@
-"""LoRA adapters on one base model, mixed in a batch."""
+"""Multi-LoRA serving: several adapters on one base model, mixed in one batch."""

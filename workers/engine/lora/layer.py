@@ -1,6 +1,6 @@
-"""A fused projection with the updates of all adapters side by side, of which each token takes only its own.
+"""`LoRALinear`: a fused linear layer that holds all adapters side by side, and gives each token only its own.
 
-Shapes: P fused parts, each with K ranks; these are its adapters' in turn, and then padding.
+The layer fuses P projections, such as Q, K and V. Each has K ranks: those of its adapters in turn, and then padding.
 """
 
 from dataclasses import dataclass
@@ -9,40 +9,46 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from scaffolding.workers.engine.models.linear import LinearMethod, joined
+from scaffolding.workers.engine.models.linear import LinearMethod, concat_weights
 
-BASE = -1  # as a token's adapter
-NOBODY = -2  # as the owner of a rank that pads
+NO_ADAPTER = -1  # the adapter index of a token that uses the base model
+PADDING_RANK = -2  # the owner of a rank that only pads K, which no token matches
 
 
 @dataclass
-class Choice:
-    """Of the step that is running."""
+class LoRAMapping:
+    """Which adapter each token of the current step uses. All layers share one instance."""
 
-    adapters: Tensor  # int32 for each token, always in the same tensor; empty while the model loads
-    any: bool = False
+    adapters: Tensor  # [T] int32, at a fixed address for CUDA graphs; empty while the model loads
+    any: bool = False  # some token of the step uses an adapter
 
 
 class LoRALinear:
-    """A `Linear` in plain torch. It starts with all updates at zero, and the bank writes them."""
+    """A `Linear` with adapters, in plain torch. Its LoRA weights start at zero, and `LoRAManager` writes them."""
 
     def __init__(
-        self, parts: list[Tensor], bias: Tensor | None, owners: Tensor, choice: Choice, pack: LinearMethod
+        self,
+        parts: list[Tensor],
+        bias: Tensor | None,
+        owners: Tensor,
+        mapping: LoRAMapping,
+        linear_method: LinearMethod,
     ) -> None:
         self.sizes = [len(part) for part in parts]
-        self.owners, self._choice = owners, choice  # [P, K]
-        self.up = parts[0].new_zeros(sum(self.sizes), owners.shape[1])
-        self.down = self._lay_out(parts, bias, pack)  # [P K, inputs]
+        self.owners, self._mapping = owners, mapping  # `owners` is [P, K]: the adapter index of each rank
+        self.lora_b = parts[0].new_zeros(sum(self.sizes), owners.shape[1])  # [outputs, K]
+        self.lora_a = self._init_weights(parts, bias, linear_method)  # [P K, inputs]
 
-    def _lay_out(self, parts: list[Tensor], bias: Tensor | None, pack: LinearMethod) -> Tensor:
-        self._base = pack(joined(parts), bias)
+    def _init_weights(self, parts: list[Tensor], bias: Tensor | None, linear_method: LinearMethod) -> Tensor:
+        """Set up the base layer, and return the zeroed storage for `lora_a`."""
+        self._base = linear_method(concat_weights(parts), bias)
         return parts[0].new_zeros(self.owners.numel(), parts[0].shape[1])
 
     def __call__(self, x: Tensor) -> Tensor:
         out = self._base(x)
-        if self._choice.any:
-            own = self.owners.view(1, -1) == self._choice.adapters[: len(x), None]
-            inner = torch.where(own, F.linear(x, self.down), 0).chunk(len(self.sizes), 1)
-            for part, ranks, up in zip(out.split(self.sizes, 1), inner, self.up.split(self.sizes), strict=True):
-                part += F.linear(ranks, up)
+        if self._mapping.any:
+            own = self.owners.view(1, -1) == self._mapping.adapters[: len(x), None]
+            inner = torch.where(own, F.linear(x, self.lora_a), 0).chunk(len(self.sizes), 1)
+            for part, ranks, lora_b in zip(out.split(self.sizes, 1), inner, self.lora_b.split(self.sizes), strict=True):
+                part += F.linear(ranks, lora_b)
         return out

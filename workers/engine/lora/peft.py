@@ -1,4 +1,4 @@
-"""Reads a PEFT LoRA adapter. Whatever would make it more than a low-rank update of some projections is refused."""
+"""Reads a PEFT LoRA adapter. Variants that do more than add a low-rank update to linear layers are refused."""
 
 import math
 import re
@@ -11,57 +11,64 @@ from scaffolding.errors import ConfigError
 from scaffolding.workers.common import hub
 from scaffolding.workers.common.checkpoint import VISION, read_tensors, text_name
 
-# The options that we compute, those that only training reads, and those that only say where the tensors go.
+# Config options that are safe: we implement them, or only training reads them, or they only select modules.
 _KNOWN = frozenset(
     {"peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "init_lora_weights", "bias"}
     | {"auto_mapping", "base_model_name_or_path", "revision", "task_type", "peft_version", "inference_mode"}
     | {"lora_dropout", "eva_config", "megatron_core", "qalora_group_size", "runtime_config", "unsloth_fixed"}
     | {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out"}
 )
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # PiSSA and its like also change the base weights
+# Other initializations, such as PiSSA, also change the base weights.
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 _TENSOR = re.compile(r"base_model\.model\.(.+)\.(lora_A|lora_B|base_layer)\.weight")
 
 
-class Update(NamedTuple):
-    """A projection of x gains up @ down @ x."""
+class LoRAWeights(NamedTuple):
+    """The update of one module, which adds lora_b @ lora_a @ x to its output."""
 
-    down: Tensor  # [rank, inputs]
-    up: Tensor  # [outputs, rank], scaled
+    lora_a: Tensor  # [rank, inputs]
+    lora_b: Tensor  # [outputs, rank], already multiplied by the adapter's scale
 
 
 @dataclass(frozen=True)
 class Adapter:
     source: str
-    updates: dict[str, Update]  # by module name
-    bases: dict[str, Tensor]  # PEFT saves the weight of an adapted head too, which may or may not have been trained
+    updates: dict[str, LoRAWeights]  # by module name
+    # Base weights by module name. PEFT saves that of an adapted LM head too, whether it was trained or not.
+    bases: dict[str, Tensor]
 
     @property
     def parameters(self) -> int:
-        return sum(down.numel() + up.numel() for down, up in self.updates.values())
+        return sum(lora_a.numel() + lora_b.numel() for lora_a, lora_b in self.updates.values())
 
 
 def read_adapter(source: str) -> Adapter:
-    """`source` is a folder or a hub id."""
+    """Read and validate the adapter in `source`, a folder or a hub id."""
     folder = hub.fetch_adapter(source)
     config = hub.read_json(folder / hub.ADAPTER_CONFIG)
     _check_options(config, source)
     found: dict[str, dict[str, Tensor]] = {"lora_A": {}, "lora_B": {}, "base_layer": {}}
     for name, read in read_tensors(folder, source, hub.ADAPTER_WEIGHTS).items():
         if (match := _TENSOR.fullmatch(name)) is None:
-            raise _beyond(source, f"has the tensor {name:.200}")
+            raise _not_plain_lora(source, f"has the tensor {name:.200}")
         if (tensor := read()).dim() != 2 or not tensor.isfinite().all():
             raise ConfigError(f"The adapter {source} is damaged: {name:.200} is not a matrix of finite numbers.")
         found[match[2]][match[1]] = tensor
-    downs, ups, bases = found.values()
-    if not downs or downs.keys() != ups.keys() or not bases.keys() <= downs.keys():
+    a_matrices, b_matrices, bases = found.values()
+    if not a_matrices or a_matrices.keys() != b_matrices.keys() or not bases.keys() <= a_matrices.keys():
         raise ConfigError(f"The adapter {source} is damaged: it needs a lora_A and a lora_B for each module.")
-    # The config's patterns go by the names as saved.
-    if strays := [module for module in downs if not _is_targeted(config, source, module)]:  # PEFT would skip them
+    # The config's patterns match the module names as they were saved, so this comes before `text_name`.
+    # PEFT would ignore these.
+    if strays := [module for module in a_matrices if not _is_targeted(config, source, module)]:
         raise ConfigError(
             f"The adapter {source} has tensors for {min(strays):.200}, which its config leaves out: "
             f"remove them, or restore its {hub.ADAPTER_CONFIG}."
         )
-    updates = {text_name(m): _update(config, source, m, downs[m], ups[m]) for m in downs if not VISION.search(m)}
+    updates = {
+        text_name(m): _update(config, source, m, a_matrices[m], b_matrices[m])
+        for m in a_matrices
+        if not VISION.search(m)
+    }
     if not updates:
         raise ConfigError(f"The adapter {source} changes only how images are read, and the engine takes none.")
     return Adapter(source, updates, {text_name(module): base for module, base in bases.items()})
@@ -69,15 +76,17 @@ def read_adapter(source: str) -> Adapter:
 
 def _check_options(config: dict[str, Any], source: str) -> None:
     if config.get("peft_type") != "LORA":
-        raise _beyond(source, f"has the peft_type {config.get('peft_type')!r:.60}")
+        raise _not_plain_lora(source, f"has the peft_type {config.get('peft_type')!r:.60}")
     options = [option for option, value in config.items() if value and option not in _KNOWN]
     options += ["bias"] * (config.get("bias", "none") != "none")
-    options += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in _PLAIN_STARTS)
+    options += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in _PLAIN_INITS)
     if options:
-        raise _beyond(source, f"sets {options[0]:.60}={config[options[0]]!r:.60}")
+        raise _not_plain_lora(source, f"sets {options[0]:.60}={config[options[0]]!r:.60}")
 
 
 def _is_targeted(config: dict[str, Any], source: str, module: str) -> bool:
+    """Whether PEFT would adapt `module` under this config."""
+
     def among(names: Any) -> bool:
         if isinstance(names, str):
             return bool(re.fullmatch(names, module))
@@ -87,7 +96,7 @@ def _is_targeted(config: dict[str, Any], source: str, module: str) -> bool:
     try:
         if among(config.get("exclude_modules")):
             return False
-        if not targets or targets == "all-linear":  # PEFT works these out from the model
+        if not targets or targets == "all-linear":  # PEFT derives these from the model
             return True
         if isinstance(targets, str) or module in targets or layers in (None, []):
             return among(targets)
@@ -97,7 +106,7 @@ def _is_targeted(config: dict[str, Any], source: str, module: str) -> bool:
         raise ConfigError(f"The adapter {source} has no valid target_modules and exclude_modules ({error}).") from None
 
 
-def _update(config: dict[str, Any], source: str, module: str, down: Tensor, up: Tensor) -> Update:
+def _update(config: dict[str, Any], source: str, module: str, lora_a: Tensor, lora_b: Tensor) -> LoRAWeights:
     def option(usual: str, patterns: str) -> Any:
         given = (config.get(patterns) or {}).items()
         return next((value for key, value in given if re.fullmatch(rf"(.*\.)?({key})", module)), config[usual])
@@ -106,12 +115,14 @@ def _update(config: dict[str, Any], source: str, module: str, down: Tensor, up: 
         rank, alpha = int(option("r", "rank_pattern")), float(option("lora_alpha", "alpha_pattern"))
     except (KeyError, TypeError, ValueError, AttributeError, re.error) as error:
         raise ConfigError(f"The adapter {source} has no valid r and lora_alpha in its config ({error}).") from None
-    if not 0 < rank == len(down) == up.shape[1]:
-        raise ConfigError(f"The adapter {source} has rank {len(down)} in {module:.200}, and its config says {rank}.")
-    return Update(down.clone(), up.float() * (alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)))
+    if not 0 < rank == len(lora_a) == lora_b.shape[1]:
+        raise ConfigError(f"The adapter {source} has rank {len(lora_a)} in {module:.200}, and its config says {rank}.")
+    return LoRAWeights(
+        lora_a.clone(), lora_b.float() * (alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))
+    )
 
 
-def _beyond(source: str, what: str) -> ConfigError:
+def _not_plain_lora(source: str, what: str) -> ConfigError:
     return ConfigError(
         f"The adapter {source} {what}, which is more than plain LoRA: "
         "merge it into its model with PEFT's merge_and_unload(), and load that."

@@ -1,4 +1,4 @@
-"""Keeps each task on one edition of its adapter's weights, and each edition apart in the prefix cache."""
+"""`AdapterVersions`: makes it safe to replace an adapter's weights while the engine serves requests."""
 
 import asyncio
 from collections.abc import AsyncIterator, Hashable
@@ -6,16 +6,17 @@ from contextlib import asynccontextmanager
 
 
 class AdapterVersions:
-    """Of one adapter name."""
+    """A readers-writer lock for one adapter. Each version of its weights has its own namespace in the prefix cache."""
 
     def __init__(self) -> None:
-        self._namespace = object()  # never the name, which outlives the weights
+        self._namespace = object()  # not the adapter's name, which stays the same when the weights change
         self._turn = asyncio.Lock()
         self._users = 0
         self._unused = asyncio.Event()
 
     @asynccontextmanager
     async def current(self) -> AsyncIterator[Hashable]:
+        """Keep the current weights in place for one request, and yield their cache namespace."""
         async with self._turn:
             self._users += 1
         try:
@@ -27,7 +28,7 @@ class AdapterVersions:
 
     @asynccontextmanager
     async def replacing(self) -> AsyncIterator[None]:
-        """Waits for the tasks that have begun, and holds back the others."""
+        """Wait for the requests that use the old weights, and hold back new ones until the block ends."""
         async with self._turn:
             while self._users:
                 self._unused.clear()

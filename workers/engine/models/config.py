@@ -1,4 +1,4 @@
-"""A model as the numbers that the cache, the attention and the decoder need."""
+"""`ModelConfig`: the sizes and options of a model that the KV cache, the attention kernels and the decoder need."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from scaffolding.errors import ConfigError
 
 
 class Unsupported(ConfigError):
-    """The engine cannot compute this model rightly. `reason` is a clause, such as "its weights are quantized"."""
+    """The engine cannot run this model correctly. `reason` is a clause, such as "its weights are quantized"."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(reason)
@@ -17,28 +17,30 @@ class Unsupported(ConfigError):
 
 
 class AttentionSpec(NamedTuple):
-    """How one layer attends."""
+    """The attention options of one layer."""
 
-    scale: float  # of a query's product with a key
-    window: int | None = None  # a token sees this many positions, its own included
-    cap: float | None = None  # a score becomes cap * tanh(score / cap)
+    scale: float  # multiplies the dot product of a query and a key
+    window: int | None = None  # the sliding window: a token sees this many positions, including its own
+    softcap: float | None = None  # a score becomes softcap * tanh(score / softcap)
     rope: int = 0  # an index into `ModelConfig.ropes`
 
 
 class Rope(NamedTuple):
-    frequencies: torch.Tensor  # [head_dim / 2], in radians a position; zeros rotate nothing
-    gain: float = 1.0
+    """A rotary position embedding."""
+
+    frequencies: torch.Tensor  # [head_dim / 2] inverse frequencies, in radians per position; zeros rotate nothing
+    attention_factor: float = 1.0  # scales the cosines and sines, as YaRN does
 
 
 @dataclass(frozen=True)
 class MoEConfig:
-    """Of experts, which take the place of some layers' MLPs."""
+    """The mixture-of-experts blocks that replace the MLP in the layers whose indices are in `layers`."""
 
     layers: frozenset[int]
-    experts: int
-    active: int  # for each token
-    intermediate: int  # of one expert
-    normalized: bool  # the active experts' weights are scaled to add up to 1
+    num_experts: int
+    top_k: int  # experts that each token is routed to
+    intermediate_size: int  # of one expert
+    norm_topk_prob: bool  # the chosen experts' weights are scaled to add up to 1
 
 
 @dataclass(frozen=True)
@@ -49,19 +51,20 @@ class ModelConfig:
     num_kv_heads: int
     head_dim: int
     vocab_size: int
-    context: int
-    attention_specs: tuple[AttentionSpec, ...]  # by layer
+    context: int  # the longest sequence that the model supports
+    attention_specs: tuple[AttentionSpec, ...]  # one for each layer
     ropes: tuple[Rope, ...]
     num_parameters: int
 
-    # The rest is for our own decoder.
+    # Only the native `Decoder` reads the remaining fields.
     norm_eps: float = 0.0
     tied_head: bool = False
-    head_norms: bool = False  # queries and keys are normalized before they are rotated
+    head_norms: bool = False  # QK-norm: each query and key head gets an RMSNorm before RoPE
     biased: frozenset[str] = field(default_factory=frozenset)  # the projections that have a bias
-    gelu: bool = False  # the MLP's gate is tanh's approximation of GELU, and not SiLU
-    gemma: bool = False  # embeddings are scaled, gains are stored less 1, and each block's output is normalized too
-    logit_cap: float | None = None  # as `AttentionSpec.cap`
+    gelu: bool = False  # the MLP's activation is GELU (the tanh approximation) instead of SiLU
+    # Gemma scales its embeddings, stores norm weights minus 1, and also normalizes the output of each block.
+    gemma: bool = False
+    logit_softcap: float | None = None  # like `AttentionSpec.softcap`, for the final logits
     moe: MoEConfig | None = None
 
     @property
@@ -70,9 +73,9 @@ class ModelConfig:
 
     @property
     def group_size(self) -> int:
-        """Query heads for each key head."""
+        """The number of query heads for each KV head, in grouped-query attention."""
         return self.num_heads // self.num_kv_heads
 
     def kv_bytes(self, dtype: torch.dtype) -> int:
-        """For one token."""
+        """The bytes that one token takes in the KV cache, over all layers."""
         return 2 * self.num_layers * self.num_kv_heads * self.head_dim * dtype.itemsize

@@ -1,4 +1,7 @@
-"""The Llama family's decoder and its relatives, once for every device. Shapes are as in network.py."""
+"""`Decoder`: the native model for Llama and its relatives. It runs on every device, through that runner's `Ops`.
+
+The letters in shapes are defined in interface.py.
+"""
 
 from dataclasses import dataclass
 
@@ -22,7 +25,7 @@ class Mlp:
 class Layer:
     attention_norm: Tensor
     qkv: Linear
-    head_norms: tuple[Tensor, ...]  # of the queries and the keys, or none
+    head_norms: tuple[Tensor, ...]  # the QK-norm weights of the queries and of the keys, or empty
     out: Linear
     attention_output_norm: Tensor | None
     mlp_norm: Tensor
@@ -31,7 +34,7 @@ class Layer:
 
 
 class Decoder:
-    """A `Model`. A reward model brings its own head."""
+    """A pre-norm transformer that implements `Model`. A reward model passes `reward_head` in place of the LM head."""
 
     capturable = True
 
@@ -41,15 +44,16 @@ class Decoder:
         self.config, self.is_reward_model = config, reward_head is not None
         embedding = "model.embed_tokens.weight"
         if config.tied_head and embedding not in weights and "lm_head.weight" in weights:
-            embedding = "lm_head.weight"  # the one name that safetensors' own `save_model` keeps
+            embedding = "lm_head.weight"  # safetensors' `save_model` keeps a tied weight under this name only
         self.embedding = weights.take(embedding, config.vocab_size, config.hidden_size)
         self.device, self.dtype = self.embedding.device, self.embedding.dtype
         self._embedding_scale = (
             torch.tensor(config.hidden_size**0.5).to(self.dtype).item()
-        )  # rounded, as it was trained
-        reader = _Reader(config, weights, make_linear)
-        self.layers = [reader.layer(f"model.layers.{index}", index) for index in range(config.num_layers)]
-        self.final_norm = reader.gain("model.norm", config.hidden_size)
+            # Gemma was trained with this scale rounded to the model's dtype.
+        )
+        loader = _LayerLoader(config, weights, make_linear)
+        self.layers = [loader.layer(f"model.layers.{index}", index) for index in range(config.num_layers)]
+        self.final_norm = loader.norm_weight("model.norm", config.hidden_size)
         tied = config.tied_head and "lm_head.weight" not in weights
         self._head = reward_head or make_linear(
             {
@@ -61,29 +65,31 @@ class Decoder:
         )
 
     def hidden_states(self, tokens: Tensor, ops: Ops) -> Tensor:
-        def normed(output: Tensor, gain: Tensor | None) -> Tensor:
-            return output if gain is None else ops.add_norm(output, None, gain)
+        def normed(output: Tensor, norm_weight: Tensor | None) -> Tensor:
+            return output if norm_weight is None else ops.add_rms_norm(output, None, norm_weight)
 
         residual, update = F.embedding(tokens, self.embedding), None
         if self.config.gemma:
             residual *= self._embedding_scale
         for index, layer in enumerate(self.layers):
-            x = ops.add_norm(residual, update, layer.attention_norm)
+            x = ops.add_rms_norm(residual, update, layer.attention_norm)
             attended = ops.project_and_attend(index, layer.qkv, x, layer.head_norms)
             update = normed(layer.out(attended), layer.attention_output_norm)
-            x, mlp = ops.add_norm(residual, update, layer.mlp_norm), layer.mlp
-            update = ops.mix(mlp, x) if isinstance(mlp, Experts) else mlp.down(ops.project_and_gate(mlp.gate_up, x))
+            x, mlp = ops.add_rms_norm(residual, update, layer.mlp_norm), layer.mlp
+            update = (
+                ops.fused_moe(mlp, x) if isinstance(mlp, Experts) else mlp.down(ops.project_and_gate(mlp.gate_up, x))
+            )
             update = normed(update, layer.mlp_output_norm)
-        return ops.add_norm(residual, update, self.final_norm)
+        return ops.add_rms_norm(residual, update, self.final_norm)
 
     def head(self, hidden: Tensor) -> Tensor:
-        logits, cap = self._head(hidden), self.config.logit_cap
+        logits, cap = self._head(hidden), self.config.logit_softcap
         return logits if cap is None or self.is_reward_model else logits.div_(cap).tanh_().mul_(cap)
 
 
 @dataclass(frozen=True)
-class _Reader:
-    """Knows what checkpoints call things."""
+class _LayerLoader:
+    """Builds layers from a checkpoint's tensors, by their Hugging Face names."""
 
     config: ModelConfig
     weights: Weights
@@ -95,12 +101,12 @@ class _Reader:
         head_norms = ("q_norm", "k_norm") if config.head_norms else ()
 
         def norm(role: str) -> Tensor:
-            return self.gain(f"{name}.{role}_layernorm", config.hidden_size)
+            return self.norm_weight(f"{name}.{role}_layernorm", config.hidden_size)
 
         return Layer(
             attention_norm=norm("input"),
             qkv=self._fused(attention, config.hidden_size, q_proj=q, k_proj=kv, v_proj=kv),
-            head_norms=tuple(self.gain(f"{attention}.{each}", config.head_dim) for each in head_norms),
+            head_norms=tuple(self.norm_weight(f"{attention}.{each}", config.head_dim) for each in head_norms),
             out=self._fused(attention, q, o_proj=config.hidden_size),
             attention_output_norm=norm("post_attention") if config.gemma else None,
             mlp_norm=norm("pre_feedforward" if config.gemma else "post_attention"),
@@ -110,7 +116,7 @@ class _Reader:
             mlp_output_norm=norm("post_feedforward") if config.gemma else None,
         )
 
-    def gain(self, name: str, size: int) -> Tensor:
+    def norm_weight(self, name: str, size: int) -> Tensor:
         return self.weights.take(f"{name}.weight", size).float() + float(self.config.gemma)
 
     def _mlp(self, name: str) -> Mlp:
@@ -122,8 +128,8 @@ class _Reader:
         return Mlp(gate_up, down if self.config.gemma else split_k(down))
 
     def _experts(self, layer: str, moe: MoEConfig) -> Experts:
-        """Published checkpoints have a tensor for each expert, and transformers can also save them stacked."""
-        take, count, hidden, inner = self.weights.take, moe.experts, self.config.hidden_size, moe.intermediate
+        """Load one MoE block. Published checkpoints have a tensor for each expert; transformers can also stack them."""
+        take, count, hidden, inner = self.weights.take, moe.num_experts, self.config.hidden_size, moe.intermediate_size
         mixtral = f"{layer}.block_sparse_moe.gate.weight" in self.weights
         name = f"{layer}.block_sparse_moe" if mixtral else f"{layer}.mlp"
         router = self._fused(name, hidden, gate=count)
@@ -139,6 +145,7 @@ class _Reader:
         return Experts(router, stacked([gate, up], inner, hidden), stacked([down], hidden, inner))
 
     def _fused(self, block: str, inputs: int, **outputs: int) -> Linear:
+        """One linear layer for several projections of the same input. `outputs` maps their names to their widths."""
         take = self.weights.take
         parts = {f"{block}.{name}": take(f"{block}.{name}.weight", size, inputs) for name, size in outputs.items()}
         if self.config.biased.isdisjoint(outputs):

@@ -1,4 +1,7 @@
-"""The Hugging Face configs that our own decoder computes. Any feature of theirs that it lacks is `Unsupported`."""
+"""Translates Hugging Face configs of the natively supported families into a `ModelConfig`.
+
+A new family for the native decoder starts here. A config with any feature that the decoder lacks raises `Unsupported`.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -9,6 +12,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from scaffolding.errors import ConfigError
 from scaffolding.workers.engine.models.config import AttentionSpec, ModelConfig, MoEConfig, Rope, Unsupported
 
+# Each supported `model_type`, and the class that its checkpoints declare.
 FAMILIES = {
     "gemma2": "Gemma2ForCausalLM",
     "gemma3_text": "Gemma3ForCausalLM",
@@ -20,7 +24,7 @@ FAMILIES = {
     "qwen3": "Qwen3ForCausalLM",
     "qwen3_moe": "Qwen3MoeForCausalLM",
 }
-# "dynamic" changes nothing up to the trained length, which is as far as we go.
+# "dynamic" scaling has no effect up to the trained length, and the engine never goes past that.
 _ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3")
 _GELU = {"silu": False, "swish": False, "gelu_pytorch_tanh": True, "gelu_new": True}
 _FULL, _SLIDING = "full_attention", "sliding_attention"
@@ -41,7 +45,8 @@ def model_config_of(hf_config: Any) -> ModelConfig:
 
     head_dim = getattr(hf_config, "head_dim", None) or hf_config.hidden_size // hf_config.num_attention_heads
     kinds = _layer_kinds(hf_config)
-    rope_kinds: list[str | None] = [*sorted(set(kinds))] if family == "gemma3_text" else [None]  # it has one for each
+    # Gemma 3 has one RoPE for each kind of layer.
+    rope_kinds: list[str | None] = [*sorted(set(kinds))] if family == "gemma3_text" else [None]
     config = ModelConfig(
         hidden_size=hf_config.hidden_size,
         intermediate_size=hf_config.intermediate_size,
@@ -54,7 +59,7 @@ def model_config_of(hf_config: Any) -> ModelConfig:
             AttentionSpec(
                 scale=(hf_config.query_pre_attn_scalar if gemma else head_dim) ** -0.5,
                 window=hf_config.sliding_window if kind == _SLIDING else None,
-                cap=hf_config.attn_logit_softcapping if family == "gemma2" else None,  # Gemma 3 ignores the field
+                softcap=hf_config.attn_logit_softcapping if family == "gemma2" else None,  # Gemma 3 ignores the field
                 rope=rope_kinds.index(kind) if kind in rope_kinds else 0,
             )
             for kind in kinds
@@ -67,20 +72,21 @@ def model_config_of(hf_config: Any) -> ModelConfig:
         biased=_biased(hf_config),
         gelu=_GELU[activation],
         gemma=gemma,
-        logit_cap=hf_config.final_logit_softcapping if gemma else None,
+        logit_softcap=hf_config.final_logit_softcapping if gemma else None,
         moe=_moe_config(hf_config),
     )
     return replace(config, num_parameters=_parameters(config))
 
 
 def _layer_kinds(hf_config: Any) -> list[str]:
-    """Each family's code reads either a list of kinds, or a window for all layers, or neither."""
+    """Whether each layer has full or sliding attention. This follows what transformers' code for the family reads."""
     layers = hf_config.num_hidden_layers
     if hf_config.model_type in ("llama", "mistral", "mixtral", "qwen3_moe"):
         kind = _SLIDING if hf_config.model_type != "llama" and hf_config.sliding_window else _FULL
         if set(getattr(hf_config, "layer_types", None) or ()) - {
             kind
-        }:  # not `Unsupported`: no other worker does better
+            # This is not `Unsupported`, since `TransformersWorker` would ignore the field too.
+        }:
             raise ConfigError(
                 f"This {hf_config.model_type} config has layer_types that its family's code would ignore, with {kind} "
                 "in every layer: use another checkpoint."
@@ -105,12 +111,14 @@ def _rope(hf_config: Any, head_dim: int, kind: str | None) -> Rope:
 
 def _context(hf_config: Any) -> int:
     context, rope = int(hf_config.max_position_embeddings), hf_config.rope_parameters
-    if rope.get("rope_type") == "yarn":  # Qwen's instructions add this to a config and leave its length as it was
+    # Qwen tells users to add YaRN to a config without raising its `max_position_embeddings`.
+    if rope.get("rope_type") == "yarn":
         return max(context, int(rope["original_max_position_embeddings"] * (rope.get("factor") or 1)))
     return context
 
 
 def _biased(hf_config: Any) -> frozenset[str]:
+    """The names of the projections that have a bias."""
     if hf_config.model_type == "qwen2":
         return frozenset({"q_proj", "k_proj", "v_proj"})
     attention = ["q_proj", "k_proj", "v_proj", "o_proj"] if getattr(hf_config, "attention_bias", False) else []
@@ -122,20 +130,20 @@ def _moe_config(hf_config: Any) -> MoEConfig | None:
     layers = range(hf_config.num_hidden_layers)
     if hf_config.model_type == "mixtral":
         experts, active = hf_config.num_local_experts, hf_config.num_experts_per_tok
-        return MoEConfig(frozenset(layers), experts, active, hf_config.intermediate_size, normalized=True)
+        return MoEConfig(frozenset(layers), experts, active, hf_config.intermediate_size, norm_topk_prob=True)
     if hf_config.model_type == "qwen3_moe" and hf_config.num_experts:
         sparse = frozenset(layers[hf_config.decoder_sparse_step - 1 :: hf_config.decoder_sparse_step])
         sizes = hf_config.num_experts, hf_config.num_experts_per_tok, hf_config.moe_intermediate_size
-        return MoEConfig(sparse - set(hf_config.mlp_only_layers), *sizes, normalized=hf_config.norm_topk_prob)
+        return MoEConfig(sparse - set(hf_config.mlp_only_layers), *sizes, norm_topk_prob=hf_config.norm_topk_prob)
     return None
 
 
 def _parameters(config: ModelConfig) -> int:
-    """Without the gains and biases, which are a thousandth or less."""
-    rows = config.vocab_size * (1 if config.tied_head else 2)  # each of `hidden` numbers
+    """The number of parameters, without the norm weights and biases, which are a thousandth or less."""
+    rows = config.vocab_size * (1 if config.tied_head else 2)  # counted in rows of `hidden_size`
     rows += config.num_layers * (
         2 * (config.num_heads + config.num_kv_heads) * config.head_dim + 3 * config.intermediate_size
     )
     if moe := config.moe:
-        rows += len(moe.layers) * (moe.experts * (3 * moe.intermediate + 1) - 3 * config.intermediate_size)
+        rows += len(moe.layers) * (moe.num_experts * (3 * moe.intermediate_size + 1) - 3 * config.intermediate_size)
     return rows * config.hidden_size

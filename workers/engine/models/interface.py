@@ -1,4 +1,8 @@
-"""What a model and a runner ask of each other. Shapes: T tokens, E hidden, H and KV heads of size D."""
+"""The two interfaces between a model and a runner: a runner calls a `Model`, which calls the runner's `Ops`.
+
+Shapes throughout the engine use these letters: T tokens in a step, B decoding sequences, E the hidden size, H query
+heads, KV key-value heads, D the head size, and V the vocabulary's size.
+"""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -12,51 +16,63 @@ from scaffolding.workers.engine.models.linear import Linear
 
 @dataclass(frozen=True)
 class Experts:
-    """One layer's mixture of N experts, each with I inner units."""
+    """The weights of one mixture-of-experts block, with N experts of intermediate size I."""
 
-    router: Linear  # to [T, N]
+    router: Linear  # from [T, E] to [T, N]
     gate_up: Tensor  # [N, 2 I, E]
     down: Tensor  # [N, E, I]
 
 
 class Ops(Protocol):
-    """All that lies between the matrix products of one step, which each runner does in its own way.
+    """The operations between a model's linear layers, for one step. Each runner implements them with its own kernels.
 
-    Gains are float32. A result is good until the next call of the same operation.
+    Norm weights are float32. A result may be a reused buffer, which the next call of the same operation overwrites.
     """
 
     positions: Tensor  # [T] int32
 
-    def add_norm(self, residual: Tensor, update: Tensor | None, gain: Tensor) -> Tensor:
-        """Add `update` to `residual` in place, and return the sum's RMS norm. All are [T, E], but see `split_k`."""
+    def add_rms_norm(self, residual: Tensor, update: Tensor | None, norm_weight: Tensor) -> Tensor:
+        """Add `update` to `residual` in place, and return the RMSNorm of the sum.
 
-    def attend(self, layer: int, qkv: Tensor, q_gain: Tensor | None = None, k_gain: Tensor | None = None) -> Tensor:
-        """Rotate [T, (H + 2 KV) D] in place, write its keys and values to the cache, and attend. Returns [T, H D]."""
+        All are [T, E], except that an `update` from a `split_k` layer is a stack of partial sums.
+        """
+
+    def attend(self, layer: int, qkv: Tensor, q_norm: Tensor | None = None, k_norm: Tensor | None = None) -> Tensor:
+        """Apply QK-norm and RoPE to `qkv` [T, (H + 2 KV) D], write the KV cache, and return attention's output [T, H
+        D].
+
+        `qkv` may be overwritten.
+        """
 
     def project_and_attend(self, layer: int, qkv: Linear, x: Tensor, head_norms: tuple[Tensor, ...]) -> Tensor:
-        """For a runner that can make the product and the rotation one kernel."""
+        """The QKV projection and then `attend`. A runner overrides this to fuse the projection with RoPE."""
         return self.attend(layer, qkv(x), *head_norms)
 
-    def gated(self, gate_up: Tensor) -> Tensor:
-        """The activation of the first half of each row, times its second half."""
+    def act_and_mul(self, gate_up: Tensor) -> Tensor:
+        """The gated activation (SwiGLU or GeGLU): the activation of each row's first half, times its second half."""
 
     def project_and_gate(self, gate_up: Linear, x: Tensor) -> Tensor:
-        """For a runner that can make the product and the activation one kernel."""
-        return self.gated(gate_up(x))
+        """The gate and up projection and then `act_and_mul`. A runner overrides this to fuse the two."""
+        return self.act_and_mul(gate_up(x))
 
-    def mix(self, experts: Experts, x: Tensor) -> Tensor:
-        """The weighted sum of each token's experts, from [T, E] to [T, E]."""
+    def fused_moe(self, experts: Experts, x: Tensor) -> Tensor:
+        """Route each token to its experts, and return the weighted sum of their outputs. [T, E] to [T, E]."""
 
 
 class Model(Protocol):
+    """What a runner needs of a model. `Decoder` and `TransformersModel` implement it."""
+
     config: ModelConfig
     device: torch.device
     dtype: torch.dtype
-    is_reward_model: bool  # `head` gives [B] log-probabilities that a step is good, in place of logits
-    capturable: bool  # neither method waits for the device or reads the host, so a CUDA graph can replay them
+    is_reward_model: bool  # `head` returns [B] log-probabilities that a step is good, instead of logits
+    capturable: bool  # neither method synchronizes with the host, so a CUDA graph can capture them
 
     def hidden_states(self, tokens: Tensor, ops: Ops) -> Tensor:
-        """[T] int32 to [T, E]. On a GPU some tokens are padding, whose rows may hold anything, NaN included."""
+        """The forward pass, from [T] int32 to [T, E].
+
+        On a GPU some rows are padding, and may hold anything, even NaN.
+        """
 
     def head(self, hidden: Tensor, /) -> Tensor:
-        """From the rows that matter to contiguous logits [B, V]."""
+        """The LM head, from the hidden states [B, E] of the decoding rows to contiguous logits [B, V]."""

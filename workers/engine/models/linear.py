@@ -1,4 +1,4 @@
-"""Matrix products with a fixed weight."""
+"""Linear layers: the types that models are built from, and the default implementation on torch's libraries."""
 
 import warnings
 from collections.abc import Callable, Iterable
@@ -10,46 +10,51 @@ import torch.nn.functional as F
 from torch import Tensor
 
 Linear: TypeAlias = Callable[[Tensor], Tensor]
-LinearMethod: TypeAlias = Callable[[Tensor, Tensor | None], Linear]  # from a weight and a bias
-# Several projections of one input as a single product, from their weights by module name, and their joined biases.
+# A runner's way to make a `Linear` from a weight [outputs, inputs] and a bias. It may repack the weight.
+LinearMethod: TypeAlias = Callable[[Tensor, Tensor | None], Linear]
+# Makes one fused `Linear` for several projections of the same input, from their weights by module name and their
+# concatenated bias. The names let `LoRAManager.make_linear` attach adapters.
 LinearFactory: TypeAlias = Callable[[dict[str, Tensor], Tensor | None], Linear]
 
 
 def split_k(product: Linear) -> Linear:
-    """For a product that only ever goes to `Ops.add_norm` as its update, and so may leave it some of the adding."""
+    """The split-K form of a layer, if it has one. It returns partial sums, which only `Ops.add_rms_norm` can take."""
     return getattr(product, "split_k", product)
 
 
-def joined(weights: Iterable[Tensor]) -> Tensor:
-    """A single one is not copied, since a head may share it with the embedding."""
+def concat_weights(weights: Iterable[Tensor]) -> Tensor:
+    """Concatenate weights along their outputs. A single one is not copied, since it may be tied to the embedding."""
     first, *others = weights
     return torch.cat([first, *others]) if others else first
 
 
 def linear(weight: Tensor, bias: Tensor | None = None) -> Linear:
-    """On a CPU, a weight that is laid out once for the matrix library is faster than one it reorders at each call."""
+    """The default `LinearMethod`.
+
+    On a CPU it prepacks the weight, which the library would otherwise do at every call.
+    """
     if weight.device.type == "cpu":
-        if weight.dtype == torch.float32 and _works(_half_width, weight.dtype) and _fits_half(weight):
-            return _half_width(weight, bias)
-        if _works(_packed, weight.dtype):
-            return _packed(weight, bias)
+        if weight.dtype == torch.float32 and _works(_fbgemm_fp16, weight.dtype) and _fits_half(weight):
+            return _fbgemm_fp16(weight, bias)
+        if _works(_mkldnn_packed, weight.dtype):
+            return _mkldnn_packed(weight, bias)
     return lambda x: F.linear(x, weight, bias)
 
 
-def _half_width(weight: Tensor, bias: Tensor | None) -> Linear:
-    """FBGEMM computes in float32 from float16 weights. A small batch is bound by reading them, so this halves it."""
-    with warnings.catch_warnings(action="ignore"):  # torch means to retire these operators; `_works` will notice
+def _fbgemm_fp16(weight: Tensor, bias: Tensor | None) -> Linear:
+    """FBGEMM computes in float32 from float16 weights. That halves the memory traffic, which bounds a small batch."""
+    with warnings.catch_warnings(action="ignore"):  # these operators are deprecated; `_works` detects their removal
         packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
     product = torch.ops.quantized.linear_dynamic_fp16.default
     return lambda x: product(x, packed)
 
 
 def _fits_half(weight: Tensor) -> bool:
-    """True of 16-bit checkpoints, but for the last bits of weights that are nearly zero."""
+    """Whether float16 holds the weight. That is true of 16-bit checkpoints, except for the last bits of tiny values."""
     return bool((weight.half() - weight).abs().max() <= 2**-25)
 
 
-def _packed(weight: Tensor, bias: Tensor | None) -> Linear:
+def _mkldnn_packed(weight: Tensor, bias: Tensor | None) -> Linear:
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, 64)
     product = torch.ops.mkldnn._linear_pointwise.default
     return lambda x: product(x, packed, bias, "none", [], "")
@@ -57,7 +62,7 @@ def _packed(weight: Tensor, bias: Tensor | None) -> Linear:
 
 @cache
 def _works(pack: LinearMethod, dtype: torch.dtype) -> bool:
-    """The operators are private to torch, so use them only where they exist and give the right product."""
+    """Whether a method's operators exist and compute correctly. They are private to torch, and may change."""
     weight = (torch.arange(32 * 48).reshape(32, 48) % 5).to(dtype)
     x = torch.eye(3, 48, dtype=dtype)
     try:

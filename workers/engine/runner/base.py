@@ -1,4 +1,4 @@
-"""Runs a step on the device: the forward pass, and then sampling."""
+"""`ModelRunner`: runs one step on the device, a forward pass and then sampling. Each backend subclasses it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -25,12 +25,12 @@ from scaffolding.workers.engine.scheduler.sequence import TokenLogprobs
 
 
 class SamplerOutput(NamedTuple):
-    """For a batch of B, which padding may follow. All but the tokens are there only if some sequence asked for them."""
+    """The results for B sequences, which padding may follow. A field is None unless some sequence asked for it."""
 
     tokens: Tensor
     logprobs: Tensor | None = None
     confidences: Tensor | None = None
-    top_tokens: Tensor | None = None  # [B, K], likeliest first
+    top_tokens: Tensor | None = None  # [B, K], most likely first
     top_logprobs: Tensor | None = None
 
 
@@ -39,27 +39,33 @@ class PendingStep:
     """A step that the device may still be running."""
 
     step: ForwardBatch
-    output: SamplerOutput  # on the host, and valid once `done`
-    done: torch.cuda.Event | None
-    is_reward: bool
+    output: SamplerOutput  # host tensors, which are valid once `done` has fired
+    done: torch.cuda.Event | None  # None on a CPU, where the step has already finished
+    is_reward: bool  # the log-probabilities are a reward model's scores, and the tokens are all 0
 
     def results(self) -> tuple[Ints, list[TokenLogprobs]]:
-        """For each sequence of the batch, once `done`. Only those that asked for details have any worth reading."""
+        """Each sequence's token and log-probabilities, once `done`.
+
+        The latter are valid only where they were asked for.
+        """
         tokens, *token_logprobs = self.output
         nothing: list[Any] = [None] * len(self.step.decode_batch.sequences)
         if self.output.logprobs is None:
             return tokens.numpy()[: len(nothing)], nothing
-        if self.is_reward:
+        if self.is_reward:  # no sampler has looked at the scores, so report a NaN as a sampler would
             tokens.numpy()[np.isnan(self.output.logprobs.numpy()[: len(nothing)])] = NOT_FINITE
         columns = (nothing if column is None else column.tolist() for column in token_logprobs)
         return tokens.numpy()[: len(nothing)], list(zip(*columns, strict=False))
 
 
 class ModelRunner(ABC):
-    """What the runners have in common. On a GPU, `launch` never waits for its own step."""
+    """Owns the model and its KV cache. A backend supplies the forward pass and the sampling kernels.
 
-    lora_linear: type[LoRALinear] = LoRALinear  # a product that has LoRA adapters
-    uses_cuda_graphs = False  # it replays CUDA graphs, so launching a step is brief
+    On a GPU the runner is `asynchronous`: `launch` only queues a step's work, and returns before it has run.
+    """
+
+    lora_linear: type[LoRALinear] = LoRALinear  # the class for linear layers that have adapters
+    uses_cuda_graphs = False  # if so, launching a step takes the host very little time
 
     def __init__(self, model: Model, lora_manager: LoRAManager, scheduler_config: SchedulerConfig) -> None:
         self.model = model
@@ -71,24 +77,27 @@ class ModelRunner(ABC):
         lora_manager.reserve(self.max_tokens, self.device)
         self.asynchronous = self.device.type == "cuda"
         self._sampling_batch: SamplingBatch | None = None
-        # A stream of its own, so that a reward model on the same GPU does not queue behind it.
+        # Each runner has its own stream, so that a reward model on the same GPU does not queue behind the generator.
         self.stream = torch.cuda.Stream(self.device) if self.asynchronous else None
         if self.asynchronous:
-            torch.cuda.synchronize(self.device)  # the weights and the memory were written on another stream
+            torch.cuda.synchronize(self.device)  # the weights and the cache were written on another stream
 
     @property
     def max_tokens(self) -> int:
-        """In one step."""
+        """The most tokens in one step."""
         return self.scheduler_config.max_batch + self.scheduler_config.prefill_tokens
 
     @staticmethod
     def linear_method() -> LinearMethod:
-        """How this runner would have a model's weights laid out."""
+        """How this runner lays out and multiplies a model's weights."""
         return linear
 
     @abstractmethod
     def forward(self, step: ForwardBatch) -> tuple[Tensor, Tensor]:
-        """The hidden states [B, E] and the positions [B] of the batch's tokens. Other rows may follow."""
+        """Run the model.
+
+        Returns the hidden states [B, E] and positions [B] of the decodes, which other rows may follow.
+        """
 
     @abstractmethod
     def sample(
@@ -99,23 +108,33 @@ class ModelRunner(ABC):
         step: ForwardBatch,
         positions: Tensor,
     ) -> Tensor:
-        """[B] int32. The draw depends on the sequence's seed and position, and on nothing else in the batch."""
+        """Sample [B] int32 tokens, with `NOT_FINITE` for a row whose logits hold NaN or infinity.
+
+        The random numbers depend only on a sequence's seed and position, so the rest of the batch never changes a draw.
+        """
 
     @staticmethod
     def kth_highest(logits: Tensor, k: int) -> Tensor:
-        """[B] float32."""
+        """The kth highest logit of each row, as [B] float32."""
         return logits.topk(k, sorted=False).values.amin(1).float()
 
     @abstractmethod
-    def logprobs(self, logits: Tensor, tokens: Tensor) -> Tensor: ...
+    def logprobs(self, logits: Tensor, tokens: Tensor) -> Tensor:
+        """The log-probability of each row's token, as [B]
+        float32.
+        """
 
     @abstractmethod
     def apply_token_bitmask(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
-        """Set `rows` of the logits to minus infinity where `allowed` (see `GrammarCompiler.allowed`) has a 0."""
+        """Set the logits in `rows` to minus infinity where `allowed`, from `Matcher.token_bitmask`, has a 0 bit."""
 
     @torch.inference_mode()
     def launch(self, step: ForwardBatch, commit_previous: Callable[[], None] = lambda: None) -> PendingStep:
-        """Start a step. If the batch has a grammar, `commit_previous` is called first, as its mask needs that token."""
+        """Start a step.
+
+        A grammar's bitmask depends on the previous step's token. So if the batch has a grammar, this calls
+        `commit_previous` between the forward pass and sampling.
+        """
         with torch.cuda.stream(self.stream) if self.stream else nullcontext():
             self._fill_rows(step)
             self.lora_manager.set_batch(step, self.stage)
@@ -126,7 +145,7 @@ class ModelRunner(ABC):
             return PendingStep(step, output, done, self.model.is_reward_model)
 
     def stage(self, array: NDArray[Any]) -> Tensor:
-        """As a host tensor that the device can copy without making us wait."""
+        """Wrap an array as a host tensor. For a GPU it is pinned, so that copying it does not block."""
         tensor = torch.from_numpy(array)
         return tensor.pin_memory() if self.asynchronous else tensor
 
@@ -134,6 +153,7 @@ class ModelRunner(ABC):
         return self.stage(array).to(self.device, non_blocking=self.asynchronous)
 
     def _fill_rows(self, step: ForwardBatch) -> None:
+        """Write the prefixes of new sequences into the device's slot table."""
         if step.new_rows:
             starts = [(row * self.scheduler_config.context, len(slots)) for row, slots in step.new_rows]
             places = np.concatenate([np.arange(start, start + length) for start, length in starts])
@@ -166,9 +186,9 @@ class ModelRunner(ABC):
         size = len(step.decode_batch.sequences)
         positions = positions[:size]
         logits = self.model.head(hidden[:size])
-        penalized = sampling_batch.penalized(logits, self.kv_cache, positions, int(step.positions[:size].max()))
+        penalized = sampling_batch.apply_penalties(logits, self.kv_cache, positions, int(step.positions[:size].max()))
         if sampling_batch.matchers:
-            if sampling_batch.logprobs and penalized is logits:  # those are the model's own
+            if sampling_batch.logprobs and penalized is logits:  # log-probabilities come from the unmasked logits
                 penalized = logits.clone()
             # This comes after the forward pass is launched, so that the device is busy while the host makes the masks.
             commit_previous()
@@ -177,7 +197,7 @@ class ModelRunner(ABC):
         tokens = self.sample(
             penalized, sampling_batch.top_k_thresholds(penalized, self.kth_highest), sampling_batch, step, positions
         )
-        valid = self.kv_cache.keep_sampled(sampling_batch.rows, tokens)
+        valid = self.kv_cache.store_sampled(sampling_batch.rows, tokens)
         if not sampling_batch.logprobs:
             return SamplerOutput(tokens)
         logprobs = self.logprobs(logits, valid)
@@ -187,7 +207,7 @@ class ModelRunner(ABC):
             min(self.config.vocab_size, CONFIDENCE_TOKENS) if sampling_batch.confidence else sampling_batch.top_logprobs
         )
         top_logprobs = top.values - (logits.gather(1, valid[:, None].long()) - logprobs[:, None])
-        wanted = sampling_batch.top_logprobs  # only these cross to the host; a confidence is one number
+        wanted = sampling_batch.top_logprobs  # only these are copied to the host
         alternatives = (
             (top.indices[:, :wanted].contiguous(), top_logprobs[:, :wanted].contiguous()) if wanted else (None, None)
         )

@@ -1,4 +1,4 @@
-"""The engine's state on the device."""
+"""`KVCache`: the paged keys and values on the device, with the tables that steps need to find them."""
 
 import torch
 from torch import Tensor
@@ -10,39 +10,49 @@ from scaffolding.workers.engine.scheduler.scheduler import SchedulerConfig
 
 
 class KVCache:
-    """Only a runner's steps change it, so the order of steps is the order of writes."""
+    """The engine's state on the device. Only steps write to it, and they run in order.
+
+    `keys` and `values` are [layers, slots, KV, D]. `table` is the block table for pages of one token: it maps a
+    sequence's row and a position to a slot. The scheduler decides which slots are used for what.
+    """
 
     def __init__(
         self, config: ModelConfig, scheduler_config: SchedulerConfig, device: torch.device, dtype: torch.dtype
     ) -> None:
         slots = scheduler_config.cache_tokens + 1
-        # Not zeroed, so a CPU pays only for the pages that it comes to use.
+        # The cache is not zeroed, so on a CPU only the pages that are used take memory.
         self.keys, self.values = torch.empty(
             (2, config.num_layers, slots, config.num_kv_heads, config.head_dim), dtype=dtype, device=device
         )
         self.keys[:, SCRATCH_SLOT] = self.values[:, SCRATCH_SLOT] = 0
-        self.scratch_row = scheduler_config.max_batch
+        self.scratch_row = scheduler_config.max_batch  # the row of padding tokens
         self.table = torch.zeros(
             (scheduler_config.max_batch + 1, scheduler_config.context), dtype=torch.int32, device=device
-        )  # of slots
-        self.slot_tokens = torch.zeros(slots, dtype=torch.int32, device=device)  # for the penalties
-        self.last_tokens = torch.zeros(scheduler_config.max_batch + 1, dtype=torch.int32, device=device)  # by row
-        self.rotations = [_rotation(rope, scheduler_config.context, device) for rope in config.ropes]
+        )
+        # The token in each slot, for the penalties.
+        self.slot_tokens = torch.zeros(slots, dtype=torch.int32, device=device)
+        # The token that each row sampled last, which replaces `ON_DEVICE` in the next step.
+        self.last_tokens = torch.zeros(scheduler_config.max_batch + 1, dtype=torch.int32, device=device)
+        self.cos_sin = [_cos_sin(rope, scheduler_config.context, device) for rope in config.ropes]
 
-    def enter(self, tokens: Tensor, rows: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
-        """Note where a step's tokens go, and return them with those that were still on the device filled in."""
+    def prepare_inputs(self, tokens: Tensor, rows: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
+        """Record a step's slot mapping in the tables, and return its input ids with `ON_DEVICE` resolved."""
         tokens = torch.where(tokens == ON_DEVICE, self.last_tokens[rows], tokens)
         self.table[rows, positions] = slots
         self.slot_tokens[slots] = tokens
         return tokens
 
-    def keep_sampled(self, rows: Tensor, tokens: Tensor) -> Tensor:
-        """For the next step to feed. It is launched before anyone has seen a `NOT_FINITE`, which so becomes a 0."""
+    def store_sampled(self, rows: Tensor, tokens: Tensor) -> Tensor:
+        """Keep the sampled tokens as the next step's inputs, and return them as stored.
+
+        The next step launches before the host checks this one, so `NOT_FINITE` is replaced by token 0 to keep the
+        embedding lookup in range.
+        """
         self.last_tokens[rows] = valid = tokens.clamp(min=0)
         return valid
 
 
-def _rotation(rope: Rope, context: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Cosines and sines, each [context, D / 2]."""
+def _cos_sin(rope: Rope, context: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """RoPE's cosines and sines, each [context, D / 2]."""
     angles = torch.outer(torch.arange(context, device=device).float(), rope.frequencies.to(device))
-    return angles.cos() * rope.gain, angles.sin() * rope.gain
+    return angles.cos() * rope.attention_factor, angles.sin() * rope.attention_factor

@@ -1,4 +1,4 @@
-"""How large a batch and a cache the memory allows: foreseen from the config, and settled beside the loaded weights."""
+"""`MemoryPlanner`: sizes the KV cache and the batch. It estimates from the config, and finalizes after loading."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ _LEAST_CACHE_TOKENS = 256
 
 @dataclass(frozen=True)
 class EngineLimits:
-    """The user's. None leaves the choice to us."""
+    """The limits that the user set. The planner chooses any that are None."""
 
     max_batch: int | None = None
     max_context: int | None = None
@@ -36,17 +36,20 @@ class MemoryPlanner:
     limits: EngineLimits
     device: torch.device
     dtype: torch.dtype
-    narrow: int  # parameters that a CPU keeps in 16 bits, also where it computes in 32
+    half_parameters: int  # parameters that a CPU stores in 16 bits even when it computes in float32
 
     def estimate(self, adapter_parameters: int) -> SchedulerConfig:
-        """Say what will fit if no other model loads beside this one, or raise if the model will not."""
+        """Log what fits if no other model loads beside this one. Raises `ConfigError` if the model does not fit."""
         config, device = self.config, self.device
         parameters = config.num_parameters + adapter_parameters
         footprint = Footprint(parameters, config.kv_bytes(self.dtype), config.num_heads, config.num_kv_heads)
-        narrow = self.narrow if device.type == "cpu" else 0
-        free, weights = devices.free_bytes(device), 2 * narrow + self.dtype.itemsize * (parameters - narrow)
+        half_parameters = self.half_parameters if device.type == "cpu" else 0
+        free, weights = (
+            devices.free_bytes(device),
+            2 * half_parameters + self.dtype.itemsize * (parameters - half_parameters),
+        )
         scheduler_config = self._within(devices.cache_bytes(device, free - weights))
-        if weights > free or self._cramped(scheduler_config):
+        if weights > free or self._too_small(scheduler_config):
             raise footprint.refusal(self.name, device, weights, free)
         if (cache := scheduler_config.cache_tokens * footprint.token_bytes) > devices.most_cache_bytes(
             device, free - weights
@@ -62,8 +65,8 @@ class MemoryPlanner:
         return scheduler_config
 
     def finalize(self, memory: int) -> SchedulerConfig:
-        """With `memory` bytes beside the weights."""
-        if self._cramped(scheduler_config := self._within(memory)):
+        """The final sizes, given the `memory` in bytes that is left for this model beside the weights."""
+        if self._too_small(scheduler_config := self._within(memory)):
             raise ConfigError(
                 f"{self.name} leaves no room for its cache on {self.device}: use a smaller model or max_batch."
             )
@@ -73,20 +76,19 @@ class MemoryPlanner:
     def _context(self) -> int:
         return min(self.config.context, self.limits.max_context or self.config.context)
 
-    def _cramped(self, scheduler_config: SchedulerConfig) -> bool:
+    def _too_small(self, scheduler_config: SchedulerConfig) -> bool:
         return not self.limits.cache_tokens and scheduler_config.cache_tokens < min(self._context, _LEAST_CACHE_TOKENS)
 
     def _within(self, memory: int) -> SchedulerConfig:
+        """The sizes that fit `memory` bytes. On a GPU, a step's working memory is set aside first."""
         config, limits, context, width = self.config, self.limits, self._context, self.dtype.itemsize
         on_gpu = self.device.type == "cuda"
         batch, prefill = (64, 512) if not on_gpu else (1024, 4096) if memory > 16 * 2**30 else (256, 2048)
         batch, prefill = limits.max_batch or batch, limits.prefill_tokens or prefill
-        picks = config.moe.active * 2 * (config.moe.intermediate + config.hidden_size) if config.moe else 0
+        picks = config.moe.top_k * 2 * (config.moe.intermediate_size + config.hidden_size) if config.moe else 0
         if on_gpu:
             memory -= (
-                batch
-                * config.vocab_size
-                * 14  # logits in the graphs and outside, and two float32 copies under penalties
+                batch * config.vocab_size * 14  # logits in and outside the graphs, and two float32 copies for penalties
                 + batch
                 * (context * 4 + config.num_heads * config.head_dim * 32 * width)  # the table; partial attention
                 + (batch + prefill)

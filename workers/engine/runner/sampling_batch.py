@@ -1,4 +1,4 @@
-"""A batch's sampling options as arrays, and the parts of sampling that are the same on every device."""
+"""`SamplingBatch`: a batch's sampling parameters as tensors, with the penalties and top-k that all backends share."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -15,21 +15,21 @@ from scaffolding.workers.engine.scheduler.sequence import SamplingParams
 
 Upload: TypeAlias = Callable[[NDArray[Any]], Tensor]
 
-NOT_FINITE = -1  # as a sampled token: the logits held NaN or infinity
-GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow, and would change nothing
+NOT_FINITE = -1  # a sampler returns this in place of a token when the logits hold NaN or infinity
+GREEDY_BELOW = 1e-5  # a lower temperature counts as greedy, since dividing by it could overflow
 
 
 class SamplingBatch:
-    """Made once for a batch. B is its size, and V the vocabulary's."""
+    """Built once for each `DecodeBatch`, and reused until the batch changes. Tensors are uploaded on first use."""
 
     def __init__(self, batch: DecodeBatch, vocab: int, upload: Upload) -> None:
         self.batch, self._upload = batch, upload
-        distinct: dict[SamplingParams, int] = {}  # a batch has few, so each is read once
+        distinct: dict[SamplingParams, int] = {}  # a batch has few distinct ones, so each is examined once
         which = np.array([distinct.setdefault(sequence.params, len(distinct)) for sequence in batch.sequences])
         samplings = list(distinct)
         temperature_top_p_min_p = np.array([(s.temperature, s.top_p, s.min_p) for s in samplings], np.float32)[which]
         temperature_top_p_min_p[temperature_top_p_min_p[:, 0] < GREEDY_BELOW, 0] = 0
-        self.host_temperature_top_p_min_p = temperature_top_p_min_p  # [B, 3]: temperature, top_p, min_p
+        self.host_temperature_top_p_min_p = temperature_top_p_min_p  # [B, 3]; a temperature of 0 means greedy
         self.confidence = any(s.confidence for s in samplings)
         self.logprobs = self.confidence or any(s.logprobs for s in samplings)
         self.top_logprobs = min(vocab, max(s.top_logprobs for s in samplings))
@@ -37,11 +37,10 @@ class SamplingBatch:
         self.matchers = []
         if any(s.has_grammar for s in samplings):
             self.matchers = [sequence.matcher for sequence in batch.sequences if sequence.matcher]
-            self.grammar_rows = upload(
-                np.flatnonzero([sequence.params.has_grammar for sequence in batch.sequences])
-            )  # their rows
+            self.grammar_rows = upload(np.flatnonzero([sequence.params.has_grammar for sequence in batch.sequences]))
 
         ks = [s.top_k if s.top_k < vocab else 0 for s in samplings]
+        # For each k in use, the rows that use it, or None if all do.
         self._top_k = {
             k: None if set(ks) == {k} else upload(np.flatnonzero(np.array(ks)[which] == k)) for k in set(ks) - {0}
         }
@@ -52,7 +51,8 @@ class SamplingBatch:
             turn_starts = np.array([sequence.turn_start for sequence in batch.sequences], np.int32)
             self._penalties = upload(np.array(penalties, np.float32)[which]), upload(turn_starts)
 
-        # The draw needs only `temperature_top_p_min_p`, and nobody wants more than the token.
+        # A plain batch needs only temperature, top-p and min-p, and returns only tokens. A GPU samples it in a CUDA
+        # graph.
         self.plain = not (self.logprobs or self.matchers or self._top_k or self._penalties)
 
     @cached_property
@@ -67,8 +67,13 @@ class SamplingBatch:
     def rows(self) -> Tensor:
         return self._upload(self.batch.rows)
 
-    def penalized(self, logits: Tensor, kv_cache: KVCache, positions: Tensor, longest: int) -> Tensor:
-        """The history comes from the device, since the host does not have its newest token yet."""
+    def apply_penalties(self, logits: Tensor, kv_cache: KVCache, positions: Tensor, longest: int) -> Tensor:
+        """Apply the repetition, presence and frequency penalties. Returns a float32 copy, or `logits` if there are
+        none.
+
+        The token history is read on the device, since the host may not have the newest token yet. `longest` is the
+        highest of `positions`.
+        """
         if self._penalties is None:
             return logits
         penalties, turn_starts = self._penalties
@@ -76,7 +81,7 @@ class SamplingBatch:
         at = torch.arange(longest + 1, device=logits.device)
         real = at <= positions[:, None]
         history = kv_cache.slot_tokens[kv_cache.table[:, : longest + 1][self.rows]].long()
-        history = torch.where(real, history, history[:, :1])  # padding repeats a token that is there anyway
+        history = torch.where(real, history, history[:, :1])  # pad with the first token, which is penalized anyway
         in_turn = (real & (at >= turn_starts[:, None])).float()
         logits = logits.to(torch.float32, copy=True)
         uses = torch.zeros_like(logits).scatter_add_(1, history, in_turn).gather(1, history)
@@ -85,7 +90,7 @@ class SamplingBatch:
         return logits.scatter_(1, history, seen)
 
     def top_k_thresholds(self, logits: Tensor, kth_highest: Callable[[Tensor, int], Tensor]) -> Tensor | None:
-        """[B]: the lowest logit that `top_k` keeps. Ties with it are kept too."""
+        """For each row, the lowest logit that top-k keeps, with any ties. None if no sequence uses top-k."""
         if not self._top_k:
             return None
         top_k_thresholds = torch.full(logits.shape[:1], -torch.inf, device=logits.device)

@@ -1,4 +1,4 @@
-"""The work of one forward pass: what the batcher hands to a runner."""
+"""`ForwardBatch`: the work of one step, which the scheduler hands to a model runner, and its parts."""
 
 from collections.abc import Container
 from dataclasses import dataclass
@@ -13,11 +13,12 @@ from scaffolding.workers.common.token_array import Tokens
 from scaffolding.workers.engine.scheduler.radix_cache import Ints
 from scaffolding.workers.engine.scheduler.sequence import Sequence
 
-ON_DEVICE = -1  # as a token: the one that the step before sampled for this row
+# Stands for an input token that the host has not seen yet. The device uses the token that it last sampled for the row.
+ON_DEVICE = -1
 
 
 class SharedSpan(NamedTuple):
-    """Positions `start` to `stop` have the same slots in the `size` sequences from index `first` of a batch."""
+    """Positions `start` to `stop`, which have the same slots in the `size` sequences from index `first` of a batch."""
 
     first: int
     size: int
@@ -26,7 +27,7 @@ class SharedSpan(NamedTuple):
 
 
 class PrefillChunk(NamedTuple):
-    """`size` consecutive tokens of one prompt, from index `first` of a step."""
+    """`size` consecutive tokens of one prompt, starting at index `first` of a step's tokens."""
 
     first: int
     size: int
@@ -34,16 +35,17 @@ class PrefillChunk(NamedTuple):
 
 @dataclass(eq=False)
 class DecodeBatch:
-    """The sequences that decode together, ordered so that those with a common prefix are neighbours.
+    """The sequences that decode together, ordered so that those with a common prefix are adjacent.
 
-    One batch serves step after step until a sequence joins or leaves, so whatever is derived from it is paid for once.
+    The same object serves every step until a sequence joins or leaves. Runners compare it by identity, and reuse
+    whatever they have derived from it.
     """
 
     sequences: list[Sequence]
-    shared: list[SharedSpan]  # parents before children
+    shared: list[SharedSpan]  # the shared prefixes, with each span before those that continue it
 
     def filtered(self, kept: Container[Sequence]) -> "DecodeBatch":
-        """Far quicker than arranging them anew."""
+        """The batch without the sequences that have left. This is far quicker than grouping them again."""
         stays = [sequence in kept for sequence in self.sequences]
         before = [0, *accumulate(stays)]
         shared = [
@@ -59,7 +61,7 @@ class DecodeBatch:
 
     @cached_property
     def own_start(self) -> Ints:
-        """For each sequence, the first position that it does not share."""
+        """For each sequence, the first position that no shared span covers."""
         starts = [0] * len(self.sequences)
         for first, size, _, stop in self.shared:
             starts[first : first + size] = [stop] * size
@@ -80,24 +82,27 @@ class DecodeBatch:
 
 @dataclass(eq=False)
 class ForwardBatch:
-    """One token for each sequence of the batch, in its order, and then the prefill chunks.
+    """The T tokens of one forward pass: one for each sequence of `decode_batch`, in order, and then the prefill chunks.
 
-    A layer writes all its keys and values before it attends. So a prompt's chunk, and the first decode of every sample
-    of that prompt, can be in one step.
+    A layer writes all of its keys and values before it attends. So a prompt's last chunk and the first decode of every
+    sample of that prompt can share a step.
     """
 
     decode_batch: DecodeBatch
     chunks: list[PrefillChunk]
-    prefilling: list[Sequence]  # whose prompt each chunk is of
-    tokens: Ints
-    rows: Ints
-    positions: Ints
-    slots: Ints  # where each token's keys and values go
-    new_rows: list[tuple[int, Ints]]  # table rows to fill first, each with the slots of its prefix
-    exhausted: list[int]  # indices into the batch of those that reach their limit with this step
+    prefilling: list[Sequence]  # the sequence that each chunk belongs to
+    tokens: Ints  # [T] input ids, or `ON_DEVICE`
+    rows: Ints  # [T] each token's row in the slot table
+    positions: Ints  # [T]
+    slots: Ints  # [T] the slot mapping: where each token's keys and values are written
+    new_rows: list[tuple[int, Ints]]  # rows of the slot table to fill first, each with its prefix's slots
+    exhausted: list[int]  # indices into `decode_batch` of the sequences that reach `max_length` in this step
 
     def spans(self, window: int | None) -> list[SharedSpan]:
-        """All that the decodes attend to, shared spans first. Each sequence of a span sees the whole of it."""
+        """Split all that the decodes attend to into spans, shared ones first.
+
+        Every sequence of a span attends to all of it, so no mask is needed, even with a sliding `window`.
+        """
         batch = self.decode_batch
         stops = (self.positions[: len(batch.sequences)] + 1).tolist()
         own = [SharedSpan(index, 1, start, stops[index]) for index, start in enumerate(batch.own_start.tolist())]
@@ -106,7 +111,7 @@ class ForwardBatch:
         common, edges = [], []
         for first, size, start, stop in (*batch.shared, *own):
             starts = [max(start, each - window) for each in stops[first : first + size]]
-            edge = min(max(starts), stop)  # before this, the sequences' windows differ
+            edge = min(max(starts), stop)  # from here on, the span is inside every sequence's window
             common.append(SharedSpan(first, size, edge, stop))
             edges += [SharedSpan(index, 1, at, edge) for index, at in enumerate(starts, first)]
         return [span for span in (*common, *edges) if span.start < span.stop]

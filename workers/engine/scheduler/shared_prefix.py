@@ -1,4 +1,7 @@
-"""Finds, at every level of the prefix tree, the keys and values that several sequences can read in one go."""
+"""Finds the prefixes that decoding sequences share, for shared-prefix attention (cascade attention, or Hydragen).
+
+Attention reads a shared span once for all of its sequences. Spans nest, as the radix tree does.
+"""
 
 from collections import defaultdict
 
@@ -6,15 +9,16 @@ from scaffolding.workers.engine.scheduler.batch import DecodeBatch, SharedSpan
 from scaffolding.workers.engine.scheduler.radix_cache import Node
 from scaffolding.workers.engine.scheduler.sequence import Sequence
 
-MAX_LEVELS = 8  # shared spans on one sequence's path; anything deeper it reads alone
-# A span costs each of its sequences one partial result to write and merge, so it must save more than that.
+MAX_LEVELS = 8  # the most shared spans on one sequence's path; it reads anything deeper by itself
+# Each sequence of a span has one more partial result to write and merge, so a span must be long enough to repay that.
 MIN_LENGTH = 32
-MIN_SAVED = 128  # token reads
+MIN_SAVED = 128  # reads of a token's keys and values that a span must save
 
 
 def group_by_prefix(sequences: list[Sequence], root: Node) -> DecodeBatch:
-    residents: defaultdict[Node, list[Sequence]] = defaultdict(list)
-    below: dict[Node, list[Node]] = {root: []}  # the part of the tree that these sequences hold
+    """Order the sequences depth-first by their radix nodes, and list the spans that are worth sharing."""
+    residents: defaultdict[Node, list[Sequence]] = defaultdict(list)  # the sequences whose prefix ends at each node
+    below: dict[Node, list[Node]] = {root: []}  # the children of each node, within the subtree that these sequences use
     for sequence in sequences:
         node, child = sequence.node, None
         assert node is not None
@@ -30,6 +34,7 @@ def group_by_prefix(sequences: list[Sequence], root: Node) -> DecodeBatch:
     while stack:
         preorder.append(stack.pop())
         stack += reversed(below[preorder[-1]])
+    # The number of sequences at or below each node.
     sizes = {node: len(residents.get(node, ())) for node in preorder}
     for node in reversed(preorder):
         if node.parent is not None:
@@ -37,11 +42,12 @@ def group_by_prefix(sequences: list[Sequence], root: Node) -> DecodeBatch:
 
     ordered: list[Sequence] = []
     shared: list[SharedSpan] = []
-    covered: dict[Node | None, tuple[int, int]] = {None: (0, 0)}  # up to which position, and by how many spans
+    # For each node: the position up to which spans cover its path, and how many spans do.
+    covered: dict[Node | None, tuple[int, int]] = {None: (0, 0)}
     for node in preorder:
         start, levels = covered[node] = covered[node.parent]
         length, size = node.end - start, sizes[node]
-        forks_here = node in residents or len(below[node]) > 1  # otherwise the span runs on into the only child
+        forks_here = node in residents or len(below[node]) > 1  # if not, the span extends into the only child
         if forks_here and length >= MIN_LENGTH and (size - 1) * length >= MIN_SAVED and levels < MAX_LEVELS:
             shared.append(SharedSpan(len(ordered), size, start, node.end))
             covered[node] = node.end, levels + 1

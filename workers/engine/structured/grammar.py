@@ -1,4 +1,4 @@
-"""What a task's turn must look like, as a grammar in llguidance's dialect of Lark."""
+"""Builds the grammar for a task's JSON schema, regex or tool choice, in llguidance's dialect of Lark."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -11,13 +11,13 @@ from scaffolding.types.sampling import forces_call
 from scaffolding.types.tasks import GenerateTask
 from scaffolding.workers.common.tool_parser import CLOSE, END_THINK, OPEN, THINK, Dialect
 
-MAX_CALLS = 8  # in a turn under a grammar, so that a weak model comes to an end
-# llguidance follows `$ref`s by recursion, and a few thousand levels overflow its stack, which kills the process.
+MAX_CALLS = 8  # tool calls in one constrained turn, so that a weak model eventually stops
+# llguidance follows `$ref`s recursively. A few thousand levels overflow its stack, which kills the process.
 MAX_DEPTH = 1000
-# Its own limits come too late for these: compiling takes time or memory by their size first, and cannot be stopped.
+# llguidance spends time or memory on these sizes before its own limits apply, and compiling cannot be interrupted.
 MAX_PATTERN_LENGTH = 5000  # characters
 MAX_PROPERTIES = 500  # of one object
-MAX_ITEMS = 10_000  # as a bound on an array or an object
+MAX_ITEMS = 10_000  # the largest `minItems`, `maxItems`, `minProperties` or `maxProperties`
 
 # llguidance's options for the whitespace between JSON tokens, strictest first. Turns use the first, which is the one
 # spacing of `json.dumps`: given any choice, a small or hot model spends its tokens on blanks. The others serve only
@@ -29,30 +29,33 @@ _SPACING_OPTIONS: dict[str, dict[str, Any]] = {
 }
 SPACINGS = tuple(_SPACING_OPTIONS)
 
+# JSON Schema keywords whose value is one subschema, a list of them, or a dict of them.
 _ONE_SCHEMA = "items", "additionalProperties"
 _MANY_SCHEMAS = "prefixItems", "anyOf", "oneOf", "allOf"
 _NAMED_SCHEMAS = "properties", "patternProperties", "$defs", "definitions"
+# Keywords by which an object allows or needs keys that it does not list.
 _OPENING = {"additionalProperties", "patternProperties", "minProperties"}
 _OF_OBJECTS = {"properties", "required", "const", "enum", *_OPENING}
 
 
 @dataclass(frozen=True)
 class GrammarSpec:
-    """All that decides a task's grammar, so the key of its compiled form."""
+    """Everything that determines a task's grammar. It is the key in the cache of compiled grammars."""
 
     json_schema: str | None
     regex: str | None
-    tools: tuple[ToolSpec, ...]  # those that may be called; with no schema or regex, one must be
+    tools: tuple[ToolSpec, ...]  # the tools that may be called; without a schema or a regex, a call is required
     max_calls: int
     spacing: str = SPACINGS[0]
 
     @property
     def option(self) -> str:
-        """What errors call it."""
+        """The name of the `Sampling` option that error messages blame."""
         return "json_schema" if self.json_schema else "regex" if self.regex else "tool_choice"
 
 
 def grammar_spec_of(task: GenerateTask) -> GrammarSpec | None:
+    """The grammar that a task needs, or None if its output is unconstrained."""
     sampling, tools = task.sampling, task.prompt.tools
     choice = sampling.tool_choice
     calls_are_free = choice == "auto" or (choice == "none" and not tools)
@@ -71,7 +74,11 @@ def grammar_spec_of(task: GenerateTask) -> GrammarSpec | None:
 def to_lark(
     spec: GrammarSpec, dialect: Dialect, special_id: Callable[[str], int | None], escape: Callable[[str], str]
 ) -> str:
-    """`special_id` gives a marker's token, if llguidance knows it only by its number. `escape` is for a regex."""
+    """The grammar's text.
+
+    `special_id` returns the id of a marker that is a special token, which llguidance matches only by id. `escape`
+    converts a regex to Lark's syntax.
+    """
 
     def marker(text: str) -> str:
         return json.dumps(text) if (token := special_id(text)) is None else f"<[{token}]>"
@@ -96,7 +103,7 @@ def to_lark(
             turns.append(rf'call ("\n" call){{0,{spec.max_calls - 1}}}' if spec.max_calls > 1 else "call")
         else:
             turns.append("object")  # Llama 3 is trained on one call a turn
-    if not turns:  # any text but a call
+    if not turns:  # tool_choice="none": any text that contains no call
         call = rf"(?s:.*{OPEN}.*)" if dialect == "hermes" else r'(?s:\s*\{.*"(parameters|arguments)".*)'
         lines.append(f"TEXT: /(?s:.*)/ & ~/{call}/")
         thoughts = [marker(each) for each in (THINK, END_THINK) if special_id(each) is not None]
@@ -105,6 +112,7 @@ def to_lark(
 
 
 def _json(text: str, spacing: str, *, of_object: bool = False) -> str:
+    """A `%json` rule for the schema in `text`. With `of_object`, a schema that names no type is for an object."""
     schema = json.loads(text)
     _check_sizes(schema)
     if of_object and not schema.keys() & {"$ref", *_MANY_SCHEMAS}:
@@ -120,9 +128,10 @@ def _check(what: str, size: object, limit: int) -> None:
 
 
 def _check_sizes(schema: object) -> None:
-    """Looks at every object in the document, since a `$ref` can make a schema of any."""
+    """Raise `ValueError` for a schema past our limits. Every object is checked, since a `$ref` can point to any."""
     depths: dict[tuple[int, str], int] = {}
-    pending: list[tuple[object, int, int]] = [(schema, 0, 0)]  # with its depth, and the `$id` that its refs start from
+    # Each entry is a value, its depth, and the enclosing `$id` scope, against which its refs resolve.
+    pending: list[tuple[object, int, int]] = [(schema, 0, 0)]
     while pending:
         node, depth, scope = pending.pop()
         if isinstance(node, dict):
@@ -140,14 +149,15 @@ def _check_sizes(schema: object) -> None:
                     _check("a pattern's length", max(map(len, value), default=0), MAX_PATTERN_LENGTH)
         children = node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
         pending += [(child, depth + 1, scope) for child in children]
-    # No path follows the same `$ref` twice, and each adds at most the depth at which it stands.
+    # This bounds the recursion: no path follows the same `$ref` twice, and each adds at most its own depth.
     _check("its possible depth through $refs", sum(depths.values()), MAX_DEPTH)
 
 
 def _close_objects(schema: dict[str, Any]) -> None:
-    """Keep a model to the keys that an object lists, or it invents more. The output is then valid all the same.
+    """Set `additionalProperties` to false on objects that list their keys, or a model invents more.
 
-    Where schemas combine, one may list the keys that another lacks, or an object may be valid by failing a branch.
+    That only narrows the schema, so the output stays valid. Schemas that combine subschemas are left alone: one part
+    may list the keys that another lacks, and under `oneOf` an object may be valid because it fails a branch.
     """
     nodes = list(_subschemas(schema))
     for node in nodes:

@@ -1,4 +1,4 @@
-"""Grammars compiled by llguidance, and the tokens that they allow."""
+"""Compiles grammars with llguidance, and tracks each sequence's state in its grammar to give its token bitmask."""
 
 import asyncio
 import os
@@ -21,8 +21,9 @@ from scaffolding.workers.engine.structured.grammar import MAX_PROPERTIES, SPACIN
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher, LLTokenizer
 
-MAX_CACHED = 64  # compiled grammars
-_PREFIX_CHUNK = 128  # tokens of a prefix; llguidance keeps the GIL while it reads them, for some 10 microseconds each
+MAX_CACHED = 64  # compiled grammars that a worker keeps
+# Tokens of a prefix that are consumed in one call. llguidance holds the GIL for about 10 microseconds on each.
+_PREFIX_CHUNK = 128
 _MAX_THREADS = 16
 
 
@@ -46,14 +47,16 @@ class GrammarMatcher:
 
 
 class GrammarCompiler:
-    """Of one model. Compiling happens on a thread of its own, without the GIL, and within llguidance's limits."""
+    """Compiles and caches the grammars of one model. Compiling runs on its own thread, and does not hold the GIL."""
 
     def __init__(self, hf_tokenizer: Any, tokenizer: Tokenizer, eos_ids: frozenset[int], *, on_cpu: bool) -> None:
         self._hf_tokenizer, self._tokenizer, self._on_cpu = hf_tokenizer, tokenizer, on_cpu
         self.eos_ids = sorted(token for token in eos_ids if token < len(tokenizer.pieces))
-        self._compiler = ThreadPoolExecutor(1, "scaffolding-grammars")  # one, so that siblings compile once
-        self._compiled: dict[GrammarSpec, LLMatcher | str] = {}  # or why not; only the compiler's thread writes
-        # Indexing keeps the GIL for up to a second or so, which is better spent now than while others generate.
+        # With one thread, siblings that ask for the same grammar compile it only once.
+        self._compiler = ThreadPoolExecutor(1, "scaffolding-grammars")
+        # A string is the reason that compiling failed. Only the compiler's thread writes to this.
+        self._compiled: dict[GrammarSpec, LLMatcher | str] = {}
+        # Indexing the vocabulary holds the GIL for up to a second, so it is done now and not while requests run.
         with suppress(ConfigError):
             _ = self._ll_tokenizer
 
@@ -61,7 +64,7 @@ class GrammarCompiler:
         self._compiler.shutdown(wait=False)
 
     async def compiled(self, spec: GrammarSpec) -> "LLMatcher":
-        """To be copied, never advanced."""
+        """The grammar's initial state. It is shared, so copy it before advancing it."""
         matcher = self._compiled.get(spec)
         if matcher is None:
             matcher = await asyncio.wrap_future(self._compiler.submit(self._compile_once, spec))
@@ -127,13 +130,14 @@ class GrammarCompiler:
         except (ValueError, RecursionError) as error:
             reason = str(error)
         else:
-            limits = LLParserLimits(max_items_in_row=8 * MAX_PROPERTIES, verbose_errors=False)  # 4 an optional key
+            # Llguidance's parser needs about 4 items in a row for each optional key.
+            limits = LLParserLimits(max_items_in_row=8 * MAX_PROPERTIES, verbose_errors=False)
             matcher = LLMatcher(index, grammar, log_level=0, limits=limits)
-            matcher.compute_bitmask()  # this finds a grammar that nothing fits, and every copy inherits its work
+            matcher.compute_bitmask()  # this detects a grammar that no text fits, and every copy reuses its work
             if not matcher.is_error():
                 return matcher
             reason = _error_of(matcher)
-        if len(spec.tools) > 1 or (spec.tools and spec.option != "tool_choice"):  # find the tool that is to blame
+        if len(spec.tools) > 1 or (spec.tools and spec.option != "tool_choice"):  # find the tool that causes the error
             for tool in spec.tools:
                 if isinstance(refusal := self._compile(GrammarSpec(None, None, (tool,), 1)), str):
                     return refusal
@@ -161,7 +165,7 @@ async def _consume(state: "LLMatcher", tokens: Sequence[int]) -> int:
 
 
 def _error_of(matcher: "LLMatcher") -> str:
-    """llguidance's message, without its quotes from a grammar that the user never wrote."""
+    """llguidance's error message, without its quotations from a grammar that the user never wrote."""
     message = matcher.get_error()
     if not message or message.startswith("NoExtension"):
         return "no text fits it."

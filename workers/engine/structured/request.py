@@ -1,4 +1,4 @@
-"""A request whose turn follows a grammar, may call tools, or both. Plain requests pay nothing for either."""
+"""`StructuredRequest`: a request that follows a grammar, may call tools, or both. It must see every token."""
 
 from collections.abc import Collection
 
@@ -32,7 +32,8 @@ class StructuredRequest(Request):
             return super()._encode_prefix(task, hint, tokenizer)
         guided = sampling.json_schema is not None or sampling.regex is not None or forces_call(sampling)
         reasoning = chat.opens_reasoning and not guided
-        # The tokens hold the calls and what was held back, which the text lacks. So they count if they give the text.
+        # A prefix's tokens also hold its tool calls and any bytes that the parser held back, which its text lacks. So
+        # the tokens are used if parsing them gives that text.
         self._parser = ToolCallParser(chat.dialect, reasoning=reasoning, leading=guided)
         if len(hint) < self._context and (data := tokenizer.decode_marked(hint)) is not None:
             text, unfinished = whole_characters(self._parser.push(data))
@@ -40,20 +41,20 @@ class StructuredRequest(Request):
                 return hint, Detokenizer(tokenizer.pieces, sampling.stop, unfinished)
         prefix, detokenizer = super()._encode_prefix(task, hint, tokenizer)
         self._parser = ToolCallParser(chat.dialect, reasoning=reasoning, leading=guided)
-        if len(prefix) < self._context:  # or no token will follow it
+        if len(prefix) < self._context:  # a longer prefix ends the request at once
             self._parser.push(tokenizer.decode_marked(prefix) or b"")
         self._parser.mark_held_as_emitted()
         return prefix, detokenizer
 
     def accept(self, token: int, token_logprobs: TokenLogprobs) -> bool:
-        """Raises `WorkerError` if the grammar has failed."""
+        """Like `Request.accept`. Raises `WorkerError`, and commits nothing, if the grammar rejects the token."""
         if self.sequence.matcher:
             self.sequence.matcher.advance(token)
         if self._parser is None:
             return super().accept(token, token_logprobs)
         self._append(token, token_logprobs)
         ended = token in self._eos_ids
-        # Stop strings see only the text, so none can cut a call in two.
+        # Stop strings are matched only in the text outside tool calls, so none can cut a call in two.
         stopped = self._detokenizer.write(self._parser.flush() if ended else self._parser.push(self._marked[token]))
         if ended or stopped:
             self._calls = self._parser.calls()

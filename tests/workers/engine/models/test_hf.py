@@ -12,10 +12,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from scaffolding import ConfigError, PromptError
 from scaffolding.workers.engine.models.config import AttentionSpec, Unsupported
-from scaffolding.workers.engine.models.hf.dispatch_modes import host_use
+from scaffolding.workers.engine.models.hf.dispatch_modes import find_host_syncs
 from scaffolding.workers.engine.models.hf.inspection import inspect_model
 from scaffolding.workers.engine.models.hf.model import TransformersModel
-from scaffolding.workers.engine.models.hf.probe import Probe
+from scaffolding.workers.engine.models.hf.probe import ProbeBatch
 from scaffolding.workers.engine.models.linear import linear
 from scaffolding.workers.engine.registry import unsupported_reason
 
@@ -71,7 +71,7 @@ def plain_product(parts, bias):
     return linear(*parts.values(), bias)
 
 
-def network_of(folder, model, make_linear=plain_product, dtype=torch.float32):
+def engine_model_of(folder, model, make_linear=plain_product, dtype=torch.float32):
     return TransformersModel(inspect_model(model.config), folder, "it", CPU, dtype, make_linear)
 
 
@@ -79,10 +79,10 @@ def network_of(folder, model, make_linear=plain_product, dtype=torch.float32):
 async def test_past_the_window_with_cache_hits_and_continuation(family, make_worker, tmp_path):
     model = save_random(tmp_path, config_of(family))
     async with make_worker(tmp_path, prefill_tokens=48) as worker:
-        network = worker.engine.runner.model
-        assert isinstance(network, TransformersModel)
-        assert network.capturable or (network.device.type == "cuda" and "num_experts" in FAMILIES[family])
-        assert network.config.num_parameters == model.num_parameters()
+        engine_model = worker.engine.runner.model
+        assert isinstance(engine_model, TransformersModel)
+        assert engine_model.capturable or (engine_model.device.type == "cuda" and "num_experts" in FAMILIES[family])
+        assert engine_model.config.num_parameters == model.num_parameters()
         await assert_follows(worker, model, tokens=4)
 
 
@@ -200,13 +200,13 @@ def test_weights_that_do_not_fit_the_config(change, message, tmp_path):
     file.unlink()
     save_file(tensors, file, {"format": "pt"})
     with pytest.raises(ConfigError, match=message):
-        network_of(tmp_path, model)
+        engine_model_of(tmp_path, model)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_loading_checks_the_logits(dtype, tmp_path):
     model = save_random(tmp_path, config_of("olmoe"))
-    network_of(tmp_path, model, dtype=dtype)
+    engine_model_of(tmp_path, model, dtype=dtype)
     wrong = replace(inspect_model(model.config), attention_specs=(AttentionSpec(scale=1.0),) * 2)
     with pytest.raises(Unsupported, match="logits on the engine differ"):
         TransformersModel(wrong, tmp_path, "it", CPU, dtype, plain_product)
@@ -223,21 +223,23 @@ def test_projections_go_by_their_module_names_and_get_a_row_for_each_token(tmp_p
         return product
 
     model = save_random(tmp_path, config_of("qwen2_moe"))
-    network = network_of(tmp_path, model, make_linear)
-    probe = Probe(network.config, CPU, 0)
-    network.head(network.hidden_states(probe.tokens, probe)[:2])
+    engine_model = engine_model_of(tmp_path, model, make_linear)
+    probe = ProbeBatch(engine_model.config, CPU, 0)
+    engine_model.head(engine_model.hidden_states(probe.tokens, probe)[:2])
     linears = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
     assert rows == dict.fromkeys(linears, len(probe.tokens)) | {"lm_head": 2}
 
 
 def test_padding_stays_finite_whatever_attention_leaves_in_its_rows(tmp_path):
-    class Padded(Probe):
+    class Padded(ProbeBatch):
         def attend(self, layer, qkv):
             return super().attend(layer, qkv).masked_fill(self.positions[:, None] == 0, torch.nan)
 
-    network = network_of(tmp_path, save_random(tmp_path, config_of("deepseek_v3")))
-    clean, padded = Probe(network.config, CPU, 0), Padded(network.config, CPU, 0)
-    torch.testing.assert_close(network.hidden_states(padded.tokens, padded), network.hidden_states(clean.tokens, clean))
+    engine_model = engine_model_of(tmp_path, save_random(tmp_path, config_of("deepseek_v3")))
+    clean, padded = ProbeBatch(engine_model.config, CPU, 0), Padded(engine_model.config, CPU, 0)
+    torch.testing.assert_close(
+        engine_model.hidden_states(padded.tokens, padded), engine_model.hidden_states(clean.tokens, clean)
+    )
 
 
 def test_a_model_that_reads_its_routing_is_not_capturable(tmp_path, monkeypatch):
@@ -250,11 +252,11 @@ def test_a_model_that_reads_its_routing_is_not_capturable(tmp_path, monkeypatch)
 def test_a_model_whose_head_reads_its_logits_is_not_capturable(tmp_path, monkeypatch):
     model, head = save_random(tmp_path, config_of("gpt2")), TransformersModel.head
     monkeypatch.setattr(TransformersModel, "head", lambda self, hidden: head(self, hidden) + 0 * hidden.sum().item())
-    assert not network_of(tmp_path, model).capturable
+    assert not engine_model_of(tmp_path, model).capturable
 
 
 @pytest.mark.parametrize(
-    ("operation", "waits"),
+    ("operation", "syncs"),
     [
         (lambda x: x[x.argsort()].topk(2).values * 2.0, False),
         (lambda x: bool(x.max() > 1), True),
@@ -265,8 +267,8 @@ def test_a_model_whose_head_reads_its_logits_is_not_capturable(tmp_path, monkeyp
         (lambda x: x + torch.tensor([1.0]), True),
     ],
 )
-def test_operators_that_a_graph_cannot_replay(operation, waits):
+def test_operators_that_a_graph_cannot_replay(operation, syncs):
     x = torch.arange(4.0)
-    with host_use(CPU) as found:
+    with find_host_syncs(CPU) as found:
         operation(x)
-    assert bool(found) == waits
+    assert bool(found) == syncs

@@ -1,1 +1,1 @@
-"""Decoders that have no code of ours: transformers runs them, and only their attention comes to the engine."""
+"""The transformers backend: runs transformers' own code for a model, with the engine's attention and KV cache."""

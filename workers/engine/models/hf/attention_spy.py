@@ -1,4 +1,4 @@
-"""Notes what a model asks of its attention, and refuses what the engine's would not do."""
+"""`AttentionSpy`: records a model's attention calls, and raises `Unsupported` for any that the engine cannot match."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from scaffolding.workers.engine.models.config import AttentionSpec, Unsupported
 from scaffolding.workers.engine.models.hf.probe import attention
 
-# Arguments that only pass through on their way to other layers, or that choose among kernels.
+# Keyword arguments that do not affect the result: they are meant for other layers, or only choose a kernel.
 _HARMLESS = frozenset({"position_ids", "cache_position", "use_cache", "return_dict", "logits_to_keep", "deterministic"})
 _REASONS = {
     "s_aux": "its attention has sinks",
@@ -18,24 +18,28 @@ _REASONS = {
 }
 
 
-class Call(NamedTuple):
+class AttentionCall(NamedTuple):
     spec: AttentionSpec
     query: Tensor  # [T, H, size]
     key: Tensor  # [T, KV, size]
     value: Tensor  # [T, KV, its own size]
 
 
-class Recorder:
-    """The handler for one whole sequence."""
+class AttentionSpy:
+    """The attention handler for a trial run over one whole sequence."""
 
     def __init__(self, context: int) -> None:
-        self.calls: list[Call] = []
+        self.calls: list[AttentionCall] = []
         self._context = context
         self._masks: list[tuple[Tensor, Callable[..., Tensor]]] = []
         self._windows: dict[Callable[..., Tensor], int | None] = {}
 
     def mask(self, *, mask_function: Callable[..., Tensor], q_length: int, kv_length: int, **_: Any) -> Tensor:
-        """A token to know the mask by. Some families ask for kinds of mask that none of their layers use."""
+        """Return a placeholder by which `attend` recognises this mask.
+
+        The mask is checked only when it is used, since some families request kinds of mask that none of their layers
+        have.
+        """
         self._masks.append((torch.zeros(1, 1, q_length, kv_length), mask_function))
         return self._masks[-1][0]
 
@@ -64,7 +68,7 @@ class Recorder:
         if window is None and sliding_window and 0 < sliding_window < self._context:
             raise Unsupported("its attention is given a window that its mask lacks")
         scale = query.shape[3] ** -0.5 if scaling is None else float(scaling)
-        call = Call(
+        call = AttentionCall(
             AttentionSpec(scale, window, softcap or None), *(each[0].transpose(0, 1) for each in (query, key, value))
         )
         self.calls.append(call)
@@ -72,6 +76,7 @@ class Recorder:
         return attention(call.query, call.key, call.value, call.spec, places[:, None] - places)[None].contiguous()
 
     def _window(self, mask: Tensor | None) -> int | None:
+        """The sliding window that a placeholder from `mask` stands for, or None for full causal attention."""
         if mask is None:
             raise Unsupported("its attention has no causal mask")
         rule = next((rule for token, rule in self._masks if token is mask and not mask.any()), None)
@@ -83,7 +88,7 @@ class Recorder:
 
 
 def _window_of(rule: Callable[..., Tensor], context: int) -> int | None:
-    """`rule` says, from a batch, a head, a query's position and keys' positions, which keys are seen."""
+    """Find the window of a transformers mask function, which maps (batch, head, query, keys) to the visible keys."""
     keys, zero = torch.arange(context), torch.tensor(0)
 
     def seen(query: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Watches the operators of a forward pass. Each of these modes holds for its own thread alone."""
+"""Torch dispatch modes that observe the operators of a forward pass. Each applies only to the thread that enters it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 aten = torch.ops.aten
-_WAITING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_SYNCING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
 
 
@@ -20,15 +20,17 @@ def _tensors(*trees: Any) -> list[Tensor]:
 
 
 @contextmanager
-def host_use(device: torch.device) -> Iterator[set[str]]:
-    """Collects the calls that a CUDA graph cannot replay, as they wait for the device or copy from the host."""
+def find_host_syncs(device: torch.device) -> Iterator[set[str]]:
+    """Collect the names of calls that a CUDA graph cannot capture, since they wait for the device or copy from the
+    host.
+    """
     found: set[str] = set()
     with _Reads(found), _Transfers(found, device):
         yield found
 
 
 class _Reads(TorchFunctionMode):
-    """These two methods are not operators, so a dispatch mode can miss them."""
+    """Catches `tolist` and `numpy`. They are not operators, so a dispatch mode can miss them."""
 
     def __init__(self, found: set[str]) -> None:
         super().__init__()
@@ -41,6 +43,8 @@ class _Reads(TorchFunctionMode):
 
 
 class _Transfers(TorchDispatchMode):
+    """Catches operators that move data between host and device, or whose output depends on values."""
+
     def __init__(self, found: set[str], device: torch.device) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._found, self._device = found, device
@@ -57,30 +61,31 @@ class _Transfers(TorchDispatchMode):
             return True
         if op in (aten._to_copy, aten.copy_):
             return len({each.device for each in _tensors(args, result)}) > 1
-        if op is aten.lift_fresh:  # `torch.tensor`, or a list as an index
+        if op is aten.lift_fresh:  # from `torch.tensor`, or from a list used as an index
             return bool(result.dim() or result.device.type != "cpu")
-        if op in _INDEXING:  # a mask is turned into indices, whose number the host reads
+        if op in _INDEXING:  # a boolean mask becomes indices, and the host must read how many
             return any(each.dtype == torch.bool for each in _tensors(args[1]))
-        if op is aten._grouped_mm and self._device.type == "cuda":  # else torch loops over the groups on the host
+        # Except in bfloat16 on compute capability 9 or 10, torch loops over the groups on the host.
+        if op is aten._grouped_mm and self._device.type == "cuda":
             return args[0].dtype != torch.bfloat16 or torch.cuda.get_device_capability(self._device)[0] not in (9, 10)
-        return func.namespace != "aten" or not _WAITING.isdisjoint(func.tags)
+        return func.namespace != "aten" or not _SYNCING_TAGS.isdisjoint(func.tags)
 
 
-class RowNumbers(TorchDispatchMode):
-    """Finds whether a model numbers a step's rows and computes with the numbers, as if they were positions.
+class RowIndexTracker(TorchDispatchMode):
+    """Detects a model that takes `arange` over a step's rows as positions. That is wrong for packed sequences.
 
-    Comparing outputs would miss a scale that only sets in after thousands of rows.
+    Comparing outputs is not enough, since some models apply a scale that only starts after thousands of rows.
     """
 
     def __init__(self, rows: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.used = False
         self._rows = rows
-        self._derived: dict[int, Tensor] = {}  # by id, which holding them keeps distinct
+        self._derived: dict[int, Tensor] = {}  # keyed by `id`; keeping the tensors alive keeps their ids distinct
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, op = func(*args, **kwargs or {}), func.overloadpacket
-        sources = args[:1] if op in _INDEXING else args  # routers pick rows by their numbers
+        sources = args[:1] if op in _INDEXING else args  # using the numbers as indices is fine, and MoE routers do
         if (op is aten.arange and len(result) == self._rows) or (
             self._derived and any(id(each) in self._derived for each in _tensors(sources))
         ):

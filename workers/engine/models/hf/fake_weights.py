@@ -1,6 +1,6 @@
-"""A model at its full size that has no weights, and yet computes: each matrix acts as a random one of low rank.
+"""`FakeWeights`: runs a full-size model without allocating its weights. Each matrix acts as a random low-rank one.
 
-The meta device would give shapes alone, and it stops at the first branch on a value.
+The meta device is not enough for this. It computes only shapes, and fails at the first branch on a value.
 """
 
 import copy
@@ -19,8 +19,8 @@ aten = torch.ops.aten
 _RANK = 16
 
 
-def skeleton(config: Any) -> Any:
-    """On the meta device."""
+def meta_model(config: Any) -> Any:
+    """Build the model on the meta device."""
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(
             copy.deepcopy(config), dtype=torch.float32, attn_implementation=EAGER, trust_remote_code=False
@@ -29,7 +29,7 @@ def skeleton(config: Any) -> Any:
 
 
 def _fill_buffers(module: nn.Module, owner: Any) -> None:
-    """Such as a rope's frequencies. As when transformers loads a model, the nearest model above works them out."""
+    """Compute real buffers, such as RoPE's frequencies, with the nearest enclosing model's `_init_weights`."""
     owner = module if isinstance(module, PreTrainedModel) else owner
     for child in module.children():
         _fill_buffers(child, owner)
@@ -40,14 +40,14 @@ def _fill_buffers(module: nn.Module, owner: Any) -> None:
 
 
 class FakeWeights(TorchDispatchMode):
-    """Fills a skeleton, which then runs on the CPU while this mode is on."""
+    """Gives a meta model placeholder weights. The model then runs on the CPU while this dispatch mode is active."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.products: set[tuple[int, int]] = set()  # the shapes of their results
+        self.products: set[tuple[int, int]] = set()  # the output shape of each matmul, for sizing activations
         self._random = torch.Generator().manual_seed(0)
         self._factors: dict[int, Tensor] = {}
-        self._element = torch.full((), 0.02)  # all the memory of all the matrices
+        self._element = torch.full((), 0.02)  # every matrix is an expanded view of this one number
         _fill_buffers(model, model)
         for module in model.modules():
             for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):

@@ -1,4 +1,4 @@
-"""Finds out from a config whether a model can run on the engine, and its shape, by running it without weights."""
+"""`inspect_model`: decides whether transformers' code for a model suits the engine, by running it without weights."""
 
 from typing import Any
 
@@ -8,31 +8,37 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from scaffolding.workers.engine.models.config import ModelConfig, Rope, Unsupported
-from scaffolding.workers.engine.models.hf.attention import EAGER, RECORDED, handled_by, implement
-from scaffolding.workers.engine.models.hf.attention_spy import Call, Recorder
+from scaffolding.workers.engine.models.hf.attention import EAGER, RECORDED, handled_by, set_attention_implementation
+from scaffolding.workers.engine.models.hf.attention_spy import AttentionCall, AttentionSpy
 from scaffolding.workers.engine.models.hf.backbone import BackboneAndHead
-from scaffolding.workers.engine.models.hf.dispatch_modes import RowNumbers
-from scaffolding.workers.engine.models.hf.fake_weights import FakeWeights, skeleton
-from scaffolding.workers.engine.models.hf.probe import LENGTH, Probe, own_logits, sequence, trial
+from scaffolding.workers.engine.models.hf.dispatch_modes import RowIndexTracker
+from scaffolding.workers.engine.models.hf.fake_weights import FakeWeights, meta_model
+from scaffolding.workers.engine.models.hf.probe import LENGTH, ProbeBatch, probe_tokens, reference_logits, trial_run
 
 _CPU = torch.device("cpu")
 _POSITIONS = "its positions do not come from position_ids"
 
 
 def inspect_model(hf_config: Any) -> ModelConfig:
-    """Raises `Unsupported` unless packed tokens and the engine's attention give what the model itself gives."""
+    """Derive the `ModelConfig`.
+
+    Raises `Unsupported` unless packed tokens and our attention give the model's own logits.
+    """
     if hf_config.is_encoder_decoder:
         raise Unsupported("it is an encoder-decoder")
     if type(hf_config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise Unsupported("it is not a causal language model")
     if hf_config.sub_configs and hf_config.get_text_config() is not hf_config:
         raise Unsupported("it is a multimodal model")
-    with trial():
-        return _inspect(skeleton(hf_config))
+    with trial_run():
+        return _inspect(meta_model(hf_config))
 
 
 def _exact_context(hf_config: Any) -> int:
-    """Past its original length, LongRoPE turns every position by other angles, so no cached key would hold."""
+    """The longest usable context.
+
+    Past its original length LongRoPE changes every angle, which voids the cached keys.
+    """
     ropes = getattr(hf_config, "rope_parameters", None) or {}
     limits = [
         rope.get("original_max_position_embeddings") or hf_config.max_position_embeddings
@@ -51,15 +57,15 @@ def _inspect(model: Any) -> ModelConfig:
     if (getattr(hf_config, "max_position_embeddings", None) or 0) <= LENGTH:
         raise Unsupported("its config gives no usable context length")
     parameters, context = sum(weight.numel() for weight in model.parameters()), _exact_context(hf_config)
-    tokens, recorder = sequence(hf_config.vocab_size), Recorder(context)
+    tokens, spy = probe_tokens(hf_config.vocab_size), AttentionSpy(context)
     with FakeWeights(model) as fake_weights:
-        implement(model, RECORDED)
-        with handled_by(recorder):
+        set_attention_implementation(model, RECORDED)
+        with handled_by(spy):
             positions = torch.arange(LENGTH)[None]
             logits = model(
                 input_ids=tokens, position_ids=positions, attention_mask=torch.ones_like(tokens), use_cache=False
             ).logits[0]
-        heads, kv_heads, head_dim = _heads(recorder.calls)
+        heads, kv_heads, head_dim = _heads(spy.calls)
         vocab = logits.shape[1]
         config = ModelConfig(
             hidden_size=hf_config.hidden_size,
@@ -71,22 +77,22 @@ def _inspect(model: Any) -> ModelConfig:
             head_dim=head_dim,
             vocab_size=vocab,
             context=context,
-            attention_specs=tuple(call.spec for call in recorder.calls),
-            ropes=(Rope(torch.zeros(head_dim // 2)),),  # the model's code rotates
+            attention_specs=tuple(call.spec for call in spy.calls),
+            ropes=(Rope(torch.zeros(head_dim // 2)),),  # the model's code applies RoPE, so ours must not
             num_parameters=parameters,
         )
-        implement(model, EAGER)
-        if not _close(logits, own_logits(model, tokens)):
+        set_attention_implementation(model, EAGER)
+        if not _close(logits, reference_logits(model, tokens)):
             if _close(logits, model(input_ids=tokens, position_ids=positions, use_cache=True).logits[0]):
                 raise Unsupported("its positions do not count from 0")
             raise Unsupported("its own attention computes something else than ours")
-        _check_packing(BackboneAndHead(model, config, torch.float32, tokens), config, recorder.calls, logits)
+        _check_packing(BackboneAndHead(model, config, torch.float32, tokens), config, spy.calls, logits)
     _check_cache(hf_config, config)
     return config
 
 
-def _heads(calls: list[Call]) -> tuple[int, int, int]:
-    """The size is padded to one that the GPU's kernels have."""
+def _heads(calls: list[AttentionCall]) -> tuple[int, int, int]:
+    """The numbers of query and KV heads, and the head size, padded to one that the GPU kernels support."""
     if not calls:
         raise Unsupported("its code bypasses transformers' attention interface")
     if len({(call.query.shape, call.key.shape, call.value.shape) for call in calls}) > 1:
@@ -98,13 +104,13 @@ def _heads(calls: list[Call]) -> tuple[int, int, int]:
     return query.shape[1], key.shape[1], 1 << (size - 1).bit_length() if size <= 256 else size + -size % 16
 
 
-def _check_packing(halves: BackboneAndHead, config: ModelConfig, calls: list[Call], logits: Tensor) -> None:
-    """A token's result must not depend on its row, nor on the step's other tokens but through attention."""
+def _check_packing(parts: BackboneAndHead, config: ModelConfig, calls: list[AttentionCall], logits: Tensor) -> None:
+    """Check that a token's output does not depend on its row, nor on other tokens except through attention."""
 
     def holds(last: int) -> bool:
-        probe = Probe(config, _CPU, last)
-        with RowNumbers(len(probe.tokens)) as numbers:
-            hidden = halves.hidden_states(probe.tokens, probe.positions, probe.attend)
+        probe = ProbeBatch(config, _CPU, last)
+        with RowIndexTracker(len(probe.tokens)) as numbers:
+            hidden = parts.hidden_states(probe.tokens, probe.positions, probe.attend)
         if numbers.used:
             raise Unsupported(_POSITIONS)
         keys = (
@@ -112,7 +118,7 @@ def _check_packing(halves: BackboneAndHead, config: ModelConfig, calls: list[Cal
             for qkv in probe.inputs
         )
         same_keys = all(_close(key[..., : call.key.shape[2]], call.key) for key, call in zip(keys, calls, strict=True))
-        return same_keys and _close(halves.head(hidden[probe.rows].flip(0)).flip(0), logits)
+        return same_keys and _close(parts.head(hidden[probe.rows].flip(0)).flip(0), logits)
 
     if holds(config.context - 1):
         return
@@ -122,7 +128,7 @@ def _check_packing(halves: BackboneAndHead, config: ModelConfig, calls: list[Cal
 
 
 def _check_cache(hf_config: Any, config: ModelConfig) -> None:
-    """The cache that `generate` would make tells of what sets in only in sequences longer than a trial's."""
+    """Check the cache that `generate` would build. It reveals features that sequences as short as a trial's do not."""
     layers = DynamicCache(config=hf_config).layers
     if any(type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers):
         raise Unsupported("its cache holds more than keys and values")

@@ -1,4 +1,4 @@
-"""A `Model` made of transformers' own code for a model. Shapes are as in ../network.py."""
+"""`TransformersModel`: a `Model` that runs transformers' own code. Shapes are defined in ../interface.py."""
 
 import logging
 from pathlib import Path
@@ -14,8 +14,8 @@ from scaffolding.workers.engine.models.config import ModelConfig, Unsupported
 from scaffolding.workers.engine.models.hf import linear
 from scaffolding.workers.engine.models.hf.attention import EAGER
 from scaffolding.workers.engine.models.hf.backbone import BackboneAndHead
-from scaffolding.workers.engine.models.hf.dispatch_modes import host_use
-from scaffolding.workers.engine.models.hf.probe import LENGTH, Probe, own_logits, sequence, trial
+from scaffolding.workers.engine.models.hf.dispatch_modes import find_host_syncs
+from scaffolding.workers.engine.models.hf.probe import LENGTH, ProbeBatch, probe_tokens, reference_logits, trial_run
 from scaffolding.workers.engine.models.hf.settings import for_inference, skip_checks
 from scaffolding.workers.engine.models.interface import Ops
 from scaffolding.workers.engine.models.linear import LinearFactory
@@ -24,6 +24,8 @@ log = logging.getLogger("scaffolding")
 
 
 class TransformersModel:
+    """Loading checks the patched model's logits against its own, and finds out whether a CUDA graph can capture it."""
+
     is_reward_model = False
 
     def __init__(
@@ -37,29 +39,29 @@ class TransformersModel:
     ) -> None:
         self.config, self.device, self.dtype = config, device, dtype
         check_unquantized(folder, name)
-        with trial():
+        with trial_run():
             model = load_whole(AutoModelForCausalLM, folder, name, dtype=dtype, attn_implementation=EAGER)
             model = for_inference(model).to(device)
-            tokens, probe = sequence(config.vocab_size).to(device), Probe(config, device, LENGTH)
-            expected = own_logits(model, tokens)
+            tokens, probe = probe_tokens(config.vocab_size).to(device), ProbeBatch(config, device, LENGTH)
+            expected = reference_logits(model, tokens)
             if not expected.isfinite().all():
                 raise ConfigError(f"{name} gives logits that are not finite in {dtype}: use another dtype.")
-            self._halves = BackboneAndHead(model, config, dtype, tokens)
+            self._parts = BackboneAndHead(model, config, dtype, tokens)
             skip_checks(model)
-            with linear.called_by_token(model, len(probe.tokens), dtype) as called, host_use(device) as waits:
-                self._halves.hidden_states(probe.tokens, probe.positions, probe.attend)
-            taken = linear.take_over(model, called)
-            hidden = self._halves.hidden_states(probe.tokens, probe.positions, probe.attend)[probe.rows]
-            with host_use(device) as head_waits:
+            with linear.track_linear_calls(model, len(probe.tokens), dtype) as called, find_host_syncs(device) as syncs:
+                self._parts.hidden_states(probe.tokens, probe.positions, probe.attend)
+            taken = linear.patch_linears(model, called)
+            hidden = self._parts.hidden_states(probe.tokens, probe.positions, probe.attend)[probe.rows]
+            with find_host_syncs(device) as head_syncs:
                 logits = self.head(hidden)
-            waits |= head_waits
-            self.capturable = not waits
+            syncs |= head_syncs
+            self.capturable = not syncs
             if not _agree(logits, expected, dtype):
                 raise Unsupported("its logits on the engine differ from its own")
         for projection in taken:
-            projection.hand_over(make_linear)
-        if waits and device.type == "cuda":
-            log.warning("Running %s without CUDA graphs, which is slower, since it calls %s.", name, min(waits))
+            projection.bind(make_linear)
+        if syncs and device.type == "cuda":
+            log.warning("Running %s without CUDA graphs, which is slower, since it calls %s.", name, min(syncs))
         if config.context < model.config.max_position_embeddings:
             log.warning(
                 "%s is limited to %d tokens, past which its rope changes: for more, use TransformersWorker.",
@@ -68,14 +70,17 @@ class TransformersModel:
             )
 
     def hidden_states(self, tokens: Tensor, ops: Ops) -> Tensor:
-        return self._halves.hidden_states(tokens, ops.positions, ops.attend)
+        return self._parts.hidden_states(tokens, ops.positions, ops.attend)
 
     def head(self, hidden: Tensor, /) -> Tensor:
-        return self._halves.head(hidden).to(self.dtype)
+        return self._parts.head(hidden).to(self.dtype)
 
 
 def _agree(ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> bool:
-    """By the median row, since rounding alone can send a token to another expert."""
+    """Whether the logits agree on the median row.
+
+    Rounding alone can route a token to another expert, and spoil a row.
+    """
     ours, theirs = ours.float(), theirs.float()
     rounding = 2 * torch.finfo(dtype).eps * theirs.square().mean(1).sqrt()  # GPT-2's logits are all near -100
     allowed = (5e-3 if dtype.itemsize > 2 else 0.15) * theirs.std(1) + rounding

@@ -1,4 +1,4 @@
-"""A short step that is packed as awkwardly as any, with attention by its definition and no cache."""
+"""A small test step of shuffled sequences, and naive attention without a cache, for checking transformers models."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,15 +11,15 @@ from scaffolding.errors import ConfigError
 from scaffolding.workers.common import hub
 from scaffolding.workers.engine.models.config import AttentionSpec, ModelConfig, Unsupported
 
-LENGTH = 13  # of the sequence whose logits are compared
-_STRANGERS = 6  # so that a step has 19 tokens, which is unlike any other size in a model
+LENGTH = 13  # tokens in the sequence whose logits are compared
+_OTHER_TOKENS = 6  # makes a step of 19 tokens, a number that no other dimension of a model is likely to have
 
 
 @contextmanager
-def trial() -> Iterator[None]:
-    """Around the first runs of a family's code, which may raise anything at what it does not expect."""
+def trial_run() -> Iterator[None]:
+    """Wrap the first runs of a family's code, and turn any unexpected exception into `Unsupported`."""
     try:
-        # Inference mode would show dispatch modes large operators, and not the parts that they look for.
+        # In inference mode, dispatch modes would see composite operators instead of the primitives that they look for.
         with hub.loading, hub.quiet(), torch.inference_mode(False), torch.no_grad():
             yield
     except (ConfigError, torch.OutOfMemoryError):
@@ -29,40 +29,51 @@ def trial() -> Iterator[None]:
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, distances: Tensor) -> Tensor:
-    """Over [T, heads, size]. `distances` is [T, T], from a query back to a key, and negative where it is unseen."""
+    """Naive attention over [T, heads, size].
+
+    `distances` is [T, T]: a query's position minus a key's, and negative where the key is not visible.
+    """
     keys, values = (each.float().repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
     scores = torch.einsum("qhd,khd->hqk", query.float(), keys) * spec.scale
-    if spec.cap:
-        scores = (scores / spec.cap).tanh() * spec.cap
+    if spec.softcap:
+        scores = (scores / spec.softcap).tanh() * spec.softcap
     unseen = distances < 0 if spec.window is None else (distances < 0) | (distances >= spec.window)
     return torch.einsum("hqk,khd->qhd", scores.masked_fill(unseen, -torch.inf).softmax(2), values).to(value.dtype)
 
 
-def sequence(vocab: int) -> Tensor:
-    """[1, LENGTH]. The ends of a vocabulary hold the special and the untrained tokens."""
+def probe_tokens(vocab: int) -> Tensor:
+    """Token ids [1, LENGTH]. They avoid both ends of the vocabulary, where the special and untrained tokens are."""
     return (vocab // 16 + torch.arange(LENGTH) * 7919 % max(vocab // 4, 1))[None]
 
 
-def own_logits(model: Any, tokens: Tensor) -> Tensor:
-    """[LENGTH, V], as a user of transformers gets them. With a cache, since a few families differ without one."""
+def reference_logits(model: Any, tokens: Tensor) -> Tensor:
+    """The unpatched model's logits [LENGTH, V].
+
+    They are computed with a cache, since a few families differ without one.
+    """
     logits: Tensor = model(input_ids=tokens, use_cache=True).logits[0]
     return logits
 
 
-class Probe:
-    """The sequence, shuffled among tokens of others that reach to position `last`. It is the `Ops` of its own step."""
+class ProbeBatch:
+    """The probe's sequence, shuffled among single tokens of other sequences whose positions reach `last`.
+
+    It also serves as the `Ops` of its own step.
+    """
 
     def __init__(self, config: ModelConfig, device: torch.device, last: int) -> None:
         self._config = config
-        own = sequence(config.vocab_size)[0]
-        order = torch.arange(LENGTH + _STRANGERS) * 7 % (LENGTH + _STRANGERS)
-        tokens = torch.cat([own, own[:_STRANGERS] + 1])[order]
-        positions = torch.cat([torch.arange(LENGTH), torch.linspace(0, last, _STRANGERS).long().clamp(max=last)])[order]
+        own = probe_tokens(config.vocab_size)[0]
+        order = torch.arange(LENGTH + _OTHER_TOKENS) * 7 % (LENGTH + _OTHER_TOKENS)
+        tokens = torch.cat([own, own[:_OTHER_TOKENS] + 1])[order]
+        positions = torch.cat([torch.arange(LENGTH), torch.linspace(0, last, _OTHER_TOKENS).long().clamp(max=last)])[
+            order
+        ]
         owners = order.clamp(min=LENGTH - 1)
         self._distances = torch.where(owners[:, None] == owners, positions[:, None] - positions, -1).to(device)
         self.tokens, self.positions = tokens.to(device, torch.int32), positions.to(device, torch.int32)
-        self.rows = order.argsort()[:LENGTH].to(device)  # where the sequence's tokens are
-        self.inputs: list[Tensor] = []  # of each layer's attention
+        self.rows = order.argsort()[:LENGTH].to(device)  # the rows of the probe's sequence, in order
+        self.inputs: list[Tensor] = []  # the `qkv` that each layer passed to `attend`
 
     def attend(self, layer: int, qkv: Tensor) -> Tensor:
         config = self._config

@@ -1,1 +1,1 @@
-"""The CPU's runner: C kernels that are compiled on first use for the processor at hand."""
+"""The CPU runner. Its C kernels, in csrc/, are compiled on first use for the machine's processor."""

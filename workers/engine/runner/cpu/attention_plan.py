@@ -1,4 +1,4 @@
-"""Cuts a step's attention into the tiles that attention.c takes, and lays them out as work.h declares."""
+"""Splits a step's attention into the tiles that csrc/attention.c computes."""
 
 import ctypes
 import math
@@ -12,23 +12,28 @@ from scaffolding.workers.engine.runner.cpu.bindings import address, is_bf16
 from scaffolding.workers.engine.runner.kv_cache import KVCache
 from scaffolding.workers.engine.scheduler.batch import ForwardBatch
 
-_TILE_QUERIES = 96  # of one key head; a tile keeps them and their outputs on the stack
-_TILE_KEYS = 512  # up to twice this in a decode, so that one long sequence has work for several threads
+_TILE_QUERIES = 96  # the most queries of one KV head in a tile, which keeps them and their outputs on the stack
+_TILE_KEYS = 512  # a decode tile has up to twice this many keys, so a long sequence occupies several threads
 
 _POINTERS = "tiles", "table", "rows", "positions", "slots", "parts", "bounds", "cos", "sin", "partials", "log_sums"
 _NUMBERS = "tile_count", "tokens", "attending", "context", "heads", "kv_heads", "size", "bf16"
 
 
 class AttentionMetadata(ctypes.Structure):
+    """Mirrors the struct in csrc/attention_metadata.h, field for field."""
+
     _fields_ = (
         *((name, ctypes.c_void_p) for name in _POINTERS),
         *((name, ctypes.c_long) for name in _NUMBERS),
-        *((name, ctypes.c_float) for name in ("scale", "cap")),
+        *((name, ctypes.c_float) for name in ("scale", "softcap")),
     )
 
 
-class Plan:
-    """For one step and pattern. `work` points into tensors that the plan owns, so keep it while `work` is in use."""
+class AttentionPlan:
+    """The tiles for one step and one `AttentionSpec`.
+
+    `metadata` points into tensors that the plan owns, so the plan must outlive every use of it.
+    """
 
     def __init__(
         self, step: ForwardBatch, config: ModelConfig, spec: AttentionSpec, kv_cache: KVCache, *, with_chunks: bool
@@ -41,26 +46,27 @@ class Plan:
         tiles = np.array(spans, np.int32).reshape(-1, 4)
         first, size = tiles[:, 0], tiles[:, 1]
         part = size.cumsum() - size
-        owners = np.repeat(first - part, size) + np.arange(size.sum())  # the token of each partial result
+        owners = np.repeat(first - part, size) + np.arange(size.sum())  # the token that each partial result is for
         parts = np.argsort(owners, kind="stable")
         bounds = np.searchsorted(owners[parts], np.arange(attending + 1))
         self._tensors = (
             torch.from_numpy(np.column_stack([tiles, part])).int(),
             kv_cache.table,
             *(torch.from_numpy(each).int() for each in (step.rows, step.positions, step.slots, parts, bounds)),
-            *kv_cache.rotations[spec.rope],
+            *kv_cache.cos_sin[spec.rope],
             torch.empty((len(parts), config.num_heads, config.head_dim), dtype=torch.float32),
             torch.empty((len(parts), config.num_heads), dtype=torch.float32),
         )
         sizes = len(tiles), len(step.tokens), attending, kv_cache.table.shape[1]
         heads = config.num_heads, config.num_kv_heads, config.head_dim
-        scores = spec.scale, spec.cap or 0
-        self.work = ctypes.byref(
+        scores = spec.scale, spec.softcap or 0
+        self.metadata = ctypes.byref(
             AttentionMetadata(*map(address, self._tensors), *sizes, *heads, is_bf16(kv_cache.keys), *scores)
         )
 
 
 def _decode_tiles(step: ForwardBatch, window: int | None, tile_tokens: int) -> Iterator[tuple[int, int, int, int]]:
+    """Yields (first token, number of tokens, start position, stop position), as `_prefill_tiles` does."""
     for first, size, start, stop in step.spans(window):
         length = max(_TILE_KEYS, math.ceil((stop - start) / max(1, (stop - start) // _TILE_KEYS)))
         for token in range(first, first + size, tile_tokens):
@@ -70,6 +76,7 @@ def _decode_tiles(step: ForwardBatch, window: int | None, tile_tokens: int) -> I
 
 def _prefill_tiles(step: ForwardBatch, tile_tokens: int) -> Iterator[tuple[int, int, int, int]]:
     for first, size in step.chunks:
-        for token in reversed(range(first, first + size, tile_tokens)):  # longest first
+        # The longest tiles first, which balances the threads.
+        for token in reversed(range(first, first + size, tile_tokens)):
             count = min(tile_tokens, first + size - token)
             yield token, count, 0, int(step.positions[token]) + count

@@ -1,4 +1,4 @@
-"""The C functions' signatures, and those that need no step. C checks nothing: every tensor must be on the CPU."""
+"""ctypes bindings for the C kernels. The C code checks nothing, so every tensor must be contiguous and on the CPU."""
 
 import ctypes
 from ctypes import c_bool, c_float, c_long, c_void_p
@@ -14,14 +14,14 @@ from scaffolding.workers.engine.scheduler.radix_cache import Ints
 
 DTYPES = (torch.float32, torch.bfloat16)
 
-# The last argument of each is the number of threads.
+# The argument types of each kernel. Each also takes the number of threads as its last argument.
 _SIGNATURES: dict[str, list[type]] = {
     "product": [*[c_void_p] * 4, *[c_long] * 3, c_bool],
-    "add_norm": [*[c_void_p] * 4, c_long, c_long, c_float, c_bool],
-    "gated": [c_void_p, c_void_p, c_long, c_long, c_bool, c_bool],
+    "add_rms_norm": [*[c_void_p] * 4, c_long, c_long, c_float, c_bool],
+    "act_and_mul": [c_void_p, c_void_p, c_long, c_long, c_bool, c_bool],
     "rotate_and_cache": [*[c_void_p] * 6, c_float],
     "attend": [c_void_p] * 5,
-    "highest": [c_void_p, c_void_p, *[c_long] * 3, c_bool],
+    "top_k": [c_void_p, c_void_p, *[c_long] * 3, c_bool],
     "sample": [*[c_void_p] * 7, c_long, c_long, c_bool],
 }
 
@@ -33,20 +33,25 @@ def address(tensor: Tensor | None) -> int | None:
     return tensor.data_ptr()
 
 
-class Kernels:
+class CpuKernels:
+    """The loaded library, with wrappers for the kernels that need no step's metadata. ops.py calls the others."""
+
     def __init__(self, library: ctypes.CDLL) -> None:
         self.library = library
         for name, arguments in _SIGNATURES.items():
             function = getattr(library, name)
             function.argtypes, function.restype = [*arguments, c_long], None
-        self.lanes: int = library.lanes()
+        self.lanes: int = library.lanes()  # float32 values in one SIMD vector
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        """Ours for a bfloat16 checkpoint, on AVX2 or wider. The rest is left to torch's libraries."""
+        """A `LinearMethod`: our GEMM for bfloat16 checkpoints on AVX2 or wider, and torch's libraries otherwise."""
         return self.product(weight, bias) if self.lanes >= 8 and _suits_our_product(weight) else linear(weight, bias)
 
     def product(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        """See linear.c for the layout. Torch aligns the panels to 64 bytes, as its loads require."""
+        """Pack a weight for the GEMM in csrc/linear.c.
+
+        Torch aligns the panels to 64 bytes, as the kernel's loads need.
+        """
         (outputs, inputs), dtype, bf16 = weight.shape, weight.dtype, is_bf16(weight)
         padded = F.pad(weight.bfloat16(), (0, 0, 0, -outputs % (2 * self.lanes)))
         if bf16:
@@ -67,7 +72,7 @@ class Kernels:
 
     def kth_highest(self, logits: Tensor, k: int) -> Tensor:
         heaps = torch.full((len(logits), k), -torch.inf, dtype=torch.float32)
-        self.library.highest(*map(address, (heaps, logits)), *logits.shape, k, is_bf16(logits), torch.get_num_threads())
+        self.library.top_k(*map(address, (heaps, logits)), *logits.shape, k, is_bf16(logits), torch.get_num_threads())
         return heaps[:, 0]
 
     def sample(
@@ -78,13 +83,14 @@ class Kernels:
         seeds: NDArray[np.int64],
         positions: Ints,
     ) -> Tensor:
-        """As `portable.sampling.sample`."""
+        """Like `reference.sampling.sample`, with the same random numbers."""
         rows, vocab = logits.shape
         count = min(torch.get_num_threads(), rows)
         tokens, scratch = torch.empty(rows, dtype=torch.int32), torch.empty((count, vocab), dtype=torch.float32)
         top_k_thresholds = (
             None if top_k_thresholds is None else top_k_thresholds.float()
-        )  # it was made in torch's default dtype
+            # These were made in torch's default dtype, which a user may have changed.
+        )
         tensors = (
             tokens,
             logits,
@@ -109,5 +115,5 @@ def is_bf16(tensor: Tensor) -> bool:
 
 
 def has_amx() -> bool:
-    """Intel's matrix units, with which torch multiplies bfloat16 at several times the rate of any vector code."""
+    """Whether the CPU has Intel AMX, with which torch multiplies bfloat16 several times faster than vector code can."""
     return bool(getattr(torch.cpu, "_is_amx_tile_supported", lambda: False)())

@@ -1,4 +1,4 @@
-"""Compiles the C files beside this one for the processor at hand, and keeps the result in the user's cache."""
+"""Compiles the C kernels in csrc/ for this machine's processor, and caches the library in the user's cache folder."""
 
 import ctypes
 import hashlib
@@ -17,19 +17,19 @@ log = logging.getLogger("scaffolding")
 
 _SOURCES = Path(__file__).with_name("csrc")
 _NATIVE = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
-# No -ffast-math: masks are infinities, and a NaN has to reach the logits to be reported.
+# -ffast-math is left out, since masks are infinities and a NaN must reach the logits to be reported.
 _FLAGS = (_NATIVE, "-O2", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fPIC", "-fopenmp")
 _SECONDS = 120
 
 
-class Unavailable(Exception):
-    """Why the kernels cannot be used, worded to follow "since"."""
+class KernelsUnavailable(Exception):
+    """The kernels cannot be used. The message is a clause that can follow "since"."""
 
 
 def load_library() -> ctypes.CDLL:
-    """Torch must be imported by now, since the library takes its OpenMP runtime from the process."""
+    """Load the library, and build it if need be. Import torch first, since the library uses its OpenMP runtime."""
     if platform.system() != "Linux":
-        raise Unavailable("the CPU kernels need Linux")
+        raise KernelsUnavailable("the CPU kernels need Linux")
     try:
         compiler = _compiler()
         name, cache = f"{_key(compiler)}.so", _cache_folder()
@@ -43,7 +43,7 @@ def load_library() -> ctypes.CDLL:
                 built.replace(cache / name)  # atomic, so processes that race each leave a whole file
             return library
     except (OSError, ValueError, subprocess.TimeoutExpired) as error:
-        raise Unavailable(f"the CPU kernels could not be built and loaded ({error})") from error
+        raise KernelsUnavailable(f"the CPU kernels could not be built and loaded ({error})") from error
 
 
 def _compiler() -> list[str]:
@@ -51,11 +51,11 @@ def _compiler() -> list[str]:
         return named
     if found := shutil.which("gcc") or shutil.which("cc"):
         return [found]
-    raise Unavailable("there is no C compiler (install gcc, or name one in CC)")
+    raise KernelsUnavailable("there is no C compiler (install gcc, or name one in CC)")
 
 
 def _key(compiler: list[str]) -> str:
-    """The predefined macros give the compiler's version and every instruction set that it found in the processor."""
+    """The cache key. The compiler's predefined macros give its version and the processor's instruction sets."""
     macros = sorted(_run([*compiler, *_FLAGS, "-E", "-dM", "-x", "c", os.devnull]).splitlines())
     sources = [file.read_bytes() for file in sorted(_SOURCES.glob("*.[ch]"))]
     return hashlib.sha256(repr((compiler, _FLAGS, macros, platform.libc_ver(), sources)).encode()).hexdigest()[:32]
@@ -65,11 +65,12 @@ def _build(compiler: list[str], folder: Path) -> Path:
     log.info("Compiling the CPU kernels.")
     sources, built = sorted(_SOURCES.glob("*.c")), folder / "kernels.so"
     _run([*compiler, *_FLAGS, "-c", *map(str, sources)], folder)
-    # Linked without OpenMP, so it can only use torch's. A second pool of threads would fight the first for the cores.
+    # The library is linked without OpenMP, so it can only use torch's. A second thread pool would compete for the
+    # cores.
     _run([*compiler, "-shared", "-o", built.name, *(f"{source.stem}.o" for source in sources), "-lm"], folder)
     built.chmod(0o700)
     with built.open("rb") as file:
-        os.fsync(file.fileno())  # loading a file that a power cut left short would crash the process
+        os.fsync(file.fileno())  # loading a file that a power cut had truncated would crash the process
     return built
 
 
@@ -79,12 +80,12 @@ def _run(command: list[str], folder: Path | None = None) -> str:
     )
     if done.returncode:
         lines = done.stderr.splitlines() or [f"exit status {done.returncode}"]
-        raise Unavailable(f"{command[0]} failed ({next((line for line in lines if 'error' in line), lines[0])})")
+        raise KernelsUnavailable(f"{command[0]} failed ({next((line for line in lines if 'error' in line), lines[0])})")
     return done.stdout
 
 
 def _cache_folder() -> Path | None:
-    """None if it cannot be written, or if another user could put code there. Each process then compiles for itself."""
+    """None if the folder is not writable, or if another user could put code there. Each process then compiles anew."""
     with suppress(OSError, RuntimeError):
         base = Path(os.environ.get("XDG_CACHE_HOME", ""))
         folder = ((base if base.is_absolute() else Path.home() / ".cache") / "scaffolding" / "kernels").resolve()
@@ -102,7 +103,7 @@ def _is_private(path: Path) -> bool:
 
 
 def _guards_its_entries(folder: Path) -> bool:
-    """In a sticky folder, such as /tmp, only an entry's owner can replace it."""
+    """Whether other users cannot replace the folder's entries. In a sticky folder such as /tmp, only owners can."""
     status = folder.stat()
     others = stat.S_IWOTH | (0 if status.st_gid == os.getegid() else stat.S_IWGRP)
     return status.st_uid in (0, os.geteuid()) and bool(status.st_mode & stat.S_ISVTX or not status.st_mode & others)

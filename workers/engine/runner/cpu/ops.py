@@ -1,23 +1,23 @@
-"""The decoder's operations in compiled kernels."""
+"""`CpuOps`: the model's `Ops` on the C kernels."""
 
 import torch
 from torch import Tensor
 
 from scaffolding.workers.engine.models.config import AttentionSpec, ModelConfig
 from scaffolding.workers.engine.models.interface import Experts, Ops
-from scaffolding.workers.engine.runner.cpu.attention_plan import Plan
-from scaffolding.workers.engine.runner.cpu.bindings import Kernels, address, has_amx, is_bf16
+from scaffolding.workers.engine.runner.cpu.attention_plan import AttentionPlan
+from scaffolding.workers.engine.runner.cpu.bindings import CpuKernels, address, has_amx, is_bf16
 from scaffolding.workers.engine.runner.kv_cache import KVCache
-from scaffolding.workers.engine.runner.reference.attention import Prefill
-from scaffolding.workers.engine.runner.reference.ops import mix
+from scaffolding.workers.engine.runner.reference.attention import PrefillAttention
+from scaffolding.workers.engine.runner.reference.ops import fused_moe
 from scaffolding.workers.engine.scheduler.batch import ForwardBatch
 
 
 class CpuOps(Ops):
-    """For one step. Python's share of a small step is felt, so all that the layers have in common is done here."""
+    """Built for each step. Python's overhead matters in a small step, so all that the layers share is prepared here."""
 
     def __init__(
-        self, kernels: Kernels, step: ForwardBatch, config: ModelConfig, kv_cache: KVCache, positions: Tensor
+        self, kernels: CpuKernels, step: ForwardBatch, config: ModelConfig, kv_cache: KVCache, positions: Tensor
     ) -> None:
         self.positions = positions
         self._library, self._config, self._kv_cache = kernels.library, config, kv_cache
@@ -28,36 +28,40 @@ class CpuOps(Ops):
         self._attended: Tensor = kv_cache.keys.new_empty((self._tokens, config.num_heads * config.head_dim))
         self._activated: Tensor = kv_cache.keys.new_empty((self._tokens, config.intermediate_size))
 
-    def add_norm(self, residual: Tensor, update: Tensor | None, gain: Tensor) -> Tensor:
+    def add_rms_norm(self, residual: Tensor, update: Tensor | None, norm_weight: Tensor) -> Tensor:
         config = self._config
-        tensors = self._normed.data_ptr(), address(residual), address(update), address(gain)
-        self._library.add_norm(*tensors, self._tokens, config.hidden_size, config.norm_eps, self._bf16, self._threads)
+        tensors = self._normed.data_ptr(), address(residual), address(update), address(norm_weight)
+        self._library.add_rms_norm(
+            *tensors, self._tokens, config.hidden_size, config.norm_eps, self._bf16, self._threads
+        )
         return self._normed
 
-    def attend(self, layer: int, qkv: Tensor, q_gain: Tensor | None = None, k_gain: Tensor | None = None) -> Tensor:
+    def attend(self, layer: int, qkv: Tensor, q_norm: Tensor | None = None, k_norm: Tensor | None = None) -> Tensor:
         keys, values, layer_bytes = self._caches
         plan, prefill = self._plans[self._config.attention_specs[layer]]
         tensors = address(qkv), keys + layer * layer_bytes, values + layer * layer_bytes
-        gains, work = (address(q_gain), address(k_gain)), plan.work
-        self._library.rotate_and_cache(*tensors, *gains, work, self._config.norm_eps, self._threads)
-        self._library.attend(self._attended.data_ptr(), *tensors, work, self._threads)
+        norm_weights, metadata = (address(q_norm), address(k_norm)), plan.metadata
+        self._library.rotate_and_cache(*tensors, *norm_weights, metadata, self._config.norm_eps, self._threads)
+        self._library.attend(self._attended.data_ptr(), *tensors, metadata, self._threads)
         if prefill:
             q = qkv.view(self._tokens, -1, self._config.head_dim)[:, : self._config.num_heads]
             chunks = torch.cat(prefill(q, self._kv_cache.keys[layer], self._kv_cache.values[layer]))
             self._attended[-len(chunks) :] = chunks.flatten(1)
         return self._attended
 
-    def gated(self, gate_up: Tensor) -> Tensor:
+    def act_and_mul(self, gate_up: Tensor) -> Tensor:
         config, tensors = self._config, (self._activated.data_ptr(), address(gate_up))
-        self._library.gated(*tensors, self._tokens, config.intermediate_size, config.gelu, self._bf16, self._threads)
+        self._library.act_and_mul(
+            *tensors, self._tokens, config.intermediate_size, config.gelu, self._bf16, self._threads
+        )
         return self._activated
 
-    def mix(self, experts: Experts, x: Tensor) -> Tensor:
-        return mix(self._config, experts, x)
+    def fused_moe(self, experts: Experts, x: Tensor) -> Tensor:
+        return fused_moe(self._config, experts, x)
 
-    def _plan(self, step: ForwardBatch, spec: AttentionSpec) -> tuple[Plan, Prefill | None]:
-        """Chunks go to torch where it has matrix units for them, or where a window needs a mask that our tiles lack."""
+    def _plan(self, step: ForwardBatch, spec: AttentionSpec) -> tuple[AttentionPlan, PrefillAttention | None]:
+        """Prefill chunks go to torch if it can use AMX, or if a sliding window needs a mask that the C tiles lack."""
         windowed = spec.window is not None and step.positions.max() >= spec.window
         to_torch = step.chunks and (windowed or (self._bf16 and has_amx()))
-        prefill = Prefill(step, spec, self._kv_cache.table) if to_torch else None
-        return Plan(step, self._config, spec, self._kv_cache, with_chunks=prefill is None), prefill
+        prefill = PrefillAttention(step, spec, self._kv_cache.table) if to_torch else None
+        return AttentionPlan(step, self._config, spec, self._kv_cache, with_chunks=prefill is None), prefill

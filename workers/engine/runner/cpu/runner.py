@@ -1,4 +1,4 @@
-"""The portable runner, with compiled kernels between the matrix products and for sampling."""
+"""`CpuRunner`: the reference runner with C kernels for its linear layers, its `Ops` and its sampling."""
 
 from torch import Tensor
 

@@ -1,1 +1,1 @@
-"""The GPU's path: Triton kernels inside CUDA graphs. With TRITON_INTERPRET=1 the kernels also run on a CPU."""
+"""The CUDA runner: Triton kernels inside CUDA graphs. With TRITON_INTERPRET=1 it runs on a CPU, without the graphs."""

@@ -1,7 +1,8 @@
-"""Cuts a step's attention into tiles of about equal work. NumPy only.
+"""Splits a step's attention into tiles of about equal work for kernels/attention.py. This runs on the host, in NumPy.
 
-The queries of one key head are numbered token by token, `group` of them to a token. A tile is a run of those against
-one range of positions. Its fields are: first query, number of queries, start, stop, and the partial result it writes.
+The queries of one KV head are numbered token by token, with `group` of them for each token. A tile is a run of those
+queries against one range of positions. Its five fields are the first query, the number of queries, the start and stop
+positions, and the index of the partial result that it writes.
 """
 
 from dataclasses import dataclass
@@ -16,19 +17,22 @@ from scaffolding.workers.engine.scheduler.radix_cache import Ints
 from scaffolding.workers.engine.scheduler.shared_prefix import MAX_LEVELS
 
 FIELDS = 5
-WHOLE = -1  # as a part: the tile sees all that its queries attend to, and writes their output itself
-MAX_PARTS = 24  # partial results for one sequence
-_GRAIN = 64  # positions; a piece of a range is a multiple of this
+WHOLE = -1  # as a tile's last field: it covers all that its queries attend to, so it writes the final output
+MAX_PARTS = 24  # the most partial results that tiles write for one sequence
+_ALIGNMENT = 64  # a long range is split (as in split-KV) into pieces that are multiples of this many positions
 _MIN_PIECE = 128
 
 
 class Tiling(NamedTuple):
-    group: int  # queries for each token
-    queries: int  # in a tile, at most
-    wave: int  # tiles that the GPU runs at once
+    group: int  # query heads for each KV head
+    queries: int  # the most queries in a tile
+    wave: int  # the number of tiles that the GPU runs at once
 
     def cut(self, first: ArrayLike, size: ArrayLike) -> Ints:
-        """Cut ranges of `size` tokens from `first` into runs of queries. [runs, 3]: range, first query, queries."""
+        """Split ranges of `size` tokens from `first` into runs of queries that fit a tile.
+
+        Returns [runs, 3]: the index of the range, the first query, and the number of queries.
+        """
         starts, lengths = (np.array(each, np.int32, ndmin=1) * self.group for each in (first, size))
         runs = -(-lengths // self.queries)
         which = np.arange(len(runs)).repeat(runs)
@@ -39,7 +43,7 @@ class Tiling(NamedTuple):
 
 @dataclass(frozen=True)
 class DecodePlan:
-    """It stays right while its batch grows, since each sequence reads on from `own_start` by itself."""
+    """The tiles of a batch. They stay valid as its sequences grow, since each reads from `own_start` on by itself."""
 
     batch: DecodeBatch
     tiles: Ints  # [tiles, FIELDS]
@@ -48,10 +52,11 @@ class DecodePlan:
 
 
 def plan_decode(batch: DecodeBatch, positions: Ints, tiling: Tiling) -> DecodePlan:
-    """Long ranges are cut into pieces, so that the tiles fill one wave and do not spill into a second."""
+    """Tile the shared spans. Long ones are split so that the tiles fill one wave without spilling into a second."""
     own_start = batch.own_start.copy()
     own = positions - own_start
-    # One program reads a sequence's own tokens, so a sequence far above its fair share would hold up the rest.
+    # A single program reads a sequence's unshared tokens, so a far longer sequence would delay the rest. It is tiled
+    # too.
     outliers = np.flatnonzero(own > 2 * max(2 * _MIN_PIECE, own.sum() // tiling.wave)).tolist()
     spans = [*batch.shared, *(SharedSpan(index, 1, int(own_start[index]), int(positions[index])) for index in outliers)]
     own_start[outliers] = positions[outliers]
@@ -61,12 +66,12 @@ def plan_decode(batch: DecodeBatch, positions: Ints, tiling: Tiling) -> DecodePl
     work = sum([_ceil(size * tiling.group, tiling.queries) * (stop - start) for _, size, start, stop in spans])
     shortest = max(_MIN_PIECE, work // tiling.wave)
     parts, levels = [0] * len(positions), [0] * len(positions)
-    cuts: list[int] = []  # five numbers for each piece: a tile's fields, but in tokens where that has queries
+    cuts: list[int] = []  # each piece's five tile fields, with the first two in tokens and not yet in queries
     for first, size, start, stop in spans:
         part, level = parts[first], levels[first]  # the same for the whole span, since spans nest
-        allowed = MAX_PARTS - part - (MAX_LEVELS - level)  # each level below may need one
-        pieces = min((stop - start + _GRAIN // 2) // shortest, allowed)
-        length = _ceil(stop - start, pieces * _GRAIN) * _GRAIN if pieces > 1 else stop - start
+        allowed = MAX_PARTS - part - (MAX_LEVELS - level)  # leave one for each deeper span
+        pieces = min((stop - start + _ALIGNMENT // 2) // shortest, allowed)
+        length = _ceil(stop - start, pieces * _ALIGNMENT) * _ALIGNMENT if pieces > 1 else stop - start
         for at in range(start, stop, length):
             cuts += first, size, at, min(at + length, stop), part
             part += 1
@@ -79,6 +84,7 @@ def plan_decode(batch: DecodeBatch, positions: Ints, tiling: Tiling) -> DecodePl
 
 
 def plan_prefill(step: ForwardBatch, tiling: Tiling) -> Ints:
+    """The tiles [tiles, FIELDS] of the prefill chunks. Each covers the whole causal range of its queries."""
     chunks = np.fromiter(chain(*step.chunks), np.int32).reshape(-1, 2)
     _, firsts, counts = tiling.cut(chunks[:, 0], chunks[:, 1]).T
     stops = step.positions[(firsts + counts - 1) // tiling.group] + 1
@@ -86,7 +92,7 @@ def plan_prefill(step: ForwardBatch, tiling: Tiling) -> Ints:
 
 
 def _longest_first(tiles: Ints) -> Ints:
-    """So that the last to start are quick."""
+    """Sort the tiles so that the last to start are the quickest, which balances the GPU's load."""
     return tiles[np.argsort(tiles[:, 2] - tiles[:, 3], kind="stable")]
 
 

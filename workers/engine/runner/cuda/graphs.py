@@ -1,4 +1,4 @@
-"""Work on fixed buffers, padded to a few sizes, so that each size can be one CUDA graph."""
+"""`CudaGraphs`: captures a function once for each of a few padded batch sizes, and replays it."""
 
 import bisect
 from collections.abc import Callable
@@ -9,40 +9,43 @@ import torch
 T = TypeVar("T")
 
 
-def padded_sizes(most: int) -> list[int]:
-    """Multiples of 4, which keeps every input aligned alike, so that each kernel compiles once."""
+def padded_sizes(largest: int) -> list[int]:
+    """The sizes to capture. All are multiples of 4, so every input is aligned alike and each kernel compiles once."""
     sizes = [4, 8, 16]
-    while sizes[-1] < most:
+    while sizes[-1] < largest:
         last = sizes[-1]
         sizes.append(last + (16 if last < 64 else 32 if last < 256 else 64 if last < 1024 else 256))
     return sizes
 
 
-class Graphs(Generic[T]):
-    """Graphs that share a pool write over each other's results, so use one before running the next."""
+class CudaGraphs(Generic[T]):
+    """The function must read only fixed buffers.
 
-    def __init__(self, most: int) -> None:
-        self.sizes = padded_sizes(most)
+    Graphs that share a memory pool overwrite each other's outputs, so use an output before running the next graph.
+    """
+
+    def __init__(self, largest: int) -> None:
+        self.sizes = padded_sizes(largest)
         self._captured: dict[int, tuple[torch.cuda.CUDAGraph, T]] = {}
 
     def padded(self, count: int) -> int:
         return self.sizes[bisect.bisect_left(self.sizes, count)]
 
-    def run(self, work: Callable[[int], T], size: int) -> T:
-        """Replay `work` if it was captured, and otherwise call it."""
+    def run(self, function: Callable[[int], T], size: int) -> T:
+        """Replay the graph for `size`, or call `function` if nothing was captured."""
         if not self._captured:
-            return work(size)
+            return function(size)
         graph, result = self._captured[size]
         graph.replay()
         return result
 
-    def capture(self, work: Callable[[int], T], pool: Any, prepare: Callable[[int], None] = lambda _: None) -> None:
+    def capture(self, function: Callable[[int], T], pool: Any, prepare: Callable[[int], None] = lambda _: None) -> None:
         for size in reversed(self.sizes):  # largest first, so that the others fit in its memory
             prepare(size)
-            work(size)  # compiling and choosing algorithms cannot happen inside a capture
+            function(size)  # a warm-up, since compiling and autotuning cannot happen during capture
             graph = torch.cuda.CUDAGraph()
-            graph.capture_begin(pool, capture_error_mode="thread_local")  # other models may be at work
+            graph.capture_begin(pool, capture_error_mode="thread_local")  # other engines may be running
             try:
-                self._captured[size] = graph, work(size)
+                self._captured[size] = graph, function(size)
             finally:
                 graph.capture_end()

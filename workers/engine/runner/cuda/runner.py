@@ -1,4 +1,4 @@
-"""A step as one upload and two CUDA graphs: the forward pass, and its ending."""
+"""`CudaRunner`: runs a step as one upload and two CUDA graphs, one for the forward pass and one for sampling."""
 
 from collections.abc import Callable
 from itertools import accumulate
@@ -14,9 +14,9 @@ from scaffolding.workers.engine.models.interface import Model
 from scaffolding.workers.engine.models.linear import LinearMethod
 from scaffolding.workers.engine.runner.base import ModelRunner, SamplerOutput
 from scaffolding.workers.engine.runner.cuda.attention_plan import FIELDS, DecodePlan, plan_decode, plan_prefill
-from scaffolding.workers.engine.runner.cuda.graphs import Graphs, padded_sizes
+from scaffolding.workers.engine.runner.cuda.graphs import CudaGraphs, padded_sizes
 from scaffolding.workers.engine.runner.cuda.kernels import elementwise, sampling
-from scaffolding.workers.engine.runner.cuda.kernels.attention import Attention, AttentionMetadata
+from scaffolding.workers.engine.runner.cuda.kernels.attention import AttentionMetadata, TritonAttention
 from scaffolding.workers.engine.runner.cuda.kernels.linear import CublasLinear
 from scaffolding.workers.engine.runner.cuda.kernels.lora import FusedLoRALinear
 from scaffolding.workers.engine.runner.cuda.ops import CudaOps
@@ -27,23 +27,24 @@ from scaffolding.workers.engine.scheduler.radix_cache import SCRATCH_SLOT, Ints
 from scaffolding.workers.engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from scaffolding.workers.engine.scheduler.sequence import Sequence
 
-_REPLAN_STEPS = 128  # a batch's own tokens grow, and in time are worth cutting into tiles
+_REPLAN_STEPS = 128  # sequences grow, so an old plan is redone to tile their unshared tokens too
 
 
 class CudaRunner(ModelRunner):
-    """Steps are padded to a few sizes, each with a graph. Prefill chunks ride in the same graph as the decodes."""
+    """Pads each step to one of a few sizes, each with a graph. Prefill chunks run in the same graph as the decodes."""
 
     lora_linear = FusedLoRALinear
 
     def __init__(self, model: Model, lora_manager: LoRAManager, scheduler_config: SchedulerConfig) -> None:
         super().__init__(model, lora_manager, scheduler_config)
-        self._attention = Attention(self.config, self.kv_cache, scheduler_config)
-        self._graphs = Graphs[Tensor](self.max_tokens)
+        self._attention = TritonAttention(self.config, self.kv_cache, scheduler_config)
+        self._graphs = CudaGraphs[Tensor](self.max_tokens)
         # Every graph reads its inputs from the start of this one buffer.
-        length = _tiles_offset(self.max_tokens) + self._attention.most_tiles * FIELDS
+        length = _tiles_offset(self.max_tokens) + self._attention.max_tiles * FIELDS
         self._inputs = torch.zeros(length, dtype=torch.int32, device=self.device)
-        self._work = {size: self._view(size) for size in self._graphs.sizes}
-        self._positions = self._work[self.max_tokens].positions  # they come first, whatever the size
+        self._metadata = {size: self._view(size) for size in self._graphs.sizes}
+        # Positions come first in the buffer, so this view serves every size.
+        self._positions = self._metadata[self.max_tokens].positions
         self._sampler_graph = SamplerGraph(model, self.kv_cache, self._positions, scheduler_config.max_batch)
         self._plan: DecodePlan | None = None
         self._plan_age = 0
@@ -102,7 +103,7 @@ class CudaRunner(ModelRunner):
         return super()._sample_tokens(step, sampling_batch, hidden, positions, commit_previous)
 
     def _fill_rows(self, step: ForwardBatch) -> None:
-        """One upload holds each distinct prefix once, after a header that says which row gets which."""
+        """Upload each distinct prefix once, after a header that says which row gets which. One kernel copies them."""
         if not step.new_rows:
             return
         distinct = {id(slots): slots for _, slots in step.new_rows}
@@ -123,11 +124,15 @@ class CudaRunner(ModelRunner):
         return self._plan
 
     def _view(self, size: int) -> AttentionMetadata:
+        """The input buffer as the metadata of a step of `size` tokens: six columns, the tile count, and the tiles."""
         offset = _tiles_offset(size)
         return AttentionMetadata(*self._inputs.tensor_split([size * column for column in range(1, 7)] + [offset]))
 
     def _write(self, size: int, tiles: Ints, *columns: Ints) -> None:
-        """Upload the fields of `AttentionMetadata`, in its order. Padding attends to nothing and writes to scratch."""
+        """Upload the fields of `AttentionMetadata`, in order.
+
+        Padding attends to nothing, and writes to the scratch slot.
+        """
         offset = _tiles_offset(size)
         joined = np.empty(offset + tiles.size, np.int32)
         table = joined[: 6 * size].reshape(6, size)
@@ -139,10 +144,11 @@ class CudaRunner(ModelRunner):
         self._inputs[: len(joined)].copy_(self.stage(joined), non_blocking=True)
 
     def _run(self, size: int) -> Tensor:
-        work = self._work[size]
-        tokens = elementwise.enter(self.kv_cache, work.tokens, work.rows, work.positions, work.slots)
-        self._attention.prepare(work)
-        ops = CudaOps(self.config, self.kv_cache, self._attention, work)
+        """The forward pass, which is what a graph captures."""
+        meta = self._metadata[size]
+        tokens = elementwise.prepare_inputs(self.kv_cache, meta.tokens, meta.rows, meta.positions, meta.slots)
+        self._attention.prepare(meta)
+        ops = CudaOps(self.config, self.kv_cache, self._attention, meta)
         return self._sampler_graph.keep(self.model.hidden_states(tokens, ops))
 
     @torch.inference_mode()
@@ -154,7 +160,7 @@ class CudaRunner(ModelRunner):
         self.uses_cuda_graphs = True
 
     def _warm_up(self) -> None:
-        """Sample for a full batch, so that compiling, and any lack of memory, come now and not in the first run."""
+        """Run a full batch, so that compiling and any lack of memory happen at start-up, and not in the first run."""
         scheduler_config = self.scheduler_config
         scheduler = Scheduler(scheduler_config)
         for _ in range(scheduler_config.max_batch):
@@ -164,11 +170,12 @@ class CudaRunner(ModelRunner):
         self.launch(step)
         torch.cuda.synchronize(self.device)
         if not self.model.is_reward_model:
-            for dtype in {self.dtype, torch.float32}:  # penalties widen the logits
+            for dtype in {self.dtype, torch.float32}:  # penalties convert the logits to float32
                 logits = torch.zeros((1, self.config.vocab_size), dtype=dtype, device=self.device)
                 rows = torch.zeros(1, dtype=torch.int64, device=self.device)
                 self.apply_token_bitmask(logits, rows, torch.zeros((1, self.config.vocab_size), dtype=torch.uint8))
 
 
 def _tiles_offset(size: int) -> int:
+    """Where the tiles start in the input buffer. The tile count takes 4 ints, which keeps them 16-byte aligned."""
     return 6 * size + 4

@@ -1,1 +1,4 @@
-"""The runner that needs nothing but torch: the fallback on any device."""
+"""The reference runner, in plain torch.
+
+It is the fallback on any device, and what the CPU kernels are checked against.
+"""

@@ -1,7 +1,7 @@
-"""Shared-prefix attention by batched matrix products.
+"""Shared-prefix attention with batched matmuls.
 
-A span that several sequences share is gathered once and multiplied by all their queries. Each sequence's own tokens are
-one more span, and its partial results are merged by their log-sum-exp.
+A span that several sequences share is gathered once, and multiplied by all of their queries. Each sequence's own tokens
+form one more span. A query's partial results are then merged by their log-sum-exp.
 """
 
 from collections import defaultdict
@@ -21,38 +21,42 @@ from scaffolding.workers.engine.scheduler.radix_cache import SCRATCH_SLOT
 
 
 @dataclass(frozen=True)
-class _Stack:
-    """S spans of like size, padded to R sequences and L tokens, as S x KV matrix products."""
+class _SpanStack:
+    """S spans of similar size, padded to R sequences and L tokens, and computed as S x KV matmuls.
 
-    queries: Tensor  # [S KV R G] into the queries as [B H, D]
-    targets: NDArray[np.int64]  # the same on the host, except that padding points one past the end
+    G is the number of query heads for each KV head.
+    """
+
+    queries: Tensor  # [S KV R G] indices into the queries, which are viewed as [B H, D]
+    targets: NDArray[np.int64]  # the same indices on the host, except that padding points one past the end
     slots: Tensor  # [S L]
-    gathered: tuple[Tensor, Tensor]  # room for their keys and values, [S L, KV, D], which every layer reuses
+    gathered: tuple[Tensor, Tensor]  # buffers [S L, KV, D] for the keys and values, which every layer reuses
     mask: Tensor  # [S, 1, 1, L]: 0, or minus infinity on padding
 
 
-class Prefill:
-    """The attention of a step's chunks."""
+class PrefillAttention:
+    """Causal attention for a step's prefill chunks, one chunk at a time."""
 
     def __init__(self, step: ForwardBatch, spec: AttentionSpec, table: Tensor) -> None:
         self._spec = spec
-        self._chunks: list[tuple[slice, Tensor, Tensor | None]] = []  # queries, slots, and a mask unless it is causal
+        # For each chunk: its queries, the slots that it attends to, and a mask unless a plain causal one will do.
+        self._chunks: list[tuple[slice, Tensor, Tensor | None]] = []
         for first, length in step.chunks:
             stop = int(step.positions[first]) + length
             window = min(spec.window or stop, stop)
             slots = table[int(step.rows[first]), max(0, stop - length - window + 1) : stop]
             earlier, visible = len(slots) - length, None
-            if earlier or window < length or spec.cap:
+            if earlier or window < length or spec.softcap:
                 visible = torch.ones(length, len(slots), dtype=torch.bool, device=table.device)
                 visible.tril_(earlier).triu_(earlier - window + 1)
             self._chunks.append((slice(first, first + length), slots, visible))
 
     def __call__(self, q: Tensor, keys: Tensor, values: Tensor) -> list[Tensor]:
-        """From the whole step's queries, each chunk's output."""
+        """Takes the queries of the whole step, and returns each chunk's output."""
         outputs = []
         for queries, slots, visible in self._chunks:
             qs, ks, vs = (x.transpose(0, 1)[None] for x in (q[queries], keys[slots], values[slots]))
-            if self._spec.cap and visible is not None:  # torch's attention has no cap
+            if self._spec.softcap and visible is not None:  # torch's SDPA has no softcap
                 grouped, mask = qs[0].unflatten(0, (keys.shape[1], -1)), torch.where(visible, 0.0, -torch.inf)
                 out = _attend(grouped, ks.transpose(0, 1), vs.transpose(0, 1), mask, self._spec)[0].to(q.dtype)
             else:
@@ -63,8 +67,8 @@ class Prefill:
         return outputs
 
 
-class Attention:
-    """Planned once for a step, and applied in every layer that has this pattern."""
+class ReferenceAttention:
+    """Planned once for a step, and applied in every layer that has the same `AttentionSpec`."""
 
     def __init__(
         self,
@@ -79,17 +83,18 @@ class Attention:
         self._size = size = len(step.decode_batch.sequences)
         alike: defaultdict[tuple[int, int], list[SharedSpan]] = defaultdict(list)
         for span in step.spans(spec.window):
-            # Within a factor of two, so that padding at most doubles the work. Short spans are cheap either way.
+            # Spans are stacked with others within a factor of two in size, so padding at most doubles each dimension.
+            # Spans of up to 32 tokens are cheap, and count as one size.
             alike[span.size.bit_length(), max(span.stop - span.start, 32).bit_length()].append(span)
         self._stacks = [self._stack(spans, step, table, upload) for spans in alike.values()]
         if size:
             self._parts = self._find_parts(upload)
-        fused = table.device.type == "cpu" and not spec.cap and _fused_works(dtype)
+        fused = table.device.type == "cpu" and not spec.softcap and _fused_works(dtype)
         self._attend = _attend_fused if fused else _attend
-        self._prefill = Prefill(step, spec, table)
+        self._prefill = PrefillAttention(step, spec, table)
 
     def __call__(self, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """[T, H, D] against one layer's cache, [slots, KV, D]."""
+        """Attend with the queries [T, H, D] to one layer's keys and values, each [slots, KV, D]."""
         decoded = [self._decode(q[: self._size], keys, values)] if self._size else []
         return torch.cat([*decoded, *self._prefill(q, keys, values)])
 
@@ -111,7 +116,7 @@ class Attention:
         return (outputs * shares[:, :, None]).sum(1).view(q.shape).to(q.dtype)
 
     def _find_parts(self, upload: Upload) -> tuple[Tensor, Tensor]:
-        """For each query, where its P partial results are, and minus infinity for those that it lacks."""
+        """For each query, the indices of its P partial results, and a bias of minus infinity on those that only pad."""
         targets, queries = (
             np.concatenate([stack.targets for stack in self._stacks]),
             self._size * self._config.num_heads,
@@ -122,7 +127,7 @@ class Attention:
         parts = order[counts.cumsum(0) - counts + np.minimum(part, counts - 1)]
         return upload(parts), upload(np.where(part < counts, 0, -np.inf).astype(np.float32))
 
-    def _stack(self, spans: list[SharedSpan], step: ForwardBatch, table: Tensor, upload: Upload) -> _Stack:
+    def _stack(self, spans: list[SharedSpan], step: ForwardBatch, table: Tensor, upload: Upload) -> _SpanStack:
         heads, kv_heads = self._config.num_heads, self._config.num_kv_heads
         first, size, start, stop = np.array(spans).T[:, :, None]  # each [S, 1]
         member = np.arange(size.max())
@@ -137,20 +142,20 @@ class Attention:
         )
         k, v = torch.empty((2, slots.numel(), kv_heads, self._config.head_dim), dtype=self._dtype, device=table.device)
         mask = torch.where(padding, -torch.inf, 0.0)[:, None, None]
-        return _Stack(upload(queries.reshape(-1)), targets.reshape(-1), slots.view(-1), (k, v), mask)
+        return _SpanStack(upload(queries.reshape(-1)), targets.reshape(-1), slots.view(-1), (k, v), mask)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, spec: AttentionSpec) -> tuple[Tensor, Tensor]:
-    """The output and the log-sum-exp of the scores."""
+    """Returns attention's output and the log-sum-exp of its scores."""
     scores = (q.float() @ k.float().mT) * spec.scale
-    if spec.cap:
-        scores = (scores / spec.cap).tanh() * spec.cap
+    if spec.softcap:
+        scores = (scores / spec.softcap).tanh() * spec.softcap
     scores += mask
     return scores.softmax(-1) @ v.float(), scores.logsumexp(-1)
 
 
 def _attend_fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, spec: AttentionSpec) -> tuple[Tensor, Tensor]:
-    """The same in one call, by the private operator behind `scaled_dot_product_attention` on a CPU."""
+    """Like `_attend`, but in one call of the private operator behind `scaled_dot_product_attention` on a CPU."""
     attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
     out, log_sum = attend(q, k, v, attn_mask=mask, scale=spec.scale)
     return out, log_sum

@@ -1,4 +1,4 @@
-"""A step in plain torch."""
+"""`ReferenceRunner`: runs a step in plain torch, on any device."""
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from scaffolding.workers.engine.scheduler.batch import ForwardBatch
 class ReferenceRunner(ModelRunner):
     def forward(self, step: ForwardBatch) -> tuple[Tensor, Tensor]:
         tokens, rows, positions, slots = map(self.upload, (step.tokens, step.rows, step.positions, step.slots))
-        tokens = self.kv_cache.enter(tokens, rows, positions, slots)
+        tokens = self.kv_cache.prepare_inputs(tokens, rows, positions, slots)
         return self.model.hidden_states(tokens, self.ops(step, positions, slots)), positions
 
     def ops(self, step: ForwardBatch, positions: Tensor, slots: Tensor) -> Ops:

@@ -1,7 +1,8 @@
-"""Sampling without a sort.
+"""Top-p and min-p sampling by rejection, without sorting the vocabulary.
 
-Draw from the whole distribution by its inverse CDF. If the token lies outside the nucleus, so does every token that is
-no likelier: drop them all and draw again. Each round is a pass over the vocabulary, and one round is the rule.
+A token is drawn from the whole distribution by its inverse CDF. If it lies outside the nucleus, so does every token
+that is no more likely, so all of those are dropped and the draw is repeated. Each round is one pass over the
+vocabulary, and one round is usually enough.
 """
 
 import itertools
@@ -22,10 +23,10 @@ def sample(
     seeds: NDArray[np.int64],
     positions: Ints,
 ) -> Tensor:
-    """`logits` is [B, V], and `temperature_top_p_min_p` [B, 3] holds temperature, top_p and min_p."""
+    """Sample [B] tokens from `logits` [B, V]. `temperature_top_p_min_p` is [B, 3], and the other arguments are [B]."""
     if top_k_thresholds is None or not top_k_thresholds.isfinite().all():
         return _draw(logits, top_k_thresholds, temperature_top_p_min_p, seeds, positions)
-    # Every row has a top_k, so gather the few tokens that are left. Their order stays, and with it each draw.
+    # Every row uses top-k, so compact the few tokens that remain. Their order is kept, so the draws do not change.
     rows, kept = torch.nonzero(~(logits < top_k_thresholds[:, None])).unbind(1)
     places = torch.arange(len(rows), device=rows.device) - torch.searchsorted(rows.contiguous(), rows.contiguous())
     few = logits.new_full((len(logits), int(places.max()) + 1), -torch.inf).index_put_(
@@ -48,8 +49,9 @@ def _draw(
     temperature, top_p, min_p = temperature_top_p_min_p.unbind(1)
     top, tokens = logits.max(1)
     finite = top.isfinite()
-    rows = torch.nonzero((temperature > 0) & finite)[:, 0]  # those still to be drawn; greedy ones are done
-    weights = logits[rows].float().sub_(top[rows, None]).div_(temperature[rows, None]).exp_()  # the likeliest has 1
+    rows = torch.nonzero((temperature > 0) & finite)[:, 0]  # the rows that still need a draw; greedy rows are done
+    # Unnormalized probabilities, in which the most likely token has 1.
+    weights = logits[rows].float().sub_(top[rows, None]).div_(temperature[rows, None]).exp_()
     if top_k_thresholds is not None:
         weights.masked_fill_(logits[rows] < top_k_thresholds[rows, None], 0)
     nucleus = torch.where(top_p[rows] < 1, top_p[rows] * weights.sum(1), torch.inf)
@@ -71,7 +73,7 @@ def _draw(
 
 
 def _uniform(seeds: NDArray[np.int64], positions: Ints, attempt: int) -> NDArray[np.float32]:
-    """In (0, 1], so that a draw never lands on a token with no weight."""
+    """A counter-based random number for each row. It is in (0, 1], so a draw never lands on a token of weight 0."""
     counter = (positions.astype(np.uint64) << np.uint64(20)) + np.uint64(attempt)
     bits = _mix(_mix(seeds.astype(np.uint64)) + counter)
     return ((bits >> np.uint64(40)) + np.uint64(1)).astype(np.float32) / np.float32(2**24)

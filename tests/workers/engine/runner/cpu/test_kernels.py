@@ -11,7 +11,7 @@ from scaffolding import Sampling
 from scaffolding.workers.common.token_array import token_array
 from scaffolding.workers.engine.models.config import AttentionSpec, Rope
 from scaffolding.workers.engine.runner.cpu import compiler, self_check
-from scaffolding.workers.engine.runner.cpu.bindings import Kernels
+from scaffolding.workers.engine.runner.cpu.bindings import CpuKernels
 from scaffolding.workers.engine.runner.cpu.ops import CpuOps
 from scaffolding.workers.engine.runner.kv_cache import KVCache
 from scaffolding.workers.engine.runner.reference.sampling import sample
@@ -23,7 +23,7 @@ from scaffolding.workers.engine.scheduler.sequence import Sequence
 def sized(request, kernels, monkeypatch):
     """The compiler builds a width that the processor lacks from narrower vectors."""
     monkeypatch.setenv("CC", f"gcc -DLANES={request.param}")
-    built = Kernels(compiler.load_library())
+    built = CpuKernels(compiler.load_library())
     assert built.lanes == request.param
     torch.manual_seed(0)
     return built
@@ -69,7 +69,7 @@ def steps_of(prompts, kv_cache, sizes):
         step = scheduler.schedule()
         for row, slots in step.new_rows:
             kv_cache.table[row, : len(slots)] = torch.from_numpy(slots)
-        kv_cache.enter(*map(torch.from_numpy, (step.tokens, step.rows, step.positions, step.slots)))
+        kv_cache.prepare_inputs(*map(torch.from_numpy, (step.tokens, step.rows, step.positions, step.slots)))
         yield step
         if last:
             return
@@ -116,7 +116,7 @@ def test_the_activation_at_every_scale(sized, dtype, rtol, gelu):
     config = dataclasses.replace(self_check._CONFIG, intermediate_size=len(gate), gelu=gelu)
     kv_cache = KVCache(config, self_check._SIZES, torch.device("cpu"), dtype)
     ops = CpuOps(sized, next(steps_of([[0]], kv_cache, self_check._SIZES)), config, kv_cache, None)
-    out = ops.gated(torch.cat([gate, torch.full_like(gate, 3)])[None])[0]
+    out = ops.act_and_mul(torch.cat([gate, torch.full_like(gate, 3)])[None])[0]
     expected = F.gelu(gate.double(), approximate="tanh") if gelu else F.silu(gate.double())
     torch.testing.assert_close(out.double(), 3 * expected, rtol=rtol, atol=1e-7 if gelu else 1e-36, equal_nan=True)
 

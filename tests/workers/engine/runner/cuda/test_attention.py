@@ -30,7 +30,7 @@ def check(request):
     """Attend with the last `tokens` of a sequence that lies in `slots`. All other slots hold NaN."""
     need_module("triton")
     from scaffolding.workers.engine.runner.cuda.attention_plan import WHOLE
-    from scaffolding.workers.engine.runner.cuda.kernels.attention import Attention, AttentionMetadata
+    from scaffolding.workers.engine.runner.cuda.kernels.attention import AttentionMetadata, TritonAttention
 
     dtype, size, tolerance = request.param
     torch.manual_seed(0)
@@ -57,10 +57,10 @@ def check(request):
         else:
             tiles, own_start, parts = [[0, queries, 0, length, WHOLE]], -1, 0
         columns = [positions, *([each] * tokens for each in (0, 0, 0, own_start, parts)), [len(tiles)], tiles]
-        work = AttentionMetadata(*(torch.tensor(column, dtype=torch.int32, device=DEVICE) for column in columns))
-        attention = Attention(config, kv_cache, sizes)
-        attention.prepare(work)
-        out = attention(qkv.flatten(1), 0, work).view(tokens, HEADS, size)
+        meta = AttentionMetadata(*(torch.tensor(column, dtype=torch.int32, device=DEVICE) for column in columns))
+        attention = TritonAttention(config, kv_cache, sizes)
+        attention.prepare(meta)
+        out = attention(qkv.flatten(1), 0, meta).view(tokens, HEADS, size)
 
         k, v = (each.double().repeat_interleave(HEADS // KV_HEADS, 1) for each in (k, v))
         for query, ours, position in zip(qkv[:, :HEADS].double(), out, positions, strict=True):

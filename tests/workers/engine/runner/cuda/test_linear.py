@@ -53,15 +53,18 @@ def test_the_rotating_product_against_float64(size, biased, normed, dtype):
     kv_cache = KVCache(config, SchedulerConfig(500, 300, 4, tokens), DEVICE, dtype)
     kv_cache.keys.zero_(), kv_cache.values.zero_()
     x, weight = random_product(tokens, hidden, (heads + 2 * kv_heads) * size, dtype)
-    bias, gains = torch.randn(len(weight)).to(x) * biased, torch.randn(2, size).to(DEVICE)
+    bias, norm_weights = torch.randn(len(weight)).to(x) * biased, torch.randn(2, size).to(DEVICE)
     positions, slots = (torch.randperm(limit)[:tokens].int().to(DEVICE) for limit in (300, 500))
-    product, head_norms = CublasLinear(weight, bias if biased else None), gains if normed else (None, None)
+    product, head_norms = CublasLinear(weight, bias if biased else None), norm_weights if normed else (None, None)
     out = project_and_cache(product, x, 0, *head_norms, config, kv_cache, positions, slots)
 
     q, k, v = (x.double() @ weight.double().T + bias).view(tokens, -1, size).split([heads, kv_heads, kv_heads], 1)
     if normed:
-        q, k = (F.rms_norm(each, [size], gain.double(), 1e-6) for each, gain in zip((q, k), gains, strict=True))
-    cos, sin = (each[positions, None].double() for each in kv_cache.rotations[0])
+        q, k = (
+            F.rms_norm(each, [size], norm_weight.double(), 1e-6)
+            for each, norm_weight in zip((q, k), norm_weights, strict=True)
+        )
+    cos, sin = (each[positions, None].double() for each in kv_cache.cos_sin[0])
     q, k = (torch.cat([a * cos - b * sin, b * cos + a * sin], 2) for a, b in (q.chunk(2, 2), k.chunk(2, 2)))
     torch.testing.assert_close(out[:, : heads * size], q.flatten(1).to(dtype))
     for cache, written in (kv_cache.keys[0], k), (kv_cache.values[0], v):
@@ -72,7 +75,7 @@ def test_the_rotating_product_against_float64(size, biased, normed, dtype):
 @pytest.mark.parametrize("family", ["qwen2", "qwen3"])
 async def test_a_model_that_takes_them_in_every_step(family, runner, make_worker, tmp_path, monkeypatch):
     for module in "swiglu", "qkv_rope":
-        monkeypatch.setattr(f"scaffolding.workers.engine.runner.cuda.kernels.{module}.pays", lambda *_: True)
+        monkeypatch.setattr(f"scaffolding.workers.engine.runner.cuda.kernels.{module}.is_faster", lambda *_: True)
     model, prompt = save_random(tmp_path, small_config(family, head_dim=64)), random_ids(70, 1)
     result = await complete(make_worker(tmp_path, dtype="float16"), [prompt], max_tokens=3)
     assert_matches(model, prompt, result.candidates[0], greedy=False, tolerance=0.05)

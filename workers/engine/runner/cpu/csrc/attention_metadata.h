@@ -1,9 +1,12 @@
-// What a step's attention has in common in all layers of one pattern. work.py fills it in. Shapes are as in network.py.
+// A step's attention metadata, shared by all layers with the same AttentionSpec. attention_plan.py fills it in, and
+// must list the fields in the same order. Shapes are defined in models/interface.py.
 #pragma once
 
 #include <stdint.h>
 
-typedef struct { int32_t first, size, start, stop, part; } Tile;  // `part`: where its first token's result goes
+// `size` tokens from `first` attend to positions `start` to `stop`. Their partial results go to the indices from
+// `part`.
+typedef struct { int32_t first, size, start, stop, part; } Tile;
 
 typedef struct {
     const Tile *tiles;
@@ -13,7 +16,7 @@ typedef struct {
     const float *cos, *sin;                  // [context, D / 2]
     float *partials, *log_sums;              // [parts, H, D] and [parts, H]
     long tile_count, tokens;
-    long attending;  // the tiles are for this many of the first tokens
-    long context, heads, kv_heads, size, bf16;
-    float scale, cap;  // of the scores; a cap of 0 is none
-} Work;
+    long attending;  // the tiles cover this many tokens, from the first
+    long context, heads, kv_heads, size, bf16;  // `size` is D
+    float scale, softcap;  // of the scores; a softcap of 0 means none
+} AttentionMetadata;

@@ -1,15 +1,16 @@
-// What the decoder does to each token by itself. Shapes are as in network.py.
-#include "vector.h"
+// The per-token kernels: RMSNorm, the gated activation, and RoPE with the KV cache write. Shapes are defined in
+// models/interface.py.
 #include "attention_metadata.h"
+#include "vector.h"
 
-#define WORTH_THREADS 16384  // elements; fewer are done before another thread has started
+#define PARALLEL_THRESHOLD 16384  // elements; fewer are done before another thread could start
 
 INLINE float inverse_rms(vec squares, long size, float eps) { return 1 / sqrtf(sum_lanes(squares) / size + eps); }
 
-// residual += update, unless that is null; out = its RMS norm times `gain`. `out` may be `update`.
-void add_norm(void *out, void *residual, const void *update, const float *gain, long tokens, long size, float eps,
-              bool bf16, long threads) {
-#pragma omp parallel for num_threads(threads) if (tokens * size > WORTH_THREADS)
+// Adds `update` to `residual` unless it is null, and writes the RMSNorm of the sum to `out`, which may be `update`.
+void add_rms_norm(void *out, void *residual, const void *update, const float *norm_weight, long tokens, long size,
+                  float eps, bool bf16, long threads) {
+#pragma omp parallel for num_threads(threads) if (tokens * size > PARALLEL_THRESHOLD)
     for (long token = 0; token < tokens; token++) {
         long row = token * size;
         vec squares = {0};
@@ -21,39 +22,39 @@ void add_norm(void *out, void *residual, const void *update, const float *gain, 
         float scale = inverse_rms(squares, size, eps);
         for (long i = 0; i < size; i += LANES) {
             vec x = load(residual, row + i, size - i, bf16) * scale;
-            store(out, row + i, size - i, bf16, x * load(gain, i, size - i, false));
+            store(out, row + i, size - i, bf16, x * load(norm_weight, i, size - i, false));
         }
     }
 }
 
-// out [T, size] from gate_up [T, 2 size]. Both activations are the gate times a sigmoid.
-void gated(void *out, const void *gate_up, long tokens, long size, bool gelu, bool bf16, long threads) {
-#pragma omp parallel for num_threads(threads) if (2 * tokens * size > WORTH_THREADS)
+// Computes out [T, size] from gate_up [T, 2 size]. SiLU and GELU are both written as the gate times a sigmoid.
+void act_and_mul(void *out, const void *gate_up, long tokens, long size, bool gelu, bool bf16, long threads) {
+#pragma omp parallel for num_threads(threads) if (2 * tokens * size > PARALLEL_THRESHOLD)
     for (long token = 0; token < tokens; token++)
         for (long i = 0; i < size; i += LANES) {
             vec gate = load(gate_up, 2 * token * size + i, size - i, bf16);
             vec up = load(gate_up, (2 * token + 1) * size + i, size - i, bf16);
             vec x = gate;
             if (gelu) x *= 1.59576912f + 0.07135482f * gate * gate;
-            vec small = exp_negative(choose(x < 0, x, -x));  // so that neither side can overflow
-            store(out, token * size + i, size - i, bf16, gate * up * choose(gate < 0, small, splat(1)) / (1 + small));
+            vec small = exp_negative(blend(x < 0, x, -x));  // the exponent is never positive, so it cannot overflow
+            store(out, token * size + i, size - i, bf16, gate * up * blend(gate < 0, small, splat(1)) / (1 + small));
         }
 }
 
-// One head, from qkv[from] to out[to]: its norm unless `gain` is null, and then the rotation.
-INLINE void rotate(void *out, long to, const void *qkv, long from, const float *gain, const float *cos,
+// Applies QK-norm (unless `norm_weight` is null) and RoPE to one head, from qkv[from] to out[to].
+INLINE void rotate(void *out, long to, const void *qkv, long from, const float *norm_weight, const float *cos,
                    const float *sin, long size, float eps, bool bf16) {
     vec squares = {0};
-    for (long i = 0; gain && i < size; i += LANES) {
+    for (long i = 0; norm_weight && i < size; i += LANES) {
         vec x = load(qkv, from + i, size - i, bf16);
         squares += x * x;
     }
     for (long half = size / 2, i = 0; i < half; i += LANES) {
         long left = half - i;
         vec a = load(qkv, from + i, left, bf16), b = load(qkv, from + half + i, left, bf16);
-        if (gain) {
-            a *= inverse_rms(squares, size, eps) * load(gain, i, left, false);
-            b *= inverse_rms(squares, size, eps) * load(gain, half + i, left, false);
+        if (norm_weight) {
+            a *= inverse_rms(squares, size, eps) * load(norm_weight, i, left, false);
+            b *= inverse_rms(squares, size, eps) * load(norm_weight, half + i, left, false);
         }
         vec c = load(cos, i, left, false), s = load(sin, i, left, false);
         store(out, to + i, left, bf16, a * c - b * s);
@@ -62,17 +63,17 @@ INLINE void rotate(void *out, long to, const void *qkv, long from, const float *
 }
 
 // Rotates the queries in place, and writes the rotated keys and the values to their slots of one layer's cache.
-void rotate_and_cache(void *qkv, void *keys, void *values, const float *q_gain, const float *k_gain, const Work *work,
-                      float eps, long threads) {
-    bool bf16 = work->bf16;
-    long size = work->size, q_width = work->heads * size, kv_width = work->kv_heads * size, bytes = bf16 ? 2 : 4;
-#pragma omp parallel for num_threads(threads) if (work->tokens * (q_width + 2 * kv_width) > WORTH_THREADS)
-    for (long token = 0; token < work->tokens; token++) {
+void rotate_and_cache(void *qkv, void *keys, void *values, const float *q_norm, const float *k_norm,
+                      const AttentionMetadata *meta, float eps, long threads) {
+    bool bf16 = meta->bf16;
+    long size = meta->size, q_width = meta->heads * size, kv_width = meta->kv_heads * size, bytes = bf16 ? 2 : 4;
+#pragma omp parallel for num_threads(threads) if (meta->tokens * (q_width + 2 * kv_width) > PARALLEL_THRESHOLD)
+    for (long token = 0; token < meta->tokens; token++) {
         long q = token * (q_width + 2 * kv_width), k = q + q_width, v = k + kv_width;
-        long slot = work->slots[token] * kv_width, angles = work->positions[token] * size / 2;
-        const float *cos = work->cos + angles, *sin = work->sin + angles;
-        for (long i = 0; i < q_width; i += size) rotate(qkv, q + i, qkv, q + i, q_gain, cos, sin, size, eps, bf16);
-        for (long i = 0; i < kv_width; i += size) rotate(keys, slot + i, qkv, k + i, k_gain, cos, sin, size, eps, bf16);
+        long slot = meta->slots[token] * kv_width, angles = meta->positions[token] * size / 2;
+        const float *cos = meta->cos + angles, *sin = meta->sin + angles;
+        for (long i = 0; i < q_width; i += size) rotate(qkv, q + i, qkv, q + i, q_norm, cos, sin, size, eps, bf16);
+        for (long i = 0; i < kv_width; i += size) rotate(keys, slot + i, qkv, k + i, k_norm, cos, sin, size, eps, bf16);
         memcpy((char *)values + slot * bytes, (char *)qkv + v * bytes, kv_width * bytes);
     }
 }

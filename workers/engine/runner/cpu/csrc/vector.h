@@ -1,4 +1,4 @@
-// Vectors of the processor's own width, in the extension that GCC and clang share.
+// Portable SIMD at the processor's native width, in the vector extension that GCC and clang share.
 #pragma once
 
 #include <math.h>
@@ -6,7 +6,7 @@
 #include <stdint.h>
 #include <string.h>
 
-#if defined(LANES)  // tests choose it, to run a width that their processor lacks
+#if defined(LANES)  // tests set it, to run a width that their processor lacks
 #elif defined(__AVX512F__)
 #define LANES 16
 #elif defined(__AVX2__)
@@ -21,7 +21,7 @@
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")  // a loop of constant length, so that the arrays it indexes are registers
+#define UNROLL _Pragma("GCC unroll 16")  // for loops of constant length, so their arrays become registers
 
 typedef float vec __attribute__((vector_size(4 * LANES), may_alias));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
@@ -30,12 +30,12 @@ typedef uint16_t bf16vec __attribute__((vector_size(2 * LANES)));
 typedef float unaligned_vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef float quad __attribute__((vector_size(16), may_alias));
 
-INLINE long least(long a, long b) { return a < b ? a : b; }
+INLINE long min_long(long a, long b) { return a < b ? a : b; }
 INLINE long ceil_div(long a, long b) { return (a + b - 1) / b; }
 
 INLINE vec splat(float x) { return x - (vec){0}; }  // subtracting zero is exact, so it compiles to nothing
-INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
-INLINE vec larger(vec a, vec b) { return choose(b > a, b, a); }
+INLINE vec blend(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
+INLINE vec max_vec(vec a, vec b) { return blend(b > a, b, a); }
 
 INLINE ivec lane_numbers(void) {
     ivec numbers;
@@ -50,20 +50,20 @@ INLINE float sum_lanes(vec x) {
     return (sum[0] + sum[2]) + (sum[1] + sum[3]);
 }
 
-INLINE float largest_lane(vec x) {
+INLINE float max_lane(vec x) {
     float largest = x[0];
     UNROLL for (int lane = 1; lane < LANES; lane++) largest = x[lane] > largest ? x[lane] : largest;
     return largest;
 }
 
-// For x <= 0. It is exactly 1 at 0 and exactly 0 below -87, and NaN stays NaN.
+// exp(x) for x <= 0. It is exactly 1 at 0 and exactly 0 below -87, and NaN stays NaN.
 INLINE vec exp_negative(vec x) {
     const float rounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
     vec shifted = x * 1.44269504f + rounder, n = shifted - rounder;
     vec r = x - n * 0x1.62e4p-1f - n * 0x1.7f7d1cp-20f;  // x - n ln 2, with ln 2 in two parts
     vec series = splat(1.f / 720);
     series = ((((series * r + 1.f / 120) * r + 1.f / 24) * r + 1.f / 6) * r + .5f) * r + 1;
-    return choose(x < -87, splat(0), (series * r + 1) * (vec)(((uvec)shifted + 127) << 23));
+    return blend(x < -87, splat(0), (series * r + 1) * (vec)(((uvec)shifted + 127) << 23));
 }
 
 // A 32-bit word can hold a pair of bfloat16.
@@ -76,7 +76,7 @@ INLINE uvec splat_pair(const void *data, long at) {
     return pair + (uvec){0};
 }
 
-// sums + the dot products of the pairs in `a` and `b`
+// Adds the dot product of each lane's bfloat16 pairs in `a` and `b` to `sums`.
 INLINE vec add_pairs(vec sums, uvec a, uvec b) {
 #ifdef MULTIPLIES_PAIRS
     return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b);
@@ -87,7 +87,7 @@ INLINE vec add_pairs(vec sums, uvec a, uvec b) {
 
 // Tensors hold float32, or bfloat16 if `bf16`. Arithmetic is always float32.
 
-// The elements from index `at`, of which only `left` may be touched: lanes past those are zero.
+// Loads a vector from index `at`. Only `left` elements may be read, and the lanes past them are zero.
 INLINE vec load(const void *data, long at, long left, bool bf16) {
     if (__builtin_expect(left < LANES, 0)) {
         uint32_t bits[LANES] = {0};
@@ -104,8 +104,9 @@ INLINE vec load(const void *data, long at, long left, bool bf16) {
 
 INLINE void store(void *data, long at, long left, bool bf16, vec x) {
     if (bf16) {
-        uvec bits = (uvec)choose(x == x, x, splat(NAN));  // rounding could carry another NaN into the sign
-        bf16vec halves = __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, bf16vec);  // ties to even
+        uvec bits = (uvec)blend(x == x, x, splat(NAN));  // rounding could carry other NaNs into the sign bit
+        // Rounds to nearest even.
+        bf16vec halves = __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, bf16vec);
         if (left >= LANES) memcpy((uint16_t *)data + at, &halves, sizeof halves);
         else memcpy((uint16_t *)data + at, &halves, 2 * left);
     } else if (__builtin_expect(left >= LANES, 1)) {

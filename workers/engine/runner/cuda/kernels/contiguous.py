@@ -1,4 +1,4 @@
-"""Finds the tiles whose slots lie in a row, as a prompt's mostly do. The GPU's copy engine can then fetch them."""
+"""Finds the attention tiles whose slots are contiguous, as a prompt's usually are. TMA can load those directly."""
 
 import triton
 import triton.language as tl
@@ -15,7 +15,7 @@ _PROGRAMS, _BLOCK = 256, 2048
 def find_runs(
     table: Tensor, rows: Tensor, tiles: Tensor, tile_count: Tensor, out: Tensor, *, group: int, shortest: int
 ) -> None:
-    """Write each tile's first slot to `out`, or `NO_RUN` if the others do not follow it or are too few."""
+    """Write each tile's first slot to `out`, or `NO_RUN` if its slots have a gap or are fewer than `shortest`."""
     _find_runs[(min(_PROGRAMS, len(rows) * group),)](
         table, rows, tiles, tile_count, out, table.shape[1], group, shortest, _BLOCK
     )
@@ -30,8 +30,8 @@ def _find_runs(
         tile = tiles + index * _FIELDS
         start, stop = tl.load(tile + 2), tl.load(tile + 3)
         slots = table + tl.load(rows + tl.load(tile) // G).to(tl.int64) * CONTEXT
-        first, strays = tl.load(slots + start), tl.zeros([BLOCK], tl.int32)
+        first, gaps = tl.load(slots + start), tl.zeros([BLOCK], tl.int32)
         for at in range(start, stop, BLOCK):
             position = tl.minimum(at + tl.arange(0, BLOCK), stop - 1)
-            strays |= (tl.load(slots + position) != first + position - start).to(tl.int32)
-        tl.store(out + index, tl.where((stop - start >= SHORTEST) & (tl.max(strays) == 0), first, NO_RUN))
+            gaps |= (tl.load(slots + position) != first + position - start).to(tl.int32)
+        tl.store(out + index, tl.where((stop - start >= SHORTEST) & (tl.max(gaps) == 0), first, NO_RUN))

@@ -1,14 +1,14 @@
-"""Matrix products by cuBLAS. `gating.py` and `projecting.py` take the place of some."""
+"""Linear layers on cuBLAS. The fused kernels in swiglu.py and qkv_rope.py replace some of them on Hopper."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_MOST_TOKENS = 768  # with more, a product has enough tiles for the whole GPU as it is
+_MAX_SPLIT_TOKENS = 768  # with more tokens, a GEMM has enough tiles to fill the GPU without a split
 
 
 class CublasLinear:
-    """A `Linear`."""
+    """A `Linear` whose weight stays visible, so that fused kernels can use it."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self.weight, self.bias = weight, bias
@@ -20,11 +20,11 @@ class CublasLinear:
         return F.linear(x, self.weight, self.bias)
 
     def split_k(self, x: Tensor) -> Tensor:
-        """[1 or 2, T, outputs], to be added up by the next kernel.
+        """Returns partial sums [1 or 2, T, outputs], which the next kernel adds up.
 
-        A product with many inputs and few outputs has too few tiles to fill a GPU. Each half of its inputs as a product
-        of its own doubles them, and takes up to a quarter less time.
+        A GEMM with many inputs and few outputs has too few tiles to fill a GPU. Splitting its inputs in two doubles the
+        tiles, and saves up to a quarter of the time.
         """
-        if self._halves is None or len(x) > _MOST_TOKENS:
+        if self._halves is None or len(x) > _MAX_SPLIT_TOKENS:
             return self(x)[None]
         return torch.bmm(x.view(len(x), 2, -1).transpose(0, 1), self._halves)

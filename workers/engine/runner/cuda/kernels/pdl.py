@@ -1,4 +1,4 @@
-"""What kernels can use on a Hopper GPU or a newer one."""
+"""Hopper features: programmatic dependent launch (PDL), and checks for the tensor memory accelerator (TMA)."""
 
 from functools import cache
 
@@ -14,28 +14,28 @@ def _since_hopper(device: torch.device) -> bool:
 
 
 @cache
-def hopper_programs(device: torch.device) -> int:
-    """A wave of our matrix products, each of which fills a multiprocessor. 0 on devices that they are not tuned for."""
+def hopper_sm_count(device: torch.device) -> int:
+    """The number of SMs, which is one wave of our fused GEMMs. It is 0 on other GPUs, which they are not tuned for."""
     gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
     return gpu.multi_processor_count if gpu and gpu.major == 9 else 0
 
 
-def copies_in_bulk(device: torch.device) -> bool:
-    """Whether a copy engine serves tensor descriptors, and leaves the threads to compute. The interpreter has them."""
+def has_tma(device: torch.device) -> bool:
+    """Whether tensor descriptors are served by TMA. Triton's interpreter emulates them, so this is true on a CPU."""
     return device.type != "cuda" or _since_hopper(device)
 
 
-def overlapped(device: torch.device) -> dict[str, bool]:
-    """Launch options for a kernel that calls `follow(EARLY)`, to start while the one before it is still ending.
+def pdl_options(device: torch.device) -> dict[str, bool]:
+    """Launch options for a kernel that calls `pdl_wait(USE_PDL)`, so that it starts while the previous one is ending.
 
-    That saves a microsecond or two. A step has some 300 kernels, and at a small batch most take little longer.
+    That saves a microsecond or two. A step has about 300 kernels, and at a small batch most of them take little longer.
     """
-    return {"EARLY": True, "launch_pdl": True} if _since_hopper(device) else {"EARLY": False}
+    return {"USE_PDL": True, "launch_pdl": True} if _since_hopper(device) else {"USE_PDL": False}
 
 
 @triton.jit
-def follow(EARLY: tl.constexpr) -> None:
-    """Wait for the results of the kernel before, and let the next one get ready."""
-    if EARLY:
+def pdl_wait(USE_PDL: tl.constexpr) -> None:
+    """Wait for the previous kernel's results, and let the next kernel start launching."""
+    if USE_PDL:
         gdc_wait()
         gdc_launch_dependents()

@@ -1,24 +1,24 @@
-"""From a layer's first product to the cache: queries and keys are normalized and rotated, a half against the other."""
+"""QK-norm, RoPE and the KV cache write as one kernel. RoPE pairs a head's first half with its second, as in Llama."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from scaffolding.workers.engine.models.config import ModelConfig
-from scaffolding.workers.engine.runner.cuda.kernels.pdl import follow, overlapped
+from scaffolding.workers.engine.runner.cuda.kernels.pdl import pdl_options, pdl_wait
 from scaffolding.workers.engine.runner.kv_cache import KVCache
 
 
 def rotate_and_cache(
-    qkv: Tensor, layer: int, q_gain: Tensor | None, k_gain: Tensor | None,
+    qkv: Tensor, layer: int, q_norm: Tensor | None, k_norm: Tensor | None,
     config: ModelConfig, kv_cache: KVCache, positions: Tensor, slots: Tensor,
 ) -> None:  # fmt: skip
-    """Queries stay in `qkv`; keys and values go to their slots."""
-    heads = 16  # for each program
+    """Rotate the queries in place in `qkv`, and write the rotated keys and the values to their slots."""
+    heads = 16  # heads for each program
     _rotate_and_cache[(len(qkv), triton.cdiv(config.num_heads + 2 * config.num_kv_heads, heads))](
-        qkv, q_gain, k_gain, *kv_cache.rotations[config.attention_specs[layer].rope], positions, slots,
+        qkv, q_norm, k_norm, *kv_cache.cos_sin[config.attention_specs[layer].rope], positions, slots,
         kv_cache.keys[layer], kv_cache.values[layer], config.norm_eps,
-        config.num_heads, config.num_kv_heads, config.head_dim, heads, **overlapped(qkv.device),
+        config.num_heads, config.num_kv_heads, config.head_dim, heads, **pdl_options(qkv.device),
     )  # fmt: skip
 
 
@@ -27,7 +27,10 @@ def rotated(
     a: tl.tensor, b: tl.tensor, cos: tl.tensor, sin: tl.tensor,
     is_q: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor, eps: float, D: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """`a` and `b` are the halves [rows, D / 2] of heads, in float32. The gains are None if heads have no norm."""
+    """Normalize and rotate heads, given as float32 halves `a` and `b` [rows, D / 2].
+
+    Without QK-norm, the norms are None.
+    """
     if q_norm is not None:
         d = tl.arange(0, D // 2)[None, :]
         scale = tl.rsqrt(tl.sum(a * a + b * b, 1) / D + eps)[:, None]
@@ -40,9 +43,9 @@ def rotated(
 def _rotate_and_cache(
     qkv: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor, cos: tl.tensor, sin: tl.tensor,
     positions: tl.tensor, slots: tl.tensor, keys: tl.tensor, values: tl.tensor, eps: float,
-    H: tl.constexpr, KV: tl.constexpr, D: tl.constexpr, HEADS: tl.constexpr, EARLY: tl.constexpr,
+    H: tl.constexpr, KV: tl.constexpr, D: tl.constexpr, HEADS: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    follow(EARLY)
+    pdl_wait(USE_PDL)
     HALF: tl.constexpr = D // 2
     token = tl.program_id(0)
     head = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]  # queries, then keys, then values

@@ -1,7 +1,8 @@
-"""Sampling without a sort, by the method of `portable/sampling.py`: one program for each sequence.
+"""Sampling kernels, with one program for each sequence. The method is that of reference/sampling.py.
 
-A program keeps the weight of each block of the vocabulary. A draw picks a block and then a token in it, so it reads
-one block. The check against the nucleus reads on only until the answer is sure, which for a likely token is at once.
+A program keeps the probability mass of each block of the vocabulary. A draw picks a block and then a token in it, so it
+reads only one block. The top-p check reads further blocks only until its answer is certain, which for a likely token is
+at once.
 """
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from scaffolding.workers.engine.runner.sampling_batch import NOT_FINITE
 
 _NOT_FINITE = tl.constexpr(NOT_FINITE)
-_NOTHING = tl.constexpr(float("-inf"))
+_NEG_INF = tl.constexpr(float("-inf"))
 _BLOCK = 16384
 
 
@@ -53,20 +54,21 @@ def _blocks(logits: Tensor) -> dict[str, int]:
 @triton.jit
 def _read(logits: tl.tensor, block: int, V: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
     at = block * BLOCK + tl.arange(0, BLOCK)
-    return tl.load(logits + at, at < V, other=_NOTHING).to(tl.float32)
+    return tl.load(logits + at, at < V, other=_NEG_INF).to(tl.float32)
 
 
 @triton.jit
-def _survey(
+def _block_masses(
     logits: tl.tensor, floor: float, scale: float, V: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """In one pass: the highest logit, the first block that has it, and each block's weight where that logit has 1."""
-    tops = tl.full([BLOCKS], _NOTHING, tl.float32)
+    """In one pass: the highest logit, the first block that holds it, and each block's mass relative to that logit."""
+    tops = tl.full([BLOCKS], _NEG_INF, tl.float32)
     masses = tl.zeros([BLOCKS], tl.float32)
     ahead = _read(logits, 0, V, BLOCK)
     for block in range(tl.cdiv(V, BLOCK)):
-        x, ahead = ahead, _read(logits, block + 1, V, BLOCK)  # so that it arrives during the reductions
-        top = tl.maximum(tl.max(x), -1e30)  # finite, also for a block that is all minus infinity
+        # The next block is prefetched, so that it arrives during the reductions.
+        x, ahead = ahead, _read(logits, block + 1, V, BLOCK)
+        top = tl.maximum(tl.max(x), -1e30)  # kept finite, even for a block that is all minus infinity
         mass = tl.sum(tl.where(x < floor, 0.0, tl.exp((x - top) * scale)))
         here = tl.arange(0, BLOCKS) == block
         tops, masses = tl.where(here, top, tops), tl.where(here, mass, masses)
@@ -76,7 +78,7 @@ def _survey(
 
 @triton.jit
 def _draw(weights: tl.tensor, uniform: float, SIZE: tl.constexpr) -> tl.tensor:
-    """An index by the inverse CDF. Whatever the rounding, it is one with some weight."""
+    """Draw an index by the inverse CDF. Despite rounding, it is always one with a weight above 0."""
     index = tl.arange(0, SIZE)
     past = (tl.cumsum(weights, 0) > uniform * tl.sum(weights)) & (weights > 0)
     return tl.minimum(tl.min(tl.where(past, index, SIZE)), tl.max(tl.where(weights > 0, index, 0)))
@@ -95,8 +97,8 @@ def _sample(
         tl.load(temperature_top_p_min_p + 3 * row + 2),
     )
     scale = 1.0 / tl.where(temperature > 0, temperature, 1.0)
-    floor = _NOTHING if top_k_thresholds is None else tl.load(top_k_thresholds + row)
-    top, best_block, masses = _survey(logits, floor, scale, V, BLOCK, BLOCKS)
+    floor = _NEG_INF if top_k_thresholds is None else tl.load(top_k_thresholds + row)
+    top, best_block, masses = _block_masses(logits, floor, scale, V, BLOCK, BLOCKS)
     total = tl.sum(masses)
 
     token = tl.full([], _NOT_FINITE, tl.int32)
@@ -105,7 +107,7 @@ def _sample(
             token = best_block * BLOCK + tl.argmax(_read(logits, best_block, V, BLOCK), 0)
         else:
             seed, counter = tl.load(seeds + row), tl.load(positions + row) * 256
-            pivot = tl.full([], _NOTHING, tl.float32)  # logits up to this one are ruled out
+            pivot = tl.full([], _NEG_INF, tl.float32)  # logits up to this one have been rejected
             rejected = True
             while rejected:
                 block = _draw(masses, tl.rand(seed, counter), BLOCKS)
@@ -114,7 +116,8 @@ def _sample(
                 token = block * BLOCK + _draw(weights, tl.rand(seed, counter + 1), BLOCK)
                 pivot = tl.load(logits + token).to(tl.float32)
                 unlikely, left = tl.exp((pivot - top) * scale) < min_p, (V + BLOCK - 1) // BLOCK
-                # Block by block, `masses` falls to the weight above the pivot, so its sum is a bound all along.
+                # Each block's mass is cut to what lies above the pivot. The sum of `masses` is an upper bound all
+                # along, so the loop can stop as soon as it falls below top-p.
                 rejected = (unlikely | (top_p < 1)) & (pivot < top)
                 while rejected & (left > 0):
                     following = (block + 1) % tl.cdiv(V, BLOCK)
@@ -131,11 +134,11 @@ def _sample(
 def _apply_token_bitmask(
     logits: tl.tensor, rows: tl.tensor, allowed: tl.tensor, width: int, V: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    """Only writes, so the logits that are allowed are never touched."""
+    """This only stores to the forbidden logits, so it never has to load any."""
     index = tl.program_id(0).to(tl.int64)
     at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     bits = tl.load(allowed + index * width + at // 8, at < V, other=255).to(tl.int32)
-    nothing = tl.full([BLOCK], _NOTHING, tl.float32).to(logits.dtype.element_ty)
+    nothing = tl.full([BLOCK], _NEG_INF, tl.float32).to(logits.dtype.element_ty)
     tl.store(logits + tl.load(rows + index) * V + at, nothing, ((bits >> (at % 8)) & 1) == 0)
 
 
@@ -145,5 +148,5 @@ def _logprobs(
 ) -> None:
     row = tl.program_id(0)
     logits += row.to(tl.int64) * V
-    top, _, masses = _survey(logits, _NOTHING, 1.0, V, BLOCK, BLOCKS)
+    top, _, masses = _block_masses(logits, _NEG_INF, 1.0, V, BLOCK, BLOCKS)
     tl.store(out + row, tl.load(logits + tl.load(tokens + row)).to(tl.float32) - top - tl.log(tl.sum(masses)))
