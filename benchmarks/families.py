@@ -5,7 +5,7 @@
 A family must either be refused, or give the greedy tokens and log-probabilities of transformers' eager attention in
 float32, with prompts longer than its window, cache hits and a continuation, and the tokens of `generate` too. The exit
 status is 1 if one does neither. A family that differs where transformers' own router had a tie gets one more try, with
-other weights. Each family's default config is also surveyed at its full size, and timed. Nothing is downloaded.
+other weights. Each family's default config is also inspected at its full size, and timed. Nothing is downloaded.
 """
 
 import argparse
@@ -39,7 +39,7 @@ from scaffolding.workers.engine.registry import resolve_model_impl
 from tests.support.models import VOCAB, assert_follows, complete, random_ids, save_random
 
 LAYERS, MOST_PARAMETERS = 4, 20_000_000
-# A size, and what configs call it.
+# Each tiny size, and the config fields that are set to it.
 SIZES = {
     VOCAB: "vocab_size vocab_size_per_layer_input",
     256: "max_position_embeddings original_max_position_embeddings",
@@ -55,7 +55,7 @@ SIZES = {
     1: "n_shared_experts n_group topk_group first_k_dense_replace eos_token_id pad_token_id",
     0: "bos_token_id",
 }
-# What a default config leaves out, or ties to its own sizes.
+# Overrides for families whose default config lacks a field, or has one that depends on the full sizes.
 SPECIAL: dict[str, dict[str, Any]] = {
     "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
     "dbrx": {
@@ -72,8 +72,8 @@ SPECIAL: dict[str, dict[str, Any]] = {
 class Outcome:
     verdict: str
     detail: str = ""
-    full_size: str = ""  # the survey's answer for the default config
-    survey_seconds: float = 0.0
+    full_size: str = ""  # the registry's answer for the default config
+    inspect_seconds: float = 0.0
 
 
 class Ties(TorchFunctionMode):
@@ -130,7 +130,7 @@ async def follow(folder: str, model: Any) -> bool:
         options = {"max_new_tokens": 6, "do_sample": False, "eos_token_id": None}
         theirs = model.generate(ids, attention_mask=torch.ones_like(ids), **options)[0, len(prompt) :]
         assert list(ours) == theirs.tolist(), "generate gives other tokens"
-        return bool(worker._engine.runner.model.capturable)
+        return bool(worker.engine.runner.model.capturable)
 
 
 def try_small(family: str, folder: str, seed: int) -> Outcome:
@@ -171,7 +171,7 @@ def sweep(family: str) -> Outcome:
         return outcome
     start = time.perf_counter()
     outcome.full_size = verdict_of(default)
-    outcome.survey_seconds = round(time.perf_counter() - start, 2)
+    outcome.inspect_seconds = round(time.perf_counter() - start, 2)
     return outcome
 
 

@@ -31,8 +31,7 @@ def relative_error(ours: torch.Tensor, exact: torch.Tensor) -> float:
 
 async def logits_agree(scaffold: Scaffold, worker: TorchWorker, model: PreTrainedModel) -> bool:
     """Ours must be as close to transformers in float32 as transformers in bfloat16 is."""
-    assert worker._engine is not None
-    decoder, seen = worker._engine.runner.model, []
+    decoder, seen = worker.engine.runner.model, []
     head = decoder.head
     decoder.head = lambda hidden: seen.append(head(hidden)) or seen[-1]  # the public API gives one logit a token
     prompt = torch.randint(1000, 40000, (700,)).tolist()
@@ -76,7 +75,7 @@ async def main(tokenizer: str, questions: list[str]) -> None:
         AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
         worker = TorchWorker(folder, cache_tokens=500_000)  # leaves room for the reference
         async with Scaffold(worker) as scaffold:
-            runner = worker._engine.runner
+            runner = worker.engine.runner
             print(
                 f"{torch.cuda.get_device_name()}: {type(runner).__name__} with CUDA graphs: {runner.uses_cuda_graphs}"
             )

@@ -121,7 +121,7 @@ def save_random(folder: str, shape: str, tokenizer_folder: str) -> None:
 async def main(model: str, arguments: argparse.Namespace) -> None:
     worker = TorchWorker(model)
     async with Scaffold(worker) as scaffold:
-        runner = worker._engine.runner
+        runner = worker.engine.runner
         print(f"{type(runner).__name__} on {runner.device}, {runner.dtype}, {torch.get_num_threads()} threads")
         sound = await all_valid(scaffold, 32 if runner.asynchronous else 4)
         clock = time.process_time if arguments.cpu_time else time.perf_counter

@@ -2,7 +2,9 @@
 
 import asyncio
 
+import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -17,6 +19,17 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
 )
 VOCAB = 320
+
+
+def on_each_runner(argument, values, *, interpreted):
+    """Parametrize a test by `values` and by runner.
+
+    Without a GPU, Triton's interpreter is slow, so it gets only the `interpreted` values: those that change a kernel.
+    """
+    cases = [(value, runner) for value in values for runner in ("reference", "cpu")]
+    on_triton = values if torch.cuda.is_available() else interpreted
+    cases += [pytest.param(value, "triton", marks=pytest.mark.slow) for value in on_triton]
+    return pytest.mark.parametrize((argument, "runner"), cases, indirect=["runner"])
 
 
 def small_tokenizer():
@@ -50,7 +63,7 @@ def small_config(family="llama", **overrides):
 
 
 def save_random(folder, config, kind=AutoModelForCausalLM, seed=0, **save_options):
-    """Weights are large enough that attention is sharp, and no bias or gain has its neutral value."""
+    """Weights are large enough that attention is sharp, and no bias or norm weight has its neutral value."""
     torch.manual_seed(seed)
     reference = {"attn_implementation": "eager"} if config.model_type == "gemma2" else {}  # the others ignore its cap
     model = kind.from_config(config, dtype=torch.float32, **reference).eval()
@@ -94,6 +107,19 @@ def admit_greedily(monkeypatch):
     monkeypatch.setattr(AdmissionEstimator, "fits", lambda self, available: len(self._steps) <= available)
 
 
+def edit_weights(folder, change):
+    """Rewrite a checkpoint's tensors. `change` edits the dict of them in place."""
+    file = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    change(tensors)
+    file.unlink()  # a loaded model may still map the old file
+    save_file(tensors, file, {"format": "pt"})
+
+
+def make_embedding_nan(folder, token):
+    edit_weights(folder, lambda tensors: tensors["model.embed_tokens.weight"][token].fill_(torch.nan))
+
+
 def random_ids(length, seed):
     return torch.randint(2, VOCAB, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
 
@@ -105,8 +131,9 @@ def reference_logits(model, prompt, completion):
     return model(ids).logits[0, len(prompt) - 1 :].float().cpu()
 
 
-def assert_matches(model, prompt, candidate, *, greedy=True, tolerance=1e-3):
-    logprobs = reference_logits(model, prompt, candidate.token_ids).log_softmax(1)
+def assert_matches(model, prompt, candidate, *, greedy=True, tolerance=1e-3, logits=None):
+    """The candidate has transformers' log-probabilities. `logits` saves computing `reference_logits` again."""
+    logprobs = (reference_logits(model, prompt, candidate.token_ids) if logits is None else logits).log_softmax(1)
     tokens = torch.tensor(candidate.token_ids)
     if greedy:
         assert logprobs.argmax(1).tolist() == list(candidate.token_ids)

@@ -1,3 +1,5 @@
+"""Fixtures that run an engine test on each model runner, and with and without overlap scheduling."""
+
 import sys
 
 import pytest
@@ -12,6 +14,17 @@ from tests.support import need_module, need_program
 from tests.support.models import set_overlap
 
 
+def pytest_collection_modifyitems(items):
+    """Triton's interpreter is slow, so it runs a test that has both modes only with overlap, as a GPU would."""
+
+    def is_repeat(item):
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        return params.get("runner") == "triton" and params.get("overlap") is False
+
+    if not torch.cuda.is_available():
+        items[:] = [item for item in items if not is_repeat(item)]
+
+
 @pytest.fixture
 def kernels():
     if sys.platform != "linux":
@@ -20,7 +33,7 @@ def kernels():
     return checked_kernels()
 
 
-@pytest.fixture(params=["reference", "cpu", "triton"])
+@pytest.fixture(params=["reference", "cpu", pytest.param("triton", marks=pytest.mark.slow)])
 def runner(request, monkeypatch):
     """Workers in this test use each runner in turn. Without a GPU, Triton's kernels run in its interpreter."""
     kind = ReferenceRunner

@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 from huggingface_hub.utils import filter_repo_objects
-from safetensors.torch import load_file, save_file, save_model
+from safetensors.torch import load_file, save_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, BertTokenizer
 
 from scaffolding import ConfigError, Sampling, Scaffold, WorkerError
@@ -17,7 +17,16 @@ from scaffolding.workers.common import hub
 from scaffolding.workers.engine.models.decoder import Decoder
 from scaffolding.workers.engine.models.hf import inspection
 
-from tests.support.models import VOCAB, assert_matches, complete, random_ids, save_adapter, save_random, small_config
+from tests.support.models import (
+    VOCAB,
+    assert_matches,
+    complete,
+    edit_weights,
+    random_ids,
+    save_adapter,
+    save_random,
+    small_config,
+)
 
 PROMPT = random_ids(40, 1)
 SIZES = {"vocab_size": VOCAB, "hidden_size": 64, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 16}
@@ -57,10 +66,8 @@ def save_published(folder, fields):
     return model
 
 
-def edit_weights(folder, change):
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-    (folder / "model.safetensors").unlink()
-    save_file(tensors | change(tensors), folder / "model.safetensors", {"format": "pt"})
+def replace_weights(folder, make):
+    edit_weights(folder, lambda tensors: tensors.update(make(tensors)))
 
 
 def edit_json(path, **fields):
@@ -96,7 +103,7 @@ async def test_integer_weights_without_a_quantization_config(family, worker, tmp
     name = "model.layers.1.mlp.up_proj.weight"
     kind = AutoModelForSequenceClassification if worker is ClassifierWorker else AutoModelForCausalLM
     save_random(tmp_path, small_config(family, num_labels=1), kind)
-    edit_weights(tmp_path, lambda tensors: {name: (tensors[name] * 127).to(torch.int8)})
+    replace_weights(tmp_path, lambda tensors: {name: (tensors[name] * 127).to(torch.int8)})
     with pytest.raises(ConfigError, match=f"{name} as int8.*quantization_config"):
         await worker(tmp_path, dtype="float32").start()
 
@@ -106,7 +113,7 @@ async def test_scaled_fp8_weights_without_a_quantization_config(family, worker, 
     name = "model.layers.1.mlp.up_proj.weight"
     save_random(tmp_path, small_config(family))
     scale = {f"{name}_scale": torch.tensor(0.01)}
-    edit_weights(tmp_path, lambda tensors: {name: (tensors[name] * 100).to(torch.float8_e4m3fn)} | scale)
+    replace_weights(tmp_path, lambda tensors: {name: (tensors[name] * 100).to(torch.float8_e4m3fn)} | scale)
     with pytest.raises(ConfigError, match="weight_scale"):
         await worker(tmp_path, dtype="float32").start()
 
@@ -138,7 +145,7 @@ async def test_a_class_that_transformers_has_since_taken_in(tmp_path):
 async def test_the_masks_that_old_checkpoints_saved(family, attention, sizes, tmp_path):
     model = save_random(tmp_path, AutoConfig.for_model(family, vocab_size=VOCAB, hidden_size=32, **sizes))
     masks = {"bias": torch.ones(1, 1, 2048, 2048, dtype=torch.uint8).tril(), "masked_bias": torch.tensor(-1e9)}
-    edit_weights(tmp_path, lambda _: {f"transformer.h.0.{attention}.{name}": each for name, each in masks.items()})
+    replace_weights(tmp_path, lambda _: {f"transformer.h.0.{attention}.{name}": each for name, each in masks.items()})
     await assert_runs_as(model, connect(str(tmp_path), dtype="float32"))
 
 
@@ -146,7 +153,7 @@ async def test_the_masks_that_old_checkpoints_saved(family, attention, sizes, tm
 async def test_a_gemma_that_overflows_float16_fails_and_says_what_to_use(name, make_worker, tmp_path):
     """Real ones have a residual stream of over 65,504."""
     save_published(tmp_path, PUBLISHED[name])
-    edit_weights(tmp_path, lambda _: {"model.layers.0.post_feedforward_layernorm.weight": torch.full((64,), 6e4)})
+    replace_weights(tmp_path, lambda _: {"model.layers.0.post_feedforward_layernorm.weight": torch.full((64,), 6e4)})
     with pytest.raises(WorkerError, match=r"not finite.*float32"):
         await complete(make_worker(tmp_path, dtype="float16"), [PROMPT])
     model = AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
@@ -181,7 +188,7 @@ def test_rope_settings_that_transformers_would_drop(name, fields, message, tmp_p
         connect(str(tmp_path))
 
 
-async def test_connect_and_its_worker_survey_a_model_once(tmp_path, monkeypatch):
+async def test_connect_and_its_worker_inspect_a_model_once(tmp_path, monkeypatch):
     inspected, real = [], inspection.inspect_model
     monkeypatch.setattr(
         inspection, "inspect_model", lambda config: inspected.append(config.rms_norm_eps) or real(config)
@@ -222,7 +229,7 @@ async def test_tied_weights_that_were_saved_under_the_heads_name(make_worker, tm
 async def test_a_config_that_names_its_weights_file(sharded, make_worker, tmp_path, tmp_path_factory, monkeypatch):
     model = save_random(tmp_path, small_config())
     shutil.copy(tmp_path / "model.safetensors", tmp_path / "best.safetensors")
-    edit_weights(tmp_path, lambda tensors: {"lm_head.weight": -tensors["lm_head.weight"]})
+    replace_weights(tmp_path, lambda tensors: {"lm_head.weight": -tensors["lm_head.weight"]})
     index = {"weight_map": dict.fromkeys(model.state_dict(), "best.safetensors")}
     (tmp_path / "all.safetensors.index.json").write_text(json.dumps(index))
     named = "all.safetensors.index.json" if sharded else "best.safetensors"

@@ -1,3 +1,5 @@
+"""The turn that an engine holds while it prepares a step."""
+
 import threading
 from contextlib import contextmanager
 
@@ -11,7 +13,7 @@ from tests.support.models import complete
 
 
 @pytest.fixture(autouse=True)
-def patient(monkeypatch):
+def no_recent_wait(monkeypatch):
     monkeypatch.setattr(gil, "_next_wait_at", 0.0)
 
 

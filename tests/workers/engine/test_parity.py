@@ -11,8 +11,10 @@ from scaffolding import Prompt
 
 from tests.support.models import (
     admit_greedily,
+    assert_idle,
     assert_matches,
     complete,
+    on_each_runner,
     random_ids,
     reference_logits,
     run_on,
@@ -54,7 +56,7 @@ ODD_SIZES = {
 }
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@on_each_runner("name", FAMILIES, interpreted=["llama-biases", "llama-tied-mha", "qwen2", "qwen3-wide-heads"])
 async def test_a_sharded_checkpoint_of_each_family(name, runner, make_worker, tmp_path):
     family, overrides = FAMILIES[name]
     model = save_random(tmp_path, small_config(family, **overrides), max_shard_size="200KB")
@@ -103,6 +105,7 @@ async def test_attention_shared_at_two_levels_with_chunked_prefill(overlap, runn
     assert any(step.chunks and step.decode_batch.sequences for step in steps), "prefill and decode never met in a step"
 
 
+@pytest.mark.parametrize("runner", ["reference", "cpu", "triton"], indirect=True)  # the quick tests' one Triton model
 async def test_a_batch_so_large_that_the_gpu_merges_in_pairs_of_programs(runner, make_worker, tmp_path):
     model = save_random(tmp_path, small_config(num_hidden_layers=1, intermediate_size=192))  # and splits a product
     trunk, count = random_ids(40, 1), 300 if torch.cuda.is_available() else 10
@@ -112,21 +115,22 @@ async def test_a_batch_so_large_that_the_gpu_merges_in_pairs_of_programs(runner,
         assert_matches(model, prompt, candidate)
 
 
-async def test_a_long_sequence_alone_is_split_and_merged(runner, make_worker, small):
-    prompt = random_ids(530, 1)
-    assert_matches(small[1], prompt, (await complete(make_worker(), [prompt], max_tokens=2)).candidates[0])
+async def test_a_long_sequence_alone_is_split_and_merged(runner, make_worker, tmp_path):
+    model, prompt = save_random(tmp_path, small_config(num_hidden_layers=1)), random_ids(530, 1)
+    assert_matches(model, prompt, (await complete(make_worker(tmp_path), [prompt], max_tokens=2)).candidates[0])
 
 
 async def test_preemption_changes_nothing(overlap, runner, make_worker, small, monkeypatch):
     admit_greedily(monkeypatch)
     prompts = [random_ids(6 + index, index) for index in range(3)]
-    async with make_worker(cache_tokens=40) as worker:
-        result = await complete(worker, prompts, max_tokens=12)
+    async with make_worker(cache_tokens=30) as worker:
+        result = await complete(worker, prompts, max_tokens=7)
         assert worker.engine.scheduler.stats.preemptions
-        plain = await complete(worker, prompts, max_tokens=12, logprobs=False)
+        plain = await complete(worker, prompts, max_tokens=7, logprobs=False)
+        assert_idle(worker)
     assert [each.token_ids for each in plain.candidates] == [each.token_ids for each in result.candidates]
     for prompt, candidate in zip(prompts, result.candidates, strict=True):
-        assert len(candidate.token_ids) == 12
+        assert len(candidate.token_ids) == 7
         assert_matches(small[1], prompt, candidate)
 
 

@@ -1,4 +1,4 @@
-"""Each convention against one uncached transformers pass over the input that its authors describe."""
+"""Each PRM format against one uncached transformers pass over the input that its authors describe."""
 
 import asyncio
 import json
@@ -15,7 +15,7 @@ from scaffolding.testing import check_worker
 from scaffolding.workers import ProcessRewardWorker, connect
 from scaffolding.workers.rewards import piece_encoder
 
-from tests.support.models import save_random, small_config, small_tokenizer
+from tests.support.models import make_embedding_nan, save_random, small_config, small_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")  # about a step's padding rows
 
@@ -112,11 +112,18 @@ async def test_each_step_is_scored_as_its_authors_do_and_computed_once(name, tmp
 
 
 @pytest.mark.parametrize(("reduce", "function"), [("min", min), ("product", math.prod)])
-async def test_reductions_in_a_cold_batch(reduce, function, runner, tmp_path):
+async def test_reductions_in_a_cold_batch(reduce, function, tmp_path):
     expected = qwen(tmp_path).tolist()
     async with ProcessRewardWorker(tmp_path, reduce=reduce, **OPTIONS) as worker:
         scores = await asyncio.gather(worker.score(path(3)), worker.score(path(2)))
     assert [score.value for score in scores] == pytest.approx([function(expected), function(expected[:2])], abs=1e-4)
+
+
+async def test_every_runner_scores_a_batch(overlap, runner, tmp_path):
+    expected = skywork(tmp_path).tolist()  # its format has the shortest inputs
+    async with ProcessRewardWorker(tmp_path, **OPTIONS) as worker:
+        scores = await asyncio.gather(*(worker.score(path(count)) for count in (3, 1, 2)))
+    assert [score.value for score in scores] == pytest.approx([expected[2], expected[0], expected[1]], abs=1e-4)
 
 
 async def test_it_guides_a_search_beside_the_generator(make_worker, tmp_path):
@@ -138,11 +145,8 @@ async def test_a_candidate_cannot_write_the_tag_and_a_long_one_is_refused(tmp_pa
 
 
 async def test_a_path_that_gives_nan_fails_alone(overlap, tmp_path):
-    expected, file = qwen(tmp_path).tolist(), tmp_path / "model.safetensors"
-    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
-    tensors["model.embed_tokens.weight"][small_tokenizer().convert_tokens_to_ids("~")] = torch.nan
-    file.unlink()
-    save_file(tensors, file)
+    expected = qwen(tmp_path).tolist()
+    make_embedding_nan(tmp_path, small_tokenizer().convert_tokens_to_ids("~"))
     async with ProcessRewardWorker(tmp_path, **OPTIONS) as worker:
         failed, sound = await asyncio.gather(worker.score(path(1, "~")), worker.score(path(2)), return_exceptions=True)
     assert isinstance(failed, WorkerError) and "not finite" in str(failed)

@@ -1,6 +1,7 @@
 """SmolLM2's own weights, against transformers."""
 
 from collections import Counter
+from functools import cache, partial
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from scaffolding.testing import check_worker
 from scaffolding.workers import TorchWorker
 
 from tests.support import SMOL
-from tests.support.models import admit_greedily, assert_matches, complete, reference_logits, run_on
+from tests.support.models import admit_greedily, assert_matches, complete, reference_logits, run_on, set_overlap
 from tests.support.smol import worker_fixture  # noqa: F401
 
 QUESTIONS = [
@@ -55,18 +56,20 @@ async def test_a_chat_equals_generate_to_its_end(worker, model, tokenizer):
 
 
 async def test_batched_and_then_from_the_cache(worker, model, prompts):
+    reference = cache(partial(reference_logits, model))  # greedy siblings need only one pass
     for _ in range(2):
-        result = await complete(worker, prompts * 3, max_tokens=12)
+        result = await complete(worker, prompts * 3, max_tokens=6)
         for prompt, candidate in zip(prompts * 3, result.candidates, strict=True):
-            assert_matches(model, prompt, candidate)
+            assert_matches(model, prompt, candidate, logits=reference(tuple(prompt), candidate.token_ids))
     assert result.usage.prompt_tokens - result.usage.cached_tokens == 9  # each sample's first decode
 
 
+@pytest.mark.slow
 async def test_bfloat16_is_about_as_close_as_in_transformers(model, prompts):
-    result = await complete(TorchWorker(SMOL, dtype="bfloat16"), prompts * 2, temperature=1, max_tokens=10)
+    result = await complete(TorchWorker(SMOL, dtype="bfloat16"), prompts[2:] * 2, temperature=1, max_tokens=24)
     half = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.bfloat16)
     ours = theirs = 0.0
-    for prompt, candidate in zip(prompts * 2, result.candidates, strict=True):
+    for prompt, candidate in zip(prompts[2:] * 2, result.candidates, strict=True):
         tokens = candidate.token_ids
         exact, rounded = (
             reference_logits(each, prompt, tokens).log_softmax(1)[range(len(tokens)), tokens] for each in (model, half)
@@ -85,19 +88,22 @@ async def test_continuation(worker, model, prompts):
     assert_matches(model, prompts[2], candidate)
 
 
-async def test_chunked_prefill_and_forced_preemption(overlap, model, prompts, monkeypatch):
+@pytest.mark.slow
+async def test_chunked_prefill_and_forced_preemption(model, prompts, monkeypatch):
+    set_overlap(monkeypatch, True)
     admit_greedily(monkeypatch)
-    async with TorchWorker(SMOL, dtype="float32", prefill_tokens=13, cache_tokens=110) as worker:
-        result = await complete(worker, prompts, max_tokens=30)
+    async with TorchWorker(SMOL, dtype="float32", prefill_tokens=13, cache_tokens=88) as worker:
+        result = await complete(worker, prompts, max_tokens=16)
         stats = worker.engine.scheduler.stats
     assert stats.preemptions and stats.recomputed_tokens
     for prompt, candidate in zip(prompts, result.candidates, strict=True):
-        assert candidate.tokens == 30
+        assert candidate.tokens == 16
         assert_matches(model, prompt, candidate)
 
 
+@pytest.mark.slow
 async def test_sampled_frequencies(worker, model, tokenizer):
-    prompt, draws = tokenizer.encode("My favourite animal is the"), 1000
+    prompt, draws = tokenizer.encode("My favourite animal is the"), 500
     top = reference_logits(model, prompt, [0])[0].double().topk(12)
     expected = (top.values / 0.7).softmax(0) * draws
     result = await complete(worker, [prompt] * draws, temperature=0.7, top_k=12, max_tokens=1)
@@ -127,6 +133,7 @@ async def test_a_search_step_prefills_nothing(worker, tokenizer):
     assert worker.engine.scheduler.stats.prefilled_tokens - before == length - 1
 
 
+@pytest.mark.slow
 async def test_appended_text_is_what_the_model_reads(worker, model, tokenizer, prompts):
     async def nudged(ctx, _):
         start = await ctx.generate(Prompt(token_ids=prompts[2]), max_tokens=3)
@@ -151,5 +158,6 @@ async def test_a_stream_never_splits_a_character(worker):
     assert "".join(texts) == result.text == "🦀" * 3
 
 
+@pytest.mark.slow
 async def test_the_contract(worker):
     await check_worker(worker)

@@ -4,12 +4,19 @@ import asyncio
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from scaffolding import GenerateTask, Prompt, Sampling, WorkerError
 
 from tests.support import need_module
-from tests.support.models import assert_idle, assert_matches, complete, random_ids, save_random, small_config
+from tests.support.models import (
+    assert_idle,
+    assert_matches,
+    complete,
+    make_embedding_nan,
+    random_ids,
+    save_random,
+    small_config,
+)
 
 pytestmark = [pytest.mark.usefixtures("overlap"), pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
@@ -87,11 +94,8 @@ async def test_a_prompt_that_gives_nan_does_not_fail_those_that_share_its_start(
     together, runner, make_worker, tmp_path
 ):
     """A masked NaN value still reaches the earlier tokens of its prefill chunk, since 0 times NaN is NaN."""
-    model, file = save_random(tmp_path, small_config()), tmp_path / "model.safetensors"
-    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
-    tensors["model.embed_tokens.weight"][1] = torch.nan
-    file.unlink()
-    save_file(tensors, file)
+    model = save_random(tmp_path, small_config())
+    make_embedding_nan(tmp_path, 1)
     neighbour = [*PROMPT, 5, 6]
     async with make_worker(tmp_path) as worker:
         failing = asyncio.create_task(attempt(worker, [*PROMPT, 1, 9]))

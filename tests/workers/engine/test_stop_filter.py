@@ -1,4 +1,4 @@
-"""A request that sees only the tokens it watches for, against one that sees them all."""
+"""A request that sees only the tokens that the stop filter flags, against one that sees them all."""
 
 import numpy as np
 import pytest
@@ -54,7 +54,7 @@ def test_the_other_tokens_can_bypass_it(tokenizer, hf_tokenizer, flagged, parts,
     assert list(deltas(flagged)) == list(deltas(lambda *_: [True]))
 
 
-def test_which_tokens_are_raised(hf_tokenizer, flagged):
+def test_which_tokens_are_flagged(hf_tokenizer, flagged):
     tokens = [*hf_tokenizer.encode(" the end.\n\n<|im_end|>"), NOT_FINITE]
     assert flagged(tokens, stop_mask_of(["\n\n"], end=True)) == [False, False, False, True, True, True]
     assert flagged(tokens, stop_mask_of([], end=False)) == [False, False, False, False, False, True]

@@ -1,3 +1,5 @@
+"""The pace of progress reports."""
+
 from scaffolding.workers.engine.throttle import ReportThrottle
 
 

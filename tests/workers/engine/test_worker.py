@@ -8,8 +8,6 @@ import subprocess
 import sys
 
 import pytest
-import torch
-from safetensors.torch import load_file, save_file
 
 from scaffolding import (
     Budget,
@@ -35,6 +33,7 @@ from tests.support.models import (
     assert_idle,
     assert_matches,
     complete,
+    make_embedding_nan,
     random_ids,
     run_on,
     save_random,
@@ -51,13 +50,6 @@ def copy(small, tmp_path):
 
 def edit(path, **fields):
     path.write_text(json.dumps(json.loads(path.read_text()) | fields))
-
-
-def edit_weights(folder, change):
-    tensors = load_file(folder / "model.safetensors")
-    change(tensors)
-    save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "new", {"format": "pt"})
-    (folder / "new").replace(folder / "model.safetensors")
 
 
 @pytest.mark.parametrize(
@@ -223,7 +215,7 @@ async def test_a_crashed_replicas_tasks_move_to_another(make_worker):
 
 
 async def test_logits_that_are_not_finite_fail_their_sample_alone(overlap, copy, make_worker, small):
-    edit_weights(copy, lambda tensors: tensors["model.embed_tokens.weight"][7].fill_(torch.nan))
+    make_embedding_nan(copy, 7)
 
     async def both(ctx, _):
         return (await ctx.gather(Sample(), [Prompt(token_ids=[4, 7, 9]), Prompt(token_ids=[5, 6])]))[0]
@@ -246,6 +238,7 @@ async def test_closing_with_work_in_flight_and_closing_twice(overlap, make_worke
     assert not thread.is_alive()
 
 
+@pytest.mark.slow
 def test_exiting_without_closing(small):
     script = f"""
 import threading, time

@@ -2,14 +2,23 @@
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText, Gemma3Config
 
 from scaffolding import ConfigError, WorkerError
 from scaffolding.workers.engine.models.decoder import Decoder
 from scaffolding.workers.engine.models.hf_config import model_config_of
 
-from tests.support.models import assert_follows, assert_matches, complete, random_ids, save_random, small_config
+from tests.support.models import (
+    assert_follows,
+    assert_matches,
+    complete,
+    make_embedding_nan,
+    on_each_runner,
+    random_ids,
+    save_random,
+    small_config,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")  # about the garbage in padding rows
 
@@ -36,7 +45,7 @@ def config_of(name):
     return small_config(family, **overrides)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@on_each_runner("name", FAMILIES, interpreted=["gemma2", "gemma3", "qwen3-moe", "qwen3-moe-some-dense"])
 async def test_past_the_window_with_cache_hits_and_continuation(name, runner, make_worker, tmp_path):
     model = save_random(tmp_path, config_of(name))
     async with make_worker(tmp_path, prefill_tokens=48) as worker:
@@ -64,10 +73,7 @@ async def test_experts_that_were_saved_stacked(name, make_worker, tmp_path):
 
 async def test_a_router_that_gives_nan_fails_its_task_and_corrupts_nothing(runner, make_worker, tmp_path):
     model = save_random(tmp_path, config_of("qwen3-moe"))
-    tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
-    tensors["model.embed_tokens.weight"][1] = torch.nan
-    (tmp_path / "model.safetensors").unlink()
-    save_file(tensors, tmp_path / "model.safetensors")
+    make_embedding_nan(tmp_path, 1)
     async with make_worker(tmp_path) as worker:
         with pytest.raises(WorkerError, match="not finite"):
             await complete(worker, [[1] * 9], max_tokens=1)

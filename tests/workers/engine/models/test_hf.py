@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from scaffolding import ConfigError, PromptError
@@ -19,7 +18,7 @@ from scaffolding.workers.engine.models.hf.probe import ProbeBatch
 from scaffolding.workers.engine.models.linear import linear
 from scaffolding.workers.engine.registry import unsupported_reason
 
-from tests.support.models import VOCAB, assert_follows, assert_matches, complete, random_ids, save_random
+from tests.support.models import VOCAB, assert_follows, assert_matches, complete, edit_weights, random_ids, save_random
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")  # about the garbage in padding rows
 
@@ -104,6 +103,7 @@ async def test_two_engines_at_once(make_worker, tmp_path):
     await asyncio.gather(*(follow(*each) for each in models.items()))
 
 
+@pytest.mark.slow
 async def test_real_gpt2_gives_the_tokens_of_generate(make_worker):
     name = "openai-community/gpt2"
     tokenizer = AutoTokenizer.from_pretrained(name)
@@ -133,7 +133,7 @@ def test_a_rope_that_changes_within_the_context_is_noticed(monkeypatch):
         inspect_model(config_of("phi3", rope_parameters=dict(LONGROPE), original_max_position_embeddings=64))
 
 
-def test_a_large_model_is_surveyed_without_its_weights():
+def test_a_large_model_is_inspected_without_its_weights():
     sizes = {"hidden_size": 8192, "intermediate_size": 2**17, "num_attention_heads": 64, "num_key_value_heads": 8}
     config = inspect_model(
         config_of("cohere2", **sizes, vocab_size=256_000, sliding_window=4096, max_position_embeddings=2**17)
@@ -194,11 +194,8 @@ def test_attention_that_differs_from_what_its_arguments_say_is_refused(monkeypat
     ],
 )
 def test_weights_that_do_not_fit_the_config(change, message, tmp_path):
-    model, file = save_random(tmp_path, config_of("gpt2")), tmp_path / "model.safetensors"
-    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
-    change(tensors)
-    file.unlink()
-    save_file(tensors, file, {"format": "pt"})
+    model = save_random(tmp_path, config_of("gpt2"))
+    edit_weights(tmp_path, change)
     with pytest.raises(ConfigError, match=message):
         engine_model_of(tmp_path, model)
 

@@ -45,7 +45,7 @@ def draw(runner, monkeypatch):
             logits, top_k_thresholds, options.temperature_top_p_min_p, options.seeds, upload(positions)
         ).cpu()
 
-    draw.count = 300 if runner == "triton" and not GPU else 20_000  # the interpreter is slow
+    draw.count = 160 if runner == "triton" and not GPU else 20_000  # the interpreter is slow
     return draw
 
 

@@ -167,6 +167,7 @@ def test_eviction_keeps_at_least_seven_eighths_of_what_it_could():
         assert kept >= min(16 * done, 1600 * 7 // 8)
 
 
+@pytest.mark.slow
 def test_prompts_still_get_their_slots_in_a_row_when_the_cache_has_turned_over_many_times():
     rng, scheduler, in_a_row = random.Random(0), Scheduler(SchedulerConfig(40_000, 512, 32, 128)), []
     while scheduler.stats.prefilled_tokens + scheduler.stats.decoded_tokens < 8 * 40_000:

@@ -5,6 +5,7 @@ import json
 import re
 
 import jsonschema
+import pytest
 
 from scaffolding import Candidate, Prompt, Sampling, Scaffold, ToolSpec
 from scaffolding.controllers import MajorityVote, Sample
@@ -35,6 +36,7 @@ SCHEMAS = {
 }
 
 
+@pytest.mark.slow
 async def test_hot_samples_all_finish_and_are_valid_with_one_spacing(worker):
     async with Scaffold(worker) as scaffold:
 

@@ -117,6 +117,7 @@ async def test_without_a_working_compiler(variable, value, reason, cache, make_w
     assert reason in caplog.text
 
 
+@pytest.mark.slow
 async def test_a_kernel_that_computes_wrongly_is_not_used(cache, make_worker, small, tmp_path, monkeypatch, caplog):
     copy = shutil.copytree(compiler._SOURCES, tmp_path / "sources")
     (copy / "attention.c").write_text((copy / "attention.c").read_text().replace("start + key >", "start + key >="))

@@ -1,6 +1,7 @@
 """The C kernels by themselves, at each vector width, against float64."""
 
 import dataclasses
+from functools import cache
 
 import numpy as np
 import pytest
@@ -19,11 +20,17 @@ from scaffolding.workers.engine.scheduler.scheduler import Scheduler, SchedulerC
 from scaffolding.workers.engine.scheduler.sequence import Sequence
 
 
-@pytest.fixture(params=[4, 8, 16])
-def sized(request, kernels, monkeypatch):
-    """The compiler builds a width that the processor lacks from narrower vectors."""
-    monkeypatch.setenv("CC", f"gcc -DLANES={request.param}")
-    built = CpuKernels(compiler.load_library())
+@cache
+def built_for(lanes):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setenv("CC", f"gcc -DLANES={lanes}")
+        return CpuKernels(compiler.load_library())
+
+
+@pytest.fixture(params=[pytest.param(4, marks=pytest.mark.slow), 8, pytest.param(16, marks=pytest.mark.slow)])
+def sized(request, kernels):
+    """The kernels at each vector width. The compiler builds one that the processor lacks from narrower vectors."""
+    built = built_for(request.param)
     assert built.lanes == request.param
     torch.manual_seed(0)
     return built
@@ -94,7 +101,7 @@ def test_attention_over_a_tree(sized, group, size, window, cap, dtype, rtol, mon
         assert torch.equal(torch.cat([kv_cache.keys[0, step.slots], kv_cache.values[0, step.slots]], 1), qkv[:, -4:])
         for token in [*range(len(step.decode_batch.sequences)), *range(len(qkv) - 1, 0, -13)]:
             slots = kv_cache.table[step.rows[token], : step.positions[token] + 1][-(window or 0) :]
-            k, v = (cache[0, slots].double().transpose(0, 1) for cache in (kv_cache.keys, kv_cache.values))
+            k, v = (each[0, slots].double().transpose(0, 1) for each in (kv_cache.keys, kv_cache.values))
             scores = qkv[token, :-4].double().view(2, group, size) @ k.mT / size**0.5
             expected = (cap * (scores / cap).tanh() if cap else scores).softmax(2) @ v
             # Under a window, torch does the chunks, and rounds their weights too.

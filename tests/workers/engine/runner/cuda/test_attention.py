@@ -23,6 +23,12 @@ LAYOUTS = {
     "with a late gap": lambda length: torch.arange(length) + 7 + (torch.arange(length) >= length - 9),
     "with two swapped": lambda length: torch.tensor([7, 9, 8, *range(10, length + 7)]),
 }
+# The short lengths lie around one block of keys. A gap after 2,048 slots is in the second block of `find_runs`.
+RANGES = [(length, layout) for length in (63, 64, 130) for layout in LAYOUTS]
+LONG = [(581, "scattered"), (581, "in a row"), (2100, "with a late gap")]
+if DEVICE.type == "cuda":
+    LONG = [(length, layout) for length in (581, 2100) for layout in LAYOUTS]
+RANGES += [pytest.param(*each, marks=pytest.mark.slow) for each in LONG]
 
 
 @pytest.fixture(params=PRECISIONS, ids=lambda precision: f"{precision[0]}-{precision[1]}")
@@ -74,14 +80,14 @@ def check(request):
 
 
 @pytest.mark.parametrize("shared", [False, True], ids=["prefill", "shared"])
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("length", [63, 64, 130, 581, 2100])
+@pytest.mark.parametrize(("length", "layout"), RANGES)
 def test_a_range_reads_its_own_slots_and_no_others(length, layout, shared, check):
     check(LAYOUTS[layout](length), shared=shared)
 
 
 @pytest.mark.parametrize("layout", ["in a row", "scattered"])
 @pytest.mark.parametrize("outlier", [50, 500], ids=["far above the reference", "overflowing"])
+@pytest.mark.slow
 def test_a_long_range_where_one_key_stands_out(outlier, layout, check):
     check(LAYOUTS[layout](1000), outlier=outlier)
 

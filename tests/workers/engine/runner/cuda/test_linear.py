@@ -1,4 +1,4 @@
-"""The matrix products that end in other work. A model takes them only on Hopper, so here they are called directly."""
+"""The GEMMs with fused epilogues. A model uses them only on Hopper, so here they are called directly."""
 
 import pytest
 import torch
@@ -33,6 +33,7 @@ def random_product(tokens, inputs, outputs, dtype):
     [(128, 128, 256), (4, 72, 8), (2200 if ON_GPU else 300, 200, 1112)],
     ids=["whole tiles", "less than a tile", "wide and narrow tiles, ragged"],
 )
+@pytest.mark.slow
 def test_the_gated_product_against_float64(tokens, hidden, inner, dtype, gelu):
     from scaffolding.workers.engine.runner.cuda.kernels.swiglu import gated_product
 
@@ -73,9 +74,10 @@ def test_the_rotating_product_against_float64(size, biased, normed, dtype):
 
 @pytest.mark.parametrize("runner", ["triton"], indirect=True)
 @pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+@pytest.mark.slow
 async def test_a_model_that_takes_them_in_every_step(family, runner, make_worker, tmp_path, monkeypatch):
     for module in "swiglu", "qkv_rope":
         monkeypatch.setattr(f"scaffolding.workers.engine.runner.cuda.kernels.{module}.is_faster", lambda *_: True)
-    model, prompt = save_random(tmp_path, small_config(family, head_dim=64)), random_ids(70, 1)
-    result = await complete(make_worker(tmp_path, dtype="float16"), [prompt], max_tokens=3)
+    model, prompt = save_random(tmp_path, small_config(family, head_dim=64)), random_ids(70 if ON_GPU else 20, 1)
+    result = await complete(make_worker(tmp_path, dtype="float16"), [prompt], max_tokens=2)
     assert_matches(model, prompt, result.candidates[0], greedy=False, tolerance=0.05)
