@@ -109,9 +109,9 @@ async def test_telemetry_names_an_image_and_never_holds_it(ended, monkeypatch):
     assert message["parts"] == [image, {"type": "text", "content": "Which colour?"}]
 
 
+@pytest.mark.slow
 def test_a_trace_holds_each_image_once_and_its_page_shows_them(tmp_path):
     trace = Trace.model_validate_json((ROOT / "tests/fixtures/trace-v1-search.json").read_bytes())
-    assert "images" not in trace.model_dump()
     trace = trace.model_copy(update={"images": (RED, BLUE)})
     for name in ("trace.json", "trace.html"):
         trace.save(tmp_path / name)

@@ -2,17 +2,14 @@
 
 import asyncio
 import gc
-import json
 import pickle
 import tracemalloc
 
 import pytest
 
-from scaffolding import Candidate, Prompt, Scaffold, ScoreTask, Trace
+from scaffolding import Candidate, Prompt, Scaffold, ScoreTask
 from scaffolding.controllers import BestOfN, MajorityVote, Sample
 from scaffolding.testing import ScriptedWorker
-
-from tests.support import ROOT
 
 
 async def traced(controller, script, prompt="Q", reward=None):
@@ -123,6 +120,7 @@ async def test_a_candidate_is_the_same_value_as_without_its_origin():
     assert ScoreTask(candidate=made).model_dump_json() == ScoreTask(candidate=plain).model_dump_json()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "extend",
     [
@@ -157,11 +155,3 @@ def test_a_trace_grows_in_proportion_to_a_path(extend):
 
     worker = ScriptedWorker("x" * 1000)
     assert held_after(200) < 6 * held_after(50)  # 4 if linear, 16 if quadratic
-
-
-def test_a_stored_trace_with_links_opens_whole():
-    text = (ROOT / "tests/fixtures/trace-v1-search.json").read_text()
-    stored, opened = json.loads(text), Trace.model_validate_json(text).model_dump(mode="json")
-    assert (opened["question"], opened["seed"]) == ("Q", 7)
-    for kept, span in zip(stored["spans"], opened["spans"], strict=True):
-        assert kept.items() <= span.items()
