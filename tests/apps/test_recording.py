@@ -82,6 +82,7 @@ async def test_a_replay_repeats_the_recorded_run(tmp_path, name, controller, rew
     assert path.read_bytes().startswith(b"\x1f\x8b") == name.endswith(".gz")
 
 
+@pytest.mark.slow
 async def test_a_real_models_run_is_repeated(tmp_path):
     path, question = tmp_path / "run.jsonl", "What is 12 + 30? Reply with the number."
     async with Scaffold(TorchWorker(SMOL)) as scaffold:

@@ -1,16 +1,19 @@
 """--adapter, on a small random model with real PEFT adapters."""
 
 import json
+import os
 import shutil
-import subprocess
-import sys
+import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 from transformers import AutoTokenizer
 
-from scaffolding import workers
+from scaffolding import Sampling, Scaffold, workers
+from scaffolding.apps.cli import process, serve
 from scaffolding.apps.cli.main import main
+from scaffolding.apps.controller_specs import parse_controller
 from scaffolding.workers.common import hub
 from scaffolding.workers.distributed.ray.worker import _anchored
 from scaffolding.workers.engine.lora.peft import read_adapter
@@ -119,27 +122,38 @@ def test_eval_notices_other_adapters_when_it_resumes(flags, root, tmp_path, caps
     assert [row["samples"][0]["adapter"] for row in rows] == ["p", "a"]
 
 
-def test_serve_offers_each_beside_the_base_model(ask, flags, texts):
-    command = [sys.executable, "-m", "scaffolding", "serve", "--port", "0", "--name", "base", *flags]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            url = server.stdout.readline().split()[-1]
-            with openai.OpenAI(base_url=url, api_key="none", max_retries=0) as client:
+def test_serve_offers_each_beside_the_base_model(flags, texts, monkeypatch):
+    def visit(url):
+        with openai.OpenAI(base_url=url, api_key="none", max_retries=0) as client:
 
-                def said(model):
-                    reply = client.chat.completions.create(model=model, messages=MESSAGES)
-                    return reply.choices[0].message.content.rstrip("\ufffd")
+            def said(model):
+                reply = client.chat.completions.create(model=model, messages=MESSAGES)
+                return reply.choices[0].message.content.rstrip("\ufffd")
 
-                cards = [(card.id, getattr(card, "parent", None)) for card in client.models.list()]
-                assert cards == [("base", None), ("a", "base"), ("b", "base")]
-                assert [said(model) for model in ("base", "a", "b")] == [*texts.values()]
-                # Cut-off samples abstain, which leaves the first launched.
-                assert said("vote(with_adapters(names=['b', None, 'a']), n=3)") == texts["b"]
-                with pytest.raises(openai.BadRequestError, match="no adapter 'c'"):
-                    said("vote(with_adapters(names=['a', 'c']))")
-            assert ask("--worker", url, "--controller", ACROSS, *GREEDY)[0] == [*texts.values()] * 2
-        finally:
-            server.kill()
+            cards = [(card.id, getattr(card, "parent", None)) for card in client.models.list()]
+            assert cards == [("base", None), ("a", "base"), ("b", "base")]
+            assert [said(model) for model in ("base", "a", "b")] == [*texts.values()]
+            # Truncated samples abstain, so the first one launched wins.
+            assert said("vote(with_adapters(names=['b', None, 'a']), n=3)") == texts["b"]
+            with pytest.raises(openai.BadRequestError, match="no adapter 'c'"):
+                said("vote(with_adapters(names=['a', 'c']))")
+        with Scaffold(workers.connect(url)) as scaffold:
+            greedy = Sampling(temperature=0, max_tokens=8)
+            result = scaffold.run_sync(parse_controller(ACROSS), QUESTION, sampling=greedy, kind="text")
+        assert [each.text.rstrip("\ufffd") for each in result.candidates] == [*texts.values()] * 2
+
+    # The server runs in this process, which has already imported torch. The client stops it as an operator would.
+    with ThreadPoolExecutor() as threads:
+        visits = []
+
+        def on_ready(_, line):
+            visits.append(threads.submit(visit, line.split()[-1]))
+            visits[0].add_done_callback(lambda _: os.kill(os.getpid(), signal.SIGTERM))
+
+        monkeypatch.setattr(serve, "write", on_ready)
+        monkeypatch.setattr(process, "abandon_threads", lambda status: None)
+        assert main(["serve", "--port", "0", "--name", "base", *flags]) == 0
+    visits[0].result()
 
 
 @pytest.mark.parametrize(

@@ -14,10 +14,10 @@ from scaffolding.apps.cli.main import main
 from scaffolding.controllers import MajorityVote
 from scaffolding.testing import ScriptedWorker
 
-from tests.support import SMOL, SST2
+from tests.support import SST2
 
 HOSTILE = "\x1b[2J\x1b]0;title\x07\x9b31m\rover\x08\u202e [bold]x[/oops] :smile:"
-HOSTILE_SPELT = r"\x1b[2J\x1b]0;title\x07\x9b31m\rover\x08\u202e [bold]x[/oops] :smile:"
+HOSTILE_ESCAPED = r"\x1b[2J\x1b]0;title\x07\x9b31m\rover\x08\u202e [bold]x[/oops] :smile:"
 
 
 @dataclass
@@ -226,12 +226,13 @@ def test_a_mistake_is_caught_before_any_model(ask, monkeypatch, question, flags,
         ("Q", ["--worker", "./gone"], "not a folder"),
         ("Q", ["--worker", "."], "has no tokenizer"),
         ("Q", ["--worker", SST2], "cannot generate"),
-        ("Q", ["--worker", SMOL, "--reward", SMOL], "cannot score"),
-        ("Q", ["--worker", SMOL, "--dtype", "int3"], "dtype must be"),
-        pytest.param("word " * 10_000, ["--worker", SMOL], "tokens", id="too long"),
+        ("Q", ["--worker", "small", "--reward", "small"], "cannot score"),
+        ("Q", ["--worker", "small", "--dtype", "int3"], "dtype must be"),
+        pytest.param("word " * 2000, ["--worker", "small"], "tokens", id="too long"),
     ],
 )
-def test_a_mistake_with_a_real_worker(ask, tmp_path, question, flags, advice):
+def test_a_mistake_with_a_real_worker(ask, tmp_path, small, question, flags, advice):
+    (tmp_path / "small").symlink_to(small[0])
     (tmp_path / "config.json").write_text('{"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}')
     outcome = ask(*flags, question=question)
     (error,) = [line for line in outcome.err.splitlines() if "the cache can hold" not in line]
@@ -260,8 +261,8 @@ def test_a_bug_in_the_users_code_shows_its_traceback(ask, code):
 
 def test_model_text_stays_text(ask):
     outcome = ask("--kind", "text", script=[f"Answer: {HOSTILE}", WorkerError(HOSTILE)])
-    assert outcome.out.startswith(f"Answer: {HOSTILE_SPELT}\n")
-    assert f"WorkerError: {HOSTILE_SPELT}" in outcome.out
+    assert outcome.out.startswith(f"Answer: {HOSTILE_ESCAPED}\n")
+    assert f"WorkerError: {HOSTILE_ESCAPED}" in outcome.out
     assert outcome.out.replace("\n", "").isprintable()
     report = ask("--json", script=HOSTILE)
     assert report.json["text"] == HOSTILE
@@ -270,10 +271,10 @@ def test_model_text_stays_text(ask):
 
 @pytest.mark.parametrize("error", [WorkerError, RuntimeError])
 def test_errors_stay_text(ask, error):
-    assert ask(script=[error(HOSTILE)]).err.endswith(f"{HOSTILE_SPELT}\n")
+    assert ask(script=[error(HOSTILE)]).err.endswith(f"{HOSTILE_ESCAPED}\n")
 
 
 def test_argument_errors_stay_text(capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["ask", "Q", HOSTILE])
-    assert HOSTILE_SPELT in capsys.readouterr().err
+    assert HOSTILE_ESCAPED in capsys.readouterr().err

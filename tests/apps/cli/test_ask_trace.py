@@ -127,6 +127,7 @@ def test_a_recorded_run_replays(ask):
     assert replayed["candidates"] == live["candidates"] and replayed["answer"] == "4"
 
 
+@pytest.mark.slow
 def test_a_real_beam_search_shows_its_winners_path(ask):
     beam = "beam(n=4, branching=2, step=None, step_tokens=3)"
     flags = ("--worker", SMOL, "--controller", beam, "--max-tokens", "9", "--trace", "run.html", "--json")

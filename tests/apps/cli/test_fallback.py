@@ -34,7 +34,7 @@ def test_the_fallback_and_the_memory_are_each_said_once(mamba, capsys):
 def test_transformers_takes_device_and_dtype_and_loads_once(mamba):
     spec = f"transformers:{mamba}"
     models = connect_models([spec], None, {"device": "cpu", "dtype": "float16", "role": [f"strong={spec}"]})
-    assert str(models.generators[0]._settings.dtype) == "torch.float16"
+    assert str(models.generators[0]._options.dtype) == "torch.float16"
     assert models.roles["strong"][0] is models.generators[0]
 
 

@@ -17,7 +17,7 @@ pty = pytest.importorskip("pty", reason="needs a POSIX system")
 
 PRELUDE = """
 import asyncio, os, signal, sys, threading, time
-signal.signal(signal.SIGINT, signal.default_int_handler)  # the tests may be a background job, which ignores it
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits SIG_IGN.
 from scaffolding import ConfigError, workers
 from scaffolding.apps.cli.main import main
 from scaffolding.testing import ScriptedWorker
@@ -32,7 +32,7 @@ def ready(*_):
 
 @contextmanager
 def asking(setup, *flags, env=(), **streams):
-    """The program, after `setup` has put in a worker or a way to tell how far it has come."""
+    """Start `scaffolding ask` after running `setup`, which installs a worker or signals when a stage is reached."""
     command = [sys.executable, "-c", f"{PRELUDE}\n{setup}\nsys.exit(main())", "ask", "Count to a million.", *flags]
     environment = {"TERM": "xterm", **dict(env)}
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams
@@ -62,26 +62,37 @@ def terminal():
         os.close(theirs)
 
 
-@pytest.mark.parametrize(
-    ("arguments", "status", "text"),
-    [
-        (["--version"], 0, f"scaffolding {version('llm-scaffolding')}"),
-        (["ask", "--help"], 0, "--budget-seconds"),
-        ([], 2, "required: COMMAND"),
-        (["ask", "Q", "--seed", "x"], 2, "invalid int value"),
-        (["ask", "Q", "--controller", "vote(8)"], 2, "write n=8"),
-    ],
-)
-def test_help_and_mistakes_import_no_torch(arguments, status, text):
-    command = [sys.executable, "-X", "importtime", "-m", "scaffolding", *arguments]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == status
-    assert text in (done.stderr if status else done.stdout)
-    imported = set(re.findall(r"^import time:.*\| +(\S+)$", done.stderr, re.MULTILINE))
-    assert imported & {"pydantic", "torch", "transformers"} == {"pydantic"}
+QUICK_EXITS = [
+    (["--version"], 0, f"scaffolding {version('llm-scaffolding')}"),
+    (["ask", "--help"], 0, "--budget-seconds"),
+    ([], 2, "required: COMMAND"),
+    (["ask", "Q", "--seed", "x"], 2, "invalid int value"),
+    (["ask", "Q", "--controller", "vote(8)"], 2, "write n=8"),
+]
+RUN_EACH = """
+import contextlib, io, json, sys
+from scaffolding.apps.cli.main import main
+
+for arguments in json.loads(sys.argv[1]):
+    with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as err:
+        try:
+            status = main(arguments)
+        except SystemExit as exit:
+            status = exit.code
+    imported = list(sys.modules.keys() & {"pydantic", "torch", "transformers"})
+    print(json.dumps([status, (err if status else out).getvalue(), imported]))
+"""
 
 
-# Each scripted stage would never end by itself, so that the process ends at all is the test of promptness.
+def test_help_and_mistakes_import_no_torch():
+    commands = json.dumps([arguments for arguments, _, _ in QUICK_EXITS])
+    lines = subprocess.check_output([sys.executable, "-c", RUN_EACH, commands], text=True).splitlines()
+    for line, (arguments, status, text) in zip(lines, QUICK_EXITS, strict=True):
+        returned, printed, imported = json.loads(line)
+        assert (returned, text in printed, imported) == (status, True, ["pydantic"]), arguments
+
+
+# The scripted stages never end by themselves, so a process that exits at all has obeyed Ctrl-C.
 STAGES = {
     "importing torch": "sys.addaudithook(lambda e, a: e == 'import' and a[0] == 'torch.nn' and ready())",
     "downloading": """
@@ -110,9 +121,11 @@ use(ScriptedWorker(stubborn))
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", STAGES)
 def test_ctrl_c(stage):
-    with asking(STAGES[stage], "--worker", SMOL, "--controller", "sample") as process:
+    setup = f"from scaffolding.apps.cli import process\nprocess._GRACE_SECONDS = 0.2\n{STAGES[stage]}"
+    with asking(setup, "--worker", SMOL, "--controller", "sample") as process:
         read_until(process.stderr.fileno(), b"READY")
         process.send_signal(signal.SIGINT)
         out, err = process.communicate(timeout=60)
@@ -132,6 +145,7 @@ use(Closing(lambda task: ready() or asyncio.sleep(3600)))
         assert process.communicate(timeout=60)[1].endswith(b"closed\n\nInterrupted.\n")
 
 
+@pytest.mark.slow
 def test_live_progress_of_a_real_model_until_ctrl_c():
     flags = "--worker", SMOL, "--controller", "vote(n=16)", "--temperature", "5"
     with terminal() as (screen, stderr), asking("", *flags, stderr=stderr) as process:
@@ -145,6 +159,7 @@ def test_live_progress_of_a_real_model_until_ctrl_c():
     assert seen.rfind(b"\x1b[?25h") > seen.rfind(b"\x1b[?25l"), "the cursor was left hidden"
 
 
+@pytest.mark.slow
 def test_progress_and_tally_on_a_terminal_that_has_only_ascii():
     setup = "use(ScriptedWorker('Voil\\xe0 \\U0001f34e 13', delay=0.1))"
     with (
@@ -157,6 +172,7 @@ def test_progress_and_tally_on_a_terminal_that_has_only_ascii():
     assert "########" in seen
 
 
+@pytest.mark.slow
 def test_a_mistake_does_not_wait_for_another_models_download():
     setup = """
 def connect(spec):
@@ -189,6 +205,7 @@ use(ScriptedWorker(noisy))
     ("closed", "flags", "status"),
     [("stdout", [], 141), ("stdout", ["--json", "--seed", "1"], 141), ("stderr", ["--json"], 0)],
 )
+@pytest.mark.slow
 def test_a_closed_pipe_is_no_crash(closed, flags, status):
     reader, writer = os.pipe()
     os.close(reader)
@@ -198,6 +215,7 @@ def test_a_closed_pipe_is_no_crash(closed, flags, status):
     assert (process.returncode, err or b"") == (status, b"")
 
 
+@pytest.mark.slow
 def test_streams_that_the_shell_closed_are_no_crash():
     done = subprocess.run(["sh", "-c", '"$0" -m scaffolding ask - <&- >&-', sys.executable], stderr=subprocess.PIPE)
     assert done.returncode == 2

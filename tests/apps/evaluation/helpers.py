@@ -39,7 +39,7 @@ def sheet(folder="out"):
 
 
 @dataclass
-class Ended:
+class Finished:
     status: int
     out: str
     err: str
@@ -56,7 +56,7 @@ class Ended:
 
 @pytest.fixture(name="evaluate")
 def evaluate_fixture(capsys, monkeypatch, tmp_path):
-    """Every worker spec stands for `script`. With None, specs mean what they say."""
+    """Run `scaffolding eval` with every worker spec replaced by `script`. With None, the real workers are used."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.delenv("FORCE_COLOR", raising=False)
@@ -69,6 +69,6 @@ def evaluate_fixture(capsys, monkeypatch, tmp_path):
             if worker:
                 patch.setattr(workers, "connect", lambda spec, **_: worker)
             status = main(["eval", str(file), "--out", out, *controllers, *flags, *["--json"] * as_json])
-        return Ended(status, *capsys.readouterr(), worker)
+        return Finished(status, *capsys.readouterr(), worker)
 
     return evaluate

@@ -278,6 +278,7 @@ def test_a_missing_file_and_a_folder(tmp_path):
             read_questions(path)
 
 
+@pytest.mark.slow
 def test_bombs_are_refused(read):
     with pytest.raises(ConfigError, match="limit of 512 MiB"):
         read(gzip.compress(b"x" * (MAX_BYTES // 64)) * 640)
@@ -294,6 +295,7 @@ def test_parquet_that_repeats_a_value_is_measured_unpacked(read, monkeypatch):
 
 
 @needs_shared
+@pytest.mark.slow
 def test_gsm8k_and_math_500_read_as_they_are():
     gsm8k = read_questions(SHARED / "questions" / "gsm8k_test.jsonl.gz")
     recorded = read_questions(SHARED / "samples" / "gsm8k_gpt-3-four-systems.jsonl.gz")

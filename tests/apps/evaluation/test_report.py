@@ -6,7 +6,7 @@ import pytest
 
 from scaffolding import WorkerError
 
-from tests.apps.evaluation.helpers import number_of, right, sheet, sums, write_questions
+from tests.apps.evaluation.helpers import number_of, right, sheet, stored, sums, write_questions
 from tests.support.browser import browse
 
 HOSTILE = (
@@ -70,9 +70,15 @@ def test_hostile_text_stays_text_on_a_phone(evaluate):
         assert page.evaluate(FITS)
 
 
+@pytest.mark.slow
 def test_the_page_stays_small_with_thousands_of_questions(evaluate):
     write_questions(sums(2000))
-    evaluate(script=lambda task: right(task) if len(task.path) > 1 else "It is 0", methods=["sample", "vote(n=1)"])
+    options = {"script": lambda task: right(task) if len(task.path) > 1 else "0", "methods": ["sample", "vote(n=1)"]}
+    evaluate("--limit", "1", **options)
+    # The other questions' outcomes are copies, so only the report is left to do.
+    outcomes = [outcome | {"index": index, "id": str(index + 1)} for outcome in stored() for index in range(2000)]
+    write_questions(outcomes, "out/results.jsonl")
+    assert evaluate(**options).asked == []
     assert (Path("out/report.html").stat().st_size < 300_000, len(sheet())) == (True, 4000)
     with browse("out/report.html", width=360) as page:
         assert page.locator("details").count() == 200
@@ -80,6 +86,7 @@ def test_the_page_stays_small_with_thousands_of_questions(evaluate):
         assert page.evaluate(FITS)
 
 
+@pytest.mark.slow
 def test_without_gold_methods_disagree_by_value(evaluate):
     write_questions([{"question": row["question"]} for row in sums(3)])
     replies = ["1/2", "0.7", "No idea."]

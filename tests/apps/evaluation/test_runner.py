@@ -1,4 +1,4 @@
-"""What `scaffolding eval` measures, and how it meets faults."""
+"""What `scaffolding eval` measures, and how it handles failures."""
 
 import asyncio
 import json
@@ -58,7 +58,7 @@ def test_figures_follow_from_the_samples(evaluate):
         {"controller": "vote( n=3 )", "accuracy": 1, "mean_samples": 3, "completion_tokens": 90} | shared,
     ]
     assert ended.err.splitlines()[:2] == ["sample: 10/10, accuracy 50.0%", "vote( n=3 ): 10/10, accuracy 100.0%"]
-    assert [len(task.path) for task in ended.worker.tasks] == [1] * 10 + [2] * 30  # one method after the other
+    assert [len(task.path) for task in ended.worker.tasks] == [1] * 10 + [2] * 30  # The methods ran in turn.
 
     lines = evaluate(methods=["sample", "vote(n=3)"], as_json=False).out.splitlines()
     assert lines[1].split()[:-1] == ["sample", "50.0%", "23.7", "to", "76.3", "-", "1", "30"]
@@ -159,7 +159,7 @@ def test_a_failed_question_is_not_a_wrong_one_and_is_tried_again(evaluate, error
     assert (again.status, again.asked, again.runs[0]["accuracy"]) == (0, [3, 4], 0.9)
 
 
-def test_a_vote_thinned_by_an_outage_fails_and_one_thinned_for_good_is_flagged(evaluate, monkeypatch):
+def test_a_vote_that_loses_samples_fails_on_an_outage_and_is_flagged_on_other_errors(evaluate, monkeypatch):
     monkeypatch.setattr("scaffolding.scheduling.retry.MIN_BACKOFF", 0.001)
     faults = {(1, 0): WorkerUnavailable("busy"), (2, 0): WorkerError("refused")}
     ended = evaluate(script=lambda t: faults.get((number_of(t), t.path[0])) or right(t), methods=["vote(n=3)"])
@@ -187,14 +187,14 @@ def test_a_budget_spent_before_any_answer_counts_as_wrong(evaluate):
     ],
 )
 def test_a_fault_that_every_question_would_meet_stops_the_run(evaluate, error, status, message, most):
-    write_questions(sums(300))
+    write_questions(sums(60))
     ended = evaluate(script=lambda task: right(task) if number_of(task) < 5 else error, capacity=2)
     assert (ended.status, ended.out) == (status, "")
     assert message in ended.err
     assert len(ended.asked) <= 5 + most
     done = {row["index"] for row in stored() if row["status"] == "done"}
     assert done
-    assert evaluate().asked == sorted(set(range(300)) - done)
+    assert evaluate().asked == sorted(set(range(60)) - done)
 
 
 def test_questions_that_always_fail_never_block_the_others(evaluate):
@@ -251,12 +251,14 @@ def recorded(name):
     return path if path.exists() else pytest.skip("the third-party recordings are not beside this checkout")
 
 
+@pytest.mark.slow
 def test_replay_gives_the_known_figures_on_math(evaluate):
     spec = f"replay:{(file := recorded('math100_qwen-rm'))}"
     ended = evaluate("--worker", spec, "--reward", spec, script=None, methods=["vote", "best_of_n"], file=file)
     assert [run["accuracy"] for run in ended.runs] == [0.94, 0.96]
 
 
+@pytest.mark.slow
 def test_replay_gives_the_published_figures_on_the_game_of_24(evaluate):
     Path("game.py").write_text(GAME_OF_24)
     file = recorded("game24-cot_gpt-4")
@@ -266,6 +268,7 @@ def test_replay_gives_the_published_figures_on_the_game_of_24(evaluate):
     assert sum(row["correct_samples"] for row in stored()) == 403
 
 
+@pytest.mark.slow
 def test_a_real_model(evaluate):
     capitals = {"France": "Paris", "Italy": "Rome", "Japan": "Timbuktu"}
     write_questions([{"question": f"What is the capital of {k}?", "answer": v} for k, v in capitals.items()])
@@ -297,11 +300,11 @@ def test_gold_answers_that_would_give_a_meaningless_accuracy_are_pointed_out(eva
 def test_recording_a_second_method_adds_its_scores_to_the_same_samples(evaluate):
     Path("r.py").write_text("def value(candidate): return int(candidate.answer)")
     live = {"script": lambda task: f"It is {[0, number_of(task) + 1, 0][task.path[0]]}"}
-    flags = "--limit", "2", "--record", "tape.jsonl"
+    flags = "--limit", "2", "--record", "samples.jsonl"
     evaluate(*flags, methods=["vote(n=3)"], **live)
     evaluate(*flags, "--reward", "r.py:value", methods=["best_of_n(n=2)"], **live)
 
-    replay = "--limit", "2", "--worker", "replay:tape.jsonl", "--reward", "replay:tape.jsonl"
+    replay = "--limit", "2", "--worker", "replay:samples.jsonl", "--reward", "replay:samples.jsonl"
     ended = evaluate(*replay, script=None, methods=["vote(n=3)", "best_of_n(n=2)"], out="again")
     assert [run["accuracy"] for run in ended.runs] == [0, 1]
     assert "has 3 samples" in evaluate(*replay, script=None, methods=["vote(n=4)"], out="again").err

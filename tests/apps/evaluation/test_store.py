@@ -19,7 +19,7 @@ from scaffolding.apps.evaluation.store import locked
 from tests.apps.evaluation.helpers import number_of, right, sheet, stored, sums, write_questions
 from tests.support import ROOT
 
-# It notes each question that it gets, and hangs on the odd ones while the file `hang` exists.
+# This worker logs each question that it gets, and hangs on the odd ones while the file `hang` exists.
 WORKER = """
 import asyncio, os
 from scaffolding.testing import ScriptedWorker
@@ -56,10 +56,10 @@ def half_done():
     Path("hang").touch()
     results, deadline = Path("out/results.jsonl"), time.monotonic() + 120
 
-    def heed_ctrl_c():  # a shell's background job would pass on that it ignores it
+    def restore_sigint():  # A shell's background job would pass SIG_IGN on to the child.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
-    with subprocess.Popen(COMMAND, stderr=subprocess.PIPE, text=True, preexec_fn=heed_ctrl_c) as process:
+    with subprocess.Popen(COMMAND, stderr=subprocess.PIPE, text=True, preexec_fn=restore_sigint) as process:
         try:
             while not results.exists() or results.read_text().count("\n") < 5:
                 assert process.poll() is None, process.stderr.read()
@@ -80,6 +80,7 @@ def test_after_kill_9_only_unfinished_questions_run(evaluate):
     assert asked_on_resuming(evaluate) == sorted([1, 3, 5, 7, 9, torn])
 
 
+@pytest.mark.slow
 def test_ctrl_c_keeps_what_has_finished(evaluate):
     with half_done() as process:
         process.send_signal(signal.SIGINT)
@@ -88,6 +89,7 @@ def test_ctrl_c_keeps_what_has_finished(evaluate):
     assert asked_on_resuming(evaluate) == [1, 3, 5, 7, 9]
 
 
+@pytest.mark.slow
 def test_a_write_that_fails_halfway_stops_the_run_and_loses_nothing(evaluate):
     resource = pytest.importorskip("resource")
     Path("w.py").write_text(WORKER)
@@ -104,6 +106,7 @@ def test_a_write_that_fails_halfway_stops_the_run_and_loses_nothing(evaluate):
     assert len(asked_on_resuming(evaluate)) == 7
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_with_running_accuracy(evaluate):
     pty = pytest.importorskip("pty")
     Path("w.py").write_text(WORKER)
@@ -206,7 +209,7 @@ def test_credentials_are_neither_stored_nor_compared(evaluate):
         ("evaluation.json", '{"version": 2}', "has format 2"),
     ],
 )
-def test_a_strange_folder_is_left_alone(evaluate, name, content, message):
+def test_an_unrelated_folder_is_left_alone(evaluate, name, content, message):
     Path("out").mkdir()
     Path("out", name).write_text(content)
     ended = evaluate()
@@ -248,7 +251,7 @@ def test_a_folder_of_the_first_release_opens_reports_and_resumes(evaluate):
     assert contents()["results.jsonl"].startswith(before["results.jsonl"])
 
 
-def test_a_further_method_may_bring_a_role_or_a_reward_which_is_then_fixed(evaluate):
+def test_a_new_method_may_bring_a_role_or_a_reward_which_is_then_fixed(evaluate):
     Path("r.py").write_text("def one(candidate): return 1\ndef two(candidate): return 2")
     methods = ["sample", "cascade(n=2)", "best_of_n(n=2)"]
     forgotten = evaluate("--limit", "2", methods=methods)

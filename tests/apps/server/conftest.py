@@ -1,3 +1,4 @@
+import ssl
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
@@ -14,6 +15,7 @@ from scaffolding.apps.server.settings import ServerSettings
 from scaffolding.testing import ScriptedWorker
 
 QUESTION = [{"role": "user", "content": "How many is it?"}]
+_TLS = ssl.create_default_context()  # Each client would otherwise load every certificate again.
 
 
 @dataclass
@@ -49,7 +51,9 @@ async def serve():
             settings = ServerSettings(**{"name": "plain", "drain_seconds": 0} | settings)
             api = await stack.enter_async_context(serving(Scaffold(worker, reward, retries=0), settings, bound))
             url = address.base_url(bound)
-            client = openai.AsyncOpenAI(base_url=url, api_key=settings.api_key or "none", max_retries=0)
+            transport = openai.DefaultAsyncHttpxClient(verify=_TLS)
+            key = settings.api_key or "none"
+            client = openai.AsyncOpenAI(base_url=url, api_key=key, max_retries=0, http_client=transport)
             http = aiohttp.ClientSession(url.removesuffix("/v1"))
             return Served(api, worker, url, *[await stack.enter_async_context(each) for each in (client, http)])
 

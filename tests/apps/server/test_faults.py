@@ -239,7 +239,7 @@ async def test_a_full_queue_is_a_429_until_there_is_room(serve):
     assert (await refusal(server.post()))[:2] == (429, "queue_full")
     go.set()
     await asyncio.gather(held, fits)
-    assert len((await server.chat(n=100)).choices) == 100  # more than the queue holds, but alone
+    assert len((await server.chat(n=100)).choices) == 100  # A request that is alone may exceed the queue.
 
 
 @both_ways
@@ -325,7 +325,7 @@ async def test_a_disconnect_cancels_the_run_and_its_work_is_counted(serve, strea
     assert await server.metric("requests_total", status="499") == 1
 
 
-async def test_a_client_that_stops_reading_or_sending_loses_its_place(serve):
+async def test_a_client_that_stops_reading_or_sending_is_dropped(serve):
     server = await serve(Stalling(token="x" * 2**25), client_timeout_seconds=0.2)
     async with server.post(stream=True):
         await until(server.api.admission.idle.is_set)

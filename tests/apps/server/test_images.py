@@ -96,6 +96,7 @@ async def test_remote_workers_generate_continue_and_score_with_images(serve):
     assert (server.worker.tasks[-1].prompt, server.worker.tasks[-1].prefix) == (prompt, "red blue")
 
 
+@pytest.mark.slow
 async def test_votes_on_a_real_model_each_see_their_own_image(serve):
     model = connect("transformers:HuggingFaceTB/SmolVLM-256M-Instruct", image_options={"do_image_splitting": False})
     sampling, question = Sampling(temperature=0.3, max_tokens=4), "What colour is this? Answer in one word."

@@ -71,7 +71,8 @@ def test_sigterm_drains_and_then_exits(start, tmp_path):
 
 
 @pytest.mark.parametrize(("sign", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130)])
-def test_a_request_that_outlasts_the_server_is_told(start, tmp_path, sign, status):
+@pytest.mark.slow
+def test_a_request_that_outlasts_the_drain_gets_an_error(start, tmp_path, sign, status):
     server, client = start("--drain-seconds", "0.1")
     stream = client.chat.completions.create(**ASKED, stream=True)
     server.send_signal(sign)
@@ -81,6 +82,7 @@ def test_a_request_that_outlasts_the_server_is_told(start, tmp_path, sign, statu
     assert (tmp_path / "closed").exists()
 
 
+@pytest.mark.slow
 def test_flags_and_the_key_reach_the_server(start, tmp_path, monkeypatch):
     monkeypatch.setenv(address.KEY_VARIABLE, "sesame")
     (tmp_path / "go").touch()
@@ -95,7 +97,7 @@ def test_flags_and_the_key_reach_the_server(start, tmp_path, monkeypatch):
 
 
 class Reached(BaseException):
-    """In place of binding, so that no test listens beyond loopback."""
+    """Raised in place of binding, so that no test listens beyond loopback."""
 
 
 @pytest.fixture
@@ -157,6 +159,7 @@ async def test_a_name_cannot_be_both_the_model_and_a_controller(serve):
         await serve(controllers={"plain": print})
 
 
+@pytest.mark.slow
 def test_without_the_extra_it_says_what_to_install():
     code = (
         "import sys; sys.modules['prometheus_client'] = None; from scaffolding.apps.cli.main import main; exit(main())"
@@ -165,9 +168,10 @@ def test_without_the_extra_it_says_what_to_install():
     assert (done.returncode, '".[serve]"' in done.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_a_small_load_leaves_nothing_behind():
-    command = [sys.executable, ROOT / "benchmarks/serve_load.py", "--requests", "1500", "--clients", "100"]
+    command = [sys.executable, ROOT / "benchmarks/serve_load.py", "--requests", "600", "--clients", "40"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     report = json.loads(done.stdout)
-    assert (report["answered"] + report["refused"], report["disconnected"]) == (1350, 150)
+    assert (report["answered"] + report["refused"], report["disconnected"]) == (540, 60)

@@ -14,7 +14,7 @@ from scaffolding.workers import connect
 
 from tests.support.scripts import by_branch, words
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of the completions route
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client warns about the completions route.
 both_ways = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 
 
@@ -31,18 +31,18 @@ def text_of(chunks):
     return "".join(c["text"] if "text" in c else (c.get("delta") or c["message"])["content"] for c in chunks)
 
 
-class Spelling(Worker):
-    """Writes "é!" in three tokens, having encoded the prefix afresh."""
+class ByteTokens(Worker):
+    """Writes "é!" in three tokens, and reports that it tokenized the prefix again."""
 
     capabilities = ScriptedWorker.capabilities
 
     async def generate(self, task, emit):
         self.task = task
 
-        def token(text, number, spelling, **fields):
+        def token(text, number, token_text, **fields):
             if task.sampling.logprobs:
-                fields |= {"logprobs": [-number], "token_texts": [spelling]}
-                fields |= {"top_logprobs": [[(spelling, -number), ("x", -math.inf)]]}
+                fields |= {"logprobs": [-number], "token_texts": [token_text]}
+                fields |= {"top_logprobs": [[(token_text, -number), ("x", -math.inf)]]}
             return Delta(text=text, token_ids=[number], completion_tokens=1, **fields)
 
         emit(token("", 1, r"\xc3", prompt_tokens=9, cached_tokens=5, prefix_ids=[7, 8] if task.prefix else None))
@@ -156,7 +156,7 @@ def test_trimming_does_not_depend_on_the_chunks(text, stops, data):
 
 @both_ways
 async def test_logprobs_on_both_routes(serve, stream):
-    server = await serve(Spelling())
+    server = await serve(ByteTokens())
     (got,) = await choices(server.chat(logprobs=True, top_logprobs=2, stream=stream))
     tokens = [token for chunk in got for token in chunk["logprobs"]["content"]]
     assert [(token["bytes"], token["logprob"]) for token in tokens] == [([0xC3], -1), ([0xA9], -2), ([33], -3)]
@@ -173,7 +173,7 @@ async def test_logprobs_on_both_routes(serve, stream):
 @pytest.mark.parametrize("model", ["plain", "vote(n=2)"])
 @pytest.mark.parametrize("route", ["chat", "completions"])
 async def test_a_continuation_returns_what_is_new(serve, stream, model, route):
-    server = await serve(Spelling())
+    server = await serve(ByteTokens())
     ids = {"prefix_token_ids": [6], "return_token_ids": True}
     if route == "chat":
         messages = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "Caf"}]
@@ -190,7 +190,7 @@ async def test_a_continuation_returns_what_is_new(serve, stream, model, route):
 
 
 async def test_usage_counts_every_sample(serve):
-    server = await serve(Spelling())
+    server = await serve(ByteTokens())
     usage = (await server.chat("vote(n=3)", n=2)).usage
     assert (usage.prompt_tokens, usage.prompt_tokens_details.cached_tokens, usage.completion_tokens) == (54, 30, 18)
     assert [await server.metric(f"{name}_total") for name in ("samples", "cached_tokens")] == [6, 30]

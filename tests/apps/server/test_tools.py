@@ -176,7 +176,7 @@ async def test_our_worker_sends_grammars_with_continuations_and_the_tokens_of_ea
     assert {(task.prompt, task.sampling.regex) for task in served.worker.tasks} == {(prompt, r"1\s+2")}
 
 
-async def test_a_schema_that_the_model_behind_refuses_is_the_clients_mistake(serve):
+async def test_a_schema_that_the_upstream_refuses_is_the_clients_mistake(serve):
     inner = await serve([ConfigError("This schema is not supported")])
     outer = await serve(OpenAIWorker(inner.url))
     with pytest.raises(openai.BadRequestError, match="schema is not supported"):
@@ -188,7 +188,7 @@ async def test_a_schema_that_the_model_behind_refuses_is_the_clients_mistake(ser
 
 @both_models
 @pytest.mark.parametrize("status", [301, 401, 403, 404, 405, 501])
-async def test_an_upstream_that_shuts_us_out_is_the_servers_fault(serve, capsys, model, status):
+async def test_an_upstream_that_denies_access_is_a_502(serve, capsys, model, status):
     async def refuse(_):
         return web.Response(status=status, text="for the operator")
 

@@ -3,9 +3,10 @@
 import base64
 import hashlib
 from collections.abc import Sequence
+from functools import cache
 from importlib.resources import files
 
-from jinja2 import Environment, StrictUndefined
+from jinja2 import Environment, StrictUndefined, Template
 from markupsafe import Markup
 
 from scaffolding.answers.grouping import group
@@ -45,20 +46,13 @@ def as_html(
     disputed: Sequence[int],
     settings: EvaluationSettings,
 ) -> bytes:
-    environment = Environment(
-        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_visible
-    )
-    for function in (format.percent, format.percent_range, format.points, format.points_range, format.amount):
-        environment.filters[function.__name__] = function
-    environment.filters.update(p_value=format.p_value, counted=counted, clipped=_clipped)
-    here = files(__package__)
-    style = here.joinpath("report.css").read_text("utf-8")
+    style = files(__package__).joinpath("report.css").read_text("utf-8")
     charts = [
         chart.chart("Completion tokens", summaries, [summary.tokens for summary in summaries]),
         chart.chart("Seconds", summaries, [summary.seconds for summary in summaries]),
     ]
     failures = [(summary, outcome) for summary in summaries for outcome in summary.outcomes if outcome.failed]
-    page = environment.from_string(here.joinpath("report.html.jinja").read_text("utf-8")).render(
+    page = _template().render(
         title=title,
         style=Markup(style),
         style_hash=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
@@ -77,6 +71,17 @@ def as_html(
         flags={flag(name): shown(value) for name, value in (settings.flags | {"seed": settings.seed}).items()},
     )
     return page.encode()
+
+
+@cache
+def _template() -> Template:
+    environment = Environment(
+        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_visible
+    )
+    for function in (format.percent, format.percent_range, format.points, format.points_range, format.amount):
+        environment.filters[function.__name__] = function
+    environment.filters.update(p_value=format.p_value, counted=counted, clipped=_clipped)
+    return environment.from_string(files(__package__).joinpath("report.html.jinja").read_text("utf-8"))
 
 
 def _visible(value: object) -> object:
