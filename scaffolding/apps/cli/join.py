@@ -99,7 +99,7 @@ async def _serve_until_sigterm(address: Address, members: list["Member"], drain_
 
         draining = asyncio.gather(*(member.drain() for member in members))
         await asyncio.sleep(0)  # Let the drains begin, so that no task is accepted after the count below.
-        say(f"Draining {counted(sum(member.host.running for member in members), 'task')}.")
+        say(f"Draining {counted(sum(member.running for member in members), 'task')}.")
         with suppress(TimeoutError):
             await asyncio.wait_for(draining, drain_seconds)
 

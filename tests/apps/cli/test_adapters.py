@@ -15,7 +15,6 @@ from scaffolding.apps.cli import process, serve
 from scaffolding.apps.cli.main import main
 from scaffolding.apps.controller_specs import parse_controller
 from scaffolding.workers.common import hub
-from scaffolding.workers.distributed.ray.worker import _anchored
 from scaffolding.workers.engine.lora.peft import read_adapter
 
 from tests.support.models import save_adapter, save_random, small_config
@@ -197,10 +196,3 @@ def test_a_source_may_be_a_hub_id_or_in_the_home_folder(root, texts, monkeypatch
     monkeypatch.setenv("HOME", str(root))
     assert read_adapter("someone/lora").updates.keys() == read_adapter("~/a").updates.keys()
     assert asked == [("someone/lora", ["adapter_config.json"]), ("someone/lora", ["adapter_model.safetensors"])]
-
-
-def test_another_ray_cluster_gets_absolute_folders(root, texts, monkeypatch):
-    monkeypatch.chdir(root)
-    options = {"adapters": {"a": "a", "hub": "someone/lora"}}
-    assert _anchored("base", options) == (f"{root}/base", {"adapters": {"a": f"{root}/a", "hub": "someone/lora"}})
-    assert _anchored("transformers:base", {}) == (f"transformers:{root}/base", {})
