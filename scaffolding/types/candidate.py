@@ -32,7 +32,7 @@ class Candidate(Value):
     confidences: tuple[float, ...] | None = Field(default=None, repr=False)
     tool_calls: tuple[ToolCall, ...] = ()  # Their markup is not in `text`. Only the kind `Calls` votes on them.
     candidates: tuple["Candidate", ...] = Field(default=(), repr=False)  # those that it was chosen from
-    _origin: Origin = PrivateAttr(default=UNKNOWN_ORIGIN)  # It survives copies, and stays out of JSON.
+    _origin: Origin = PrivateAttr(default_factory=lambda: UNKNOWN_ORIGIN)  # It survives copies, and stays out of JSON.
 
     @field_validator("prompt", mode="before")
     @classmethod

@@ -112,7 +112,7 @@ class Prompt(Value):
     text: str | None = None
     token_ids: tuple[NonNegativeInt, ...] | None = None
     tools: tuple[ToolSpec, ...] = ()
-    _origin: Origin = PrivateAttr(default=UNKNOWN_ORIGIN)  # of the candidate that it replies to, if any
+    _origin: Origin = PrivateAttr(default_factory=lambda: UNKNOWN_ORIGIN)  # of the candidate that it replies to, if any
 
     def __init__(self, messages: Chat | None = None, *, images: Sequence[ImageLike] = (), **fields: Any) -> None:
         if isinstance(messages, str):
