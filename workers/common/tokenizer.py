@@ -10,10 +10,11 @@ import re
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from operator import itemgetter
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from scaffolding.errors import ConfigError, PromptError, PromptTooLong
 from scaffolding.types.prompt import Message, Prompt
+from scaffolding.types.stop_strings import find_stop
 from scaffolding.workers.common.chat_format import ChatFormat
 from scaffolding.workers.common.chat_template import check_unicode
 from scaffolding.workers.common.token_array import Tokens, token_array
@@ -184,11 +185,12 @@ class Detokenizer:
     `unfinished` holds the bytes of a character that the prefix left incomplete.
     """
 
-    __slots__ = ("_data", "_pieces", "_read_offset", "_stops")
+    __slots__ = ("_data", "_pieces", "_read_offset", "_stop_last_bytes", "_stops")
 
     def __init__(self, pieces: list[bytes], stops: Sequence[str], unfinished: bytes = b"") -> None:
         self._pieces = pieces
         self._stops = [stop.encode() for stop in stops]
+        self._stop_last_bytes = {stop[-1] for stop in self._stops}
         self._data = bytearray(unfinished)
         self._read_offset = 0
 
@@ -198,14 +200,15 @@ class Detokenizer:
 
     def write(self, piece: bytes) -> bool:
         """Like `push`, for bytes that are already decoded."""
-        data, before = self._data, len(self._data)
+        data = self._data
         data += piece
-        stopped = False
-        for stop in self._stops:  # each match shortens the text, so the stop that ends first wins
-            if (at := data.find(stop, max(0, before - len(stop) + 1))) >= 0:
-                del data[at + len(stop) :]
-                stopped = True
-        return stopped
+        # This runs for every streamed token, and few tokens hold the last byte of a stop string.
+        if self._stop_last_bytes.isdisjoint(piece):
+            return False
+        if (end := find_stop(cast(bytes, data), self._stops, seen=len(data) - len(piece))) is None:
+            return False
+        del data[end:]
+        return True
 
     def take(self) -> str:
         """Return the text that is new since the last call. An incomplete character is held back."""

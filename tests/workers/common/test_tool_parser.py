@@ -10,7 +10,7 @@ from tokenizers import AddedToken
 from scaffolding import ConfigError, GenerateTask, Message, Prompt, Sampling, Scaffold, ToolCall, ToolSpec
 from scaffolding.answers.kinds import resolve
 from scaffolding.controllers import MajorityVote, Sample
-from scaffolding.runtime.run import Draft
+from scaffolding.runtime.generation import Generation
 from scaffolding.types.candidate import Candidate
 from scaffolding.workers.common.tokenizer import Tokenizer
 from scaffolding.workers.common.tool_parser import MARKERS, ToolCallParser
@@ -66,12 +66,15 @@ class Model:
             prompt=start.prompt, sampling=Sampling(**sampling), prefix=start.text, prefix_ids=start.token_ids
         )
         prompt = self.tokenizer.encode_prompt(task.prompt)
-        request, draft = StructuredRequest(prompt, task, self.tokenizer, frozenset([END]), 4000), Draft(start, task)
+        request, generation = (
+            StructuredRequest(prompt, task, self.tokenizer, frozenset([END]), 4000),
+            Generation(start, task),
+        )
         for token in ids:
             done = request.accept(token, None)
-            draft.deltas.append(request.take_delta())
+            generation.deltas.append(request.take_delta())
             if done:
-                return draft.candidate(resolve("text"), request.finish_reason)
+                return generation.candidate(resolve("text"), request.finish_reason)
         raise AssertionError("the turn did not end")
 
 
