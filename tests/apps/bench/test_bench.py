@@ -1,5 +1,6 @@
 """`scaffolding bench` on a tiny shape. These check what is counted and reported, and never a speed."""
 
+import gc
 import json
 import random
 import weakref
@@ -17,6 +18,7 @@ from scaffolding.apps.cli.main import main
 from scaffolding.workers.engine.runner.base import ModelRunner
 
 TINY = {
+    "vocab_size": 2048,
     "hidden_size": 32,
     "intermediate_size": 32,
     "num_hidden_layers": 1,
@@ -25,8 +27,17 @@ TINY = {
 }
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """The benchmark calls `gc.collect` between engines. Freezing keeps it from walking the whole test process."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+@pytest.fixture
 def tiny(monkeypatch):
+    monkeypatch.setattr(workloads, "_TOKEN_IDS", range(1001, TINY["vocab_size"], 2))
     monkeypatch.setitem(SHAPES, "135M", SHAPES["135M"] | TINY)
     monkeypatch.setitem(WORKLOADS, "vote", Workload("vote", workloads._random_questions(2, 70, 6), samples=4))
     monkeypatch.setitem(
@@ -35,7 +46,7 @@ def tiny(monkeypatch):
 
 
 @pytest.fixture
-def bench(capsys):
+def bench(tiny, capsys):
     def bench(*flags, status=0):
         local = [] if "--worker" in flags else ["--device", "cpu"]
         code, captured = main(["bench", "--repeats", "1", *local, *map(str, flags)]), capsys.readouterr()
@@ -48,7 +59,7 @@ def bench(capsys):
 def test_a_job_and_its_comparisons(bench):
     report = bench("--workload", "vote", "--compare", "floor", "generate", "unshared", "uncached", "--json")
     (vote,) = report["measurements"]
-    # Fresh prompts, each computed once; and a sample's first decode feeds the prompt's last token.
+    # Each prompt is prefilled once without its last token, which each sample's first decode step feeds.
     computed = 2 * 69 + 8
     assert vote["usage"] == {
         "samples": 8,
@@ -63,6 +74,7 @@ def test_a_job_and_its_comparisons(bench):
     assert report["peak_memory_bytes"] > vote["peak_cache_bytes"] > 0
 
 
+@pytest.mark.slow
 def test_experts_with_fewer_layers_and_adapters(bench, monkeypatch, steps):
     experts = {"num_hidden_layers": 3, "head_dim": 16, "num_experts": 8, "moe_intermediate_size": 16}
     monkeypatch.setitem(SHAPES, "30B-A3B", SHAPES["30B-A3B"] | TINY | experts)
@@ -91,7 +103,8 @@ def test_a_tree_scores_each_token_once_and_its_weights_can_be_kept(bench, tmp_pa
     usage = tree["usage"]
     assert (usage["samples"], usage["completion_tokens"], list(tree["compared"])) == (48, 192, ["best_of_n"])
     assert usage["prompt_tokens"] - usage["cached_tokens"] == 2 * 19 + 48
-    assert 192 * 0.9 < usage["reward_tokens"] < 192 + 48 * 2 + 2 * 60  # the steps, their tags and the questions
+    # The PRM reads the steps, their tags and the questions.
+    assert 192 * 0.9 < usage["reward_tokens"] < 192 + 48 * 2 + 2 * 60
     table = bench("--workload", "vote", "--worker", tmp_path / "random-135M", "--cache-tokens", 90)
     assert "random-135M" in table.replace("\n", "") and "tokens/s" in table
 
@@ -152,7 +165,13 @@ def test_a_bad_row_is_named_by_its_line(row, message, tmp_path):
         from_file(path)
 
 
-def test_the_arithmetic():
+def test_every_shape_has_the_workloads_token_ids_and_a_word_for_each_token():
+    sizes = [shape["vocab_size"] for shape in SHAPES.values()]
+    assert max(workloads._TOKEN_IDS) < min(sizes)
+    assert len(set(map(workloads.word, range(max(sizes))))) == max(sizes)
+
+
+def test_percentiles_and_gpu_utilization():
     assert Percentiles.of(list(range(200, 0, -1))) == Percentiles(p50=100, p90=180, p99=198)
     assert busy_fraction(["0"] * 10 + ["100", "80", "[N/A]"]) == 0.9
     assert busy_fraction(["100"] * 10) is None

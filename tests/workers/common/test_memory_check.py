@@ -1,4 +1,4 @@
-"""What is known of a model's size before its weights are fetched. No folder here has any, unless it is tiny."""
+"""The memory check that runs before weights are fetched. The large checkpoints here have only a config."""
 
 import asyncio
 import logging
@@ -45,20 +45,20 @@ def folder_of(name, root):
 
 @pytest.fixture
 def fetched(monkeypatch):
-    """The models whose weights were asked for."""
+    """The models whose weights were requested."""
     names, fetch = [], hub.fetch
 
-    def noting(model, revision=None, *, weights=False):
+    def recording(model, revision=None, *, weights=False):
         names.extend([model] * weights)
         return fetch(model, revision, weights=weights)
 
-    monkeypatch.setattr(hub, "fetch", noting)
+    monkeypatch.setattr(hub, "fetch", recording)
     return names
 
 
 @pytest.fixture
 def gpu(monkeypatch):
-    """An empty GPU that can only be asked for its size."""
+    """Installs a fake empty GPU that can only report its size."""
 
     def install(gib):
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
@@ -68,16 +68,18 @@ def gpu(monkeypatch):
     return install
 
 
-@pytest.mark.parametrize("kind", [TorchWorker, TransformersWorker])
 @pytest.mark.parametrize(
-    ("name", "gpu_gib", "weights", "size"),
+    ("kind", "name", "gpu_gib", "weights", "size"),
     [  # 70.55, 405.85, 30.53 and 235.09 billion parameters, at two bytes
-        ("Llama-3.1-70B", 80, "131.4", 2),
-        ("Llama-3.1-70B", 24, "131.4", 8),
-        ("Llama-3.1-405B", 80, "756.0", 16),
-        ("Llama-3.1-405B", 140, "756.0", 8),
-        ("Qwen3-30B-A3B", 24, "56.9", 4),
-        ("Qwen3-235B-A22B", 80, "437.9", 8),
+        (TorchWorker, "Llama-3.1-70B", 80, "131.4", 2),
+        (TorchWorker, "Llama-3.1-70B", 24, "131.4", 8),
+        (TorchWorker, "Llama-3.1-405B", 80, "756.0", 16),
+        (TorchWorker, "Llama-3.1-405B", 140, "756.0", 8),
+        (TorchWorker, "Qwen3-30B-A3B", 24, "56.9", 4),
+        (TorchWorker, "Qwen3-235B-A22B", 80, "437.9", 8),
+        # This worker counts parameters in its own way, and shares the choice of size.
+        (TransformersWorker, "Llama-3.1-70B", 80, "131.4", 2),
+        (TransformersWorker, "Qwen3-30B-A3B", 24, "56.9", 4),
     ],
 )
 async def test_too_large_a_model_is_refused_with_the_size_that_fits(
@@ -108,7 +110,8 @@ async def test_on_a_cpu_the_advice_assumes_a_usual_gpu(name, advice, fetched, tm
 async def test_a_process_reward_model_is_not_charged_for_a_language_head(gpu, tmp_path):
     gpu(15.5)  # 14.5 GiB free, against 15.0 with the head and 14.0 without
     folder, small = folder_of("Llama-3.1-8B", tmp_path), {"max_batch": 4, "prefill_tokens": 64}
-    with pytest.raises(ConfigError, match="no tokenizer"):  # which is the next step after the plan
+    # Loading the tokenizer comes after the memory check, so the check passed.
+    with pytest.raises(ConfigError, match="no tokenizer"):
         await ProcessRewardWorker(folder, convention="rlhflow", device="cuda:0", dtype="bfloat16", **small).start()
 
 
@@ -117,25 +120,30 @@ async def test_a_model_that_fits_is_told_its_cache(gpu, tmp_path, caplog):
     folder = folder_of("Qwen3-30B-A3B", tmp_path)
     with caplog.at_level(logging.INFO, "scaffolding.memory"), pytest.raises(ConfigError, match="no tokenizer"):
         await TorchWorker(folder, device="cuda:0", dtype="bfloat16").start()
-    cache = foreseen(caplog) * 2 * 48 * 4 * 128 * 2
+    cache = estimated_cache_tokens(caplog) * 2 * 48 * 4 * 128 * 2
     assert 0.6 < cache / ((79 - 56.9) * GIB) < 0.88
     with pytest.raises(ConfigError, match=r"cache_tokens=1000000 takes 91\.6 GiB"):
         await TorchWorker(folder, device="cuda:0", dtype="bfloat16", cache_tokens=10**6).start()
 
 
-def foreseen(caplog):
+def estimated_cache_tokens(caplog):
     return int(re.search(r"can hold up to ([\d,]+) tokens", caplog.text)[1].replace(",", ""))
 
 
-@pytest.mark.parametrize("memory", [2**20, GIB])  # the second is more than a full batch can use
-async def test_the_foreseen_cache_is_the_one_allocated(memory, tmp_path, caplog, monkeypatch):
+@pytest.mark.parametrize("memory", [2**20, GIB])  # The second is more than a full batch can use.
+async def test_the_estimated_cache_is_the_one_allocated(memory, tmp_path, caplog, monkeypatch):
     save_random(tmp_path, small_config())
     monkeypatch.setattr(devices, "_MAX_CPU_CACHE_BYTES", memory)
     with caplog.at_level(logging.INFO, "scaffolding.memory"):
         async with TorchWorker(tmp_path, device="cpu", dtype="float32") as worker:
-            assert foreseen(caplog) == worker._engine.scheduler.cache.available == min(memory // 512, 64 * 1024)
+            assert (
+                estimated_cache_tokens(caplog)
+                == worker._engine.scheduler.cache.available
+                == min(memory // 512, 64 * 1024)
+            )
 
 
+@pytest.mark.slow
 async def test_adapters_count_as_weights(fetched, tmp_path, monkeypatch):
     save_random(tmp_path, small_config())
     save_adapter(tmp_path / "a", tmp_path, r=2048, target_modules=["q_proj"])  # 3 MiB, beside a model of under 1
@@ -150,7 +158,7 @@ async def test_adapters_count_as_weights(fetched, tmp_path, monkeypatch):
 
 
 async def test_of_two_models_that_fit_only_alone_the_second_is_refused(gpu, fetched, tmp_path, monkeypatch):
-    """Loads take turns, so each sees the memory that those before it have left. Only the loading is pretended."""
+    """Loads run one at a time, so each sees the memory that the earlier ones left. Only the weight loading is faked."""
     gpu(24)
     loaded = []
     monkeypatch.setattr(devices, "free_bytes", lambda _: (23 - 15 * len(loaded)) * GIB)
@@ -221,9 +229,10 @@ async def test_gemma_is_planned_in_float32_on_a_gpu_without_bfloat16(gpu, tmp_pa
 @pytest.mark.parametrize(
     ("name", "fields", "weights"),
     [
-        ("Llama-3.1-8B", {}, "15.9"),  # all in 16 bits but the embedding
+        ("Llama-3.1-8B", {}, "15.9"),  # Everything but the embedding is kept in 16 bits.
         ("Llama-3.1-8B", {"dtype": "float32"}, "29.9"),
-        ("Llama-3.1-8B", {"num_hidden_layers": 1, "hidden_act": "relu"}, "4.7"),  # on transformers' code
+        # This one runs on transformers' model code.
+        ("Llama-3.1-8B", {"num_hidden_layers": 1, "hidden_act": "relu"}, "4.7"),
         ("Qwen3-30B-A3B", {}, "111.4"),
     ],
 )
@@ -246,7 +255,7 @@ async def test_a_cpus_cache_fits_what_the_weights_leave(tmp_path, caplog, monkey
     folder = folder_of("Llama-3.1-8B", tmp_path)
     with caplog.at_level(logging.INFO, "scaffolding.memory"), pytest.raises(ConfigError, match="no tokenizer"):
         await TorchWorker(folder, device="cpu", dtype="bfloat16").start()
-    assert 0.4 < foreseen(caplog) * 2 * 32 * 8 * 128 * 2 / GIB < 15.5 - 14.96
+    assert 0.4 < estimated_cache_tokens(caplog) * 2 * 32 * 8 * 128 * 2 / GIB < 15.5 - 14.96
     with pytest.raises(ConfigError, match=r"cache_tokens=1000000000 takes 122,070\.3 GiB"):
         await TorchWorker(folder, device="cpu", dtype="bfloat16", cache_tokens=10**9).start()
 

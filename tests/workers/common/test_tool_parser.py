@@ -1,4 +1,4 @@
-"""Reading calls from a turn, and showing tools and earlier turns to a model."""
+"""Parsing tool calls from a turn, and rendering tools and earlier turns into a prompt."""
 
 import asyncio
 import json
@@ -48,7 +48,7 @@ def tokenizer_with(template, markers="text"):
 
 
 class Model:
-    """A real request and a real tokenizer, around a model that writes what it is told to."""
+    """A real request and tokenizer around a scripted model, which emits the tokens that it is given."""
 
     def __init__(self, template, markers="text"):
         self.hf_tokenizer = tokenizer_with(template, markers)
@@ -108,13 +108,26 @@ TURNS = [
 ASKED = Prompt("Add.", tools=[ADD, NOW])
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def calls_of(candidate):
     return [(call.name, call.arguments) for call in candidate.tool_calls]
 
 
-@pytest.mark.parametrize("markers", ["text", "added", "special"])
-@pytest.mark.parametrize("template", ["hermes", "llama"])
-def test_calls_are_read_wherever_the_turn_is_cut(template, markers):
+@pytest.mark.parametrize(
+    ("template", "markers"),
+    [
+        ("hermes", "special"),
+        ("llama", "text"),
+        slow("hermes", "text"),
+        slow("hermes", "added"),
+        slow("llama", "added"),
+        slow("llama", "special"),
+    ],
+)
+def test_calls_are_parsed_wherever_the_turn_is_cut(template, markers):
     model = Model(template, markers)
     for _, turn, text, calls in (row for row in TURNS if row[0] == template):
         ids = model.ids(turn)
@@ -148,7 +161,7 @@ def test_quoted_markers_stop_strings_and_appended_text():
 
 
 @pytest.mark.parametrize("dialect", ["hermes", "llama"])
-def test_any_bytes_read_the_same_however_they_arrive(dialect):
+def test_any_bytes_parse_the_same_however_they_are_chunked(dialect):
     rng, parts = random.Random(0), [*MARKERS, ONE, BARE, *'{}"\\<\n ;é', '"name"', "[" * 2000]
     for _ in range(300):
         data = "".join(rng.choices(parts, k=rng.randrange(8))).encode()
@@ -160,7 +173,7 @@ def test_any_bytes_read_the_same_however_they_arrive(dialect):
 
 @pytest.mark.parametrize(("filler", "count"), [('\\"', 500_000), ("</tool_call>", 50_000)])
 def test_a_long_open_string_is_read_once(filler, count):
-    """Reading it again from each quote or marker would take hours."""
+    """Scanning the string again at each quote or marker would take hours."""
     quoting = f'{{"a": "{filler * count}</tool_call>"}}'
     reader = ToolCallParser("hermes")
     assert (
@@ -243,9 +256,10 @@ def test_tokens_that_say_something_else_are_ignored():
 
 
 @pytest.mark.parametrize(
-    ("template", "markers"), [("plain", "text"), ("hermes", "added"), ("hermes", "special"), ("llama", "special")]
+    ("template", "markers"),
+    [("hermes", "added"), slow("plain", "text"), slow("hermes", "special"), slow("llama", "special")],
 )
-async def test_tool_choice_binds_random_weights(template, markers, make_worker, tmp_path):
+async def test_tool_choice_constrains_a_model_with_random_weights(template, markers, make_worker, tmp_path):
     need_module("llguidance")
     save_random(tmp_path, small_config(max_position_embeddings=2048))
     tokenizer_with(template, markers).save_pretrained(tmp_path)
@@ -272,7 +286,7 @@ async def test_tool_choice_binds_random_weights(template, markers, make_worker, 
         decoder = worker._engine.runner.model
         head = decoder.head
         decoder.head = lambda hidden: head(hidden).index_fill_(1, hidden.new_tensor([last]).long(), 1e4)
-        for choice in "auto", "none":  # the model now longs to complete the call's opening
+        for choice in "auto", "none":  # The model now strongly prefers the token that opens a call.
             turns = await sample(almost, max_tokens=1, tool_choice=choice)
             assert {turn.token_ids[-1] == last for turn in turns} == {choice == "auto"}
 

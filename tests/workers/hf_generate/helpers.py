@@ -1,15 +1,20 @@
-"""Small random checkpoints of the families that the engine cannot run, and `generate` alone as their reference."""
+"""Small random checkpoints of the families that the engine cannot run, and unbatched `generate` as their reference."""
 
 import asyncio
 import copy
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import PIL.Image
+import pytest
 import torch
 import transformers as hf
 
 from scaffolding import GenerateTask, Prompt, Sampling
 from scaffolding.workers import TransformersWorker
+from scaffolding.workers.common import hub
+from scaffolding.workers.common.pretrained import model_class
+from scaffolding.workers.hf_generate.memory_plan import _count_parameters
 from scaffolding.workers.hf_generate.vision import without_video
 
 from tests.support.models import VOCAB, save_random, small_config, small_tokenizer
@@ -45,6 +50,11 @@ FAMILIES = {
 }
 
 
+def sweep(families, *, fast):
+    """Test parameters in which every family but those in `fast` is marked slow."""
+    return [pytest.param(each, marks=() if each in fast else pytest.mark.slow) for each in sorted(families)]
+
+
 def save_family(folder, family, **overrides):
     save_random(folder, hf.AutoConfig.for_model(family, **_COMMON | FAMILIES[family] | overrides))
     return hf.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
@@ -68,7 +78,7 @@ def save_vision(folder, family):
         tokenizer.add_tokens([hf.AddedToken(text, special=special)], special_tokens=special)
         return tokenizer.convert_tokens_to_ids(text)
 
-    if family == "llava":  # its placeholder is left an ordinary token, which any message could spell
+    if family == "llava":  # Its placeholder stays an ordinary token, which any message could contain.
         vision = hf.CLIPVisionConfig(**tower)
         config = hf.LlavaConfig(
             text_config=small_config(), vision_config=vision, image_token_index=token("<image>", False)
@@ -119,6 +129,22 @@ def worker_for(folder, **options):
     return TransformersWorker(folder, device="cpu", dtype="float32", **options)
 
 
+@contextmanager
+def started(worker):
+    """Keep a worker running for a module-scoped fixture, which outlives each test's event loop."""
+    asyncio.run(worker.__aenter__())
+    try:
+        yield worker
+    finally:
+        asyncio.run(worker.__aexit__())
+
+
+def parameters_by_config(folder):
+    """The count that the memory check uses. If counting fails, the check is silently skipped and this is None."""
+    config = hub.load_config(folder, folder.name)
+    return _count_parameters(model_class(config, folder.name)[0], config)
+
+
 def task(prompt, *, seed=0, prefix="", prefix_ids=None, stream=False, **sampling):
     prompt = (
         Prompt(token_ids=prompt) if isinstance(prompt, list) else Prompt(prompt) if isinstance(prompt, str) else prompt
@@ -128,7 +154,7 @@ def task(prompt, *, seed=0, prefix="", prefix_ids=None, stream=False, **sampling
 
 
 async def answer(worker, task):
-    """The task's deltas, added up."""
+    """Run a task, and merge its deltas."""
     deltas = []
     deltas.append(await worker.generate(task, deltas.append))
     lists = "token_ids", "logprobs", "confidences", "top_logprobs"
@@ -145,15 +171,17 @@ async def together(worker, tasks):
     return await asyncio.gather(*(answer(worker, each) for each in tasks), return_exceptions=True)
 
 
-def assert_as_alone(model, inputs, got, tolerance=2e-4):
-    """`got` has the greedy tokens of `generate` on `inputs` alone, and their log-probabilities."""
+def assert_matches_generate(model, inputs, got, tolerance=2e-4):
+    """Assert that `got` has the greedy tokens and log-probabilities that unbatched `generate` gives for `inputs`."""
     if isinstance(got, BaseException):
         raise got
     if isinstance(inputs, list):
         inputs = {"input_ids": torch.tensor([inputs]), "attention_mask": torch.ones(1, len(inputs), dtype=torch.long)}
     count = len(got.token_ids)
     options = {"do_sample": False, "eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
-    alone = copy.deepcopy(model).generate(**inputs, max_new_tokens=count, **options)
+    if model.config.model_type == "recurrent_gemma":  # Its layers keep state from one call to the next.
+        model = copy.deepcopy(model)
+    alone = model.generate(**inputs, max_new_tokens=count, **options)
     assert got.token_ids == alone.sequences[0, -count:].tolist()
     expected = torch.cat(alone.logits).log_softmax(1).amax(1)
     torch.testing.assert_close(torch.tensor(got.logprobs), expected, atol=tolerance, rtol=0)
@@ -168,7 +196,7 @@ def support_of(worker):
 
 
 def watch(worker, before=lambda rows, columns: None, layer=lambda model: model.get_input_embeddings()):
-    """A list that gains the shape of each forward pass's tokens. `before` may raise, or hold the model up."""
+    """Return a list that records the input shape of each forward pass. `before` may raise, or block the model."""
     shapes = []
 
     def hook(module, arguments):

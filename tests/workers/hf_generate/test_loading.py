@@ -1,4 +1,4 @@
-"""Checkpoints that must load right or not at all, tokenizers of other kinds, and how `connect` chooses this worker."""
+"""Loading checkpoints correctly or not at all, unusual tokenizers, and how `connect` falls back to this worker."""
 
 import importlib.util
 import json
@@ -17,7 +17,7 @@ from scaffolding.workers import TorchWorker, TransformersWorker, connect
 from tests.support.models import VOCAB, random_ids, save_adapter, save_random, small_config
 from tests.workers.hf_generate.helpers import (
     answer,
-    assert_as_alone,
+    assert_matches_generate,
     save_family,
     save_vision,
     task,
@@ -54,12 +54,13 @@ async def test_weights_must_match_the_config(tmp_path, change, message):
         await worker_for(tmp_path).start()
 
 
+@pytest.mark.slow
 async def test_an_adapter_beside_the_weights_is_left_out_and_hides_no_fault(tmp_path, caplog):
     model = save_random(tmp_path, small_config())
     save_adapter(tmp_path / "a", tmp_path, target_modules=["q_proj", "v_proj"])
     shutil.copytree(tmp_path / "a", tmp_path, dirs_exist_ok=True)
     async with worker_for(tmp_path) as worker:
-        assert_as_alone(model, PROMPT, await answer(worker, task(PROMPT)))
+        assert_matches_generate(model, PROMPT, await answer(worker, task(PROMPT)))
     assert "also holds a LoRA adapter" in caplog.text
     edit_weights(tmp_path, lambda weights: weights.pop("model.layers.0.mlp.up_proj.weight"))
     with pytest.raises(ConfigError, match=r"lacks the tensor model\.layers\.0\.mlp\.up_proj"):
@@ -73,7 +74,7 @@ async def test_a_generation_config_gives_its_end_tokens_and_nothing_else(tmp_pat
     edit_json(tmp_path / "generation_config.json", eos_token_id=[1, greedy[3]], max_length=10, min_length=10, **leaks)
     async with worker_for(tmp_path) as worker:
         endless, ended = await together(worker, [task(PROMPT), task(PROMPT, ignore_eos=False)])
-    assert_as_alone(model, PROMPT, endless)
+    assert_matches_generate(model, PROMPT, endless)
     assert len(endless.token_ids) == 8
     assert (ended.token_ids, ended.finish_reason) == (greedy[: greedy.index(greedy[3]) + 1], "end")
 
@@ -86,7 +87,7 @@ async def test_a_checkpoints_code_never_runs(tmp_path):
     classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
     edit_json(tmp_path / "config.json", auto_map=classes, attn_implementation="not_one_of_ours")
     async with worker_for(tmp_path) as worker:
-        assert_as_alone(model, PROMPT, await answer(worker, task(PROMPT)))
+        assert_matches_generate(model, PROMPT, await answer(worker, task(PROMPT)))
     edit_json(tmp_path / "config.json", model_type="own")
     with pytest.raises(ConfigError, match="transformers does not know"):
         await worker_for(tmp_path).start()
@@ -114,7 +115,7 @@ async def test_an_fp8_checkpoint_computes_with_its_scales(tmp_path):
     edit_weights(tmp_path, quantize)
     edit_json(tmp_path / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [16, 16]})
     async with connect(str(tmp_path), device="cpu", dtype="float32") as worker:
-        assert_as_alone(model, PROMPT, await answer(worker, task(PROMPT)))
+        assert_matches_generate(model, PROMPT, await answer(worker, task(PROMPT)))
 
 
 @pytest.mark.parametrize(
@@ -133,7 +134,7 @@ async def test_a_missing_quantization_library_is_named_before_weights_are_read(t
         await worker_for(tmp_path).start()
 
 
-@pytest.mark.parametrize("kind", ["WordPiece", "bytes in Python"])
+@pytest.mark.parametrize("kind", ["WordPiece", pytest.param("bytes in Python", marks=pytest.mark.slow)])
 async def test_other_tokenizers_give_their_own_text(tmp_path, kind):
     save_random(tmp_path, small_config())
     for name in "tokenizer.json", "tokenizer_config.json", "chat_template.jinja":
@@ -158,13 +159,14 @@ async def test_other_tokenizers_give_their_own_text(tmp_path, kind):
     assert stopped.text == whole.text[: whole.text.index(stop) + 3]
 
 
+@pytest.mark.slow
 async def test_flan_t5_writes_what_generate_does_and_keeps_the_contract():
     name, question = "google/flan-t5-small", "translate English to German: The house is small."
-    async with TransformersWorker(name, device="cpu", dtype="float32") as worker:
+    async with TransformersWorker(name, device="cpu", dtype="float32", max_batch=4) as worker:
         got = await answer(worker, task(question, ignore_eos=False, max_tokens=20))
         await check_worker(worker)
     inputs = hf.AutoTokenizer.from_pretrained(name)(question, return_tensors="pt")
-    assert_as_alone(hf.AutoModelForSeq2SeqLM.from_pretrained(name), inputs, got)
+    assert_matches_generate(hf.AutoModelForSeq2SeqLM.from_pretrained(name), inputs, got)
     assert got.text.startswith("Das Haus ist klein") and got.finish_reason == "end"
 
 

@@ -1,4 +1,4 @@
-"""What each task in a batch can count on, whatever the others do."""
+"""Each task in a batch gets its own result, whatever the other tasks do."""
 
 import asyncio
 import threading
@@ -12,7 +12,16 @@ from scaffolding.testing import check_worker
 from scaffolding.workers import TorchWorker
 
 from tests.support.models import random_ids, reference_logits, save_random, small_config
-from tests.workers.hf_generate.helpers import answer, assert_as_alone, model_of, task, together, watch, worker_for
+from tests.workers.hf_generate.helpers import (
+    answer,
+    assert_matches_generate,
+    model_of,
+    started,
+    task,
+    together,
+    watch,
+    worker_for,
+)
 
 PROMPTS = [random_ids(4 + 3 * seed, seed) for seed in range(6)]
 
@@ -28,14 +37,24 @@ def model(checkpoint):
     return checkpoint[1]
 
 
-@pytest.fixture
-async def worker(checkpoint):
-    async with worker_for(checkpoint[0]) as worker:
+@pytest.fixture(scope="module")
+def shared_worker(checkpoint):
+    with started(worker_for(checkpoint[0])) as worker:
         yield worker
 
 
+@pytest.fixture
+def worker(shared_worker, model):
+    """The module's one worker. The hooks that a test adds and the weights that it changes are undone afterwards."""
+    yield shared_worker
+    loaded = model_of(shared_worker)
+    loaded.get_input_embeddings()._forward_pre_hooks.clear()
+    loaded.lm_head._forward_hooks.clear()
+    loaded.load_state_dict(model.state_dict())
+
+
 class Gate:
-    """Holds the model's thread in its `at`-th forward pass."""
+    """Blocks the model's thread in forward pass number `at`, until `open` is set."""
 
     def __init__(self, worker, at):
         self._reached, self.open = threading.Event(), threading.Event()
@@ -52,14 +71,15 @@ async def cancelled(running):
 
 
 async def test_the_contract(worker):
-    head = model_of(worker).lm_head  # random weights write broken UTF-8, in which the contract cannot place a stop
+    # Random weights write invalid UTF-8, where the contract cannot place a stop string, so allow only ASCII.
+    head = model_of(worker).lm_head
     pieces = worker._loop.checkpoint._tokenizer.pieces
     with torch.no_grad():
         head.weight[[not (piece and piece.isascii()) for piece in pieces]] = 0
     await check_worker(worker)
 
 
-async def test_equal_prompts_are_read_once_and_finished_rows_leave(worker):
+async def test_equal_prompts_are_prefilled_once_and_finished_rows_are_dropped(worker):
     shapes = watch(worker)
     answers = await together(worker, [task(PROMPTS[2], temperature=1, seed=n, max_tokens=n) for n in (2, 2, 3, 4)])
     assert shapes == [(1, 10), (4, 1), (2, 1), (1, 1)]
@@ -111,7 +131,7 @@ async def test_cancelling_needs_no_step_counts_usage_and_spares_the_others(worke
     await gate.reached()
     assert await cancelled(doomed)
     gate.open.set()
-    assert_as_alone(model, PROMPTS[1], await spared)
+    assert_matches_generate(model, PROMPTS[1], await spared)
     assert [sum(d.prompt_tokens for d in deltas), sum(d.completion_tokens for d in deltas)] == [4, 3]
     assert [rows for rows, _ in gate.shapes] == [2] * 4 + [1] * 4
 
@@ -125,7 +145,7 @@ async def test_a_prefill_that_nobody_waits_for_is_dropped(worker, model):
     await asyncio.sleep(0)
     assert await cancelled(waiting) and await cancelled(running)
     gate.open.set()
-    assert_as_alone(model, PROMPTS[1], await answer(worker, task(PROMPTS[1], max_tokens=1)))
+    assert_matches_generate(model, PROMPTS[1], await answer(worker, task(PROMPTS[1], max_tokens=1)))
     assert len(heads) == 1
 
 
@@ -156,7 +176,7 @@ async def test_closing_fails_the_work_in_flight(checkpoint):
 async def test_bad_tasks_fail_alone(worker, model):
     tasks = [task(PROMPTS[0]), task([5] * 1024), task("x" * 10**7), task([10**6]), task(PROMPTS[0], prefix="~" * 5000)]
     good, long, huge, unknown, full = await together(worker, tasks)
-    assert_as_alone(model, PROMPTS[0], good)
+    assert_matches_generate(model, PROMPTS[0], good)
     assert [type(error) for error in (long, huge, unknown)] == [PromptTooLong, PromptTooLong, PromptError]
     assert (full.completion_tokens, full.finish_reason) == (0, "length")
 
@@ -168,7 +188,7 @@ async def test_running_out_of_memory_splits_the_batch_and_loses_no_token(worker,
 
     shapes = watch(worker, allocate)
     for ids, got in zip(PROMPTS, await together(worker, map(task, PROMPTS)), strict=True):
-        assert_as_alone(model, ids, got)
+        assert_matches_generate(model, ids, got)
         assert (got.prompt_tokens, got.completion_tokens) == (len(ids), 8)
     assert [rows for rows, _ in shapes[:4]] == [6, 6, 6, 3]
 
@@ -184,7 +204,7 @@ async def test_a_task_that_breaks_the_model_fails_alone(worker, model, error, me
     watch(worker, choke)
     *answers, failure = await together(worker, map(task, PROMPTS))
     for ids, got in zip(PROMPTS, answers, strict=False):
-        assert_as_alone(model, ids, got)
+        assert_matches_generate(model, ids, got)
     with pytest.raises(WorkerError, match=message):
         raise failure
 
@@ -193,7 +213,7 @@ async def test_logits_that_are_not_finite_fail_their_task(worker, model):
     with torch.no_grad():
         model_of(worker).get_input_embeddings().weight[0] = torch.nan
     good, bad = await together(worker, [task(PROMPTS[0], max_tokens=2), task([0, *PROMPTS[0]], temperature=1)])
-    assert_as_alone(model, PROMPTS[0], good)
+    assert_matches_generate(model, PROMPTS[0], good)
     assert isinstance(bad, WorkerError) and "not finite" in str(bad)
 
 

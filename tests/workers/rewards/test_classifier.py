@@ -1,3 +1,5 @@
+"""`ClassifierWorker`, on a real sentiment model and on small random reward models."""
+
 import asyncio
 import json
 
@@ -13,6 +15,7 @@ from scaffolding.workers import ClassifierWorker
 from tests.support import SMOL, SST2
 from tests.support.images import solid
 from tests.support.models import VOCAB, save_random, small_config
+from tests.workers.hf_generate.helpers import started
 
 TEXTS = [
     "A calm sea.",
@@ -29,20 +32,20 @@ async def scores(worker, texts=TEXTS):
     return [getattr(outcome, "value", outcome) for outcome in outcomes]
 
 
-def passes(worker):
-    sizes, score = [], worker._classifier.score
-    worker._classifier.score = lambda batch: sizes.append(len(batch)) or score(batch)
-    return sizes
+@pytest.fixture(scope="module")
+def sst2():
+    with started(ClassifierWorker(SST2)) as worker:
+        yield worker
 
 
-async def test_sst2_in_batches_equals_its_pipeline_one_text_at_a_time():
+async def test_sst2_in_batches_equals_its_pipeline_one_text_at_a_time(sst2, monkeypatch):
     classify = pipeline("text-classification", SST2, top_k=None, device="cpu")
     expected = [{each["label"]: each["score"] for each in classify([text])[0]}["POSITIVE"] for text in TEXTS]
-    async with ClassifierWorker(SST2) as worker:
-        sizes = passes(worker)
-        assert await scores(worker) == pytest.approx(expected, abs=1e-5)
-        assert sum(sizes) == len(TEXTS) > len(sizes)
-        await check_worker(worker)
+    sizes, score = [], sst2._classifier.score
+    monkeypatch.setattr(sst2._classifier, "score", lambda batch: sizes.append(len(batch)) or score(batch))
+    assert await scores(sst2) == pytest.approx(expected, abs=1e-5)
+    assert sum(sizes) == len(TEXTS) > len(sizes)
+    await check_worker(sst2)
     async with ClassifierWorker(SST2, label="negative") as worker:
         assert await scores(worker) == pytest.approx([1 - each for each in expected], abs=1e-5)
 
@@ -77,22 +80,21 @@ async def test_a_score_depends_on_neither_padding_nor_batch(name, tmp_path):
         assert worker._classifier.pads_safely == ("leaks" not in name)
 
 
-async def test_a_candidate_that_is_too_long_fails_alone_unless_it_may_be_truncated():
+@pytest.mark.slow
+async def test_a_candidate_that_is_too_long_fails_alone_unless_it_may_be_truncated(sst2):
     texts = ["Awful. " * 300 + "Wonderful! " * 300, "Wonderful!", "Long. " * 10**6]
-    async with ClassifierWorker(SST2) as worker:
-        refused, scored, huge = await scores(worker, texts)
+    refused, scored, huge = await scores(sst2, texts)
     assert isinstance(refused, PromptError) and "reads 512" in str(refused) and scored > 0.9
     assert "6000000 characters" in str(huge)
     async with ClassifierWorker(SST2, truncate=True) as worker:
         assert (await scores(worker, texts))[0] > 0.9
 
 
-async def test_a_failed_pass_reaches_every_waiter_and_the_worker_goes_on():
-    async with ClassifierWorker(SST2) as worker:
-        worker._classifier.score = lambda _: 1 / 0
-        assert {type(outcome) for outcome in await scores(worker)} == {WorkerError}
-        del worker._classifier.score
-        assert {type(outcome) for outcome in await scores(worker)} == {float}
+async def test_a_failed_pass_reaches_every_waiter_and_the_worker_goes_on(sst2, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(sst2._classifier, "score", lambda _: 1 / 0)
+        assert {type(outcome) for outcome in await scores(sst2)} == {WorkerError}
+    assert {type(outcome) for outcome in await scores(sst2, TEXTS[:2])} == {float}
 
 
 @pytest.mark.parametrize(

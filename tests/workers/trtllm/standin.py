@@ -23,7 +23,7 @@ PARAMS = {
     **dict.fromkeys((*PENALTIES, "prompt_ignore_length", "guided_decoding")),
 } | {"max_tokens": 32, "n": 1, "include_stop_str_in_output": False, "ignore_eos": False, "detokenize": True}
 PARAMS |= {"add_special_tokens": True}
-IMAGE_TOKENS = 16  # that the input processor puts in for each image
+IMAGE_TOKENS = 16  # The tokens that the input processor inserts for each image.
 
 
 class RequestError(RuntimeError):
@@ -63,14 +63,14 @@ def is_greedy(params):
 
 @dataclass
 class Library:
-    """One installed release, and what a test can set and see in it."""
+    """One installed release, with the fields that a test sets and inspects."""
 
     version: str
-    reply: list = field(default_factory=list)  # token ids
-    burst: int = 1  # tokens in each response, as with stream_interval
-    pause_at: int | None = None  # no response comes after this many tokens
-    fault: Exception | str | None = None  # after two tokens: an exception, or a finish reason
-    input_processor: str = "DefaultInputProcessor"  # the class's name; this one only tokenizes
+    reply: list = field(default_factory=list)  # Token ids.
+    burst: int = 1  # Tokens in each response, as with `stream_interval`.
+    pause_at: int | None = None  # No response comes after this many tokens.
+    fault: Exception | str | None = None  # An exception or a finish reason, which comes after two tokens.
+    input_processor: str = "DefaultInputProcessor"  # The class's name. The default one only tokenizes.
     llms: list = field(default_factory=list)
     results: list = field(default_factory=list)
 
@@ -118,7 +118,7 @@ class LLM:
         self.library.llms.append(self)
 
     def generate_async(self, inputs, sampling_params=None, lora_request=None, streaming=False, cache_salt=None):
-        asyncio.get_running_loop()  # a result made outside a loop cannot be awaited
+        asyncio.get_running_loop()  # A result that is made outside an event loop cannot be awaited.
         library, params = self.library, sampling_params
         if self.shut_down:
             raise RuntimeError("LLM is shutting down")
@@ -191,7 +191,7 @@ class Result:
         if listed and token != params.end_id and not params.include_stop_str_in_output:
             return
         if token == params.end_id and self.finished and self._llm.backend == "tensorrt":
-            return  # the C++ runtime leaves the end token out
+            return  # The C++ runtime leaves the EOS token out.
         output.token_ids.append(token)
         if params.logprobs or (params.logprobs == 0 and not old):
             order = [(token, -2.0)] if is_greedy(params) else [(66, -1.0), (67, -1.5), (token, -2.0)]

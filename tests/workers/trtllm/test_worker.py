@@ -30,7 +30,7 @@ from tests.support.scripts import run
 from tests.workers.trtllm.standin import IMAGE_TOKENS, NEW, OLD, EngineDeadError, Library, RequestError, is_greedy
 
 TOKENIZER = small_tokenizer()
-OTHER_END = 0  # a second token that ends a turn, named in generation_config.json alone
+OTHER_END = 0  # A second EOS token, which only generation_config.json names.
 both_releases = pytest.mark.parametrize("library", [OLD, NEW], indirect=True)
 
 
@@ -299,36 +299,38 @@ PARTS_TEMPLATE = (
 
 
 @pytest.fixture
-def seeing(library, folder, tmp_path):
+def vision_folder(library, folder, tmp_path):
     library.input_processor = "Qwen2VLInputProcessor"
-    path = shutil.copytree(folder, tmp_path / "seeing")
+    path = shutil.copytree(folder, tmp_path / "vision_folder")
     (path / "chat_template.json").write_text(json.dumps({"chat_template": PARTS_TEMPLATE}))
     return path
 
 
-async def test_images_go_beside_the_templated_text(library, seeing):
+async def test_images_go_beside_the_templated_text(library, vision_folder):
     prompt = Prompt([{"role": "user", "content": ["Is", solid("red"), "like", solid("blue")]}])
-    result = await run(Sample(), TensorRTLLMWorker(seeing), prompt=prompt, sampling=Sampling(max_tokens=4))
+    result = await run(Sample(), TensorRTLLMWorker(vision_folder), prompt=prompt, sampling=Sampling(max_tokens=4))
     [request] = library.results
     assert request.given["prompt"] == "<s>user:Is[img]like[img]</s><s>assistant:"
     assert [each.getpixel((0, 0)) for each in request.given["multi_modal_data"]["image"]] == [(255, 0, 0), (0, 0, 255)]
     assert request.params.add_special_tokens is False
     assert result.usage.prompt_tokens == len(ids(request.given["prompt"])) + 2 * IMAGE_TOKENS
 
-    longer = await run(Sample(), TensorRTLLMWorker(seeing), prompt=result.candidate, sampling=Sampling(max_tokens=4))
+    longer = await run(
+        Sample(), TensorRTLLMWorker(vision_folder), prompt=result.candidate, sampling=Sampling(max_tokens=4)
+    )
     assert library.results[1].given["prompt"] == request.given["prompt"] + result.text
     assert TOKENIZER.decode(longer.candidate.token_ids) == longer.text == result.text * 2
 
 
-async def test_images_are_refused_where_the_library_would_not_show_them(library, folder, seeing):
+async def test_images_are_refused_where_the_library_would_not_show_them(library, folder, vision_folder):
     prompt = Prompt("Q?", images=[solid("red")])
     with pytest.raises(PromptError, match="spell the special token '</s>'"):
-        await sample(TensorRTLLMWorker(seeing), Prompt("Q</s>", images=prompt.images))
+        await sample(TensorRTLLMWorker(vision_folder), Prompt("Q</s>", images=prompt.images))
     with pytest.raises(ConfigError, match="presence_penalty on a prompt with images"):
-        await sample(TensorRTLLMWorker(seeing), prompt, presence_penalty=1)
-    with pytest.raises(ConfigError, match="cannot see images"):  # its template has no place for one
+        await sample(TensorRTLLMWorker(vision_folder), prompt, presence_penalty=1)
+    with pytest.raises(ConfigError, match="cannot see images"):  # Its template has no image placeholder.
         await sample(TensorRTLLMWorker(folder), prompt)
     library.input_processor = "DefaultInputProcessor"
     with pytest.raises(ConfigError, match="cannot see images"):
-        await sample(TensorRTLLMWorker(seeing), prompt)
+        await sample(TensorRTLLMWorker(vision_folder), prompt)
     assert not library.results
