@@ -5,7 +5,7 @@ import tempfile
 import time
 from functools import partial
 from pathlib import Path
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
 from scaffolding import ConfigError, Sampling
 from scaffolding.apps import options
@@ -18,6 +18,9 @@ from scaffolding.apps.terminal import say, write_json
 from scaffolding.apps.worker_flags import connect_models
 from scaffolding.controllers import Sample
 from scaffolding.types.base import check_count
+
+if TYPE_CHECKING:
+    from scaffolding.apps.bench.hf_baseline import HFBaseline
 
 SUMMARY = "Time whole jobs, on random weights at a real model's shape or on any worker."
 
@@ -66,14 +69,14 @@ def run(args: argparse.Namespace, out: TextIO) -> None:
     workloads = [WORKLOADS[name] for name in dict.fromkeys(args.workload or ())]
     workloads += [from_file(args.dataset)] if args.dataset else []
     with tempfile.TemporaryDirectory(prefix="scaffolding-bench-") as scratch:
-        results = process.run_interruptibly(_measure(args, workloads, Path(scratch)))
+        results = _benchmark(args, workloads, Path(scratch))
     if args.json:
         write_json(out, results.model_dump())
     else:
         report.show(results, out)
 
 
-async def _measure(args: argparse.Namespace, workloads: list[Workload], scratch: Path) -> report.Report:
+def _benchmark(args: argparse.Namespace, workloads: list[Workload], scratch: Path) -> report.Report:
     target_options = targets.TargetOptions(
         specs=args.worker or [],
         reward=args.reward,
@@ -88,35 +91,44 @@ async def _measure(args: argparse.Namespace, workloads: list[Workload], scratch:
     )
     target = targets.choose(target_options, partial(connect_models, flags=vars(args)))
     workloads = workloads or [WORKLOADS[name] for name in target.default_workloads]
+    # Each engine runs on its own event loop. Closing a loop joins its executor, whose thread can otherwise still hold
+    # the stopped engine, and so its memory, when the next model starts to load.
+    results, baseline = process.run_interruptibly(_measure(target, workloads, args.repeats, args.compare))
+    if "adapters" in args.compare:
+        from scaffolding.apps.bench.lora import lora_seconds
+
+        say("Timing adapters")
+        model = target.models.generators[0].name
+        engine_options = {name: getattr(args, name) for name in ("device", "dtype", "cache_tokens")}
+        times = process.run_interruptibly(lora_seconds(model, engine_options, workloads, args.repeats, scratch))
+        for measurement, seconds in zip(results.measurements, times, strict=True):
+            measurement.compared["adapters"] = seconds
+    if baseline:
+        say("Timing transformers")
+        for workload, measurement in zip(workloads, results.measurements, strict=True):
+            measurement.compared["generate"] = baseline.seconds(workload)
+    return results
+
+
+async def _measure(
+    target: targets.Target, workloads: list[Workload], repeats: int, comparisons: list[str]
+) -> tuple[report.Report, "HFBaseline | None"]:
+    """Start the target and time it. The baseline is made here because it copies the running engine's dtype."""
     began = time.perf_counter()
     async with target.models.scaffold() as scaffold:
         target.models.check()
         await scaffold.run(Sample(), probe(), sampling=Sampling(max_tokens=1))
         startup = time.perf_counter() - began
-        bench, measurements = Bench(scaffold, target.engines(), args.repeats), []
+        bench, measurements = Bench(scaffold, target.engines(), repeats), []
         for workload in workloads:
             say(f"Timing {workload.name}")
-            measurements.append(await bench.measure(workload, args.compare))
+            measurements.append(await bench.measure(workload, comparisons))
             say(f"  {measurements[-1].seconds:.2f} s")
-        hardware, peak_memory = target.hardware(), target.peak_memory()
-        baseline = target.baseline() if "generate" in args.compare else None
-    del bench  # It holds the engine, whose memory the later comparisons need.
-    if "adapters" in args.compare:
-        from scaffolding.apps.bench.lora import lora_seconds
-
-        say("Timing adapters")
-        engine_options = {name: getattr(args, name) for name in ("device", "dtype", "cache_tokens")}
-        times = await lora_seconds(target.models.generators[0].name, engine_options, workloads, args.repeats, scratch)
-        for measurement, seconds in zip(measurements, times, strict=True):
-            measurement.compared["adapters"] = seconds
-    if baseline:
-        say("Timing transformers")
-        for workload, measurement in zip(workloads, measurements, strict=True):
-            measurement.compared["generate"] = baseline.seconds(workload)
-    return report.Report(
-        model=target.name,
-        hardware=hardware,
-        startup_seconds=startup,
-        peak_memory_bytes=peak_memory,
-        measurements=measurements,
-    )
+        results = report.Report(
+            model=target.name,
+            hardware=target.hardware(),
+            startup_seconds=startup,
+            peak_memory_bytes=target.peak_memory(),
+            measurements=measurements,
+        )
+        return results, target.baseline() if "generate" in comparisons else None
