@@ -25,8 +25,8 @@ class StopFilter:
     def __init__(self, pieces: list[bytes], eos_ids: Collection[int]) -> None:
         self._flags = np.full(len(pieces), EVERY_TOKEN, np.int64)
         owners = np.arange(len(pieces)).repeat(list(map(len, pieces)))
-        spelled = np.frombuffer(b"".join(pieces), np.uint8).astype(np.int64)
-        np.bitwise_or.at(self._flags, owners, 1 << spelled % _BYTE_FLAGS)
+        data = np.frombuffer(b"".join(pieces), np.uint8).astype(np.int64)
+        np.bitwise_or.at(self._flags, owners, 1 << data % _BYTE_FLAGS)
         self._flags[[token for token in eos_ids if token < len(pieces)]] |= _END
 
     def flagged(self, tokens: Ints, stop_masks: NDArray[np.int64]) -> NDArray[np.bool_]:

@@ -46,7 +46,7 @@ class DecodeBatch:
 
     def filtered(self, kept: Container[Sequence]) -> "DecodeBatch":
         """The batch without the sequences that have left. This is far quicker than grouping them again."""
-        stays = [sequence in kept for sequence in self.sequences]
+        stays = list(map(kept.__contains__, self.sequences))
         before = [0, *accumulate(stays)]
         shared = [
             SharedSpan(before[first], left, start, stop)
@@ -57,7 +57,7 @@ class DecodeBatch:
 
     @cached_property
     def rows(self) -> Ints:
-        return np.array([sequence.row for sequence in self.sequences], np.int32)
+        return np.fromiter([sequence.row for sequence in self.sequences], np.int32, len(self.sequences))
 
     @cached_property
     def own_start(self) -> Ints:

@@ -47,8 +47,8 @@ class RequestTable:
 
     def exhausted(self, rows: Ints) -> list[int]:
         """Indices into `rows` of the sequences whose last decode has been scheduled."""
-        return np.flatnonzero(self.num_scheduled[rows] > self._lasts[rows]).tolist()
+        return (self.num_scheduled[rows] > self._lasts[rows]).nonzero()[0].tolist()
 
     def slots(self, row: int) -> Ints:
         """A copy of the slots that the row owns, in order of position."""
-        return self._slots[: self.num_scheduled[row] - self._starts[row], row].copy()
+        return self._slots[: self.num_scheduled.item(row) - self._starts.item(row), row].copy()
