@@ -19,7 +19,7 @@ from unittest.mock import patch
 
 from scaffolding import Controller, Scaffold, ScaffoldingError
 from scaffolding.answers.grouping import group
-from scaffolding.answers.kinds import resolve
+from scaffolding.answers.kinds import resolve_kind
 from scaffolding.controllers import AdaptiveVote, EarlyStoppingVote, MajorityVote
 from scaffolding.workers import ReplayWorker
 from scaffolding.workers.replay.format import Recordings, Row
@@ -59,7 +59,7 @@ async def _block_on(verdict: Future[Any]) -> Any:
 
 async def is_right(answer: str | None, row: Row) -> bool:
     """Grade by grouping, as `eval` does. `answers.equivalent` has a deadline, which a busy machine could miss."""
-    return await group(resolve("math"), [str(row.answer), answer]) == [[0, 1]]
+    return await group(resolve_kind("math"), [str(row.answer), answer]) == [[0, 1]]
 
 
 def compare(path: Path, methods: Sequence[Controller], rows: Sequence[Row]) -> list[Totals]:

@@ -11,11 +11,11 @@ import time
 import aiohttp
 
 from scaffolding.apps.bench.job import SAMPLING
-from scaffolding.apps.bench.workloads import WORKLOADS, Question, Workload
+from scaffolding.apps.bench.workloads import WORKLOADS, BenchRequest, Workload
 
 
-async def seconds(url: str, workload: Workload, questions: list[Question]) -> float:
-    async def ask(question: Question) -> None:
+async def seconds(url: str, workload: Workload, questions: list[BenchRequest]) -> float:
+    async def ask(question: BenchRequest) -> None:
         body = {"prompt": question.prompt.token_ids, "n": workload.samples, "max_tokens": question.new_tokens}
         async with session.post(f"{url}/completions", json=body | SAMPLING | workload.sampling) as response:
             if not response.ok:
@@ -36,5 +36,5 @@ if __name__ == "__main__":
     parser.add_argument("workload", choices=["cpu-a", "cpu-b"])
     arguments = parser.parse_args()
     job, rng = WORKLOADS[arguments.workload], random.Random()
-    asyncio.run(seconds(arguments.url, job, [Question(job.questions(rng)[0].prompt, 2)]))  # Warm up.
+    asyncio.run(seconds(arguments.url, job, [BenchRequest(job.questions(rng)[0].prompt, 2)]))  # Warm up.
     print(f"{job.name}: {asyncio.run(seconds(arguments.url, job, job.questions(rng))):.2f} s")

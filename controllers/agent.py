@@ -10,7 +10,7 @@ from scaffolding.controllers.common.overrides import UNCONSTRAINED
 from scaffolding.controllers.sample import Sample
 from scaffolding.errors import BudgetExceeded, ConfigError, PromptTooLong
 from scaffolding.runtime.context import Context
-from scaffolding.tools.function import Tool, ToolLike, as_sources, by_name
+from scaffolding.tools.function import Tool, ToolLike, as_sources, sources_by_tool_name
 from scaffolding.types.candidate import Candidate
 from scaffolding.types.constraints import MustBe, Validated
 from scaffolding.types.prompt import Message, Prompt, ToolCall, ToolSpec
@@ -38,7 +38,7 @@ class Agent(Validated):
         if not self.tools:
             raise ConfigError("An Agent needs at least one tool, as in Agent(tools=[calculator]).")
         # This rejects duplicate names early. An MCP server's names are known only once it has started.
-        by_name(tool for tool in self.tools if isinstance(tool, Tool))
+        sources_by_tool_name(tool for tool in self.tools if isinstance(tool, Tool))
 
     async def __call__(self, ctx: Context, prompt: Prompt | Candidate) -> Candidate:
         turn = prompt if isinstance(prompt, Candidate) else Candidate(prompt=prompt)

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Coroutine, Iterable, Iterator, Mappi
 from contextlib import AsyncExitStack, aclosing
 from typing import Any, Self, TypeAlias, TypeVar
 
-from scaffolding.answers.kinds import KindLike, resolve
+from scaffolding.answers.kinds import KindLike, resolve_kind
 from scaffolding.blocking import BackgroundLoop
 from scaffolding.concurrency import cancel_and_wait
 from scaffolding.errors import ConfigError, ScaffoldClosed
@@ -82,7 +82,7 @@ class Scaffold:
     ) -> Result:
         """Answer one prompt. Without a `seed` one is drawn, and the result holds it."""
         _check_options(controller, sampling, budget, seed, instruction)
-        run = new_run(self._scheduler, _seed_or_random(seed), resolve(kind))
+        run = new_run(self._scheduler, _seed_or_random(seed), resolve_kind(kind))
         return result_of(run, await self._execute(run, controller, _prepared(prompt, instruction), sampling, budget))
 
     def start(
@@ -102,7 +102,7 @@ class Scaffold:
             self._check_usable(asyncio.get_running_loop())
         except RuntimeError:
             raise ConfigError("start needs a running event loop: in blocking code, use start_sync.") from None
-        run, x = new_run(self._scheduler, _seed_or_random(seed), resolve(kind)), _prepared(prompt, instruction)
+        run, x = new_run(self._scheduler, _seed_or_random(seed), resolve_kind(kind)), _prepared(prompt, instruction)
 
         async def result() -> Result:
             return result_of(run, await self._execute(run, controller, x, sampling, budget))
@@ -141,7 +141,7 @@ class Scaffold:
             check_count("concurrency", concurrency)
         check_type("ordered", ordered, bool)
         check_type("indices", indices, Iterable, optional=True)
-        answer_kind, base = resolve(kind), _seed_or_random(seed)
+        answer_kind, base = resolve_kind(kind), _seed_or_random(seed)
 
         async def item(index: int, prompt: Start) -> Result:
             run = new_run(self._scheduler, derive_seed(base, index), answer_kind)

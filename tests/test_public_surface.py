@@ -13,6 +13,7 @@ from pydantic import BaseModel
 
 FIXTURE = Path(__file__).parent / "fixtures" / "public-surface.txt"
 MODULES = ["scaffolding", *(f"scaffolding.{name}" for name in ("controllers", "workers", "answers", "testing"))]
+_INTERNAL = {"engine"}  # It has no underscore because `scaffolding bench` reads it, but users are not promised it.
 _PROTOCOLS = {"__call__", "__enter__", "__exit__", "__aenter__", "__aexit__", "__aiter__", "__anext__"}
 
 
@@ -78,7 +79,7 @@ def _class(path, kind):
     elif dataclasses.is_dataclass(kind):
         fields = {field.name for field in dataclasses.fields(kind)}
         yield from (f"{path}.{name} field" for name in fields if not name.startswith("_"))
-    for name in {name for base in ours for name in vars(base)} - fields:
+    for name in {name for base in ours for name in vars(base)} - fields - _INTERNAL:
         if not name.startswith("_") or name in _PROTOCOLS:
             yield f"{path}.{name}"
             if inspect.isroutine(member := inspect.getattr_static(kind, name)) and callable(getattr(kind, name)):

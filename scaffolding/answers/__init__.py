@@ -1,7 +1,7 @@
 """Extracts the final answer from a sample, and decides whether two answers are equivalent."""
 
 from scaffolding.answers.json_values import Json
-from scaffolding.answers.kinds import Calls, Kind, KindLike, resolve
+from scaffolding.answers.kinds import Calls, Kind, KindLike, resolve_kind
 from scaffolding.errors import ConfigError
 
 __all__ = ["Calls", "Json", "Kind", "equivalent", "extract"]
@@ -10,7 +10,7 @@ __all__ = ["Calls", "Json", "Kind", "equivalent", "extract"]
 def extract(text: str, kind: KindLike = "math") -> str | None:
     """The final answer that `text` gives, or None if it gives none."""
     _require_string("text", text)
-    return resolve(kind).extract(text)
+    return resolve_kind(kind).extract(text)
 
 
 def equivalent(a: str | None, b: str | None, kind: KindLike = "math") -> bool:
@@ -18,7 +18,7 @@ def equivalent(a: str | None, b: str | None, kind: KindLike = "math") -> bool:
 
     With a built-in kind this is symmetric, thread-safe, and returns within two seconds.
     """
-    rules = resolve(kind)
+    rules = resolve_kind(kind)
     if a is None or b is None:
         return False
     _require_string("a", a)

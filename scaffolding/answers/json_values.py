@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from scaffolding.answers.statements import without_reasoning
 from scaffolding.errors import ConfigError
-from scaffolding.types.base import encodable
+from scaffolding.types.base import escape_surrogates
 
 MAX_LENGTH = 1_000_000  # In characters.
 MAX_DEPTH = 100
@@ -92,7 +92,7 @@ def parse_json(text: str) -> Any:
 
 def canonical_json(value: Any) -> str:
     """Serialize with sorted keys and no spaces. A lone surrogate is written as an escape."""
-    return encodable(_serialize(value, MAX_DEPTH))
+    return escape_surrogates(_serialize(value, MAX_DEPTH))
 
 
 def _serialize(value: Any, depth_left: int) -> str:

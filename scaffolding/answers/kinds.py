@@ -66,10 +66,10 @@ class Calls:
     """A kind whose answer is the sample's tool calls. A reply without calls is handled by the kind `text`."""
 
     def __init__(self, text: KindLike = "math") -> None:
-        self.text = resolve(text)
+        self.text = resolve_kind(text)
 
     def extract(self, text: str, *, cut_off: bool = False) -> str | None:
-        answer = read(self.text, text, cut_off=cut_off)
+        answer = extract_answer(self.text, text, cut_off=cut_off)
         if answer is None and (
             cut_off or isinstance(self.text, Json) or not statements.without_reasoning(text).strip()
         ):
@@ -94,7 +94,7 @@ _BUILTIN: dict[str, Kind] = {
 }
 
 
-def resolve(kind: KindLike) -> Kind:
+def resolve_kind(kind: KindLike) -> Kind:
     """Turn a user's `kind` argument, which is a name or an object, into a `Kind`."""
     if isinstance(kind, str):
         if kind in _BUILTIN:
@@ -111,12 +111,12 @@ def resolve(kind: KindLike) -> Kind:
 _NAMES = ", ".join(f'"{name}"' for name in (*_BUILTIN, "json:FIELD"))
 
 
-def read_calls(kind: Kind, tool_calls: Sequence[ToolCall]) -> str | None:
+def answer_of_tool_calls(kind: Kind, tool_calls: Sequence[ToolCall]) -> str | None:
     """The answer of a turn that ended in tool calls. Under any kind except `Calls`, such a turn has none yet."""
     return kind._of_calls(tool_calls) if tool_calls and isinstance(kind, Calls) else None
 
 
-def read(kind: Kind, text: str, *, cut_off: bool) -> str | None:
+def extract_answer(kind: Kind, text: str, *, cut_off: bool) -> str | None:
     """Extract a sample's answer. If it was `cut_off`, a built-in kind takes only an explicit and complete answer."""
     if isinstance(kind, (BuiltinKind, Json, Calls)):
         return kind.extract(text, cut_off=cut_off)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, TypeVar
 
-from scaffolding.answers.kinds import resolve
+from scaffolding.answers.kinds import resolve_kind
 from scaffolding.apps import user_code
 from scaffolding.apps.controller_specs import CONTROLLERS, parse_controller
 from scaffolding.apps.terminal import say
@@ -128,7 +128,7 @@ def run_options_from(args: argparse.Namespace) -> dict[str, Any]:
         "sampling": _value(Sampling, argparse.Namespace(**given), **sampling),
         "budget": _value(Budget, args, tokens="budget_tokens", seconds="budget_seconds"),
         "seed": args.seed,
-        "kind": resolve(user_code.load(kind) if user_code.names_a_file(kind) else kind),
+        "kind": resolve_kind(user_code.load(kind) if user_code.names_a_file(kind) else kind),
         "instruction": args.instruction,
     }
 

@@ -9,7 +9,7 @@ from scaffolding.errors import ConfigError
 from scaffolding.runtime.result import Result
 from scaffolding.tracing.lineage import source_of
 from scaffolding.tracing.span import Span
-from scaffolding.types.base import encodable
+from scaffolding.types.base import escape_surrogates
 from scaffolding.types.candidate import Candidate
 from scaffolding.types.image import Image
 from scaffolding.workers.common.files import read_bytes
@@ -125,7 +125,9 @@ def _of_span(span: Span, candidate: Candidate | None, score: float | None) -> Re
     if candidate and (candidate.text == span.text or candidate.finish_reason == "pruned"):
         return _of_candidate(candidate, score)
     reason = span.finish_reason if span.status == "ok" else "error" if span.status == "failed" else "pruned"
-    return Recording(text=encodable(span.text), tokens=span.completion_tokens, finish_reason=reason, score=score)
+    return Recording(
+        text=escape_surrogates(span.text), tokens=span.completion_tokens, finish_reason=reason, score=score
+    )
 
 
 def _of_candidate(candidate: Candidate, score: float | None) -> Recording:
@@ -133,7 +135,7 @@ def _of_candidate(candidate: Candidate, score: float | None) -> Recording:
         return list(values) if values is not None and len(values) == candidate.tokens else None
 
     return Recording(
-        text=encodable(candidate.text),
+        text=escape_surrogates(candidate.text),
         tokens=candidate.tokens,
         finish_reason=candidate.finish_reason,
         score=score,

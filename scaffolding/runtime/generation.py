@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from itertools import chain
 
-from scaffolding.answers.kinds import Kind, read, read_calls
+from scaffolding.answers.kinds import Kind, answer_of_tool_calls, extract_answer
 from scaffolding.tracing.span import Span
 from scaffolding.types.candidate import Candidate, FinishReason
 from scaffolding.types.origin import Origin
@@ -47,7 +47,7 @@ class Generation:
         )
         if finish_reason == "tool":
             calls = self.deltas[-1].tool_calls
-            candidate = candidate.model_copy(update={"tool_calls": calls, "answer": read_calls(kind, calls)})
+            candidate = candidate.model_copy(update={"tool_calls": calls, "answer": answer_of_tool_calls(kind, calls)})
         span = self.span
         candidate._origin = start._origin if span is None else Origin(span, span.id, text, len(start.text))
         return candidate
@@ -55,4 +55,6 @@ class Generation:
 
 def answer_of(kind: Kind, text: str, finish_reason: FinishReason) -> str | None:
     """The answer in `text`. Of a text that was cut off, only an answer that is stated outright counts."""
-    return None if finish_reason == "tool" else read(kind, text, cut_off=finish_reason in ("length", "pruned"))
+    return (
+        None if finish_reason == "tool" else extract_answer(kind, text, cut_off=finish_reason in ("length", "pruned"))
+    )

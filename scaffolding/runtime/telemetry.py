@@ -1,7 +1,7 @@
 """OpenTelemetry spans for runs and their tasks, by the GenAI semantic conventions.
 
 The choice is made once for each run, so a run without a tracer provider is a plain `Run` and pays nothing per task.
-All text is made `encodable`, since half of a surrogate pair would make an exporter drop its whole batch.
+All text is made `escape_surrogates`, since half of a surrogate pair would make an exporter drop its whole batch.
 """
 
 import json
@@ -15,7 +15,7 @@ from scaffolding.runtime.generation import Generation
 from scaffolding.runtime.run import Run
 from scaffolding.scheduling.scheduler import Scheduler
 from scaffolding.tracing.span import Span, SpanKind
-from scaffolding.types.base import encodable
+from scaffolding.types.base import escape_surrogates
 from scaffolding.types.candidate import Candidate
 from scaffolding.types.image import Image
 from scaffolding.types.prompt import Message, Prompt, ToolCall, tool_json
@@ -77,7 +77,7 @@ class _ObservedRun(Run):
             otel_span.set_attribute("error.type", cause)
             # A message may quote the prompt or the output.
             otel_span.set_status(
-                self._trace.StatusCode.ERROR, encodable(span.error or cause) if self._content else cause
+                self._trace.StatusCode.ERROR, escape_surrogates(span.error or cause) if self._content else cause
             )
         otel_span.end()
 
@@ -113,7 +113,7 @@ def _name_and_attributes(span: Span) -> tuple[str, dict[str, Any]]:
         return "chat", attributes | {"scaffolding.role": span.name}
     if span.kind == "score":
         return f"score {span.name}", {"scaffolding.role": span.name}
-    name = encodable(span.name)
+    name = escape_surrogates(span.name)
     if span.kind == "tool":
         return f"execute_tool {name}", {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": name}
     if name == "Agent":
@@ -156,7 +156,7 @@ def _content(span: Span) -> dict[str, str]:
     texts = {"scaffolding.answer": span.answer}
     if span.kind == "tool":
         texts |= {"gen_ai.tool.call.arguments": span.prompt, "gen_ai.tool.call.result": span.text}
-    return {name: encodable(text) for name, text in texts.items() if text}
+    return {name: escape_surrogates(text) for name, text in texts.items() if text}
 
 
 def _input(prompt: Prompt, prefix: str, sampling: Sampling) -> dict[str, Any]:
@@ -168,7 +168,7 @@ def _input(prompt: Prompt, prefix: str, sampling: Sampling) -> dict[str, Any]:
         tools = [{"type": "function", **tool_json(tool)["function"]} for tool in prompt.tools]
         attributes["gen_ai.tool.definitions"] = _json(tools)
     if sampling.stop:
-        attributes["gen_ai.request.stop_sequences"] = list(map(encodable, sampling.stop))
+        attributes["gen_ai.request.stop_sequences"] = list(map(escape_surrogates, sampling.stop))
     return attributes
 
 
@@ -189,4 +189,4 @@ def _part(part: str | Image) -> dict[str, Any]:
 
 
 def _json(value: object) -> str:
-    return encodable(json.dumps(value, ensure_ascii=False))
+    return escape_surrogates(json.dumps(value, ensure_ascii=False))

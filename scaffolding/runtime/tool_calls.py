@@ -7,7 +7,7 @@ from functools import partial
 from scaffolding.errors import WorkerError, WorkerUnavailable
 from scaffolding.runtime.budget import Limits
 from scaffolding.runtime.run import Run, within_deadline
-from scaffolding.tools.function import by_name
+from scaffolding.tools.function import sources_by_tool_name
 from scaffolding.tools.source import MAX_OUTPUT, ToolSource
 from scaffolding.tracing.lineage import clipped
 from scaffolding.tracing.span import Span
@@ -17,7 +17,7 @@ from scaffolding.worker import Worker
 
 async def open_tools(run: Run, sources: Sequence[ToolSource], limits: Limits) -> dict[str, ToolSource]:
     await within_deadline(limits.deadline, run.scheduler.sources.open(sources))
-    return by_name(sources)
+    return sources_by_tool_name(sources)
 
 
 async def call_tool(run: Run, call: ToolCall, owners: dict[str, ToolSource], span: Span, limits: Limits) -> None:

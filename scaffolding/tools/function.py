@@ -12,7 +12,7 @@ from pydantic_core import to_json
 from scaffolding.concurrency import ThreadLimiter
 from scaffolding.errors import ConfigError, WorkerError, WorkerUnavailable
 from scaffolding.tools.signature import ToolSignature
-from scaffolding.tools.source import CONCURRENCY, MAX_OUTPUT, TIMEOUT, Attempt, ToolSource
+from scaffolding.tools.source import CONCURRENCY, MAX_OUTPUT, TIMEOUT, PreparedCall, ToolSource
 from scaffolding.types.base import check_type
 from scaffolding.types.prompt import ToolSpec
 
@@ -64,7 +64,7 @@ class Tool(ToolSource):
     def may_repeat(self, name: str) -> bool:
         return self._repeatable
 
-    def prepare(self, name: str, arguments: str) -> Attempt:
+    def prepare(self, name: str, arguments: str) -> PreparedCall:
         return partial(self._run, self._signature.bind(self._function, arguments))
 
     async def _run(self, call: Callable[[], Any]) -> str:
@@ -93,7 +93,7 @@ def as_sources(tools: Sequence[ToolLike]) -> tuple[ToolSource, ...]:
     return tuple(tool if isinstance(tool, ToolSource) else _as_tool(tool) for tool in tools)
 
 
-def by_name(sources: Iterable[ToolSource]) -> dict[str, ToolSource]:
+def sources_by_tool_name(sources: Iterable[ToolSource]) -> dict[str, ToolSource]:
     """Map each tool's name to the source that offers it. Raises `ConfigError` for a duplicate name."""
     owners: dict[str, ToolSource] = {}
     for source in sources:

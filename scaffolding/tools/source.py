@@ -10,7 +10,7 @@ from scaffolding.types.prompt import ToolSpec
 from scaffolding.worker import Worker
 
 # Runs a prepared tool call once, and returns its output. A retry calls it again.
-Attempt: TypeAlias = Callable[[], Awaitable[str]]
+PreparedCall: TypeAlias = Callable[[], Awaitable[str]]
 
 TIMEOUT = 60.0  # In seconds.
 MAX_OUTPUT = 16_000  # In characters.
@@ -36,7 +36,7 @@ class ToolSource(Worker):
         """Whether a failed call of the tool `name` is safe to retry."""
         raise NotImplementedError
 
-    def prepare(self, name: str, arguments: str) -> Attempt:
+    def prepare(self, name: str, arguments: str) -> PreparedCall:
         """Validate a call's JSON `arguments`, and return the function that runs it.
 
         This method and that function both raise `WorkerError` with a message that the model will read. A transient

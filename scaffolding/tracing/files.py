@@ -7,7 +7,7 @@ from pathlib import Path
 from scaffolding.errors import ConfigError
 
 
-def checked_path(path: str | os.PathLike[str]) -> Path:
+def writable_trace_path(path: str | os.PathLike[str]) -> Path:
     """Resolve `path` and its symlinks. Raises `ConfigError` unless a trace can be written there."""
     name = os.fspath(path)
     if not name.lower().endswith((".html", ".json")):

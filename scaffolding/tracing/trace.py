@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from scaffolding.tracing.files import checked_path, write_atomically
+from scaffolding.tracing.files import writable_trace_path, write_atomically
 from scaffolding.tracing.html import render_page
 from scaffolding.tracing.span import Span
-from scaffolding.types.base import encodable
+from scaffolding.types.base import escape_surrogates
 from scaffolding.types.image import Image
 
 
@@ -26,9 +26,12 @@ class Trace(BaseModel):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a self-contained page if `path` ends in `.html`, or this trace itself if it ends in `.json`."""
-        target = checked_path(path)
+        target = writable_trace_path(path)
         if os.fspath(path).lower().endswith(".json"):
-            texts = {"question": encodable(self.question), "spans": tuple(map(_with_encodable_text, self.spans))}
+            texts = {
+                "question": escape_surrogates(self.question),
+                "spans": tuple(map(_with_encodable_text, self.spans)),
+            }
             write_atomically(target, self.model_copy(update=texts).model_dump_json() + "\n")
         else:
             seconds = max((span.end or span.start for span in self.spans), default=0.0)
@@ -69,5 +72,5 @@ def usage_of(spans: Iterable[Span], seconds: float) -> Usage:
 def _with_encodable_text(span: Span) -> Span:
     """A copy of `span` with lone surrogates escaped, so that it can be written as UTF-8."""
     values = {name: getattr(span, name) for name in Span.__dataclass_fields__}
-    texts: dict[str, Any] = {name: encodable(value) for name, value in values.items() if isinstance(value, str)}
+    texts: dict[str, Any] = {name: escape_surrogates(value) for name, value in values.items() if isinstance(value, str)}
     return Span(**values | texts)

@@ -59,6 +59,6 @@ def check_controller(value: object) -> None:
         raise ConfigError(f"A controller is an async function of (ctx, prompt), got {value!r:.60}.{hint}")
 
 
-def encodable(text: str) -> str:
+def escape_surrogates(text: str) -> str:
     """Replace each lone surrogate with a backslash escape. UTF-8 cannot encode one, and JSON readers refuse it."""
     return text.encode(errors="backslashreplace").decode()

@@ -66,7 +66,7 @@ class Image(Value):
 
     @cached_property
     def _plain(self) -> "Image | None":
-        """The result of `plain`, cached. None means that this image needs no conversion."""
+        """The result of `as_png_or_jpeg`, cached. None means that this image needs no conversion."""
         data = image_io.to_png_or_jpeg(self.data)
         # Caching `self` would make a reference cycle, which delays freeing the bytes.
         return None if data is self.data else Image(data)
@@ -80,7 +80,7 @@ class Image(Value):
         return self._base64
 
 
-def plain(image: Image) -> Image:
+def as_png_or_jpeg(image: Image) -> Image:
     """The image as an upright PNG or JPEG, for a server that may ignore EXIF or read only those formats.
 
     The first call for each image blocks while it decodes, and the result is cached.

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from scaffolding.answers import equivalent, extract
-from scaffolding.answers.kinds import read, resolve
+from scaffolding.answers.kinds import extract_answer, resolve_kind
 from scaffolding.errors import ConfigError
 
 BOXES = [
@@ -188,7 +188,7 @@ def test_text(text, answer):
     ],
 )
 def test_a_cut_off_sample_counts_only_if_its_answer_was_complete(kind, text, answer):
-    assert read(resolve(kind), text, cut_off=True) == answer
+    assert extract_answer(resolve_kind(kind), text, cut_off=True) == answer
 
 
 @pytest.mark.parametrize(
@@ -229,7 +229,7 @@ FRAGMENTS = st.sampled_from(
 @settings(derandomize=True, database=None, deadline=None, max_examples=300)
 @given(st.lists(FRAGMENTS).map("".join) | st.text(), st.sampled_from(["math", "choice", "text"]), st.booleans())
 def test_any_text_gives_none_or_an_answer_that_equals_itself(text, kind, cut_off):
-    answer = read(resolve(kind), text, cut_off=cut_off)
+    answer = extract_answer(resolve_kind(kind), text, cut_off=cut_off)
     assert answer is None or (answer.strip() and equivalent(answer, answer, kind))
 
 
@@ -243,7 +243,7 @@ class LastWord:
 
 def test_a_users_kind_is_simply_asked():
     assert extract("one two", LastWord()) == "two"
-    assert read(resolve(LastWord()), "one tw", cut_off=True) == "tw"
+    assert extract_answer(resolve_kind(LastWord()), "one tw", cut_off=True) == "tw"
     assert equivalent("one", "two", LastWord())
     assert not equivalent("one", "three", LastWord())
 
@@ -254,7 +254,7 @@ def test_a_users_kind_must_extract_a_string():
             return len(text)
 
     with pytest.raises(ConfigError, match=r"Length\.extract must return a string or None, not int"):
-        read(Length(), "abc", cut_off=False)
+        extract_answer(Length(), "abc", cut_off=False)
 
 
 @pytest.mark.parametrize("kind", ["maths", None, 3, object(), LastWord])

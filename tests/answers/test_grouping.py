@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from scaffolding.answers.grouping import group
-from scaffolding.answers.kinds import resolve
+from scaffolding.answers.kinds import resolve_kind
 from scaffolding.answers.math import symbolic
 
-MATH = resolve("math")
+MATH = resolve_kind("math")
 
 
 class Comparing:

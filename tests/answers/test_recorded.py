@@ -7,7 +7,7 @@ import pytest
 
 from scaffolding.answers import equivalent, extract
 from scaffolding.answers.grouping import group
-from scaffolding.answers.kinds import resolve
+from scaffolding.answers.kinds import resolve_kind
 from scaffolding.answers.math import symbolic
 
 from tests.support.recordings import SHARED, needs_shared
@@ -62,7 +62,7 @@ async def test_majority_of_eight_on_math100():
     right = 0
     for row in rows("samples/math100_qwen-rm.jsonl.gz"):
         answers = [extract(sample["text"]) for sample in row["samples"]]
-        majority = max(await group(resolve("math"), answers), key=len)
+        majority = max(await group(resolve_kind("math"), answers), key=len)
         right += equivalent(answers[majority[0]], row["answer"])
     assert right == 94
 

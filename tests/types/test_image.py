@@ -11,7 +11,7 @@ import pytest
 from pydantic import ValidationError
 
 from scaffolding import Candidate, ConfigError, GenerateTask, Image, Message, Prompt, PromptError
-from scaffolding.types.image import plain
+from scaffolding.types.image import as_png_or_jpeg
 from scaffolding.types.prompt import as_prompt, with_instruction
 
 from tests.support.images import PIL, chunk, claiming, noise, part, saved, solid
@@ -77,7 +77,7 @@ def test_files_as_people_save_them_read_alike(name, tmp_path):
     assert_is_scene(image.to_pil())
     assert_is_scene(Image(image.to_pil()).to_pil())  # it is not turned twice
     assert_is_scene(Image(PIL.Image.open(path)).to_pil())
-    path.write_bytes(plain(image).data)
+    path.write_bytes(as_png_or_jpeg(image).data)
     assert_is_scene(PIL.Image.open(path, formats=["PNG", "JPEG"]))  # by a reader that does nothing for it
 
 
@@ -88,7 +88,7 @@ def test_a_png_with_megabytes_of_notes(head, after_pixels):
     at = len(clean) - 12 if after_pixels else 33
     image = Image(clean[:at] + 2 * chunk(head + zlib.compress(b"<edit/>" * 200_000)) + clean[at:])
     assert_is_scene(image.to_pil())
-    assert plain(image).data == clean
+    assert as_png_or_jpeg(image).data == clean
 
 
 def test_sixteen_bits_are_scaled_and_not_clipped():
@@ -114,7 +114,7 @@ def test_a_strip_at_the_limit_is_read():
 
 
 def test_a_clean_file_is_not_encoded_again():
-    assert plain(RED) is RED
+    assert as_png_or_jpeg(RED) is RED
 
 
 def test_every_source_gives_the_same_value(tmp_path):

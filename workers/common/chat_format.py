@@ -9,7 +9,7 @@ from typing import Any
 
 from scaffolding.types.prompt import Message, Prompt, ToolCall, ToolSpec, tool_json
 from scaffolding.workers.common import chat_template
-from scaffolding.workers.common.tool_parser import END_THINK, THINK, Dialect, format_calls
+from scaffolding.workers.common.tool_parser import END_THINK, THINK, ToolCallFormat, format_calls
 
 # These are Unicode noncharacters, like `chat_template.ESCAPE`, so ordinary text does not contain them.
 _TURN_PLACEHOLDER = "\U0010ffff"  # Rendered in place of an assistant turn whose token ids are reused.
@@ -40,7 +40,7 @@ class ChatFormat:
         self._hf_tokenizer = hf_tokenizer
 
     @property
-    def dialect(self) -> Dialect:
+    def dialect(self) -> ToolCallFormat:
         """The tool-call format. A template with no format that we can parse is prompted to use the Hermes one."""
         return self._native_dialect or "hermes"
 
@@ -141,7 +141,7 @@ class ChatFormat:
         return [Message(role=first.role, content=f"{tools_prompt}\n\n{first.content}"), *others]
 
     @cached_property
-    def _native_dialect(self) -> Dialect | None:
+    def _native_dialect(self) -> ToolCallFormat | None:
         """The template's own tool-call format, or None if it ignores tools or results, or we cannot parse its calls."""
         call = ToolCall(id="123456789", name="probe", arguments='{"x": 1}')
         result = Message(role="tool", content="The result.", tool_call_id=call.id)
@@ -150,7 +150,7 @@ class ChatFormat:
         if "The purpose." not in text or result.content not in text:
             return None
         without_spaces = "".join(text.split())
-        dialects: tuple[Dialect, ...] = "hermes", "llama"
+        dialects: tuple[ToolCallFormat, ...] = "hermes", "llama"
         return next((each for each in dialects if "".join(format_calls([call], each).split()) in without_spaces), None)
 
     @cached_property

@@ -16,10 +16,10 @@ from scaffolding.workers.common.hub import first_line, named_weights
 
 _WEIGHT_FILES = "model.safetensors", "pytorch_model.bin"
 # Gemma 3's vision weights, which text generation never uses.
-VISION = re.compile(r"^(model\.)?(vision_tower|multi_modal_projector)\.")
+VISION_WEIGHTS = re.compile(r"^(model\.)?(vision_tower|multi_modal_projector)\.")
 # Buffers that old checkpoints saved with their weights, and that models now compute.
-CONSTANTS = re.compile(r"\.(attn|attention)\.(bias|masked_bias|causal_mask)$|\.inv_freq$")
-_UNUSED_OK = re.compile(rf"(rotary_emb\.inv_freq|lm_head\.weight)$|{VISION.pattern}")
+LEGACY_BUFFERS = re.compile(r"\.(attn|attention)\.(bias|masked_bias|causal_mask)$|\.inv_freq$")
+_UNUSED_OK = re.compile(rf"(rotary_emb\.inv_freq|lm_head\.weight)$|{VISION_WEIGHTS.pattern}")
 
 
 class Weights:
@@ -28,7 +28,7 @@ class Weights:
     def __init__(self, folder: Path, name: str, device: torch.device, dtype: torch.dtype) -> None:
         self._name, self._device, self._dtype = name, device, dtype
         tensors = read_tensors(folder, name, _files(folder))
-        self._unread = {text_name(key): read for key, read in tensors.items()}
+        self._unread = {strip_language_model_prefix(key): read for key, read in tensors.items()}
 
     def __contains__(self, name: str) -> bool:
         return name in self._unread
@@ -79,7 +79,7 @@ def _check_floating_point(tensor: Tensor, key: str, name: str) -> None:
         )
 
 
-def text_name(name: str) -> str:
+def strip_language_model_prefix(name: str) -> str:
     """Strip the `language_model` prefix that multimodal Gemma 3 checkpoints put on text weights, in either layout."""
     return name.removeprefix("language_model.").replace("model.language_model.", "model.")
 

@@ -133,7 +133,7 @@ def cache_bytes(device: torch.device, free: int) -> int:
     )
 
 
-def most_cache_bytes(device: torch.device, free: int) -> int:
+def max_cache_bytes(device: torch.device, free: int) -> int:
     """The largest KV cache that a user may ask for. A CPU can overcommit, which is harmless until the cache fills."""
     return free if device.type == "cuda" else max(free, _physical_bytes())
 

@@ -19,7 +19,7 @@ from huggingface_hub.utils.tqdm import tqdm
 from scaffolding.errors import ConfigError
 from scaffolding.workers.common.hub_view import in_utf8
 
-loading = threading.RLock()  # Held while loading, since transformers' lazy imports and loaders are not thread-safe.
+load_lock = threading.RLock()  # Held while loading, since transformers' lazy imports and loaders are not thread-safe.
 
 Patterns: TypeAlias = list[str]  # Glob patterns for files that are downloaded together.
 
@@ -37,7 +37,7 @@ class _SilentProgressBar(tqdm):
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Silence transformers' progress bars and warnings. The caller holds `loading`, since both are process-wide."""
+    """Silence transformers' progress bars and warnings. The caller holds `load_lock`, since both are process-wide."""
     from transformers.utils import logging
 
     bars, verbosity = logging.is_progress_bar_enabled(), logging.get_verbosity()
@@ -209,7 +209,7 @@ def _rope_misread_advice(fields: dict[str, Any], config: Any) -> str | None:
     return None
 
 
-def check_stock_code(config: Any, model: str) -> None:
+def check_no_remote_code(config: Any, model: str) -> None:
     """Refuse a checkpoint that needs remote code.
 
     It may reuse a known family's config and tensor names while computing something else, so it would load with the

@@ -10,7 +10,7 @@ import torch
 
 from scaffolding.errors import ConfigError
 from scaffolding.workers.common import hub
-from scaffolding.workers.common.checkpoint import CONSTANTS, check_unquantized
+from scaffolding.workers.common.checkpoint import LEGACY_BUFFERS, check_unquantized
 from scaffolding.workers.common.hub_view import view
 
 log = logging.getLogger("scaffolding")
@@ -31,7 +31,7 @@ def model_class(config: Any, name: str) -> tuple[Any, bool]:
     if not found or hub.is_classifier(declared) or (is_masked_lm and not getattr(config, "is_decoder", False)):
         model_cls = declared[0] if declared else config.model_type
         raise ConfigError(f"{name} is a {model_cls}, which does not write text: give a language model.")
-    hub.check_stock_code(config, name)
+    hub.check_no_remote_code(config, name)
     return next((each for each in found if each[0].__name__ in declared), found[0])
 
 
@@ -69,9 +69,9 @@ def load_model(
     dtype: torch.dtype | str,
     *,
     quantized: bool,
-    is_ignorable: Callable[[str], object] = CONSTANTS.search,
+    is_ignorable: Callable[[str], object] = LEGACY_BUFFERS.search,
 ) -> Any:
-    """Load a model onto `device`, ready for inference. For `is_ignorable`, see `load_whole`."""
+    """Load a model onto `device`, ready for inference. For `is_ignorable`, see `from_pretrained_strict`."""
     from transformers import GenerationConfig
 
     if not quantized:
@@ -81,7 +81,7 @@ def load_model(
     # SDPA cannot soft-cap attention logits, and some model classes that need it would still choose SDPA. Passing None
     # also matters: it overrides the config's choice, which may name a kernel to download.
     softcap = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-    model = load_whole(
+    model = from_pretrained_strict(
         model_cls,
         folder,
         name,
@@ -96,12 +96,17 @@ def load_model(
     return (model if quantized else model.to(device)).eval()
 
 
-def load_whole(
-    model_cls: Any, folder: Path, name: str, *, is_ignorable: Callable[[str], object] = CONSTANTS.search, **options: Any
+def from_pretrained_strict(
+    model_cls: Any,
+    folder: Path,
+    name: str,
+    *,
+    is_ignorable: Callable[[str], object] = LEGACY_BUFFERS.search,
+    **options: Any,
 ) -> Any:
     """Call `from_pretrained`, and raise if any tensor is missing, unexpected or of the wrong shape.
 
-    The caller holds `hub.loading`. `is_ignorable` says, from its name, whether an unexpected tensor is harmless.
+    The caller holds `hub.load_lock`. `is_ignorable` says, from its name, whether an unexpected tensor is harmless.
     """
     from transformers import GenerationConfig
 

@@ -102,7 +102,7 @@ class Tokenizer:
             return (), b""
         if ids and not 0 <= min(ids) <= max(ids) < len(self.pieces):
             ids = ()
-        written, unfinished = whole_characters(decode_bytes(self.pieces, ids))
+        written, unfinished = split_incomplete_utf8(decode_bytes(self.pieces, ids))
         if written == text:
             return ids, unfinished
         decoder = _Utf8Decoder("replace")
@@ -222,7 +222,7 @@ def decode_bytes(pieces: list[bytes], ids: Sequence[int]) -> bytes:
     return b"".join(itemgetter(*ids)(pieces) if len(ids) > 1 else [pieces[token] for token in ids])
 
 
-def whole_characters(data: bytes) -> tuple[str, bytes]:
+def split_incomplete_utf8(data: bytes) -> tuple[str, bytes]:
     """Decode UTF-8. Return the text, and the trailing bytes of an incomplete character."""
     decoder = _Utf8Decoder("replace")
     return decoder.decode(data), decoder.getstate()[0]

@@ -10,10 +10,10 @@ import re
 from collections.abc import Iterable
 from typing import Literal, TypeAlias
 
-from scaffolding.types.base import encodable
+from scaffolding.types.base import escape_surrogates
 from scaffolding.types.prompt import ToolCall
 
-Dialect: TypeAlias = Literal["hermes", "llama"]
+ToolCallFormat: TypeAlias = Literal["hermes", "llama"]
 
 OPEN, CLOSE, PYTHON_TAG, THINK, END_THINK = "<tool_call>", "</tool_call>", "<|python_tag|>", "<think>", "</think>"
 MARKERS = OPEN, CLOSE, PYTHON_TAG, THINK, END_THINK
@@ -40,7 +40,7 @@ class ToolCallParser:
     the start of the turn count, because structured output may quote a marker in a JSON string.
     """
 
-    def __init__(self, dialect: Dialect, *, reasoning: bool = False, leading: bool = False) -> None:
+    def __init__(self, dialect: ToolCallFormat, *, reasoning: bool = False, leading: bool = False) -> None:
         self._dialect = dialect
         self._opener = OPEN if dialect == "hermes" else PYTHON_TAG
         self._leading = leading
@@ -162,7 +162,7 @@ class ToolCallParser:
         return text[skipped:]
 
 
-def format_calls(calls: Iterable[ToolCall], dialect: Dialect) -> str:
+def format_calls(calls: Iterable[ToolCall], dialect: ToolCallFormat) -> str:
     """Write calls as the model would. Their arguments are copied verbatim, even if they are malformed."""
     key = "arguments" if dialect == "hermes" else "parameters"
     objects = [f'{{"name": {json.dumps(call.name, ensure_ascii=False)}, "{key}": {call.arguments}}}' for call in calls]
@@ -216,4 +216,4 @@ def _parse_call(body: str) -> ToolCall:
     if name is None:
         name = guess[1] if (guess := _NAME.search(body)) else ""
     # A JSON escape can produce a lone surrogate, which could not be encoded as UTF-8 later.
-    return ToolCall(name=encodable(name), arguments=encodable(arguments))
+    return ToolCall(name=escape_surrogates(name), arguments=escape_surrogates(arguments))

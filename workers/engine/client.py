@@ -85,7 +85,7 @@ class EngineWorker(Worker):
 
     @property
     def engine(self) -> Engine:
-        """The running engine, for benchmarks. Raises `WorkerLost` unless the worker has started."""
+        """The running engine, for our benchmarks and tests. It is not public API."""
         return self._running[1]
 
     @property

@@ -65,7 +65,7 @@ def load(settings: EngineArgs, reservation: MemoryReservation, reward_head: Rewa
     """
     name, device = settings.model, reservation.device
     try:
-        with reservation, hub.loading:
+        with reservation, hub.load_lock:
             folder = hub.fetch(name, settings.revision)
             hf_config = hub.load_config(folder, name)
             impl = resolve_model_impl(hf_config, name, generates=reward_head is None)
@@ -94,7 +94,7 @@ def load(settings: EngineArgs, reservation: MemoryReservation, reward_head: Rewa
                 model = _transformers(planner, folder, lora_manager.make_linear)
             lora_manager.load_weights()
         scheduler_config = planner.finalize(reservation.share())
-        with hub.loading:
+        with hub.load_lock:
             runner = runner_type(model, lora_manager, scheduler_config)
     except Unsupported as error:
         advice = "use another checkpoint" if reward_head else f"use TransformersWorker, or the spec transformers:{name}"

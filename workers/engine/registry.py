@@ -32,7 +32,7 @@ def resolve_model_impl(hf_config: Any, name: str, *, generates: bool = True) -> 
     if hub.is_classifier(hf_config.architectures):
         raise ConfigError(f"{name} is a classifier and cannot generate: use it as a reward, with ClassifierWorker.")
     if generates:
-        hub.check_stock_code(hf_config, name)
+        hub.check_no_remote_code(hf_config, name)
     if getattr(hf_config, "quantization_config", None):
         raise Unsupported("its weights are quantized")
     if hf_config.model_type == "gemma3":  # a vision-language checkpoint, of which the engine runs the text model
@@ -84,7 +84,7 @@ def unsupported_reason(model: str, revision: str | None = None, *, text_only: bo
 
     A vision-language model counts as unsupported unless `text_only` is set.
     """
-    with hub.loading:
+    with hub.load_lock:
         hf_config = hub.load_config(folder := hub.fetch(model, revision), model)
         if getattr(hf_config, "vision_config", None) is not None and not text_only:
             return "it is a vision-language model"

@@ -31,7 +31,7 @@ class EncodedPrompt:
     image_inputs: dict[str, Tensor] = field(default_factory=dict)
 
 
-class Row(NamedTuple):
+class BatchRow(NamedTuple):
     """One sequence of a batch: a prompt, and the tokens of the model's turn so far."""
 
     prompt: EncodedPrompt
@@ -55,7 +55,7 @@ class GenerateRunner:
         self._stateful = [module for module in model.modules() if hasattr(module, "conv1d_state")]
         self._cache_name = next((n for n in _CACHE_NAMES if n in inspect.signature(model.forward).parameters), "cache")
 
-    def batch_key(self, row: Row, *, pad: bool) -> Hashable:
+    def batch_key(self, row: BatchRow, *, pad: bool) -> Hashable:
         """Rows can run in one batch if their keys are equal. Without `pad`, that requires equal lengths."""
         shapes = tuple(
             (name, each.shape[1:]) for name, each in (row.prompt.token_inputs | row.prompt.image_inputs).items()
@@ -63,7 +63,7 @@ class GenerateRunner:
         return shapes, None if pad else row.length, len(row.turn) if self.decoder_start else None
 
     @torch.no_grad()
-    def run(self, rows: Sequence[Row], steps: int, choose: TokenChooser, *, share: bool) -> None:
+    def run(self, rows: Sequence[BatchRow], steps: int, choose: TokenChooser, *, share: bool) -> None:
         """HFBaseline until every row has finished, or for at most `steps` tokens.
 
         With `share`, equal rows are prefilled once and finished rows are dropped from the batch. `generate` can do
@@ -90,7 +90,7 @@ class GenerateRunner:
                 return
             inputs = self._reorder_cache(output, inputs["attention_mask"], *callbacks.compact())
 
-    def _collate(self, rows: Sequence[Row]) -> dict[str, Any]:
+    def _collate(self, rows: Sequence[BatchRow]) -> dict[str, Any]:
         # A decoder-only model continues from the last column, so it is padded on the left.
         left = not self.decoder_start
         ids = [torch.tensor(prompt.ids + turn if left else prompt.ids) for prompt, turn in rows]

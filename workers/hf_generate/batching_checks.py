@@ -17,7 +17,7 @@ from scaffolding.errors import ConfigError
 from scaffolding.types.image import Image
 from scaffolding.types.prompt import Prompt
 from scaffolding.workers.common import hub
-from scaffolding.workers.hf_generate.batch import EncodedPrompt, GenerateRunner, Row
+from scaffolding.workers.hf_generate.batch import BatchRow, EncodedPrompt, GenerateRunner
 from scaffolding.workers.hf_generate.vision import VisionProcessor
 
 log = logging.getLogger("scaffolding")
@@ -90,7 +90,7 @@ class _Trial:
 
     def support(self, short: EncodedPrompt, same_length: EncodedPrompt, long: EncodedPrompt) -> BatchingSupport:
         prompts = short, same_length, long, short
-        rows = [(Row(prompt), self._words[at : at + _STEPS]) for at, prompt in enumerate(prompts)]
+        rows = [(BatchRow(prompt), self._words[at : at + _STEPS]) for at, prompt in enumerate(prompts)]
         first, second, longer, duplicate = cases = [(row, fed, self._logits([(row, fed)])[0]) for row, fed in rows]
         if not all(logits.amax(1).isfinite().all() for *_, logits in cases):
             raise ValueError("its logits are not finite: try dtype='float32'.")
@@ -105,7 +105,7 @@ class _Trial:
         )
         return BatchingSupport(batching, padding, cache_sharing, continuation)
 
-    def _matches(self, cases: Sequence[tuple[Row, tuple[int, ...], Tensor]], *, share: bool = False) -> bool:
+    def _matches(self, cases: Sequence[tuple[BatchRow, tuple[int, ...], Tensor]], *, share: bool = False) -> bool:
         try:
             together = self._logits([(row, fed) for row, fed, _ in cases], share=share)
         except Exception:  # A model without this feature can raise any error.
@@ -114,7 +114,7 @@ class _Trial:
         pairs, dtype = zip(together, cases, strict=True), self._runner.model.dtype
         return all(_relative_error(got, alone, dtype) <= self._tolerance for got, (*_, alone) in pairs)
 
-    def _logits(self, cases: Sequence[tuple[Row, tuple[int, ...]]], *, share: bool = False) -> list[Tensor]:
+    def _logits(self, cases: Sequence[tuple[BatchRow, tuple[int, ...]]], *, share: bool = False) -> list[Tensor]:
         """Run each row with the tokens that it is fed, and return the logits [tokens, vocab] before those tokens."""
         seen: list[list[Tensor]] = [[] for _ in cases]
 
@@ -146,6 +146,6 @@ def _image_prompts(
         return vision.encode(Prompt(text, images=[Image(file.getvalue())]))
 
     short, long = encode("Why?", "red", 64), encode(_TEXT, "green", 192)
-    if runner.batch_key(Row(long), pad=True) != runner.batch_key(Row(short), pad=True):
+    if runner.batch_key(BatchRow(long), pad=True) != runner.batch_key(BatchRow(short), pad=True):
         long = encode(_TEXT, "green", 64)
     return short, encode("Why?", "blue", 64), long

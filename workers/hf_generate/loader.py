@@ -43,7 +43,7 @@ class LoadedCheckpoint:
 
     def __init__(self, options: LoadOptions, reservation: MemoryReservation) -> None:
         name, device = options.model, reservation.device
-        with reservation, hub.loading:
+        with reservation, hub.load_lock:
             folder = hub.fetch(name, options.revision)
             config = hub.load_config(folder, name)
             model_cls, takes_images = model_class(config, name)
@@ -73,7 +73,7 @@ class LoadedCheckpoint:
         # Equal prompts must be one object to share a prefill.
         self._text_prompt = lru_cache(maxsize=256)(EncodedPrompt)
         self.runner = GenerateRunner(model, min(self._eos_ids, default=0), start)
-        with hub.loading:
+        with hub.load_lock:
             self.support = check_batching(
                 self.runner, hf_tokenizer, self._vision if self.supports_images else None, name, quantized=quantized
             )

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from scaffolding.errors import WorkerError, WorkerLost
 from scaffolding.workers.common import hub
-from scaffolding.workers.hf_generate.batch import Row
+from scaffolding.workers.hf_generate.batch import BatchRow
 from scaffolding.workers.hf_generate.loader import LoadedCheckpoint
 from scaffolding.workers.hf_generate.request import RequestState
 from scaffolding.workers.hf_generate.sampling import sample_tokens
@@ -119,7 +119,7 @@ class BatchLoop:
     def _run(self, batch: list[RequestState]) -> None:
         """Run one batch. Unfinished requests stay in `_waiting`, and resume from their last token in a later batch."""
         checkpoint, rows = self.checkpoint, [state.row for state in batch]
-        prefilled: set[Row] = set()
+        prefilled: set[BatchRow] = set()
         for state, row in zip(batch, rows, strict=True):
             state.start(prefills=not checkpoint.support.cache_sharing or row not in prefilled)
             prefilled.add(row)

@@ -10,7 +10,7 @@ from scaffolding.worker import Emit
 from scaffolding.workers.engine.request import Request
 from scaffolding.workers.engine.runner.sampling_batch import NOT_FINITE
 from scaffolding.workers.engine.scheduler.sequence import TokenLogprobs
-from scaffolding.workers.hf_generate.batch import EncodedPrompt, Row
+from scaffolding.workers.hf_generate.batch import BatchRow, EncodedPrompt
 
 
 class RequestState:
@@ -61,8 +61,8 @@ class RequestState:
     # The methods below are called on the model's thread.
 
     @property
-    def row(self) -> Row:
-        return Row(self.prompt, tuple(self.request.sequence.tokens[len(self.prompt.ids) :]))
+    def row(self) -> BatchRow:
+        return BatchRow(self.prompt, tuple(self.request.sequence.tokens[len(self.prompt.ids) :]))
 
     def start(self, *, prefills: bool) -> None:
         """Start counting the prompt in usage. It counts as cached unless this request is the one that `prefills` it."""

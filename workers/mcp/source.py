@@ -11,7 +11,7 @@ from pydantic_core import from_json
 
 from scaffolding.errors import ConfigError, WorkerError, WorkerUnavailable
 from scaffolding.extras import needs_extra
-from scaffolding.tools.source import CONCURRENCY, MAX_OUTPUT, TIMEOUT, Attempt, ToolSource
+from scaffolding.tools.source import CONCURRENCY, MAX_OUTPUT, TIMEOUT, PreparedCall, ToolSource
 from scaffolding.types.base import check_seconds, check_type
 from scaffolding.types.prompt import ToolSpec
 from scaffolding.workers.mcp.session import McpSession, describe_error
@@ -91,7 +91,7 @@ class McpTools(ToolSource):
         # Only the user decides this. The server's idempotency hints are not trusted.
         return name.removeprefix(self._prefix) in self._repeatable
 
-    def prepare(self, name: str, arguments: str) -> Attempt:
+    def prepare(self, name: str, arguments: str) -> PreparedCall:
         try:
             values = from_json(arguments.strip().encode() or b"{}", allow_inf_nan=False)
         except ValueError as error:

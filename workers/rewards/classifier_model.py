@@ -9,7 +9,7 @@ from scaffolding.errors import ConfigError, PromptError, PromptTooLong
 from scaffolding.types.candidate import Candidate
 from scaffolding.types.prompt import Message
 from scaffolding.workers.common import chat_template, hub
-from scaffolding.workers.common.checkpoint import CONSTANTS
+from scaffolding.workers.common.checkpoint import LEGACY_BUFFERS
 from scaffolding.workers.common.devices import MemoryReservation
 from scaffolding.workers.common.pretrained import check_quantization, load_model
 
@@ -34,7 +34,7 @@ class Classifier:
         truncate: bool,
     ) -> None:
         self._name, self._truncate = name, truncate
-        with reservation, hub.loading:
+        with reservation, hub.load_lock:
             folder = hub.fetch(name, revision)
             config = hub.load_config(folder, name)
             if not hub.is_classifier(config.architectures):
@@ -145,7 +145,7 @@ def _label_index(config: Any, label: str | int | None, name: str) -> int:
 def _load_model(name: str, revision: str | None, config: Any, device: torch.device, dtype: torch.dtype | str) -> Any:
     from transformers import AutoModelForSequenceClassification
 
-    hub.check_stock_code(config, name)
+    hub.check_no_remote_code(config, name)
     quantized = check_quantization(config, name, device)
     folder = hub.fetch(name, revision, weights=True)
     return load_model(
@@ -162,4 +162,4 @@ def _load_model(name: str, revision: str | None, config: Any, device: torch.devi
 
 def _is_ignorable(weight: str) -> bool:
     """Many classifiers keep an unused pooler, vision tower or LM head from the model that they were tuned from."""
-    return not _SCORING_WEIGHTS.search(weight) or bool(CONSTANTS.search(weight) or _MEDIA_WEIGHTS.search(weight))
+    return not _SCORING_WEIGHTS.search(weight) or bool(LEGACY_BUFFERS.search(weight) or _MEDIA_WEIGHTS.search(weight))

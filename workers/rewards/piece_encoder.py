@@ -7,7 +7,7 @@ from typing import Any
 from scaffolding.workers.common import chat_template
 from scaffolding.workers.common.token_array import Tokens, token_array
 
-_REMEMBERED = 16384  # The number of pieces in the LRU cache.
+_CACHE_SIZE = 16384  # The number of pieces in the LRU cache.
 
 
 class PieceEncoder:
@@ -37,7 +37,7 @@ class PieceEncoder:
         for piece in pieces:
             cache.move_to_end(piece)
             ids += cache[piece]
-        while len(cache) > _REMEMBERED:
+        while len(cache) > _CACHE_SIZE:
             cache.popitem(last=False)
         return ids
 

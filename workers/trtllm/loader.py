@@ -40,7 +40,7 @@ class LoadedLLM:
 
 def load(model: str, backend: str, lora: Path | None, arguments: Mapping[str, Any]) -> LoadedLLM:
     """Import the library, and download and load the model. This blocks until it is ready."""
-    with hub.loading:
+    with hub.load_lock:
         library, llm_class = _import(backend)
     folder = hub.fetch(model, arguments.get("revision"))
     config = hub.read_json(folder / "config.json")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import cycle
 
 from scaffolding import Candidate, Context, Controller, Prompt, Result, Sampling, Scaffold, WorkerError
-from scaffolding.apps.bench.workloads import Question, Workload
+from scaffolding.apps.bench.workloads import BenchRequest, Workload
 from scaffolding.controllers import BeamSearch, BestOfN, MajorityVote
 
 SAMPLING = {"temperature": 0.8, "top_p": 0.95, "ignore_eos": True}
@@ -23,14 +23,14 @@ class Timing:
 
 
 async def time_job(
-    scaffold: Scaffold, workload: Workload, questions: list[Question], *, best_of_n: bool = False
+    scaffold: Scaffold, workload: Workload, questions: list[BenchRequest], *, best_of_n: bool = False
 ) -> Timing:
     """With `best_of_n`, a beam search is replaced by best-of-N that generates as many tokens."""
     latencies: list[float] = []
     first_tokens: list[float] = []
     adapters = cycle({"adapter": name} if name else {} for name in workload.adapters)
 
-    async def answer(question: Question) -> Result:
+    async def answer(question: BenchRequest) -> Result:
         first_sample_started = False
 
         async def sample(ctx: Context, x: Prompt | Candidate) -> Candidate:

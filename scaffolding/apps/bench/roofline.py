@@ -11,13 +11,13 @@ from itertools import pairwise
 
 import torch
 
-from scaffolding.apps.bench.workloads import Question
+from scaffolding.apps.bench.workloads import BenchRequest
 from scaffolding.workers.engine.models.decoder import Decoder, Mlp
 from scaffolding.workers.engine.runner.base import ModelRunner
 
 
 @torch.inference_mode()
-def roofline_seconds(runner: ModelRunner, questions: list[Question], samples: int) -> float | None:
+def roofline_seconds(runner: ModelRunner, questions: list[BenchRequest], samples: int) -> float | None:
     """Return the bound, or None where it is not defined.
 
     It needs a dense model with full attention on our own decoder. All samples must also have one length and fit one

@@ -9,7 +9,7 @@ from scaffolding import Scaffold
 from scaffolding.apps.bench import gpu_utilization
 from scaffolding.apps.bench.job import Timing, time_job
 from scaffolding.apps.bench.report import Measurement, Percentiles
-from scaffolding.apps.bench.workloads import Question, Workload, probe
+from scaffolding.apps.bench.workloads import BenchRequest, Workload, probe
 
 if TYPE_CHECKING:
     from scaffolding.workers.engine.engine import Engine
@@ -72,7 +72,7 @@ class Bench:
     async def _warm_up(self, workload: Workload) -> None:
         """Run a few tokens with the workload's options. A dataset's prompts are not used, or they would be cached."""
         prompt = workload.questions(self._rng)[0].prompt if workload.fresh else probe()
-        await time_job(self._scaffold, workload, [Question(prompt, 4)])
+        await time_job(self._scaffold, workload, [BenchRequest(prompt, 4)])
 
     def _repetitions(self, workload: Workload) -> range:
         """A dataset runs only once on another engine, whose prefix cache we cannot reset between runs."""

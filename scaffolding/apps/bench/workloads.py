@@ -18,7 +18,7 @@ from scaffolding.types.prompt import Prompt
 _TOKEN_IDS = range(1001, 30000, 2)
 
 
-class Question(NamedTuple):
+class BenchRequest(NamedTuple):
     prompt: Prompt
     new_tokens: int
 
@@ -26,7 +26,7 @@ class Question(NamedTuple):
 @dataclass(frozen=True)
 class Workload:
     name: str
-    questions: Callable[[random.Random], list[Question]]
+    questions: Callable[[random.Random], list[BenchRequest]]
     fresh: bool = True  # Each call to `questions` gives new prompts, which no prefix cache holds.
     samples: int = 1  # Samples per question.
     step_tokens: int | None = None  # If set, the workload is a reward-guided beam search with steps of this length.
@@ -43,14 +43,16 @@ def word(token: int) -> str:
 
 def _random_questions(
     count: int, prompt: int | range, new: int | range, *, text: bool = False
-) -> Callable[[random.Random], list[Question]]:
-    def questions(rng: random.Random) -> list[Question]:
+) -> Callable[[random.Random], list[BenchRequest]]:
+    def questions(rng: random.Random) -> list[BenchRequest]:
         lengths = random.Random(0)  # The lengths are seeded, so that runs can be compared.
         drawn = []
         for _ in range(count):
             size, new_tokens = (each if isinstance(each, int) else lengths.choice(each) for each in (prompt, new))
             ids = rng.choices(_TOKEN_IDS, k=size)
-            drawn.append(Question(Prompt(text="".join(map(word, ids))) if text else Prompt(token_ids=ids), new_tokens))
+            drawn.append(
+                BenchRequest(Prompt(text="".join(map(word, ids))) if text else Prompt(token_ids=ids), new_tokens)
+            )
         return drawn
 
     return questions
@@ -99,14 +101,14 @@ def from_file(path: Path) -> Workload:
     return Workload(path.name, lambda _: questions, fresh=False)
 
 
-def _question(row: object) -> Question:
+def _question(row: object) -> BenchRequest:
     if not isinstance(row, dict):
         raise ValueError("each line must be one JSON object")
     if unsupported := [key for key in ("media_paths", "lora_request") if row.get(key)]:
         raise ValueError(f"{unsupported[0]} is not supported: remove it")
     check_count("output_tokens", row.get("output_tokens"))
     if ids := row.get("input_ids") or row.get("logits"):  # "logits" is trtllm-bench's older name for the field.
-        return Question(Prompt(token_ids=ids), row["output_tokens"])
+        return BenchRequest(Prompt(token_ids=ids), row["output_tokens"])
     if not row.get("prompt"):
         raise ValueError("it needs input_ids or a prompt")
-    return Question(Prompt(text=row["prompt"]), row["output_tokens"])
+    return BenchRequest(Prompt(text=row["prompt"]), row["output_tokens"])

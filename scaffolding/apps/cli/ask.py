@@ -16,7 +16,7 @@ from scaffolding.controllers import MajorityVote
 from scaffolding.errors import ConfigError, PromptError, ScaffoldingError
 from scaffolding.runtime.context import Controller
 from scaffolding.runtime.result import Result
-from scaffolding.tracing.files import checked_path
+from scaffolding.tracing.files import writable_trace_path
 from scaffolding.types.image import Image
 from scaffolding.types.prompt import Prompt, as_prompt
 
@@ -50,7 +50,7 @@ def run(args: argparse.Namespace, out: TextIO) -> None:
     prompt = _prompt(args.question, [_image(file) for file in args.image])
     trace = TraceFile(args.trace)
     recorder = None if args.record is None else Recorder(args.record)
-    if recorder and args.trace and Path(args.record).expanduser().resolve() == checked_path(args.trace):
+    if recorder and args.trace and Path(args.record).expanduser().resolve() == writable_trace_path(args.trace):
         raise ConfigError("--trace would overwrite the file of --record: give each its own.")
     if sys.stderr.isatty():
         say(f"Loading {', '.join(dict.fromkeys(options.worker_specs(args)))}")

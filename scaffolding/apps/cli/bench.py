@@ -1,7 +1,6 @@
 """The `scaffolding bench` command, which parses its flags, runs the workloads and prints the report."""
 
 import argparse
-import tempfile
 import time
 from functools import partial
 from pathlib import Path
@@ -68,8 +67,8 @@ def run(args: argparse.Namespace, out: TextIO) -> None:
         raise ConfigError("--shape, --layers and --weights-dir are for random weights: drop them, or drop --worker.")
     workloads = [WORKLOADS[name] for name in dict.fromkeys(args.workload or ())]
     workloads += [from_file(args.dataset)] if args.dataset else []
-    with tempfile.TemporaryDirectory(prefix="scaffolding-bench-") as scratch:
-        results = _benchmark(args, workloads, Path(scratch))
+    with process.temporary_folder("scaffolding-bench-") as scratch:
+        results = _benchmark(args, workloads, scratch)
     if args.json:
         write_json(out, results.model_dump())
     else:

@@ -16,7 +16,7 @@ from scaffolding.errors import ConfigError
 from scaffolding.rewards import FunctionReward
 from scaffolding.scaffold import Scaffold
 from scaffolding.worker import Worker
-from scaffolding.workers.distributed.mqtt.address import Address, parse_address
+from scaffolding.workers.distributed.mqtt.address import BrokerAddress, parse_address
 from scaffolding.workers.specs import scheme_of
 
 if TYPE_CHECKING:
@@ -85,7 +85,9 @@ def _rewards(models: Models) -> list[Worker]:
     return [FunctionReward(reward)] if callable(reward) else list(reward)
 
 
-async def _serve_until_sigterm(address: Address, members: list["Member"], drain_seconds: float, out: TextIO) -> None:
+async def _serve_until_sigterm(
+    address: BrokerAddress, members: list["Member"], drain_seconds: float, out: TextIO
+) -> None:
     async with AsyncExitStack() as stack:
         for member in members:
             await stack.enter_async_context(member)

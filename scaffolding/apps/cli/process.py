@@ -2,17 +2,21 @@
 
 import asyncio
 import os
+import shutil
 import signal
 import sys
+import tempfile
 import threading
-from collections.abc import Coroutine
-from contextlib import suppress
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, NoReturn, TextIO, TypeVar
 
 T = TypeVar("T")
 
 INTERRUPTED = 130  # Shells report SIGINT as 128 + 2.
 _GRACE_SECONDS = 2.0  # A cancelled run gets this long to close its workers.
+_temporary_folders: set[str] = set()
 
 
 def exit_on_interrupt() -> None:
@@ -76,6 +80,15 @@ def abandon_threads(status: int) -> None:
         _exit(status)
 
 
+@contextmanager
+def temporary_folder(prefix: str) -> Iterator[Path]:
+    """A folder that is removed when the block ends, and also when Ctrl-C ends the process without unwinding."""
+    with tempfile.TemporaryDirectory(prefix=prefix) as folder:
+        _temporary_folders.add(folder)
+        yield Path(folder)
+    _temporary_folders.discard(folder)
+
+
 def _interrupted(*_: object) -> NoReturn:
     _exit(INTERRUPTED, "\nInterrupted.\n")
 
@@ -87,4 +100,6 @@ def _exit(status: int, message: str = "") -> NoReturn:
             with suppress(OSError, ValueError, RuntimeError):
                 stream.write(text)
                 stream.flush()
+    for folder in list(_temporary_folders):
+        shutil.rmtree(folder, ignore_errors=True)
     os._exit(status)

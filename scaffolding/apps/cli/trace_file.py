@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from scaffolding.apps.terminal import say
 from scaffolding.errors import ConfigError, ScaffoldingError
 from scaffolding.runtime.handle import RunHandle
-from scaffolding.tracing.files import checked_path
+from scaffolding.tracing.files import writable_trace_path
 from scaffolding.tracing.trace import Trace
 
 
@@ -15,7 +15,7 @@ class TraceFile:
 
     def __init__(self, path: str | None) -> None:
         if path is not None:
-            checked_path(path)
+            writable_trace_path(path)
         self._path = path
         self.error: ScaffoldingError | None = None
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from scaffolding.answers.grouping import group
-from scaffolding.answers.kinds import Kind, resolve
+from scaffolding.answers.kinds import Kind, resolve_kind
 from scaffolding.apps import user_code
 from scaffolding.apps.evaluation.datasets import Question
 from scaffolding.concurrency import in_thread
@@ -33,7 +33,7 @@ class Grader:
         golds = [question.gold for question in questions if question.gold is not None]
         if self._check is not None or not golds:
             return None
-        if self._kind is resolve("math") and all(re.fullmatch("[A-J]", gold) for gold in golds):
+        if self._kind is resolve_kind("math") and all(re.fullmatch("[A-J]", gold) for gold in golds):
             return "Every gold answer is a letter, and answers are read as maths: --kind choice reads choices."
         if len(golds) >= _MIN_IDENTICAL_GOLDS and len(set(golds)) == 1:
             return f"Every gold answer is {golds[0]!r:.60}, so merely stating it counts as right: see --grader."

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from scaffolding.answers.kinds import Kind, resolve
+from scaffolding.answers.kinds import Kind, resolve_kind
 from scaffolding.runtime.context import Controller
 from scaffolding.types.sampling import Sampling
 
@@ -16,7 +16,7 @@ class ServerSettings:
     name: str | None = None  # This names the base model. The default is the first worker's name.
     controllers: Mapping[str, Controller] = field(default_factory=dict)
     sampling: Sampling = field(default_factory=Sampling)  # These are the defaults for fields that a request leaves out.
-    kind: Kind = field(default_factory=lambda: resolve("math"))
+    kind: Kind = field(default_factory=lambda: resolve_kind("math"))
     instruction: str | None = None
     api_key: str | None = field(default=None, repr=False)
 

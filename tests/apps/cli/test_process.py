@@ -220,3 +220,23 @@ def test_streams_that_the_shell_closed_are_no_crash():
     done = subprocess.run(["sh", "-c", '"$0" -m scaffolding ask - <&- >&-', sys.executable], stderr=subprocess.PIPE)
     assert done.returncode == 2
     assert b"prompt is empty" in done.stderr
+
+
+def test_ctrl_c_leaves_no_temporary_folder(tmp_path):
+    setup = """
+from scaffolding.apps.cli import ask, process
+
+def fill_a_folder(*_):
+    with process.temporary_folder("weights-") as folder:
+        (folder / "model.safetensors").touch()
+        ready()
+        time.sleep(1000)
+
+ask.run = fill_a_folder
+"""
+    with asking(setup, env={"TMPDIR": str(tmp_path)}) as process:
+        read_until(process.stderr.fileno(), b"READY")
+        assert len(list(tmp_path.glob("weights-*/model.safetensors"))) == 1
+        process.send_signal(signal.SIGINT)
+        assert process.wait() == 130
+    assert list(tmp_path.glob("weights-*")) == []

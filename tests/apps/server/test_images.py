@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from scaffolding import Capabilities, ConfigError, Prompt, Sampling
-from scaffolding.answers.kinds import resolve
+from scaffolding.answers.kinds import resolve_kind
 from scaffolding.controllers import BestOfN, MajorityVote, Sample
 from scaffolding.testing import ScriptedWorker
 from scaffolding.workers import JudgeWorker, OpenAIWorker, RemoteRewardWorker, connect
@@ -100,7 +100,7 @@ async def test_remote_workers_generate_continue_and_score_with_images(serve):
 async def test_votes_on_a_real_model_each_see_their_own_image(serve):
     model = connect("transformers:HuggingFaceTB/SmolVLM-256M-Instruct", image_options={"do_image_splitting": False})
     sampling, question = Sampling(temperature=0.3, max_tokens=4), "What colour is this? Answer in one word."
-    server = await serve(model, kind=resolve("text"), sampling=sampling)
+    server = await serve(model, kind=resolve_kind("text"), sampling=sampling)
 
     async def on_the_server(image):
         reply = await server.chat("vote(n=3)", showing(part(image), text(question)), seed=1)

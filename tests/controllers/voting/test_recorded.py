@@ -10,7 +10,7 @@ from functools import cache
 import pytest
 
 from scaffolding.answers.grouping import group
-from scaffolding.answers.kinds import resolve
+from scaffolding.answers.kinds import resolve_kind
 from scaffolding.controllers import AdaptiveVote, MajorityVote
 from scaffolding.workers.replay.format import Recordings
 
@@ -25,7 +25,7 @@ MODELS = ["phi-4-reasoning", "nemotron-nano-9b-v2", "gpt-oss-20b"][: None if os.
 
 async def vote_by_definition(rows, n):
     """What running `MajorityVote` would add up to, without the 32,000 tasks."""
-    kind, total = resolve("math"), Totals()
+    kind, total = resolve_kind("math"), Totals()
     extract = cache(kind.extract)
     for row in rows:
         votes = [answer for sample in row.samples[:n] if (answer := extract(sample.text)) is not None]

@@ -8,7 +8,7 @@ import pytest
 from tokenizers import AddedToken
 
 from scaffolding import ConfigError, GenerateTask, Message, Prompt, Sampling, Scaffold, ToolCall, ToolSpec
-from scaffolding.answers.kinds import resolve
+from scaffolding.answers.kinds import resolve_kind
 from scaffolding.controllers import MajorityVote, Sample
 from scaffolding.runtime.generation import Generation
 from scaffolding.types.candidate import Candidate
@@ -74,7 +74,7 @@ class Model:
             done = request.accept(token, None)
             generation.deltas.append(request.take_delta())
             if done:
-                return generation.candidate(resolve("text"), request.finish_reason)
+                return generation.candidate(resolve_kind("text"), request.finish_reason)
         raise AssertionError("the turn did not end")
 
 

@@ -154,7 +154,7 @@ async def test_a_path_that_gives_nan_fails_alone(overlap, tmp_path):
 
 
 async def test_pieces_are_right_while_the_encoder_forgets(monkeypatch):
-    monkeypatch.setattr(piece_encoder, "_REMEMBERED", 2)
+    monkeypatch.setattr(piece_encoder, "_CACHE_SIZE", 2)
     tokenizer = small_tokenizer()
     encoder, paths = piece_encoder.PieceEncoder(tokenizer), [[*STEPS[:count], "</s>"] for count in (1, 3, 0, 2, 3)]
     for _ in range(2):

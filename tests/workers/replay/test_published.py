@@ -6,7 +6,7 @@ import pytest
 
 from scaffolding import Sampling, Scaffold
 from scaffolding.answers.grouping import group
-from scaffolding.answers.kinds import resolve
+from scaffolding.answers.kinds import resolve_kind
 from scaffolding.controllers import BeamSearch, BestOfN, MajorityVote
 from scaffolding.workers import ReplayWorker
 
@@ -43,7 +43,7 @@ async def replayed(controller, path, rows, **options):
 
 async def is_right(row, result):
     """As `eval` grades. `answers.equivalent` would give up on a busy machine."""
-    return await group(resolve("math"), [row["answer"], result.answer]) == [[0, 1]]
+    return await group(resolve_kind("math"), [row["answer"], result.answer]) == [[0, 1]]
 
 
 @pytest.mark.parametrize(("controller", "expected"), [(MajorityVote(n=8), 94), (BestOfN(n=8), 96)])

@@ -28,7 +28,7 @@ _URL_HELP = "Write a fleet as mqtt://HOST[:PORT]/FLEET, or mqtts:// for TLS"
 
 
 @dataclass(frozen=True)
-class Address:
+class BrokerAddress:
     name: str  # The URL without credentials or query, which is safe to show.
     host: str
     port: int
@@ -39,7 +39,7 @@ class Address:
     tls: ssl.SSLContext | None = field(repr=False)
 
 
-def parse_address(url: str) -> Address:
+def parse_address(url: str) -> BrokerAddress:
     """Parse a fleet's URL. Credentials that it omits, and the TLS files, come from the environment."""
     if not isinstance(url, str) or not url.isprintable() or " " in url:
         raise ConfigError(f"{_URL_HELP}, with no space in it.")
@@ -60,7 +60,7 @@ def parse_address(url: str) -> Address:
             "and starts with a letter or a digit."
         )
     username, password = _credentials(parts.username, parts.password)
-    return Address(
+    return BrokerAddress(
         name=f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}/{fleet}",
         host=host,
         port=port or _PORTS[parts.scheme],

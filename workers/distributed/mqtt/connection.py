@@ -8,7 +8,7 @@ import re
 from typing import NoReturn, Protocol
 
 from scaffolding.errors import ConfigError, WorkerUnavailable
-from scaffolding.workers.distributed.mqtt.address import CERT_FILE, Address
+from scaffolding.workers.distributed.mqtt.address import CERT_FILE, BrokerAddress
 from scaffolding.workers.distributed.mqtt.session import ClosedByPeer, ConnectionLost, MqttSession, new_id
 from scaffolding.workers.distributed.mqtt.topics import Topics
 from scaffolding.workers.distributed.rpc import MalformedMessage
@@ -40,7 +40,7 @@ class BrokerConnection:
     are lost when a session ends, so both ends of an RPC connection always start afresh together.
     """
 
-    def __init__(self, address: Address, topics: Topics, handler: PeerHandler) -> None:
+    def __init__(self, address: BrokerAddress, topics: Topics, handler: PeerHandler) -> None:
         self.id = ""
         self.last_error: str | None = None  # Why there is no session, while there is none.
         self.malformed = RateLimitedLog(address.name)

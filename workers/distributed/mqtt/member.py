@@ -11,7 +11,7 @@ from typing import Any, NoReturn, Self
 from scaffolding.concurrency import cancel_and_wait
 from scaffolding.worker import Capabilities, Worker
 from scaffolding.workers.distributed.mqtt import topics
-from scaffolding.workers.distributed.mqtt.address import WAIT, Address
+from scaffolding.workers.distributed.mqtt.address import WAIT, BrokerAddress
 from scaffolding.workers.distributed.mqtt.connection import BrokerConnection
 from scaffolding.workers.distributed.mqtt.discovery import Announcement, Refusal
 from scaffolding.workers.distributed.rpc import MalformedMessage, RpcServer, Timeouts, VersionMismatch
@@ -31,7 +31,7 @@ class Member:
     members.
     """
 
-    def __init__(self, address: Address, worker: Worker, *, reward: bool, model: str | None = None) -> None:
+    def __init__(self, address: BrokerAddress, worker: Worker, *, reward: bool, model: str | None = None) -> None:
         self._worker, self._reward, self._model = worker, reward, model
         self._wait = address.timeouts.get("wait", WAIT)
         self._timeouts = Timeouts(client_silence=address.timeouts.get("silence", Timeouts().client_silence))
@@ -49,7 +49,7 @@ class Member:
     @property
     def running(self) -> int:
         """The number of tasks that the worker is running."""
-        return self.host.running
+        return self._server.running
 
     async def check_broker(self) -> None:
         """Connect once, to report a wrong address, password or ACL before the worker spends minutes loading."""
@@ -58,13 +58,13 @@ class Member:
 
     async def __aenter__(self) -> Self:
         name = f"{self.model} on {socket.gethostname()} (pid {os.getpid()})"
-        self.host = RpcServer(self._worker, self._send, name=name, model=self.model, timeouts=self._timeouts)
+        self._server = RpcServer(self._worker, self._send, name=name, model=self.model, timeouts=self._timeouts)
         self._since = time.monotonic()
         await self._connection.open(self._wait)
         self._running = asyncio.create_task(self._connection.run())
         self._stack.push_async_callback(self._connection.close)
         self._stack.push_async_callback(cancel_and_wait, [self._running])
-        self._stack.push_async_callback(self.host.close)
+        self._stack.push_async_callback(self._server.close)
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -73,21 +73,21 @@ class Member:
 
     async def failure(self) -> NoReturn:
         """Wait until the worker is lost or the broker refuses us, and raise that error."""
-        causes: list[asyncio.Future[Any]] = [self._running, self.host.failed]
+        causes: list[asyncio.Future[Any]] = [self._running, self._server.failed]
         await asyncio.wait(causes, return_when=asyncio.FIRST_COMPLETED)
-        raise self.host.failed.result() if self.host.failed.done() else self._running.result()
+        raise self._server.failed.result() if self._server.failed.done() else self._running.result()
 
     async def drain(self) -> None:
         self._stop_announcing()
-        await self.host.drain()
+        await self._server.drain()
 
     def on_connect(self) -> None:
         self._announce()
 
     def on_disconnect(self) -> None:
         """Cancel all tasks. Our last will makes the clients retry them elsewhere, so finishing them would be wasted."""
-        for client in self.host.clients:
-            self.host.drop(client)
+        for client in self._server.clients:
+            self._server.drop(client)
 
     def on_presence(self, peer: str, payload: bytes) -> None:
         try:
@@ -101,13 +101,13 @@ class Member:
             self._announce_in(_ANNOUNCE_DELAY)
 
     def on_leave(self, peer: str) -> None:
-        for client in self.host.clients:
+        for client in self._server.clients:
             if _connection_of(client) == peer:
-                self.host.drop(client)
+                self._server.drop(client)
 
     def on_message(self, peer: str, payload: bytes) -> None:
         if not Refusal.is_one(payload):
-            self.host.receive(payload)
+            self._server.receive(payload)
             return
         try:
             refusal = Refusal.decode(payload).refused
@@ -124,10 +124,10 @@ class Member:
     def _announce(self) -> None:
         if self._draining:
             return
-        capabilities = self.host.hello.capabilities
+        capabilities = self._server.hello.capabilities
         scoring = Capabilities(score=True, images=capabilities.images)
         offered = scoring if self._reward else capabilities.model_copy(update={"score": False})
-        fields = dict(self.host.hello) | {"capabilities": offered, "age": round(time.monotonic() - self._since, 3)}
+        fields = dict(self._server.hello) | {"capabilities": offered, "age": round(time.monotonic() - self._since, 3)}
         self._connection.announce(Announcement.model_validate(fields).encode())
         self._announce_in(_ANNOUNCE_INTERVAL)
 

@@ -13,7 +13,7 @@ from scaffolding.concurrency import cancel_and_wait
 from scaffolding.errors import ConfigError
 from scaffolding.extras import needs_extra
 from scaffolding.workers.distributed.mqtt import address as variables
-from scaffolding.workers.distributed.mqtt.address import Address
+from scaffolding.workers.distributed.mqtt.address import BrokerAddress
 
 with needs_extra("mqtt", "An MQTT fleet"):
     import aiomqtt
@@ -49,7 +49,7 @@ class MqttSession:
     A failure that another attempt would repeat raises `ConfigError`, and any other raises `ConnectionLost`.
     """
 
-    def __init__(self, address: Address, identity: str, will: tuple[str, bytes]) -> None:
+    def __init__(self, address: BrokerAddress, identity: str, will: tuple[str, bytes]) -> None:
         self._address = address
         self._will = will
         limits = Properties(PacketTypes.CONNECT)  # type: ignore[no-untyped-call]
@@ -139,7 +139,7 @@ class MqttSession:
 class _AiomqttClient(aiomqtt.Client):
     """Exposes what aiomqtt 2 hides: a publication that was refused, a close before CONNACK, and the socket's error."""
 
-    def __init__(self, address: Address, identity: str, will: aiomqtt.Will, properties: Properties) -> None:
+    def __init__(self, address: BrokerAddress, identity: str, will: aiomqtt.Will, properties: Properties) -> None:
         # paho reports a TLS alert only in its log. This private logger captures the error, and prints nothing.
         logger = logging.Logger("mqtt", logging.ERROR)
         logger.addFilter(self._record_socket_error)

@@ -151,7 +151,7 @@ class RayWorker(Cluster):
         factory = self._model
         if isinstance(factory, str):
             # Only a local cluster's actors share our working directory.
-            spec, options = (factory, self._options) if local else _anchored(factory, self._options)
+            spec, options = (factory, self._options) if local else _with_absolute_paths(factory, self._options)
             factory = partial(worker_from_spec, spec, reward=self._reward, **options)
         kind: Any = ray.remote(ReplicaActor)
         placed = kind.options(num_cpus=demand.cpus, num_gpus=demand.gpus, max_restarts=-1, enable_task_events=False)
@@ -164,7 +164,7 @@ class RayWorker(Cluster):
             ) from None
 
 
-def _anchored(spec: str, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+def _with_absolute_paths(spec: str, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """The spec and options with absolute paths for the folders of the model and its adapters."""
 
     def absolute(source: Any) -> Any:

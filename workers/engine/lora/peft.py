@@ -9,7 +9,7 @@ from torch import Tensor
 
 from scaffolding.errors import ConfigError
 from scaffolding.workers.common import hub
-from scaffolding.workers.common.checkpoint import VISION, read_tensors, text_name
+from scaffolding.workers.common.checkpoint import VISION_WEIGHTS, read_tensors, strip_language_model_prefix
 
 # Config options that are safe: we implement them, or only training reads them, or they only select modules.
 _KNOWN = frozenset(
@@ -57,7 +57,7 @@ def read_adapter(source: str) -> Adapter:
     a_matrices, b_matrices, bases = found.values()
     if not a_matrices or a_matrices.keys() != b_matrices.keys() or not bases.keys() <= a_matrices.keys():
         raise ConfigError(f"The adapter {source} is damaged: it needs a lora_A and a lora_B for each module.")
-    # The config's patterns match the module names as they were saved, so this comes before `text_name`.
+    # The config's patterns match the module names as they were saved, so this comes before any prefix is stripped.
     # PEFT would ignore these.
     if strays := [module for module in a_matrices if not _is_targeted(config, source, module)]:
         raise ConfigError(
@@ -65,13 +65,13 @@ def read_adapter(source: str) -> Adapter:
             f"remove them, or restore its {hub.ADAPTER_CONFIG}."
         )
     updates = {
-        text_name(m): _update(config, source, m, a_matrices[m], b_matrices[m])
+        strip_language_model_prefix(m): _update(config, source, m, a_matrices[m], b_matrices[m])
         for m in a_matrices
-        if not VISION.search(m)
+        if not VISION_WEIGHTS.search(m)
     }
     if not updates:
         raise ConfigError(f"The adapter {source} changes only how images are read, and the engine takes none.")
-    return Adapter(source, updates, {text_name(module): base for module, base in bases.items()})
+    return Adapter(source, updates, {strip_language_model_prefix(module): base for module, base in bases.items()})
 
 
 def _check_options(config: dict[str, Any], source: str) -> None:

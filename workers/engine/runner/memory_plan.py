@@ -51,7 +51,7 @@ class MemoryPlanner:
         scheduler_config = self._within(devices.cache_bytes(device, free - weights))
         if weights > free or self._too_small(scheduler_config):
             raise footprint.refusal(self.name, device, weights, free)
-        if (cache := scheduler_config.cache_tokens * footprint.token_bytes) > devices.most_cache_bytes(
+        if (cache := scheduler_config.cache_tokens * footprint.token_bytes) > devices.max_cache_bytes(
             device, free - weights
         ):
             raise ConfigError(

@@ -9,7 +9,7 @@ from scaffolding.errors import ConfigError
 from scaffolding.types.prompt import ToolSpec
 from scaffolding.types.sampling import forces_call
 from scaffolding.types.tasks import GenerateTask
-from scaffolding.workers.common.tool_parser import CLOSE, END_THINK, OPEN, THINK, Dialect
+from scaffolding.workers.common.tool_parser import CLOSE, END_THINK, OPEN, THINK, ToolCallFormat
 
 MAX_CALLS = 8  # tool calls in one constrained turn, so that a weak model eventually stops
 # llguidance follows `$ref`s recursively. A few thousand levels overflow its stack, which kills the process.
@@ -72,7 +72,7 @@ def grammar_spec_of(task: GenerateTask) -> GrammarSpec | None:
 
 
 def to_lark(
-    spec: GrammarSpec, dialect: Dialect, special_id: Callable[[str], int | None], escape: Callable[[str], str]
+    spec: GrammarSpec, dialect: ToolCallFormat, special_id: Callable[[str], int | None], escape: Callable[[str], str]
 ) -> str:
     """The grammar's text.
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from scaffolding.types.prompt import ToolCall
 from scaffolding.types.sampling import forces_call
 from scaffolding.types.tasks import Delta, GenerateTask, call_id
-from scaffolding.workers.common.tokenizer import Detokenizer, Tokenizer, whole_characters
+from scaffolding.workers.common.tokenizer import Detokenizer, Tokenizer, split_incomplete_utf8
 from scaffolding.workers.common.tool_parser import ToolCallParser
 from scaffolding.workers.engine.request import Request
 from scaffolding.workers.engine.scheduler.sequence import TokenLogprobs
@@ -36,7 +36,7 @@ class StructuredRequest(Request):
         # the tokens are used if parsing them gives that text.
         self._parser = ToolCallParser(chat.dialect, reasoning=reasoning, leading=guided)
         if len(hint) < self._context and (data := tokenizer.decode_marked(hint)) is not None:
-            text, unfinished = whole_characters(self._parser.push(data))
+            text, unfinished = split_incomplete_utf8(self._parser.push(data))
             if text == task.prefix:
                 return hint, Detokenizer(tokenizer.pieces, sampling.stop, unfinished)
         prefix, detokenizer = super()._encode_prefix(task, hint, tokenizer)

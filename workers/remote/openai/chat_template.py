@@ -38,7 +38,7 @@ class LocalChatTemplate:
 
         advice = "Pass tokenizer=, the model's Hugging Face id or folder."
         try:
-            with hub.loading:
+            with hub.load_lock:
                 tokenizer = hub.load_tokenizer(hub.fetch(self._source, None), self._source)
         except ConfigError as error:
             raise ConfigError(f"{self._reason}, so its chat template is needed here. {advice} ({error})") from error

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from scaffolding.errors import ConfigError
-from scaffolding.types.image import Image, plain
+from scaffolding.types.image import Image, as_png_or_jpeg
 from scaffolding.types.prompt import Message, ToolCall
 from scaffolding.types.sampling import Sampling
 from scaffolding.types.tasks import GenerateTask
@@ -67,7 +67,7 @@ async def encode_messages(messages: Sequence[Message], *, native: bool = False) 
 async def _encode_part(part: str | Image, native: bool) -> dict[str, Any]:
     if isinstance(part, str):
         return {"type": "text", "text": part}
-    image = part if native else await asyncio.to_thread(plain, part)
+    image = part if native else await asyncio.to_thread(as_png_or_jpeg, part)
     return {"type": "image_url", "image_url": {"url": image.url}}
 
 

@@ -19,7 +19,7 @@ class TextProcessor:
     def load(cls, model: str) -> "TextProcessor":
         from scaffolding.workers.common import hub
 
-        with hub.loading:
+        with hub.load_lock:
             return cls(hub.load_tokenizer(hub.fetch(model), model))
 
     @property

@@ -116,7 +116,7 @@ class _FunctionDefinition(StrictModel):
         return ToolSpec(name).name
 
 
-class Tool(StrictModel):
+class ChatTool(StrictModel):
     type: Literal["function"]
     function: _FunctionDefinition
 

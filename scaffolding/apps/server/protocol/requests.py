@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
 from scaffolding.apps.server.errors import invalid
 from scaffolding.apps.server.protocol.base import FailFastList, StrictModel, TokenIds
-from scaffolding.apps.server.protocol.parts import ChatMessage, ResponseFormat, Tool, tool_choice_of
+from scaffolding.apps.server.protocol.parts import ChatMessage, ChatTool, ResponseFormat, tool_choice_of
 from scaffolding.errors import ConfigError
 from scaffolding.types.candidate import Candidate
 from scaffolding.types.prompt import Prompt, as_prompt
@@ -98,7 +98,7 @@ class ChatCompletionRequest(GenerationRequest):
     top_logprobs: int = 0
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
-    tools: FailFastList[Tool] = Field(default=[], max_length=MAX_TOOLS)
+    tools: FailFastList[ChatTool] = Field(default=[], max_length=MAX_TOOLS)
     tool_choice: Annotated[str, BeforeValidator(tool_choice_of)] = "auto"
     parallel_tool_calls: bool = True
 

@@ -128,16 +128,16 @@ def test_a_worker_is_made_on_its_replica():
 
 
 def test_folders_are_sent_to_another_cluster_as_absolute_paths(tmp_path, monkeypatch):
-    from scaffolding.workers.distributed.ray.worker import _anchored
+    from scaffolding.workers.distributed.ray.worker import _with_absolute_paths
 
     monkeypatch.chdir(tmp_path)
     for name in ("base", "a"):
         (tmp_path / name).mkdir()
     options, absolute = ({"adapters": {"a": folder, "hub": "someone/lora"}} for folder in ("a", f"{tmp_path}/a"))
-    assert _anchored("base", options) == (f"{tmp_path}/base", absolute)
-    assert _anchored("transformers:base", {}) == (f"transformers:{tmp_path}/base", {})
+    assert _with_absolute_paths("base", options) == (f"{tmp_path}/base", absolute)
+    assert _with_absolute_paths("transformers:base", {}) == (f"transformers:{tmp_path}/base", {})
     for spec in ("someone/model", "transformers:someone/model", "http://127.0.0.1:1/v1"):
-        assert _anchored(spec, {}) == (spec, {})
+        assert _with_absolute_paths(spec, {}) == (spec, {})
 
 
 def test_a_missing_extra_is_named():

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from scaffolding.errors import ConfigError
 from scaffolding.workers.common.checkpoint import check_unquantized
-from scaffolding.workers.common.pretrained import load_whole
+from scaffolding.workers.common.pretrained import from_pretrained_strict
 from scaffolding.workers.engine.models.config import ModelConfig, Unsupported
 from scaffolding.workers.engine.models.hf import linear
 from scaffolding.workers.engine.models.hf.attention import EAGER
@@ -40,7 +40,7 @@ class TransformersModel:
         self.config, self.device, self.dtype = config, device, dtype
         check_unquantized(folder, name)
         with trial_run():
-            model = load_whole(AutoModelForCausalLM, folder, name, dtype=dtype, attn_implementation=EAGER)
+            model = from_pretrained_strict(AutoModelForCausalLM, folder, name, dtype=dtype, attn_implementation=EAGER)
             model = for_inference(model).to(device)
             tokens, probe = probe_tokens(config.vocab_size).to(device), ProbeBatch(config, device, LENGTH)
             expected = reference_logits(model, tokens)

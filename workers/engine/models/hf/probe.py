@@ -20,7 +20,7 @@ def trial_run() -> Iterator[None]:
     """Wrap the first runs of a family's code, and turn any unexpected exception into `Unsupported`."""
     try:
         # In inference mode, dispatch modes would see composite operators instead of the primitives that they look for.
-        with hub.loading, hub.quiet(), torch.inference_mode(False), torch.no_grad():
+        with hub.load_lock, hub.quiet(), torch.inference_mode(False), torch.no_grad():
             yield
     except (ConfigError, torch.OutOfMemoryError):
         raise
