@@ -99,10 +99,11 @@ class Scaffold:
         """Begin a `run` in the background, and return a handle with its live usage and trace."""
         _check_options(controller, sampling, budget, seed, instruction)
         try:
-            self._check_usable(asyncio.get_running_loop())
+            loop = asyncio.get_running_loop()
         except RuntimeError:
             raise ConfigError("start needs a running event loop: in blocking code, use start_sync.") from None
         run, x = new_run(self._scheduler, _seed_or_random(seed), resolve_kind(kind)), _prepared(prompt, instruction)
+        self._start_on(loop)
 
         async def result() -> Result:
             return result_of(run, await self._execute(run, controller, x, sampling, budget))
@@ -242,19 +243,23 @@ class Scaffold:
             run.end()
 
     async def _start(self) -> None:
-        self._check_usable(asyncio.get_running_loop())
-        self._starting = self._starting or asyncio.create_task(self._start_workers())
+        starting = self._start_on(asyncio.get_running_loop())
         try:
-            await asyncio.shield(self._starting)  # Other runs may be waiting for the same start.
+            await asyncio.shield(starting)  # Other runs may be waiting for the same start.
         finally:
             self._raise_if_closed()
 
-    def _check_usable(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._raise_if_closed()
-        if self._starting and self._starting.get_loop() is not loop:
+    def _start_on(self, loop: asyncio.AbstractEventLoop) -> asyncio.Task[None]:
+        """Start the workers on `loop` if they have not been started, and raise if the scaffold cannot run there."""
+        if self._closing:
+            raise ScaffoldClosed("The scaffold is closed: make a new one.")
+        self._starting = self._starting or loop.create_task(self._start_workers())
+        if self._starting.get_loop() is not loop:
             raise ConfigError("This scaffold runs on another event loop: use it either with await or with run_sync.")
+        return self._starting
 
     def _raise_if_closed(self) -> None:
+        """Turn the cancellation that `close` caused into `ScaffoldClosed`. The caller's own cancellation stays."""
         caller = asyncio.current_task()
         if self._closing and not (caller and caller.cancelling()):
             raise ScaffoldClosed("The scaffold is closed: keep it open until its runs have ended.") from None
@@ -273,7 +278,7 @@ class Scaffold:
         self._scheduler.open()
 
     async def _close(self) -> None:
-        # Each of these now ends with `ScaffoldClosed`, which nobody need read.
+        # Unfinished handles will end with `ScaffoldClosed`. Gathering them keeps asyncio from logging it as unread.
         handles = asyncio.gather(*self._handles, return_exceptions=True)
         if self._starting and not self._starting.done():
             await cancel_and_wait([self._starting])

@@ -1,7 +1,8 @@
 """The protocol between the scheduler and whatever runs a model."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from typing import Self, TypeAlias
 
 from scaffolding.errors import ConfigError
@@ -11,6 +12,8 @@ from scaffolding.types.sampling import Sampling, forces_call, options_in_use
 from scaffolding.types.tasks import Delta, GenerateTask, Score, ScoreTask
 
 Emit: TypeAlias = Callable[[Delta], None]
+
+_lifecycle_holders: dict[int, object] = {}  # by the `id` of each worker that is starting or closing
 
 
 class Capabilities(Value):
@@ -38,7 +41,6 @@ class Worker:
     capacity: int = 64
     __users: int = 0
     __started: bool = False
-    __lock: tuple[asyncio.AbstractEventLoop, asyncio.Lock] | None = None
 
     @property
     def name(self) -> str:
@@ -69,7 +71,7 @@ class Worker:
     # last one closes it. The names are mangled, so that they cannot clash with a subclass's attributes.
 
     async def __aenter__(self) -> Self:
-        async with self.__lifecycle:  # This waits for a start or a close that is under way.
+        async with _lifecycle_lock(self):  # This waits for a start or a close that is under way.
             if not self.__started:
                 try:
                     await self.start()
@@ -83,18 +85,22 @@ class Worker:
     async def __aexit__(self, *exception: object) -> None:
         self.__users -= 1
         if not self.__users:
-            async with self.__lifecycle:
+            async with _lifecycle_lock(self):
                 if self.__started and not self.__users:
                     self.__started = False
                     await self.close()
 
-    @property
-    def __lifecycle(self) -> asyncio.Lock:
-        """A lock works on one event loop only, and a closed worker may be started again on another."""
-        loop = asyncio.get_running_loop()
-        if self.__lock is None or self.__lock[0] is not loop:
-            self.__lock = loop, asyncio.Lock()
-        return self.__lock[1]
+
+@asynccontextmanager
+async def _lifecycle_lock(worker: Worker) -> AsyncIterator[None]:
+    """Held while a worker starts or closes. It is polled, because scaffolds on other event loops may share a worker."""
+    holder = object()
+    while _lifecycle_holders.setdefault(id(worker), holder) is not holder:  # noqa: ASYNC110
+        await asyncio.sleep(0.01)
+    try:
+        yield
+    finally:
+        del _lifecycle_holders[id(worker)]
 
 
 def check_scorable(worker: Worker, prompt: Prompt) -> None:

@@ -282,3 +282,39 @@ except scaffolding.BudgetExceeded:
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stdout, done.stderr) == (0, "[]\n", "")
+
+
+async def test_a_task_that_is_being_cancelled_cannot_run_on_a_closed_scaffold():
+    async def cleans_up():
+        try:
+            await forever()
+        finally:
+            await scaffold.run(MajorityVote(n=8), "Q?")
+
+    async with Scaffold(worker := ScriptedWorker("1", capacity=2)) as scaffold:
+        task = asyncio.create_task(cleans_up())
+        await asyncio.sleep(0)
+    task.cancel()
+    with pytest.raises(ScaffoldClosed):
+        await task
+    assert worker.tasks == []
+
+
+def test_scaffolds_on_two_threads_start_a_shared_worker_once():
+    class Slow(Counted):
+        async def start(self):
+            await asyncio.sleep(0.05)
+            await super().start()
+
+    worker, both_open = Slow("1"), threading.Barrier(2)
+
+    def use():
+        with Scaffold(worker):
+            both_open.wait(30)
+
+    threads = [threading.Thread(target=use) for _ in range(2)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert (worker.starts, worker.closes) == (1, 1)

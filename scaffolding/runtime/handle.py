@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from scaffolding.concurrency import cancel_once
+from scaffolding.errors import ConfigError
 from scaffolding.runtime.result import Result
 from scaffolding.runtime.run import Run
 from scaffolding.tracing.trace import Trace, Usage
@@ -55,4 +56,6 @@ class RunHandle:
         return self._task.result()
 
     def __await__(self) -> Generator[Any, None, Result]:
+        if not self._task.done() and self._task.get_loop() is not asyncio.get_running_loop():
+            raise ConfigError("This run is on another event loop: after start_sync, wait with result_sync().")
         return self._task.__await__()

@@ -33,6 +33,7 @@ class Pool:
         self.queued = 0
         self._max_queued, self._retries = max_queued, retries
         self._memberships: list[Membership] = []
+        self._closed: WorkerLost | None = None
         self._only: Replica | None = None  # set for a pool of one plain worker, which needs no routing
         self._router = Router(self.replicas)
         self._queue = FairQueue()
@@ -52,9 +53,13 @@ class Pool:
             self._only = self.replicas[0]
 
     def close(self) -> None:
+        """Detach from the replicas. Tasks that are waiting for a slot fail with `WorkerLost`, and so do later ones."""
         memberships, self._memberships = self._memberships, []
         for membership in memberships:
             membership.pools.remove(self)
+        self._closed, self._only = WorkerLost(f"{self.workers[0].name} is closed."), None
+        self.refresh_replicas()
+        self.dispatch()
 
     @property
     def capacity(self) -> int:
@@ -65,7 +70,7 @@ class Pool:
     def lost(self) -> WorkerLost | None:
         """Why no task can run, once every worker is lost and no cluster still waits for a member."""
         causes = [membership.lost for membership in self._memberships]
-        return causes[0] if causes and all(causes) else None
+        return causes[0] if causes and all(causes) else self._closed
 
     async def retrying(self, attempt: Callable[[RetryState], Awaitable[T]], *, repeatable: Callable[[], bool]) -> T:
         """Repeat `attempt` after transient faults, while `repeatable()` holds. It must pass its argument to `call`.

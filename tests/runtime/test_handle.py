@@ -95,3 +95,14 @@ async def test_mistakes_are_raised_at_once():
             scaffold.start(Sample(), "Q?", budget=100)
         with pytest.raises(PromptError, match="empty"):
             scaffold.start(Sample(), " ")
+
+
+async def test_waiting_in_the_wrong_way_is_an_error_and_no_hang():
+    scaffold = Scaffold(ScriptedWorker("7"))
+    handle = scaffold.start(Sample(), "Q?")
+    with pytest.raises(ConfigError, match="keep awaiting"):
+        handle.result_sync()
+    assert (await handle).answer == "7"
+    await scaffold.close()
+    with Scaffold(ScriptedWorker(forever)) as blocking, pytest.raises(ConfigError, match="result_sync"):
+        await blocking.start_sync(Sample(), "Q?")

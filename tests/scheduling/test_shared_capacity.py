@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from scaffolding import Scaffold, WorkerLost
+from scaffolding import Candidate, Scaffold, ScoreTask, WorkerLost
 from scaffolding.controllers import BestOfN, MajorityVote, Sample
 from scaffolding.testing import ScriptedWorker
 from scaffolding.workers import JudgeWorker
@@ -57,6 +57,17 @@ async def test_a_worker_that_was_lost_serves_the_next_scaffold_that_starts_it():
             await first.run(Sample(), "Q?")
         assert first.roles["generator"].lost
     assert (await run(Sample(), worker)).answer == "1"
+
+
+async def test_closing_a_judge_fails_the_scores_that_wait_for_its_worker():
+    task = ScoreTask(candidate=Candidate(prompt="Q?", text="4"))
+    async with JudgeWorker(worker := ScriptedWorker(forever, capacity=1)) as judge:
+        running, waiting = (asyncio.create_task(judge.score(task)) for _ in range(2))
+        await until(lambda: worker.in_flight)
+    for late in waiting, judge.score(task):
+        with pytest.raises(WorkerLost, match="closed"):
+            await late
+    running.cancel()
 
 
 async def test_roles_show_their_load():

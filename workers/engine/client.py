@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -32,7 +33,9 @@ class _Caller:
 
     emit: Emit
     ended: asyncio.Future[None]  # it is cancelled with its task, and then replaced to wait for the abort
+    abort: Callable[[], None]
     last: Delta | WorkerError | None = None  # the request's final output
+    emit_error: Exception | None = None
 
 
 class EngineWorker(Worker):
@@ -69,10 +72,8 @@ class EngineWorker(Worker):
         self._model = await in_thread(partial(load, self._settings, reservation, self._reward_head))
         runner = self._model.runner
         scheduler = Scheduler(runner.scheduler_config)
-        scheduler.share_attention = (
-            not runner.model.is_reward_model
-            # A reward model decodes only once, which would not repay planning shared-prefix attention.
-        )
+        # A reward model decodes only once, which would not repay planning shared-prefix attention.
+        scheduler.share_attention = not runner.model.is_reward_model
         self._engine = Engine(scheduler, runner, self._model.stop_filter, self._deliver, overlap=runner.asynchronous)
         self.capacity = runner.scheduler_config.max_batch
 
@@ -102,7 +103,7 @@ class EngineWorker(Worker):
         """Submit a request, pass its partial outputs to `emit`, and return its last. Cancelling aborts the request."""
         _, engine = self._running
         loop = asyncio.get_running_loop()
-        caller = self._callers[request] = _Caller(emit, loop.create_future())
+        caller = self._callers[request] = _Caller(emit, loop.create_future(), partial(engine.abort, request))
         try:
             engine.submit(request)
             if engine.runner.asynchronous:  # a GPU can prefill the first prompt while the rest are being submitted
@@ -125,6 +126,8 @@ class EngineWorker(Worker):
             raise
         finally:
             del self._callers[request]
+        if caller.emit_error:
+            raise caller.emit_error
         assert caller.last is not None
         if isinstance(caller.last, WorkerError):
             raise caller.last
@@ -148,7 +151,11 @@ def _dispatch(items: list[tuple[_Caller, Delta | WorkerError]]) -> None:
         if caller.last is not None:
             continue
         if isinstance(item, Delta) and item.finish_reason is None:
-            caller.emit(item)
+            try:
+                caller.emit(item)
+            except Exception as error:  # It fails its own request, and must not cost the others their outputs.
+                caller.emit_error, caller.emit = error, lambda _: None
+                caller.abort()
         else:
             caller.last = item
             ended.append(caller)

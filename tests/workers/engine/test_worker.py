@@ -283,3 +283,20 @@ async def test_a_16_bit_checkpoint_in_float32(private_operators, make_worker, tm
     prompt = random_ids(70, 1)
     for candidate in (await complete(make_worker(tmp_path, device="cpu"), [prompt] * 3, temperature=1)).candidates:
         assert_matches(model, prompt, candidate, greedy=False, tolerance=1e-4)
+
+
+async def test_an_emit_that_raises_fails_only_its_own_request(make_worker):
+    def broken(_):
+        raise BrokenPipeError
+
+    def task(tokens):
+        sampling = Sampling(max_tokens=tokens, ignore_eos=True)
+        return GenerateTask(prompt=Prompt(token_ids=random_ids(5, 1)), sampling=sampling, stream=True)
+
+    async with make_worker() as worker:
+        deltas = []
+        failed, last = await asyncio.gather(
+            worker.generate(task(200), broken), worker.generate(task(8), deltas.append), return_exceptions=True
+        )
+        assert (type(failed), sum(delta.completion_tokens for delta in [*deltas, last])) == (BrokenPipeError, 8)
+        assert_idle(worker)
