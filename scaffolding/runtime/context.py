@@ -63,7 +63,7 @@ class Context:
     def ordinal(self) -> int:
         """0 at the root. A child's is its parent's plus the parent's earlier launches, generations included.
 
-        Siblings get consecutive numbers. The number is not unique across the run: `branch_index` also parts cousins.
+        Siblings get consecutive numbers. Cousins can share one, and `branch_index` tells them apart.
         """
         return sum(self._path)
 

@@ -1,7 +1,7 @@
 """OpenTelemetry spans for runs and their tasks, by the GenAI semantic conventions.
 
 The choice is made once for each run, so a run without a tracer provider is a plain `Run` and pays nothing per task.
-All text is made `escape_surrogates`, since half of a surrogate pair would make an exporter drop its whole batch.
+All text goes through `escape_surrogates`, since a lone surrogate would make an exporter drop its whole batch.
 """
 
 import json

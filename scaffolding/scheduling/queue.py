@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from scaffolding.scheduling.replica import Replica
 from scaffolding.scheduling.router import Prefix
 
-_TURNS_PER_CAPACITY = 16  # A run's turn lasts for this fraction of the pool's capacity.
+_TURNS_PER_CAPACITY = 16  # A run's turn is as many tasks as the pool's capacity divided by this.
 _CANDIDATES = 128  # waiting tasks that are searched for one whose prefix is on a replica with a free slot
 _CANDIDATES_PER_RUN = 32
 
@@ -49,7 +49,7 @@ class FairQueue:
 
     def candidates(self) -> Iterator[Waiter]:
         """The first waiters in turn order, any of which may go ahead of the head to reach its cached prefix."""
-        # A run's new samples all prefer one replica, so the first speaks for them. Continuations may each differ.
+        # A run's new samples all prefer one replica, so only the first is tried. Continuations may each differ.
         heads = (heap[: _CANDIDATES_PER_RUN if heap[0].prefix else 1] for heap in self.runs.values())
         return itertools.islice(itertools.chain.from_iterable(heads), _CANDIDATES)
 

@@ -1,4 +1,4 @@
-"""The retry policy: when a failed task is tried again, and how long a failing replica backs off."""
+"""The retry policy: when a failed task is tried again, and the circuit breaker that backs a failing replica off."""
 
 import asyncio
 import logging

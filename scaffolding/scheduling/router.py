@@ -1,4 +1,4 @@
-"""Cache-aware routing: which of a pool's replicas a task should go to."""
+"""Cache-aware load balancing: which of a pool's replicas a task should go to."""
 
 import asyncio
 from collections.abc import Hashable

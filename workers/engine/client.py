@@ -54,7 +54,7 @@ class EngineWorker(Worker):
         prefill_tokens: int | None = None,
     ) -> None:
         limits = EngineLimits(max_batch, max_context, cache_tokens, prefill_tokens)
-        self._settings = EngineArgs(os.fspath(model), revision, parse_dtype(dtype), limits, adapters={})
+        self._args = EngineArgs(os.fspath(model), revision, parse_dtype(dtype), limits, adapters={})
         self._device = parse_device(device)
         self._reward_head: RewardHead | None = None
         self._model: LoadedModel | None = None
@@ -63,13 +63,13 @@ class EngineWorker(Worker):
 
     @property
     def name(self) -> str:
-        return self._settings.model
+        return self._args.model
 
     async def start(self) -> None:
         if self._engine:
             return
         reservation = MemoryReservation(self._device, wants_cache=True)
-        self._model = await in_thread(partial(load, self._settings, reservation, self._reward_head))
+        self._model = await in_thread(partial(load, self._args, reservation, self._reward_head))
         runner = self._model.runner
         scheduler = Scheduler(runner.scheduler_config)
         # A reward model decodes only once, which would not repay planning shared-prefix attention.

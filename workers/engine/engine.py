@@ -14,7 +14,7 @@ from typing import TypeAlias
 
 from scaffolding.errors import WorkerError, WorkerLost
 from scaffolding.types.tasks import Delta
-from scaffolding.workers.engine.gil import end_turn, take_turn
+from scaffolding.workers.engine.gil import acquire_launch_lock, release_launch_lock
 from scaffolding.workers.engine.interpreter import tuned_interpreter
 from scaffolding.workers.engine.request import Request
 from scaffolding.workers.engine.runner.base import ModelRunner, PendingStep
@@ -43,8 +43,8 @@ _LONGEST_JOIN_SECONDS = 0.1
 class Engine:
     """Other threads call `submit`, `abort`, `wake` and `stop`. The engine's thread calls `deliver` about once a step.
 
-    With `overlap`, step k is launched before the tokens of step k - 1 are committed, so that a GPU never waits for the
-    host. A sequence that ends at step k - 1 then has one position too many scheduled, which the scheduler rolls back.
+    With overlap scheduling, step k is launched before the tokens of step k - 1 are committed, so that a GPU never waits
+    for the host. A sequence that ends at step k - 1 then has one position too many, which the scheduler rolls back.
     """
 
     def __init__(
@@ -112,7 +112,7 @@ class Engine:
         else:
             self._fail_all("The worker was closed with work in flight.", None)
         finally:
-            end_turn()
+            release_launch_lock()
 
     def _loop(self) -> None:
         while not self._stopping:
@@ -134,11 +134,11 @@ class Engine:
                 self._awake.clear()
 
     def _wait(self, wait: Callable[[], object]) -> None:
-        """Block in `wait`, and let other threads have the GIL turn meanwhile (see gil.py)."""
-        end_turn()
+        """Block in `wait`, and release the launch lock meanwhile, so that the event loop can run (see gil.py)."""
+        release_launch_lock()
         wait()
-        if self.runner.uses_cuda_graphs:  # without graphs, a launch would keep the turn for most of a step
-            take_turn()
+        if self.runner.uses_cuda_graphs:  # without graphs, a launch would hold the lock for most of a step
+            acquire_launch_lock()
 
     def _drain_inbox(self) -> None:
         """Hand new requests to the scheduler, and end the aborted ones."""
@@ -166,7 +166,7 @@ class Engine:
         pending, self._in_flight = self._in_flight, None
         if pending:
             self._commit(pending)
-        end_turn()  # the bitmasks come next, which take long and do not need the GIL
+        release_launch_lock()  # the bitmasks come next, which take long and do not need the GIL
 
     def _commit(self, pending: PendingStep) -> None:
         """Append a step's sampled tokens to their sequences, and finish the requests that end or fail."""
@@ -196,6 +196,7 @@ class Engine:
 
         In prefill, a NaN value also reaches the earlier tokens of its chunk, because masking multiplies it by zero. So
         after a failed first decode the cached prefix is suspect, and a request that reused it starts again without it.
+        This drops every cached prefix with the same first token, which is costly, but happens only after a NaN.
         """
         sequence, scheduler = request.sequence, self.scheduler
         if len(sequence.tokens) == sequence.input_length:

@@ -58,30 +58,30 @@ class LoadedModel:
     stop_filter: StopFilter
 
 
-def load(settings: EngineArgs, reservation: MemoryReservation, reward_head: RewardHead | None) -> LoadedModel:
+def load(args: EngineArgs, reservation: MemoryReservation, reward_head: RewardHead | None) -> LoadedModel:
     """Load a model, which blocks until it is downloaded and on the device.
 
     Every check that the config and the tokenizer allow is made before the weights are downloaded.
     """
-    name, device = settings.model, reservation.device
+    name, device = args.model, reservation.device
     try:
         with reservation, hub.load_lock:
-            folder = hub.fetch(name, settings.revision)
+            folder = hub.fetch(name, args.revision)
             hf_config = hub.load_config(folder, name)
             impl = resolve_model_impl(hf_config, name, generates=reward_head is None)
-            dtype = settings.dtype or pick_dtype(device, hf_config.model_type)
+            dtype = args.dtype or pick_dtype(device, hf_config.model_type)
             # transformers first loads every weight in `dtype`, so its code saves nothing by 16-bit storage.
             half_parameters = _half_parameters(impl.config, hf_config) if impl.native else 0
-            adapters = {adapter: read_adapter(source) for adapter, source in settings.adapters.items()}
-            planner = MemoryPlanner(name, impl.config, settings.limits, device, dtype, half_parameters)
+            adapters = {adapter: read_adapter(source) for adapter, source in args.adapters.items()}
+            planner = MemoryPlanner(name, impl.config, args.limits, device, dtype, half_parameters)
             planner.estimate(sum(adapter.parameters for adapter in adapters.values()))
             hf_tokenizer = hub.load_tokenizer(folder, name)
             check_tokenizer(hf_tokenizer)
             load_head = reward_head(hf_config, hf_tokenizer) if reward_head else None
             runner_type = _runner_type(impl.config, device, planner.dtype)
             lora_manager = LoRAManager(adapters, runner_type.linear_method(), runner_type.lora_linear)
-            folder = hub.fetch(name, settings.revision, weights=True)
-            if (folder / hub.ADAPTER_CONFIG).is_file() and name not in settings.adapters.values():
+            folder = hub.fetch(name, args.revision, weights=True)
+            if (folder / hub.ADAPTER_CONFIG).is_file() and name not in args.adapters.values():
                 log.warning(
                     "%s also holds a LoRA adapter, which is not applied. Unless it is merged into the weights, "
                     "give it with --adapter NAME=SOURCE, or adapters= in Python.",
@@ -121,17 +121,17 @@ def _half_parameters(config: ModelConfig, hf_config: Any) -> int:
     return config.num_parameters - rows * config.hidden_size
 
 
-def _native(model: MemoryPlanner, folder: Path, make_linear: LinearFactory, load_head: HeadLoader | None) -> Model:
-    weights = Weights(folder, model.name, model.device, model.dtype)
-    decoder = Decoder(model.config, weights, make_linear, load_head(model.config, weights) if load_head else None)
+def _native(planner: MemoryPlanner, folder: Path, make_linear: LinearFactory, load_head: HeadLoader | None) -> Model:
+    weights = Weights(folder, planner.name, planner.device, planner.dtype)
+    decoder = Decoder(planner.config, weights, make_linear, load_head(planner.config, weights) if load_head else None)
     weights.check_all_taken()
     return decoder
 
 
-def _transformers(model: MemoryPlanner, folder: Path, make_linear: LinearFactory) -> Model:
+def _transformers(planner: MemoryPlanner, folder: Path, make_linear: LinearFactory) -> Model:
     from scaffolding.workers.engine.models.hf.model import TransformersModel
 
-    return TransformersModel(model.config, folder, model.name, model.device, model.dtype, make_linear)
+    return TransformersModel(planner.config, folder, planner.name, planner.device, planner.dtype, make_linear)
 
 
 def _runner_type(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> type[ModelRunner]:

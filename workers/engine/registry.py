@@ -43,10 +43,8 @@ def resolve_model_impl(hf_config: Any, name: str, *, generates: bool = True) -> 
         _check_class(hf_config.architectures[0], hf_config.model_type, name)
     try:
         config = model_config_of(hf_config)
-        unused = (
-            0 if generates or config.tied_head else config.vocab_size * config.hidden_size
-            # A reward model does not load the LM head.
-        )
+        # A reward model does not load the LM head.
+        unused = 0 if generates or config.tied_head else config.vocab_size * config.hidden_size
         return ModelImpl(replace(config, num_parameters=config.num_parameters - unused), native=True)
     except Unsupported:
         if not generates:
@@ -89,11 +87,8 @@ def unsupported_reason(model: str, revision: str | None = None, *, text_only: bo
         if getattr(hf_config, "vision_config", None) is not None and not text_only:
             return "it is a vision-language model"
         try:
-            if not resolve_model_impl(
-                hf_config,
-                model,
-                # A tokenizer is slow to load, and those of the native families are known to work.
-            ).native:
+            # A tokenizer is slow to load, and those of the native families are known to work.
+            if not resolve_model_impl(hf_config, model).native:
                 check_tokenizer(hub.load_tokenizer(folder, model))
         except Unsupported as error:
             return error.reason

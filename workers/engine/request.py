@@ -64,9 +64,7 @@ class Request:
     def _encode_prefix(
         self, task: GenerateTask, hint: tuple[int, ...], tokenizer: Tokenizer
     ) -> tuple[tuple[int, ...], Detokenizer]:
-        """Tokenize the turn so far, keeping the ids in `hint` where they fit, and make the detokenizer that continues
-        it.
-        """
+        """Tokenize the turn so far, reusing `hint` where it fits. Returns the ids and their detokenizer."""
         prefix, unfinished = tokenizer.encode_prefix(task.prefix, hint)
         return prefix, Detokenizer(tokenizer.pieces, task.sampling.stop, unfinished)
 

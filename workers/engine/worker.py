@@ -62,13 +62,13 @@ class TorchWorker(EngineWorker):
             for name, source in adapters.items()
         ):
             raise ConfigError(f"adapters must map names to folders or hub ids, got {adapters!r:.60}")
-        self._settings = replace(self._settings, adapters={name: os.fspath(each) for name, each in adapters.items()})
+        self._args = replace(self._args, adapters={name: os.fspath(each) for name, each in adapters.items()})
         self.capabilities = self.capabilities.model_copy(update={"adapters": tuple(adapters)})
         self._versions: dict[str, AdapterVersions] = {}
 
     async def start(self) -> None:
         if not self._engine:
-            self._versions = {name: AdapterVersions() for name in self._settings.adapters}
+            self._versions = {name: AdapterVersions() for name in self._args.adapters}
         await super().start()
         model, _ = self._running
         on_cpu = model.runner.device.type == "cpu"
@@ -111,7 +111,7 @@ class TorchWorker(EngineWorker):
         async with versions.replacing():
             # This is synchronous, so that no cancellation can leave the weights half written.
             lora_manager.write(name, adapter)
-            self._settings = replace(self._settings, adapters={**self._settings.adapters, name: adapter.source})
+            self._args = replace(self._args, adapters={**self._args.adapters, name: adapter.source})
 
     def _adapter(self, name: str) -> AdapterVersions:
         if name not in self._versions:

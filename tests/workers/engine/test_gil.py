@@ -21,7 +21,9 @@ def no_recent_wait(monkeypatch):
 def engine_at_work():
     """Yields an event that ends its turn."""
     begun, done = threading.Event(), threading.Event()
-    thread = threading.Thread(target=lambda: (gil.take_turn(), begun.set(), done.wait(), gil.end_turn()))
+    thread = threading.Thread(
+        target=lambda: (gil.acquire_launch_lock(), begun.set(), done.wait(), gil.release_launch_lock())
+    )
     thread.start()
     begun.wait()
     try:
@@ -32,7 +34,7 @@ def engine_at_work():
 
 
 def is_free():
-    return gil._turn.acquire(blocking=False) and gil._turn.release() is None
+    return gil._lock.acquire(blocking=False) and gil._lock.release() is None
 
 
 def test_an_event_loop_waits_for_the_turn_to_end(monkeypatch):
@@ -41,14 +43,14 @@ def test_an_event_loop_waits_for_the_turn_to_end(monkeypatch):
         threading.Timer(0.05, done.set).start()
         gil.yield_to_engine()
         assert done.is_set()
-    assert not gil._turn._is_owned()
+    assert not gil._lock._is_owned()
 
 
 def test_a_turn_that_never_ends_stops_nobody_and_stays_its_owners():
     with engine_at_work():
         gil.yield_to_engine()
-        gil.take_turn()
-        gil.end_turn()
+        gil.acquire_launch_lock()
+        gil.release_launch_lock()
         assert not is_free()
 
 
@@ -61,7 +63,7 @@ def test_an_event_loop_runs_for_as_long_as_it_waited(monkeypatch):
         now += 3
 
     monkeypatch.setattr(gil, "monotonic", lambda: now)
-    monkeypatch.setattr(gil, "take_turn", wait)
+    monkeypatch.setattr(gil, "acquire_launch_lock", wait)
     for _ in range(7):
         gil.yield_to_engine()
         now += 1
@@ -74,7 +76,7 @@ async def test_an_engine_has_the_turn_for_its_steps_and_not_when_idle_or_crashed
         engine, held = worker._engine, []
         runner, launch = engine.runner, engine.runner.launch
         runner.uses_cuda_graphs = True
-        runner.launch = lambda *step: held.append(gil._turn._is_owned()) or launch(*step)
+        runner.launch = lambda *step: held.append(gil._lock._is_owned()) or launch(*step)
         await complete(worker, [[5, 6]], max_tokens=3)
         assert held[-1]
         await until(is_free)

@@ -13,6 +13,7 @@ from scaffolding import (
     Budget,
     Candidate,
     ConfigError,
+    GenerateTask,
     Prompt,
     PromptError,
     Sampling,

@@ -10,14 +10,14 @@ class AdapterVersions:
 
     def __init__(self) -> None:
         self._namespace = object()  # not the adapter's name, which stays the same when the weights change
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._users = 0
         self._unused = asyncio.Event()
 
     @asynccontextmanager
     async def current(self) -> AsyncIterator[Hashable]:
         """Keep the current weights in place for one request, and yield their cache namespace."""
-        async with self._turn:
+        async with self._lock:
             self._users += 1
         try:
             yield self._namespace
@@ -29,7 +29,7 @@ class AdapterVersions:
     @asynccontextmanager
     async def replacing(self) -> AsyncIterator[None]:
         """Wait for the requests that use the old weights, and hold back new ones until the block ends."""
-        async with self._turn:
+        async with self._lock:
             while self._users:
                 self._unused.clear()
                 await self._unused.wait()

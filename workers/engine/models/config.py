@@ -59,7 +59,7 @@ class ModelConfig:
     # Only the native `Decoder` reads the remaining fields.
     norm_eps: float = 0.0
     tied_head: bool = False
-    head_norms: bool = False  # QK-norm: each query and key head gets an RMSNorm before RoPE
+    qk_norm: bool = False  # QK-norm: each query and key head gets an RMSNorm before RoPE
     biased: frozenset[str] = field(default_factory=frozenset)  # the projections that have a bias
     gelu: bool = False  # the MLP's activation is GELU (the tanh approximation) instead of SiLU
     # Gemma scales its embeddings, stores norm weights minus 1, and also normalizes the output of each block.

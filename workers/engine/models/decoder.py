@@ -25,7 +25,7 @@ class Mlp:
 class Layer:
     attention_norm: Tensor
     qkv: Linear
-    head_norms: tuple[Tensor, ...]  # the QK-norm weights of the queries and of the keys, or empty
+    qk_norms: tuple[Tensor, ...]  # the QK-norm weights of the queries and of the keys, or empty
     out: Linear
     attention_output_norm: Tensor | None
     mlp_norm: Tensor
@@ -47,10 +47,8 @@ class Decoder:
             embedding = "lm_head.weight"  # safetensors' `save_model` keeps a tied weight under this name only
         self.embedding = weights.take(embedding, config.vocab_size, config.hidden_size)
         self.device, self.dtype = self.embedding.device, self.embedding.dtype
-        self._embedding_scale = (
-            torch.tensor(config.hidden_size**0.5).to(self.dtype).item()
-            # Gemma was trained with this scale rounded to the model's dtype.
-        )
+        # Gemma was trained with this scale rounded to the model's dtype.
+        self._embedding_scale = torch.tensor(config.hidden_size**0.5).to(self.dtype).item()
         loader = _LayerLoader(config, weights, make_linear)
         self.layers = [loader.layer(f"model.layers.{index}", index) for index in range(config.num_layers)]
         self.final_norm = loader.norm_weight("model.norm", config.hidden_size)
@@ -73,7 +71,7 @@ class Decoder:
             residual *= self._embedding_scale
         for index, layer in enumerate(self.layers):
             x = ops.add_rms_norm(residual, update, layer.attention_norm)
-            attended = ops.project_and_attend(index, layer.qkv, x, layer.head_norms)
+            attended = ops.project_and_attend(index, layer.qkv, x, layer.qk_norms)
             update = normed(layer.out(attended), layer.attention_output_norm)
             x, mlp = ops.add_rms_norm(residual, update, layer.mlp_norm), layer.mlp
             update = (
@@ -98,7 +96,7 @@ class _LayerLoader:
     def layer(self, name: str, index: int) -> Layer:
         config, attention = self.config, f"{name}.self_attn"
         q, kv = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
-        head_norms = ("q_norm", "k_norm") if config.head_norms else ()
+        qk_norms = ("q_norm", "k_norm") if config.qk_norm else ()
 
         def norm(role: str) -> Tensor:
             return self.norm_weight(f"{name}.{role}_layernorm", config.hidden_size)
@@ -106,7 +104,7 @@ class _LayerLoader:
         return Layer(
             attention_norm=norm("input"),
             qkv=self._fused(attention, config.hidden_size, q_proj=q, k_proj=kv, v_proj=kv),
-            head_norms=tuple(self.norm_weight(f"{attention}.{each}", config.head_dim) for each in head_norms),
+            qk_norms=tuple(self.norm_weight(f"{attention}.{each}", config.head_dim) for each in qk_norms),
             out=self._fused(attention, q, o_proj=config.hidden_size),
             attention_output_norm=norm("post_attention") if config.gemma else None,
             mlp_norm=norm("pre_feedforward" if config.gemma else "post_attention"),

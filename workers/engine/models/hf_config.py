@@ -68,7 +68,7 @@ def model_config_of(hf_config: Any) -> ModelConfig:
         num_parameters=0,
         norm_eps=hf_config.rms_norm_eps,
         tied_head=hf_config.tie_word_embeddings,
-        head_norms=family in ("qwen3", "qwen3_moe", "gemma3_text"),
+        qk_norm=family in ("qwen3", "qwen3_moe", "gemma3_text"),
         biased=_biased(hf_config),
         gelu=_GELU[activation],
         gemma=gemma,
@@ -83,10 +83,8 @@ def _layer_kinds(hf_config: Any) -> list[str]:
     layers = hf_config.num_hidden_layers
     if hf_config.model_type in ("llama", "mistral", "mixtral", "qwen3_moe"):
         kind = _SLIDING if hf_config.model_type != "llama" and hf_config.sliding_window else _FULL
-        if set(getattr(hf_config, "layer_types", None) or ()) - {
-            kind
+        if set(getattr(hf_config, "layer_types", None) or ()) - {kind}:
             # This is not `Unsupported`, since `TransformersWorker` would ignore the field too.
-        }:
             raise ConfigError(
                 f"This {hf_config.model_type} config has layer_types that its family's code would ignore, with {kind} "
                 "in every layer: use another checkpoint."

@@ -26,6 +26,7 @@ class Experts:
 class Ops(Protocol):
     """The operations between a model's linear layers, for one step. Each runner implements them with its own kernels.
 
+    `attend` is what other engines call the attention backend.
     Norm weights are float32. A result may be a reused buffer, which the next call of the same operation overwrites.
     """
 
@@ -38,15 +39,14 @@ class Ops(Protocol):
         """
 
     def attend(self, layer: int, qkv: Tensor, q_norm: Tensor | None = None, k_norm: Tensor | None = None) -> Tensor:
-        """Apply QK-norm and RoPE to `qkv` [T, (H + 2 KV) D], write the KV cache, and return attention's output [T, H
-        D].
+        """Apply QK-norm and RoPE, write the KV cache, and attend. `qkv` is [T, (H + 2 KV) D], and the result [T, H D].
 
         `qkv` may be overwritten.
         """
 
-    def project_and_attend(self, layer: int, qkv: Linear, x: Tensor, head_norms: tuple[Tensor, ...]) -> Tensor:
+    def project_and_attend(self, layer: int, qkv: Linear, x: Tensor, qk_norms: tuple[Tensor, ...]) -> Tensor:
         """The QKV projection and then `attend`. A runner overrides this to fuse the projection with RoPE."""
-        return self.attend(layer, qkv(x), *head_norms)
+        return self.attend(layer, qkv(x), *qk_norms)
 
     def act_and_mul(self, gate_up: Tensor) -> Tensor:
         """The gated activation (SwiGLU or GeGLU): the activation of each row's first half, times its second half."""

@@ -120,9 +120,7 @@ class ModelRunner(ABC):
 
     @abstractmethod
     def logprobs(self, logits: Tensor, tokens: Tensor) -> Tensor:
-        """The log-probability of each row's token, as [B]
-        float32.
-        """
+        """The log-probability of each row's token, as [B] float32."""
 
     @abstractmethod
     def apply_token_bitmask(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""`KVCache`: the paged keys and values on the device, with the tables that steps need to find them."""
+"""`KVCache`: the paged KV pool on the device, with the tables that steps need to find them."""
 
 import torch
 from torch import Tensor
@@ -13,7 +13,8 @@ class KVCache:
     """The engine's state on the device. Only steps write to it, and they run in order.
 
     `keys` and `values` are [layers, slots, KV, D]. `table` is the block table for pages of one token: it maps a
-    sequence's row and a position to a slot. The scheduler decides which slots are used for what.
+    sequence's row and a position to a slot, as SGLang's `req_to_token` does. The scheduler decides which slots are
+    used for what.
     """
 
     def __init__(

@@ -1,4 +1,7 @@
-"""`SamplingBatch`: a batch's sampling parameters as tensors, with the penalties and top-k that all backends share."""
+"""`SamplingBatch`: a batch's sampling parameters as tensors, like vLLM's `SamplingMetadata`.
+
+It also has the logits processors that all runners share: the penalties and top-k.
+"""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -68,8 +71,7 @@ class SamplingBatch:
         return self._upload(self.batch.rows)
 
     def apply_penalties(self, logits: Tensor, kv_cache: KVCache, positions: Tensor, longest: int) -> Tensor:
-        """Apply the repetition, presence and frequency penalties. Returns a float32 copy, or `logits` if there are
-        none.
+        """Apply the repetition, presence and frequency penalties to a float32 copy. With none, return `logits`.
 
         The token history is read on the device, since the host may not have the newest token yet. `longest` is the
         highest of `positions`.

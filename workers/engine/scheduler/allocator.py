@@ -1,4 +1,7 @@
-"""`SlotAllocator`: the free list of KV slots. It keeps a prompt's slots contiguous, which a GPU reads faster."""
+"""`SlotAllocator`: the free list of KV slots, which with the radix cache does the work of a block manager.
+
+It keeps a prompt's slots contiguous, which a GPU reads faster.
+"""
 
 import numpy as np
 from numpy.typing import NDArray

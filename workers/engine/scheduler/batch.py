@@ -60,7 +60,7 @@ class DecodeBatch:
         return np.fromiter([sequence.row for sequence in self.sequences], np.int32, len(self.sequences))
 
     @cached_property
-    def own_start(self) -> Ints:
+    def suffix_start(self) -> Ints:
         """For each sequence, the first position that no shared span covers."""
         starts = [0] * len(self.sequences)
         for first, size, _, stop in self.shared:
@@ -105,7 +105,7 @@ class ForwardBatch:
         """
         batch = self.decode_batch
         stops = (self.positions[: len(batch.sequences)] + 1).tolist()
-        own = [SharedSpan(index, 1, start, stops[index]) for index, start in enumerate(batch.own_start.tolist())]
+        own = [SharedSpan(index, 1, start, stops[index]) for index, start in enumerate(batch.suffix_start.tolist())]
         if window is None:
             return [*batch.shared, *own]
         common, edges = [], []

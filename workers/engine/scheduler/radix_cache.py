@@ -1,4 +1,4 @@
-"""`RadixCache`: the prefix cache, a radix tree from token sequences to the KV slots that hold them.
+"""`RadixCache`: the prefix cache (RadixAttention), a radix tree from token sequences to the KV slots that hold them.
 
 The KV cache is paged with a page size of one token, and such a page is called a slot. Sequences therefore share exactly
 the tokens that they have in common, and a fork never copies a partly filled page.
@@ -39,7 +39,7 @@ class Node:
         """The key of the child that starts with `token`. Namespaces branch at the root, so they share nothing."""
         return token if self.parent else (namespace, token)
 
-    def lineage(self) -> Iterator["Node"]:
+    def path_to_root(self) -> Iterator["Node"]:
         """This node and its ancestors, without the root."""
         node = self
         while node.parent is not None:
@@ -48,7 +48,7 @@ class Node:
 
     def path_slots(self) -> Ints:
         """The slots of positions 0 to `end`."""
-        return np.concatenate([node.slots for node in self.lineage()][::-1] or [self.slots])
+        return np.concatenate([node.slots for node in self.path_to_root()][::-1] or [self.slots])
 
 
 class RadixCache:
@@ -98,7 +98,7 @@ class RadixCache:
         return child
 
     def release(self, node: Node) -> None:
-        for held in node.lineage():
+        for held in node.path_to_root():
             held.ref_count -= 1
             if not held.ref_count:
                 self._evictable[held] = None
@@ -137,7 +137,7 @@ class RadixCache:
         slots = np.concatenate([self._allocator.all(), owned, *(node.slots for node in nodes)])
         assert np.array_equal(np.sort(slots), np.arange(1, self.capacity + 1)), "a slot is lost or doubled"
         ref_counts = dict.fromkeys(nodes, 0)
-        for node in (ancestor for hold in held for ancestor in hold.lineage()):
+        for node in (ancestor for hold in held for ancestor in hold.path_to_root()):
             ref_counts[node] += 1
         assert all(node.ref_count == count for node, count in ref_counts.items()), "a reference count is wrong"
         assert set(self._evictable) == {node for node in nodes if not node.ref_count}

@@ -22,9 +22,9 @@ from scaffolding.workers.engine.scheduler.shared_prefix import group_by_prefix
 @dataclass(frozen=True)
 class SchedulerConfig:
     cache_tokens: int  # slots in the KV cache
-    context: int  # the most tokens in one sequence; at most `cache_tokens`
-    max_batch: int  # the most sequences that run at once
-    prefill_tokens: int  # the most prompt tokens in one step
+    context: int  # the most tokens in one sequence (max_model_len in vLLM); at most `cache_tokens`
+    max_batch: int  # the most sequences that run at once (max_num_seqs)
+    prefill_tokens: int  # the most prompt tokens in one step (max_num_batched_tokens, or chunked_prefill_size)
 
 
 @dataclass

@@ -64,7 +64,7 @@ class Device:
                 parts[query].append(part)
         for query, position in enumerate(positions):
             decodes = query // 2 < size
-            own = range(plan.own_start[query // 2], position + 1) if decodes else []
+            own = range(plan.suffix_start[query // 2], position + 1) if decodes else []
             assert sorted([*read[query], *own]) == list(range(position + 1))
             assert sorted(parts[query]) == (list(range(plan.parts[query // 2])) if decodes else [WHOLE])
 

@@ -21,9 +21,7 @@ def _tensors(*trees: Any) -> list[Tensor]:
 
 @contextmanager
 def find_host_syncs(device: torch.device) -> Iterator[set[str]]:
-    """Collect the names of calls that a CUDA graph cannot capture, since they wait for the device or copy from the
-    host.
-    """
+    """Collect the calls that a CUDA graph cannot capture, since they wait for the device or copy from the host."""
     found: set[str] = set()
     with _Reads(found), _Transfers(found, device):
         yield found

@@ -87,10 +87,8 @@ class CpuKernels:
         rows, vocab = logits.shape
         count = min(torch.get_num_threads(), rows)
         tokens, scratch = torch.empty(rows, dtype=torch.int32), torch.empty((count, vocab), dtype=torch.float32)
-        top_k_thresholds = (
-            None if top_k_thresholds is None else top_k_thresholds.float()
-            # These were made in torch's default dtype, which a user may have changed.
-        )
+        # The thresholds were made in torch's default dtype, which a user may have changed.
+        top_k_thresholds = None if top_k_thresholds is None else top_k_thresholds.float()
         tensors = (
             tokens,
             logits,

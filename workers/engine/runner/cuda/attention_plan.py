@@ -43,26 +43,29 @@ class Tiling(NamedTuple):
 
 @dataclass(frozen=True)
 class DecodePlan:
-    """The tiles of a batch. They stay valid as its sequences grow, since each reads from `own_start` on by itself."""
+    """The tiles of a batch. They stay valid as sequences grow, as `_attend_suffix` reads from `suffix_start` on."""
 
     batch: DecodeBatch
     tiles: Ints  # [tiles, FIELDS]
-    own_start: Ints  # [B]: the first position that no tile covers
+    suffix_start: Ints  # [B]: the first position that no tile covers
     parts: Ints  # [B]: how many tiles cover the sequence
 
 
 def plan_decode(batch: DecodeBatch, positions: Ints, tiling: Tiling) -> DecodePlan:
     """Tile the shared spans. Long ones are split so that the tiles fill one wave without spilling into a second."""
-    own_start = batch.own_start.copy()
-    own = positions - own_start
+    suffix_start = batch.suffix_start.copy()
+    own = positions - suffix_start
     # A single program reads a sequence's unshared tokens, so a far longer sequence would delay the rest. It is tiled
     # too.
     outliers = np.flatnonzero(own > 2 * max(2 * _MIN_PIECE, own.sum() // tiling.wave)).tolist()
-    spans = [*batch.shared, *(SharedSpan(index, 1, int(own_start[index]), int(positions[index])) for index in outliers)]
-    own_start[outliers] = positions[outliers]
+    spans = [
+        *batch.shared,
+        *(SharedSpan(index, 1, int(suffix_start[index]), int(positions[index])) for index in outliers),
+    ]
+    suffix_start[outliers] = positions[outliers]
 
     if not spans:
-        return DecodePlan(batch, np.empty((0, FIELDS), np.int32), own_start, np.zeros(len(positions), np.int32))
+        return DecodePlan(batch, np.empty((0, FIELDS), np.int32), suffix_start, np.zeros(len(positions), np.int32))
     work = sum([_ceil(size * tiling.group, tiling.queries) * (stop - start) for _, size, start, stop in spans])
     shortest = max(_MIN_PIECE, work // tiling.wave)
     parts, levels = [0] * len(positions), [0] * len(positions)
@@ -80,7 +83,7 @@ def plan_decode(batch: DecodeBatch, positions: Ints, tiling: Tiling) -> DecodePl
     runs = tiling.cut(table[:, 0], table[:, 1])
     tiles = table[runs[:, 0]]
     tiles[:, :2] = runs[:, 1:]
-    return DecodePlan(batch, _longest_first(tiles), own_start, np.array(parts, np.int32))
+    return DecodePlan(batch, _longest_first(tiles), suffix_start, np.array(parts, np.int32))
 
 
 def plan_prefill(step: ForwardBatch, tiling: Tiling) -> Ints:

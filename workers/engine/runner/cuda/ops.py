@@ -29,10 +29,10 @@ class CudaOps(Ops):
         rotate_and_cache(qkv, layer, q_norm, k_norm, self._config, self._kv_cache, self.positions, self._metadata.slots)
         return self._attention(qkv, layer, self._metadata)
 
-    def project_and_attend(self, layer: int, qkv: Linear, x: Tensor, head_norms: tuple[Tensor, ...]) -> Tensor:
+    def project_and_attend(self, layer: int, qkv: Linear, x: Tensor, qk_norms: tuple[Tensor, ...]) -> Tensor:
         if not (isinstance(qkv, CublasLinear) and qkv_rope.is_faster(x, self._config)):
-            return super().project_and_attend(layer, qkv, x, head_norms)
-        (q_norm, k_norm), meta = head_norms or (None, None), self._metadata
+            return super().project_and_attend(layer, qkv, x, qk_norms)
+        (q_norm, k_norm), meta = qk_norms or (None, None), self._metadata
         queries = qkv_rope.project_and_cache(
             qkv, x, layer, q_norm, k_norm, self._config, self._kv_cache, meta.positions, meta.slots
         )
@@ -43,7 +43,7 @@ class CudaOps(Ops):
 
     def project_and_gate(self, gate_up: Linear, x: Tensor) -> Tensor:
         if isinstance(gate_up, CublasLinear) and gate_up.bias is None and swiglu.is_faster(x, gate_up.weight):
-            return swiglu.gated_product(x, gate_up.weight, self._config.gelu)
+            return swiglu.fused_swiglu(x, gate_up.weight, self._config.gelu)
         return super().project_and_gate(gate_up, x)
 
     def fused_moe(self, experts: Experts, x: Tensor) -> Tensor:

@@ -66,7 +66,7 @@ class CudaRunner(ModelRunner):
         size = self._graphs.padded(len(step.tokens))
         plan = self._decode_plan(step)
         tiles = np.concatenate([plan_prefill(step, self._attention.tiling), plan.tiles]) if step.chunks else plan.tiles
-        self._write(size, tiles, step.positions, step.tokens, step.rows, step.slots, plan.own_start, plan.parts)
+        self._write(size, tiles, step.positions, step.tokens, step.rows, step.slots, plan.suffix_start, plan.parts)
         return self._graphs.run(self._run, size), self._positions
 
     def sample(

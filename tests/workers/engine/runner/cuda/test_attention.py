@@ -59,10 +59,10 @@ def check(request):
         positions, queries = np.arange(length - tokens, length), tokens * HEADS // KV_HEADS
         if shared:  # two pieces, and then each token's own few
             edges = 0, length // 2 + 3, length - tokens - 5
-            tiles, own_start, parts = [[0, queries, *edges[part : part + 2], part] for part in (0, 1)], edges[2], 2
+            tiles, suffix_start, parts = [[0, queries, *edges[part : part + 2], part] for part in (0, 1)], edges[2], 2
         else:
-            tiles, own_start, parts = [[0, queries, 0, length, WHOLE]], -1, 0
-        columns = [positions, *([each] * tokens for each in (0, 0, 0, own_start, parts)), [len(tiles)], tiles]
+            tiles, suffix_start, parts = [[0, queries, 0, length, WHOLE]], -1, 0
+        columns = [positions, *([each] * tokens for each in (0, 0, 0, suffix_start, parts)), [len(tiles)], tiles]
         meta = AttentionMetadata(*(torch.tensor(column, dtype=torch.int32, device=DEVICE) for column in columns))
         attention = TritonAttention(config, kv_cache, sizes)
         attention.prepare(meta)

@@ -35,12 +35,12 @@ def random_product(tokens, inputs, outputs, dtype):
 )
 @pytest.mark.slow
 def test_the_gated_product_against_float64(tokens, hidden, inner, dtype, gelu):
-    from scaffolding.workers.engine.runner.cuda.kernels.swiglu import gated_product
+    from scaffolding.workers.engine.runner.cuda.kernels.swiglu import fused_swiglu
 
     x, weight = random_product(tokens, hidden, 2 * inner, dtype)
     gate, up = (x.double() @ weight.double().T).chunk(2, 1)
     expected = (F.gelu(gate, approximate="tanh") if gelu else F.silu(gate)) * up
-    torch.testing.assert_close(gated_product(x, weight, gelu), expected.to(dtype))
+    torch.testing.assert_close(fused_swiglu(x, weight, gelu), expected.to(dtype))
 
 
 @each_dtype
@@ -56,8 +56,8 @@ def test_the_rotating_product_against_float64(size, biased, normed, dtype):
     x, weight = random_product(tokens, hidden, (heads + 2 * kv_heads) * size, dtype)
     bias, norm_weights = torch.randn(len(weight)).to(x) * biased, torch.randn(2, size).to(DEVICE)
     positions, slots = (torch.randperm(limit)[:tokens].int().to(DEVICE) for limit in (300, 500))
-    product, head_norms = CublasLinear(weight, bias if biased else None), norm_weights if normed else (None, None)
-    out = project_and_cache(product, x, 0, *head_norms, config, kv_cache, positions, slots)
+    product, qk_norms = CublasLinear(weight, bias if biased else None), norm_weights if normed else (None, None)
+    out = project_and_cache(product, x, 0, *qk_norms, config, kv_cache, positions, slots)
 
     q, k, v = (x.double() @ weight.double().T + bias).view(tokens, -1, size).split([heads, kv_heads, kv_heads], 1)
     if normed:

@@ -1,9 +1,9 @@
 """Shared-prefix paged attention in two Triton kernels.
 
 `_attend_tiles` works through a list of tiles: prefill chunks, and shared spans, which it reads once for all of their
-sequences. `_attend_own` runs for each decoding sequence and KV head. It attends to the sequence's unshared tokens, and
-merges in the tiles' partial results by their log-sum-exp. Both read their work from device memory, so one CUDA graph
-serves any prefix tree.
+sequences. `_attend_suffix` runs for each decoding sequence and KV head. It attends to the sequence's unshared tokens,
+and merges in the tiles' partial results by their log-sum-exp. Both read their work from device memory, so one CUDA
+graph serves any prefix tree.
 
 A program serves one KV head. Its M rows are (token, query head) pairs, and it reads N keys at a time. G is the number
 of query heads for each KV head. All layers use the same tiles, and a sliding-window layer skips the positions before
@@ -46,7 +46,7 @@ class AttentionMetadata:
     tokens: Tensor
     rows: Tensor
     slots: Tensor
-    own_start: Tensor  # the first position that no tile covers, or -1 for a token that is not a decode
+    suffix_start: Tensor  # the first position that no tile covers, or -1 for a token that is not a decode
     parts: Tensor  # how many partial results the tiles write for the token
     tile_count: Tensor  # [1]
     tiles: Tensor  # see attention_plan.py
@@ -63,12 +63,8 @@ class TritonAttention:
             (max_batch, layout.MAX_PARTS + 1, config.num_heads, config.head_dim), dtype=dtype, device=device
         )
         self._lse = torch.empty(self._partials.shape[:3], dtype=torch.float32, device=device)
-        self._tickets = torch.zeros(
-            max_batch * config.num_kv_heads,
-            dtype=torch.int32,
-            device=device,
-            # Each ticket is incremented twice by a launch that uses it, so it is even whenever a launch begins.
-        )
+        # Each ticket is incremented twice by a launch that uses it, so it is even whenever a launch begins.
+        self._tickets = torch.zeros(max_batch * config.num_kv_heads, dtype=torch.int32, device=device)
 
         gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
         # These settings were the fastest in a sweep on an H200. Smaller GPUs lack the shared memory for a third stage.
@@ -113,7 +109,8 @@ class TritonAttention:
         out = qkv.new_empty(tokens, config.num_heads * config.head_dim)
         tensors = (qkv, kv_cache.keys[layer], kv_cache.values[layer], kv_cache.table, meta.rows, meta.positions)
         results = (out, self._partials, self._lse)
-        scale, window, cap, _ = config.attention_specs[layer]
+        spec = config.attention_specs[layer]
+        scale, window, cap = spec.scale, spec.window, spec.softcap
         # 0 means no softcap, or no window.
         scores = scale * math.log2(math.e), (cap or 0) * math.log2(math.e), window or 0
         constants = (*scores, kv_cache.table.shape[1], config.num_heads, config.num_kv_heads, config.head_dim)
@@ -125,8 +122,8 @@ class TritonAttention:
         )  # fmt: skip
         sequences = min(tokens, self._max_batch)
         launch = self._many_launch if sequences > 2 * self.tiling.wave else self._few_launch
-        _attend_own[(sequences * config.num_kv_heads, 1 + launch["PAIRED"])](
-            *tensors, meta.own_start, meta.parts, self._tickets, *results, *constants, **launch
+        _attend_suffix[(sequences * config.num_kv_heads, 1 + launch["PAIRED"])](
+            *tensors, meta.suffix_start, meta.parts, self._tickets, *results, *constants, **launch
         )
         return out
 
@@ -174,9 +171,9 @@ def _attend_tiles(
 
 
 @triton.jit
-def _attend_own(
+def _attend_suffix(
     qkv: tl.tensor, keys: tl.tensor, values: tl.tensor, table: tl.tensor, rows: tl.tensor, positions: tl.tensor,
-    own_start: tl.tensor, parts: tl.tensor, tickets: tl.tensor, out: tl.tensor, partials: tl.tensor, lse: tl.tensor,
+    suffix_start: tl.tensor, parts: tl.tensor, tickets: tl.tensor, out: tl.tensor, partials: tl.tensor, lse: tl.tensor,
     SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr, CONTEXT: tl.constexpr,
     H: tl.constexpr, KV: tl.constexpr, D: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
     R: tl.constexpr, PAIRED: tl.constexpr, USE_PDL: tl.constexpr,
@@ -190,7 +187,7 @@ def _attend_own(
     """
     G: tl.constexpr = H // KV
     token, scans = tl.program_id(0) // KV, tl.program_id(1) == 0
-    start, position, part_count = tl.load(own_start + token), tl.load(positions + token), tl.load(parts + token)
+    start, position, part_count = tl.load(suffix_start + token), tl.load(positions + token), tl.load(parts + token)
     slots = table + tl.load(rows + token).to(tl.int64) * CONTEXT
     m, d = tl.arange(0, M), tl.arange(0, D)[None, :]
     head, live = tl.program_id(0) % KV * G + m, m < G

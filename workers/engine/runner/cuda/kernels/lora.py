@@ -35,7 +35,7 @@ class FusedLoRALinear(LoRALinear):
         rows, columns = (16, 64) if len(x) <= 32 else (64, 128)
         ranks = self.owners.shape[1]
         block_k = min(256 // x.itemsize, triton.next_power_of_2(ranks))
-        # The columns at which those fused projections start.
+        # The output columns at which the second and third of the fused projections start.
         _, second, third, *_ = accumulate([*self.sizes, 0], initial=0)
         _expand[(sum(triton.cdiv(size, columns) for size in self.sizes), triton.cdiv(len(x), rows))](
             wide, self.lora_b, self.owners, self._mapping.adapters, out, len(x),

@@ -1,9 +1,9 @@
 """Fused MoE: a routing kernel and two grouped GEMMs. The host never reads the routing, so a CUDA graph can hold it.
 
-A pick is one of a token's K chosen experts, and has the number token * K + k. Routing appends each pick to its expert's
-list. A GEMM is launched with as many tiles as any routing could need, and each tile finds its expert from the lengths
-of the lists. A pick's result does not depend on its place in a list, so the order of the atomic appends does not
-matter.
+A pick is a token-expert pair: the k-th of a token's K experts has the number token * K + k. Routing appends each pick
+to its expert's list. A GEMM is launched with as many tiles as any routing could need, and each tile finds its expert
+from the lengths of the lists. A pick's result does not depend on its place in a list, so the order of the atomic
+appends does not matter.
 """
 
 import torch

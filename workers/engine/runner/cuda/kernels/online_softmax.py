@@ -14,14 +14,14 @@ _MASKED = tl.constexpr(float("-inf"))
 
 @triton.jit
 def online_softmax(
-    q: tl.tensor, keys: tl.tensor, values: tl.tensor, slots: tl.tensor, start: int, stop: int, own: tl.tensor,
+    q: tl.tensor, keys: tl.tensor, values: tl.tensor, slots: tl.tensor, start: int, stop: int, positions: tl.tensor,
     SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr,
     KV: tl.constexpr, D: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Online softmax, which rescales to the running maximum. Row m is the query at position own[m]."""
-    last = tl.minimum(own, stop - 1)
+    """Online softmax, which rescales to the running maximum. Row m is the query at positions[m]."""
+    last = tl.minimum(positions, stop - 1)
     if WINDOW:
-        start = tl.maximum(start, tl.min(own) - WINDOW + 1)
+        start = tl.maximum(start, tl.min(positions) - WINDOW + 1)
     row_max = tl.full([M], LOWEST, tl.float32)
     total = tl.zeros([M], tl.float32)
     acc = tl.zeros([M, D], tl.float32)
@@ -34,7 +34,7 @@ def online_softmax(
             scores = (2 * tl.sigmoid(scores * (2 * SCALE / CAP)) - 1) * (CAP / SCALE)
         scores = tl.where(tl.arange(0, N)[None, :] <= (last - at)[:, None], scores, _MASKED)
         if WINDOW:
-            scores = tl.where(tl.arange(0, N)[None, :] > (own - WINDOW - at)[:, None], scores, _MASKED)
+            scores = tl.where(tl.arange(0, N)[None, :] > (positions - WINDOW - at)[:, None], scores, _MASKED)
         new_max = tl.maximum(row_max, tl.max(scores, 1) * SCALE)
         weights, rescale = tl.exp2(scores * SCALE - new_max[:, None]), tl.exp2(row_max - new_max)
         acc = tl.dot(weights.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
@@ -46,7 +46,7 @@ def online_softmax(
 
 @triton.jit
 def fixed_max_softmax(
-    q: tl.tensor, keys: tl.tensor, values: tl.tensor, slots: tl.tensor, start: int, stop: int, own: tl.tensor,
+    q: tl.tensor, keys: tl.tensor, values: tl.tensor, slots: tl.tensor, start: int, stop: int, positions: tl.tensor,
     SCALE: tl.constexpr, KV: tl.constexpr, D: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
     STAGES: tl.constexpr, TMA: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
@@ -57,7 +57,7 @@ def fixed_max_softmax(
 
     With TMA, `keys` and `values` are tensor descriptors, and `slots` is the first of at least N contiguous slots.
     """
-    last = tl.minimum(own, stop - 1)
+    last = tl.minimum(positions, stop - 1)
     plain = tl.min(last) + 1 - N  # a block that starts here or earlier needs no mask
     row_max = tl.full([M], LOWEST, tl.float32)
     total = tl.zeros([M], tl.float32)

@@ -36,7 +36,7 @@ def is_faster(x: Tensor, weight: Tensor) -> bool:
     return _plan(len(x), inner, programs)[0] * hidden <= ideal * (hidden + _SAVED_INPUTS)
 
 
-def gated_product(x: Tensor, weight: Tensor, gelu: bool) -> Tensor:
+def fused_swiglu(x: Tensor, weight: Tensor, gelu: bool) -> Tensor:
     """From `x` [T, E] and `weight` [2 I, E], whose gate rows come before its up rows, to [T, I]."""
     inner, hidden, programs = len(weight) // 2, weight.shape[1], hopper_sm_count(x.device) or 8
     out, halves, describe = x.new_empty(len(x), inner), weight.view(2, inner, hidden), TensorDescriptor.from_tensor
