@@ -10,7 +10,9 @@ demo: $(VENV)/.base
 	$(BIN)/scaffolding ask "$(QUESTION)" --controller "vote(n=8)" --max-tokens 160 --seed 1
 
 # A file stays in one process, which loads its models once. Threads that outnumber the cores would spin on each other.
-PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --durations 20
+# Bytecode is cached even where an image turns that off, since the tests start Python many times.
+PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE= \
+	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --durations 20
 
 test: lint models
 	$(PYTEST) -m "not slow"

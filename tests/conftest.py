@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import signal
 
@@ -5,8 +6,12 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.support import triton_interpreter
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
+    if importlib.util.find_spec("triton"):
+        triton_interpreter.speed_up()
 
 # A shell's background job ignores Ctrl-C, and so would the programs that the tests send it to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
