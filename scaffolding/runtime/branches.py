@@ -8,16 +8,18 @@ from scaffolding.errors import BudgetExceeded, ConfigError, ScaffoldingError
 T = TypeVar("T")
 
 
-async def result_or_error(branch: Awaitable[T]) -> T | ScaffoldingError:
-    """The result of `branch`, or its error if a method may go on without it. The run has already recorded that error.
+def ends_the_run(error: ScaffoldingError) -> bool:
+    """A `ConfigError` does, because the other branches would meet it too. A method may go on after our other errors."""
+    return isinstance(error, ConfigError)
 
-    A `ConfigError` is raised, because the other branches would meet it too. So is any exception that is not ours.
-    """
+
+async def result_or_error(branch: Awaitable[T]) -> T | ScaffoldingError:
+    """The result of `branch`, or its error if a method may go on without it. The run has already recorded the error."""
     try:
         return await branch
-    except ConfigError:
-        raise
     except ScaffoldingError as error:
+        if ends_the_run(error):
+            raise
         return error
 
 

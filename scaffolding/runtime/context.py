@@ -11,7 +11,7 @@ from scaffolding.answers.grouping import group
 from scaffolding.concurrency import cancel_and_wait
 from scaffolding.errors import ConfigError, ScaffoldingError, WorkerError
 from scaffolding.rewards import LogprobReward
-from scaffolding.runtime.branches import result_or_error, root_cause
+from scaffolding.runtime.branches import ends_the_run, root_cause
 from scaffolding.runtime.budget import Budget, Limits
 from scaffolding.runtime.generation import Generation, answer_of
 from scaffolding.runtime.run import Run, derive_seed
@@ -267,8 +267,12 @@ class Context:
         self, controller: Controller, branches: list[tuple["Context", Prompt | Candidate]]
     ) -> list[Candidate]:
         async def branch(child: Context, x: Prompt | Candidate) -> Candidate | ScaffoldingError:
-            # The coroutine is made in here, so that a task that is cancelled before it starts leaves none unawaited.
-            return await result_or_error(child._drive(controller, x, self._span))
+            try:  # `result_or_error` would cost every sample one more coroutine.
+                return await child._drive(controller, x, self._span)
+            except ScaffoldingError as error:
+                if ends_the_run(error):
+                    raise
+                return error
 
         tasks: list[asyncio.Task[Candidate | ScaffoldingError]] = []
         with self._callers:

@@ -49,7 +49,8 @@ class Generation:
             calls = self.deltas[-1].tool_calls
             candidate = candidate.model_copy(update={"tool_calls": calls, "answer": answer_of_tool_calls(kind, calls)})
         span = self.span
-        candidate._origin = start._origin if span is None else Origin(span, span.id, text, len(start.text))
+        origin = start._origin if span is None else Origin(span, span.id, text, len(start.text))
+        object.__setattr__(candidate, "_origin", origin)  # This skips pydantic's slow `__setattr__`.
         return candidate
 
 

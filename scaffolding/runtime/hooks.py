@@ -1,6 +1,5 @@
 """The hook for a worker that must see a run's tasks in launch order, which the scheduler's queues would hide."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,14 +16,14 @@ class RunView:
     state: dict[Hashable, Any] = field(default_factory=dict)  # for the hooks' own use; it lasts as long as the run
 
 
-class LaunchHook(ABC):
+class LaunchHook:
     """A mixin for workers, which applies when the worker is the first of its role.
 
     Each method is called once for a task, before any budget or queue sees it, and returns the task to schedule.
     """
 
-    @abstractmethod
-    def _launch_generation(self, task: GenerateTask, span: Span, run: RunView) -> GenerateTask: ...
+    def _launch_generation(self, task: GenerateTask, span: Span, run: RunView) -> GenerateTask:
+        return task
 
-    @abstractmethod
-    def _launch_score(self, task: ScoreTask, span: Span, run: RunView) -> ScoreTask: ...
+    def _launch_score(self, task: ScoreTask, span: Span, run: RunView) -> ScoreTask:
+        return task

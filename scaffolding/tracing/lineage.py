@@ -72,7 +72,7 @@ def source_of(candidate: Candidate, spans: list[Span]) -> int | None:
 def _origin(value: Candidate | Prompt, spans: list[Span]) -> Origin | None:
     """None if the value has no origin, or if another run wrote it."""
     origin = value._origin
-    return origin if 0 <= origin.span_id < len(spans) and spans[origin.span_id] is origin.span else None
+    return origin if origin and origin.span_id < len(spans) and spans[origin.span_id] is origin.span else None
 
 
 def _common_length(one: str | tuple[int, ...], other: str | tuple[int, ...]) -> int:

@@ -4,18 +4,17 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, TypeAlias
 
-from pydantic import Field, PrivateAttr, field_validator
+from pydantic import Field, field_validator
 
 from scaffolding.errors import ConfigError, WorkerError
-from scaffolding.types.base import Value
 from scaffolding.types.image import Image
-from scaffolding.types.origin import UNKNOWN_ORIGIN, Origin
+from scaffolding.types.origin import ValueWithOrigin
 from scaffolding.types.prompt import Message, Prompt, ToolCall
 
 FinishReason: TypeAlias = Literal["end", "stop", "length", "tool", "pruned"]
 
 
-class Candidate(Value):
+class Candidate(ValueWithOrigin):
     """A prompt and the model's text so far. Pass it to `ctx.generate` to continue it."""
 
     prompt: Prompt = Field(repr=False)
@@ -32,7 +31,6 @@ class Candidate(Value):
     confidences: tuple[float, ...] | None = Field(default=None, repr=False)
     tool_calls: tuple[ToolCall, ...] = ()  # Their markup is not in `text`. Only the kind `Calls` votes on them.
     candidates: tuple["Candidate", ...] = Field(default=(), repr=False)  # those that it was chosen from
-    _origin: Origin = PrivateAttr(default_factory=lambda: UNKNOWN_ORIGIN)  # It survives copies, and stays out of JSON.
 
     @field_validator("prompt", mode="before")
     @classmethod

@@ -1,16 +1,25 @@
 """The link from a candidate back to the generation that wrote it, from which a trace draws the search tree."""
 
-from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from scaffolding.types.base import Value
 
 
-@dataclass(slots=True, unsafe_hash=True)
-class Origin:
-    """Provenance is no part of a value, so all origins compare equal. Nothing changes one once it is made."""
-
-    span: object = field(default=None, compare=False)  # the generation's `Span`, or None if it is unknown
-    span_id: int = field(default=-1, compare=False)
-    text: str = field(default="", compare=False)  # the whole turn, as that generation left it
-    start: int = field(default=0, compare=False)  # the index in `text` at which that generation began to write
+class Origin(NamedTuple):
+    span: object  # the generation's `Span`
+    span_id: int
+    text: str  # the whole turn, as that generation left it
+    start: int  # the index in `text` at which that generation began to write
 
 
-UNKNOWN_ORIGIN = Origin()
+class ValueWithOrigin(Value):
+    """The base of a candidate, and of a prompt that may reply to one."""
+
+    @cached_property
+    def _origin(self) -> Origin | None:
+        """The runtime assigns this. It survives copies, and stays out of equality, hashes and JSON.
+
+        A pydantic private attribute would count in equality, and would slow every task of the core by a tenth.
+        """
+        return None

@@ -8,7 +8,6 @@ from typing import Any, Self, TypeAlias
 from pydantic import (
     Field,
     NonNegativeInt,
-    PrivateAttr,
     model_validator,
 )
 
@@ -16,7 +15,7 @@ from scaffolding.errors import ConfigError, PromptError
 from scaffolding.types.base import Value
 from scaffolding.types.image import Image, ImageLike, from_url
 from scaffolding.types.json_schema import SchemaText
-from scaffolding.types.origin import UNKNOWN_ORIGIN, Origin
+from scaffolding.types.origin import ValueWithOrigin
 
 _NO_PARAMETERS = '{"type":"object","properties":{}}'
 
@@ -100,7 +99,7 @@ def _part(part: object) -> str | Image:
 Chat: TypeAlias = str | Sequence[Message | Mapping[str, Any]]
 
 
-class Prompt(Value):
+class Prompt(ValueWithOrigin):
     """Exactly one of chat messages, raw text and token ids.
 
     `Prompt("Hi")` is one user turn and `Prompt([{"role": ..., "content": ...}])` a conversation; both go through the
@@ -112,7 +111,6 @@ class Prompt(Value):
     text: str | None = None
     token_ids: tuple[NonNegativeInt, ...] | None = None
     tools: tuple[ToolSpec, ...] = ()
-    _origin: Origin = PrivateAttr(default_factory=lambda: UNKNOWN_ORIGIN)  # of the candidate that it replies to, if any
 
     def __init__(self, messages: Chat | None = None, *, images: Sequence[ImageLike] = (), **fields: Any) -> None:
         if isinstance(messages, str):
