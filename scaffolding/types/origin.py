@@ -1,7 +1,7 @@
 """The link from a candidate back to the generation that wrote it, from which a trace draws the search tree."""
 
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from scaffolding.types.base import Value
 
@@ -15,6 +15,10 @@ class Origin(NamedTuple):
 
 class ValueWithOrigin(Value):
     """The base of a candidate, and of a prompt that may reply to one."""
+
+    if TYPE_CHECKING:  # Type checkers would otherwise infer that it takes no fields.
+
+        def __init__(self, **fields: Any) -> None: ...
 
     @cached_property
     def _origin(self) -> Origin | None:
