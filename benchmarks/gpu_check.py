@@ -6,6 +6,7 @@ import gzip
 import json
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import torch
@@ -31,20 +32,28 @@ def relative_error(ours: torch.Tensor, exact: torch.Tensor) -> float:
 
 async def logits_agree(scaffold: Scaffold, worker: TorchWorker, model: PreTrainedModel) -> bool:
     """Ours must be as close to transformers in float32 as transformers in bfloat16 is."""
-    decoder, seen = worker.engine.runner.model, []
-    head = decoder.head
-    decoder.head = lambda hidden: seen.append(head(hidden)) or seen[-1]  # the public API gives one logit a token
+    runner, seen = worker.engine.runner, defaultdict(list)
+    sample = runner.sample
+
+    def keep_logits(logits, thresholds, sampling_batch, step, positions):  # The public API gives one logit a token.
+        for sequence, row in zip(step.decode_batch.sequences, logits, strict=False):  # They may start in any step.
+            seen[sequence].append(row)
+        return sample(logits, thresholds, sampling_batch, step, positions)
+
+    runner.sample = keep_logits
     prompt = torch.randint(1000, 40000, (700,)).tolist()
     sampling = Sampling(max_tokens=24, ignore_eos=True, logprobs=True)
     result = await scaffold.run(MajorityVote(n=16), Prompt(token_ids=prompt), sampling=sampling, seed=1)
-    decoder.head = head
+    runner.sample = sample
+    by_tokens = {tuple(sequence.tokens[len(prompt) :]): torch.stack(rows) for sequence, rows in seen.items()}
+    logits = torch.stack([by_tokens[candidate.token_ids] for candidate in result.candidates])
 
     ids = torch.tensor([[*prompt, *candidate.token_ids] for candidate in result.candidates], device="cuda")
     with torch.no_grad():
         half = model(ids[:, :-1], logits_to_keep=24).logits
         exact = model.float()(ids[:, :-1], logits_to_keep=24).logits
     model.bfloat16()
-    ours, theirs = relative_error(torch.stack(seen, 1), exact), relative_error(half, exact)
+    ours, theirs = relative_error(logits, exact), relative_error(half, exact)
     print(f"logits, relative error against float32: ours {ours:.4f}, transformers in bfloat16 {theirs:.4f}")
     logprobs = torch.tensor([candidate.logprobs for candidate in result.candidates], device="cuda")
     expected = exact.log_softmax(2).gather(2, ids[:, -24:, None])[:, :, 0]
