@@ -94,13 +94,11 @@ async def test_guided_and_free_tasks_share_a_batch(runner, make_worker, small):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 async def test_a_mask_forbids_exactly_its_zero_bits(runner, dtype, make_worker):
     generator = torch.Generator().manual_seed(0)
-    logits, bits = (
-        torch.randn(4, 8200, generator=generator).to(dtype),
-        torch.randint(256, (2, 1028), generator=generator),
-    )
+    vocab = 50_257 if dtype == torch.float32 else 151_936  # Real sizes fill whole blocks of a kernel, and part of one.
+    logits = torch.randn(4, vocab, generator=generator).to(dtype)
+    bits, tokens = torch.randint(256, (2, -(-vocab // 32) * 4), generator=generator), torch.arange(vocab)
     expected = logits.clone()
-    for row, allowed in zip((1, 3), bits.tolist(), strict=True):
-        expected[row, [token for token in range(8200) if not allowed[token // 8] >> token % 8 & 1]] = -torch.inf
+    expected[[1, 3]] = logits[[1, 3]].masked_fill(bits[:, tokens // 8] >> tokens % 8 & 1 == 0, -torch.inf)
     async with make_worker() as worker:
         device = worker.engine.runner.device
         logits = logits.to(device)

@@ -15,6 +15,7 @@ from scaffolding.workers.engine.runner.sampling_batch import NOT_FINITE
 _NOT_FINITE = tl.constexpr(NOT_FINITE)
 _NEG_INF = tl.constexpr(float("-inf"))
 _BLOCK = 16384
+_MASK_BLOCK = 4096
 
 
 def sample(
@@ -34,9 +35,9 @@ def logprobs(logits: Tensor, tokens: Tensor) -> Tensor:
 
 
 def apply_token_bitmask(logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
-    vocab, block = logits.shape[1], _blocks(logits)["BLOCK"]
-    _apply_token_bitmask[(len(rows), triton.cdiv(vocab, block))](
-        logits, rows, allowed, allowed.shape[1], vocab, block, num_warps=8
+    vocab = logits.shape[1]
+    _apply_token_bitmask[(len(rows), triton.cdiv(vocab, _MASK_BLOCK))](
+        logits, rows, allowed, allowed.shape[1], vocab, _MASK_BLOCK, num_warps=8
     )
 
 
@@ -134,12 +135,17 @@ def _sample(
 def _apply_token_bitmask(
     logits: tl.tensor, rows: tl.tensor, allowed: tl.tensor, width: int, V: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    """This only stores to the forbidden logits, so it never has to load any."""
+    """This rewrites every logit.
+
+    Storing only to the forbidden ones would save the load. But with a predicate for each of a thread's 64 stores,
+    Triton 3.6 on an H200 applied the wrong bit to some 16-bit logits.
+    """
     index = tl.program_id(0).to(tl.int64)
     at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     bits = tl.load(allowed + index * width + at // 8, at < V, other=255).to(tl.int32)
-    nothing = tl.full([BLOCK], _NEG_INF, tl.float32).to(logits.dtype.element_ty)
-    tl.store(logits + tl.load(rows + index) * V + at, nothing, ((bits >> (at % 8)) & 1) == 0)
+    row = logits + tl.load(rows + index) * V
+    masked = tl.where(((bits >> (at % 8)) & 1) == 1, tl.load(row + at, at < V).to(tl.float32), _NEG_INF)
+    tl.store(row + at, masked.to(logits.dtype.element_ty), at < V)
 
 
 @triton.jit
