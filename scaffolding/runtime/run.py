@@ -5,17 +5,20 @@ import hashlib
 import math
 import time
 from collections.abc import Awaitable, Coroutine
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from scaffolding.answers.kinds import Kind
+from scaffolding.concurrency import in_thread
 from scaffolding.errors import BudgetExceeded, ConfigError, ScaffoldingError, WorkerError
 from scaffolding.runtime.budget import Ledger, Limits, out_of_tokens
 from scaffolding.runtime.generation import Generation
 from scaffolding.runtime.hooks import LaunchHook, RunView
+from scaffolding.runtime.output_check import check_output, needs_check
 from scaffolding.scheduling.pool import Pool
 from scaffolding.scheduling.retry import RetryState
 from scaffolding.scheduling.scheduler import Scheduler
+from scaffolding.tools.names import legal_names, renamed_calls, renamed_task
 from scaffolding.tracing.lineage import Lineage
 from scaffolding.tracing.span import Span, SpanKind
 from scaffolding.tracing.trace import Trace, Usage, usage_of
@@ -73,6 +76,11 @@ class Run:
         question, images = (self.prompt.question, self.prompt.images) if self.prompt else ("", ())
         return Trace(question=question, images=images, seed=self.seed, spans=tuple(self.spans))
 
+    @cached_property
+    def _checking(self) -> asyncio.Lock:
+        """A run checks one sample at a time, so a costly schema takes one thread and delays only its own run."""
+        return asyncio.Lock()
+
     def empty_turn(self, prompt: PromptLike) -> Candidate:
         """An empty candidate for `prompt`. The last one is cached, because siblings all pass the same prompt."""
         if self._empty_turn is None or self._empty_turn.prompt is not prompt:
@@ -126,6 +134,9 @@ class Run:
         finally:
             span.text = "".join([delta.text for delta in generation.deltas])
         candidate = generation.candidate(self.kind, generation.deltas[-1].finish_reason or "end")
+        if needs_check(candidate, task.sampling):
+            async with self._checking:
+                await in_thread(partial(check_output, candidate, task.sampling))
         span.finish_reason, span.answer = candidate.finish_reason, candidate.answer
         self.lineage.wrote(span, candidate.text)
         return candidate
@@ -172,8 +183,14 @@ class Run:
         self, pool: Pool, task: GenerateTask, generation: Generation, span: Span, state: RetryState
     ) -> None:
         """Run one attempt. Each delta is added to the span at once, so usage is right even after a cancellation."""
+        names = legal_names([tool.name for tool in task.prompt.tools]) if task.prompt.tools else None
+        if names:
+            task = renamed_task(task, names)
 
         def emit(delta: Delta) -> None:
+            if names and delta.tool_calls:
+                originals = {new: old for old, new in names.items()}
+                delta = delta.model_copy(update={"tool_calls": renamed_calls(delta.tool_calls, originals)})
             span.prompt_tokens += delta.prompt_tokens
             span.cached_tokens += delta.cached_tokens
             span.completion_tokens += delta.completion_tokens

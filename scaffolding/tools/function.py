@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
 from typing import Any, TypeAlias
@@ -11,14 +10,13 @@ from pydantic_core import to_json
 
 from scaffolding.concurrency import ThreadLimiter
 from scaffolding.errors import ConfigError, WorkerError, WorkerUnavailable
+from scaffolding.tools.names import LEGAL_NAME
 from scaffolding.tools.signature import ToolSignature
 from scaffolding.tools.source import CONCURRENCY, MAX_OUTPUT, TIMEOUT, PreparedCall, ToolSource
 from scaffolding.types.base import check_type
 from scaffolding.types.prompt import ToolSpec
 
 ToolLike: TypeAlias = ToolSource | Callable[..., Any]
-
-_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")  # The names that OpenAI's API accepts.
 
 
 class Tool(ToolSource):
@@ -48,7 +46,7 @@ class Tool(ToolSource):
         check_type("repeatable", repeatable, bool)
         inner = function.func if isinstance(function, partial) else function
         name = getattr(inner, "__name__", type(inner).__name__) if name is None else name
-        if not (isinstance(name, str) and _NAME.fullmatch(name)):
+        if not (isinstance(name, str) and LEGAL_NAME.fullmatch(name)):
             raise ConfigError(f"A tool's name is 1 to 64 letters, digits, _ or -, got {name!r:.80}: use Tool(name=).")
         self._function, self._repeatable, self._signature = function, repeatable, ToolSignature(name, function)
         self._is_async = inspect.iscoroutinefunction(inner) or inspect.iscoroutinefunction(type(inner).__call__)

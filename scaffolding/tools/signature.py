@@ -6,9 +6,9 @@ from functools import partial
 from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field, ValidationError, create_model
-from pydantic.json_schema import GenerateJsonSchema
 
 from scaffolding.errors import ConfigError, WorkerError
+from scaffolding.types.json_schema import SchemaGenerator
 
 _ERRORS_SHOWN = 5
 
@@ -58,7 +58,7 @@ class ToolSignature:
         return Annotated[parameter.annotation, Field(alias=parameter.name)], default
 
 
-class _SchemaWithoutTitles(GenerateJsonSchema):
+class _SchemaWithoutTitles(SchemaGenerator):
     """Leaves out the fields' titles, which only repeat their names and would cost tokens in every prompt."""
 
     def field_title_should_be_set(self, schema: object) -> bool:

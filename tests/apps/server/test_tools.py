@@ -87,7 +87,7 @@ async def test_without_parallel_calls_only_the_first_counts(serve, model, name):
 
 
 async def test_options_reach_the_worker(serve):
-    served = await serve()
+    served = await serve("{}")
     for choice in ("none", "required", tool()):
         await served.chat(tools=TOOLS, tool_choice=choice)
     await served.chat(response_format=ANY_JSON)

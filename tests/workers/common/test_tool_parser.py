@@ -290,6 +290,6 @@ async def test_tool_choice_constrains_a_model_with_random_weights(template, mark
             turns = await sample(almost, max_tokens=1, tool_choice=choice)
             assert {turn.token_ids[-1] == last for turn in turns} == {choice == "auto"}
 
-        odd = ToolSpec("odd", "", {"properties": {"a": {"type": "array", "uniqueItems": True}}})
-        with pytest.raises(ConfigError, match=r"tool 'odd'.*uniqueItems"):
+        odd = ToolSpec("odd", "", {"properties": {"a": {"$ref": "other.json"}}})
+        with pytest.raises(ConfigError, match=r"tool 'odd'.*other.json"):
             await scaffold.run(Sample(), Prompt("Hi", tools=[ADD, odd]), sampling=Sampling(tool_choice="required"))

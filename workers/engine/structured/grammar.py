@@ -1,7 +1,7 @@
 """Builds the grammar for a task's JSON schema, regex or tool choice, in llguidance's dialect of Lark."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ from scaffolding.types.prompt import ToolSpec
 from scaffolding.types.sampling import forces_call
 from scaffolding.types.tasks import GenerateTask
 from scaffolding.workers.common.tool_parser import CLOSE, END_THINK, OPEN, THINK, ToolCallFormat
+from scaffolding.workers.engine.structured.schema import close_objects, loosen
 
 MAX_CALLS = 8  # tool calls in one constrained turn, so that a weak model eventually stops
 # llguidance follows `$ref`s recursively. A few thousand levels overflow its stack, which kills the process.
@@ -28,14 +29,6 @@ _SPACING_OPTIONS: dict[str, dict[str, Any]] = {
     "indented": {"whitespace_pattern": r" |\n[ \t]{0,24}"},
 }
 SPACINGS = tuple(_SPACING_OPTIONS)
-
-# JSON Schema keywords whose value is one subschema, a list of them, or a dict of them.
-_ONE_SCHEMA = "items", "additionalProperties"
-_MANY_SCHEMAS = "prefixItems", "anyOf", "oneOf", "allOf"
-_NAMED_SCHEMAS = "properties", "patternProperties", "$defs", "definitions"
-# Keywords by which an object allows or needs keys that it does not list.
-_OPENING = {"additionalProperties", "patternProperties", "minProperties"}
-_OF_OBJECTS = {"properties", "required", "const", "enum", *_OPENING}
 
 
 @dataclass(frozen=True)
@@ -115,11 +108,13 @@ def _json(text: str, spacing: str, *, of_object: bool = False) -> str:
     """A `%json` rule for the schema in `text`. With `of_object`, a schema that names no type is for an object."""
     schema = json.loads(text)
     _check_sizes(schema)
-    if of_object and not schema.keys() & {"$ref", *_MANY_SCHEMAS}:
+    if of_object and not schema.keys() & {"$ref", "anyOf", "oneOf", "allOf"}:
         schema.setdefault("type", "object")
-    _close_objects(schema)
-    # Our options replace any that the schema has, which could switch checks off.
-    return "%json " + json.dumps(schema | {"x-guidance": _SPACING_OPTIONS[spacing]})
+    loosen(schema)
+    close_objects(schema)
+    # Our options replace any that the schema has. With these two, llguidance skips the keywords that it cannot enforce.
+    options = _SPACING_OPTIONS[spacing] | {"lenient": True, "coerce_one_of": True}
+    return "%json " + json.dumps(schema | {"x-guidance": options})
 
 
 def _check(what: str, size: object, limit: int) -> None:
@@ -151,36 +146,3 @@ def _check_sizes(schema: object) -> None:
         pending += [(child, depth + 1, scope) for child in children]
     # This bounds the recursion: no path follows the same `$ref` twice, and each adds at most its own depth.
     _check("its possible depth through $refs", sum(depths.values()), MAX_DEPTH)
-
-
-def _close_objects(schema: dict[str, Any]) -> None:
-    """Set `additionalProperties` to false on objects that list their keys, or a model invents more.
-
-    That only narrows the schema, so the output stays valid. Schemas that combine subschemas are left alone: one part
-    may list the keys that another lacks, and under `oneOf` an object may be valid because it fails a branch.
-    """
-    nodes = list(_subschemas(schema))
-    for node in nodes:
-        combined = node.keys() & {"$ref", "anyOf", "oneOf"}
-        if "allOf" in node or len(combined) > 1 or (combined and node.keys() & _OF_OBJECTS):
-            return
-        if "oneOf" in node and "discriminator" not in node:
-            return
-    for node in nodes:
-        listed, required = node.get("properties"), node.get("required", [])
-        if not isinstance(listed, dict) or not isinstance(required, list) or node.keys() & {"const", "enum", *_OPENING}:
-            continue
-        if all(isinstance(key, str) and key in listed for key in required):
-            node["additionalProperties"] = False
-
-
-def _subschemas(schema: object) -> Iterator[dict[str, Any]]:
-    pending = [schema]
-    while pending:
-        if isinstance(node := pending.pop(), dict):
-            yield node
-            pending += [node.get(key) for key in _ONE_SCHEMA]
-            pending += [each for key in _MANY_SCHEMAS if isinstance(node.get(key), list) for each in node[key]]
-            pending += [
-                each for key in _NAMED_SCHEMAS if isinstance(node.get(key), dict) for each in node[key].values()
-            ]

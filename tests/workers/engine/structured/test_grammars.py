@@ -217,8 +217,6 @@ async def test_a_prefix_that_is_spaced_in_another_way_is_continued(make_worker):
 
 CHAIN = {"$defs": {str(at): {"$ref": f"#/$defs/{at + 1}"} for at in range(5000)}, "$ref": "#/$defs/0"}
 REFUSALS = {
-    "uniqueItems": {"json_schema": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}},
-    "Unknown format": {"json_schema": {"type": "string", "format": "shoe"}},
     "minimum": {"json_schema": {"type": "integer", "minimum": 3, "maximum": 2}},
     "no text fits": {"json_schema": {"$ref": "#"}},
     "other.json": {"json_schema": {"$ref": "other.json"}},

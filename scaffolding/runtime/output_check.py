@@ -1,0 +1,30 @@
+"""Holds a finished turn to its schema. No backend's grammar enforces every keyword, or a pydantic class's own rules."""
+
+from scaffolding.errors import WorkerError
+from scaffolding.types.candidate import Candidate
+from scaffolding.types.sampling import Sampling, forces_call
+
+
+def needs_check(candidate: Candidate, sampling: Sampling) -> bool:
+    """A turn that was cut short promises nothing. Nor does a free call, since the model is told of its mistakes."""
+    if candidate.finish_reason == "tool":
+        return bool(sampling.json_schema or sampling.regex) or forces_call(sampling)
+    return sampling.json_schema is not None and candidate.finish_reason == "end"
+
+
+def check_output(candidate: Candidate, sampling: Sampling) -> None:
+    """Raise `WorkerError` unless the text satisfies `json_schema`, or each call its tool's parameters. This blocks."""
+    from scaffolding.types.validation import violation  # Importing jsonschema takes a tenth of a second.
+
+    parameters = {tool.name: tool.parameters for tool in candidate.prompt.tools}
+    for call in candidate.tool_calls:
+        if call.name not in parameters:
+            raise WorkerError(f"The sample calls {call.name!r:.80}, which is not one of the prompt's tools.")
+        if reason := violation(parameters[call.name], call.arguments.strip() or "{}"):
+            raise WorkerError(f"The sample's call of {call.name} does not satisfy the tool's parameters: {reason}.")
+    if sampling.json_schema and not candidate.tool_calls:
+        # A server that parses reasoning constrains only what follows it.
+        text = candidate.text
+        text = text.partition("</think>")[2] if text.lstrip().startswith("<think>") else text
+        if reason := violation(sampling.json_schema, text):
+            raise WorkerError(f"The sample does not satisfy json_schema: {reason}.")
