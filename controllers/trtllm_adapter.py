@@ -148,7 +148,7 @@ def _options(task: Any) -> dict[str, Any]:
             raise ConfigError(f"A task's {name}={value!r:.40} has no equivalent on our workers: {advice}.")
     options = {name: value for name in _UNSET_IF_NONE if (value := getattr(task, name)) is not None}
     options |= {name: value for name in _UNSET_IF_FALSY if (value := getattr(task, name, None))}
-    if task.num_logprobs:
+    if task.num_logprobs is not None:  # 0 asks for the sampled token's alone.
         options["logprobs"] = True
     tag = task.worker_tag.value if isinstance(task.worker_tag, Enum) else task.worker_tag
     return options | {"role": "generator" if tag in (None, "generation") else str(tag)}
@@ -180,20 +180,60 @@ def _fill(task: Any, x: Candidate, candidate: Candidate, stops: str | Iterable[s
     if candidate.finish_reason == "stop":  # We keep the stop string in the text, and the library does not.
         text = text.removesuffix(trailing_stop(text, [stops] if isinstance(stops, str) else stops) or "")
     ids = None if candidate.token_ids is None else list(candidate.token_ids[len(candidate.token_ids) - count :])
-    logprobs = total = None
-    if task.num_logprobs and count:
+    logprobs = None
+    if task.num_logprobs is not None and count:
         if ids is None or candidate.logprobs is None:
             raise ConfigError("num_logprobs needs a worker that reports token ids, such as TorchWorker.")
         values = candidate.logprobs[-count:]
         logprobs = [{id_: SimpleNamespace(logprob=value, rank=None)} for id_, value in zip(ids, values, strict=True)]
-        total = math.fsum(values)
     reason = _FINISH_REASONS.get(candidate.finish_reason, "stop") if getattr(task, "end_flag", True) else None
     # In older versions of the library, a task's outputs are properties that read from `result`.
     if isinstance(getattr(type(task), "result", None), property):
+        task.result = _Result(text, ids, logprobs, reason)
+    else:
+        task.output_str, task.output_tokens, task.logprobs, task.finish_reason = text, ids, logprobs, reason
+        _ResultOfFields.add_to(type(task))
+    return text
+
+
+class _Result:
+    """What controllers read of the library's `GenerationResult`."""
+
+    def __init__(self, text: str | None, ids: list[int] | None, logprobs: Any, reason: str | None) -> None:
+        total = None
+        if ids and logprobs:
+            total = math.fsum(table[id_].logprob for id_, table in zip(ids, logprobs, strict=False) if id_ in table)
         output = SimpleNamespace(
             text=text, token_ids=ids, logprobs=logprobs, cumulative_logprob=total, finish_reason=reason
         )
-        task.result = SimpleNamespace(outputs=[output], context_logits=None, finished=reason is not None)
-    else:
-        task.output_str, task.output_tokens, task.logprobs, task.finish_reason = text, ids, logprobs, reason
-    return text
+        self.outputs, self.context_logits, self.finished = [output], None, reason is not None
+
+
+class _ResultOfFields:
+    """A `result` attribute for the newer tasks, whose outputs are fields.
+
+    The library's own vote and best-of-N still pick a winner with `task.result = winner.result`, though these tasks have
+    no `result`. The task that they assign to is never yielded to us, so the attribute has to be on the class.
+    """
+
+    @classmethod
+    def add_to(cls, task_class: type) -> None:
+        for base in task_class.__mro__:
+            if base.__name__ == "GenerationTask" and "result" not in vars(base):
+                base.result = cls()  # type: ignore[attr-defined]
+
+    def __get__(self, task: Any, owner: type) -> Any:
+        if task is None:
+            return self
+        if "result" in vars(task):
+            return vars(task)["result"]
+        return _Result(task.output_str, task.output_tokens, task.logprobs, getattr(task, "finish_reason", None))
+
+    def __set__(self, task: Any, result: Any) -> None:
+        if not isinstance(result, _Result):  # A controller keeps a value of its own under this name.
+            vars(task)["result"] = result
+            return
+        vars(task).pop("result", None)
+        output = result.outputs[0]
+        task.output_str, task.output_tokens = output.text, output.token_ids
+        task.logprobs, task.finish_reason = output.logprobs, output.finish_reason

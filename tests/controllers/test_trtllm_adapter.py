@@ -12,7 +12,7 @@ from scaffolding.controllers import BestOfN, MajorityVote, TensorRTLLMController
 from scaffolding.testing import ScriptedWorker
 from scaffolding.workers import TorchWorker
 
-from tests.controllers.trtllm_protocol import Controller, Newer, Older, ParallelProcess
+from tests.controllers.trtllm_protocol import Controller, Newer, Older, ParallelProcess, vote_by_result
 from tests.support.models import save_random, small_config
 from tests.support.scripts import by_branch, forever, run, words
 
@@ -55,6 +55,24 @@ async def test_a_vote(layout):
     result = await run(adapted(layout, vote), by_branch("It is 7", "It is 4", "It is 4"))
     assert (result.answer, result.text, result.usage.samples) == ("4", "It is 4", 3)
     assert [candidate.answer for candidate in result.candidates] == ["7", "4", "4"]
+
+
+async def test_a_winner_is_picked_by_assigning_its_result_at_any_depth(layout):
+    worker = ScriptedWorker(["It is 7", "It is 7", "It is 1", *["It is 2", "It is 4", "It is 4"] * 2])
+    result = await run(adapted(layout, vote_by_result(vote_by_result(once(), 3), 3)), worker)
+    assert (result.text, result.usage.samples) == ("It is 4", 9)
+
+
+async def test_a_newer_task_keeps_a_result_of_the_controllers_own():
+    kept = []
+
+    def process(task):
+        yield [task]
+        task.result = {"verdict": 1}
+        kept.append(copy.deepcopy(task).result)
+
+    assert (await run(adapted(Newer, process), ScriptedWorker("It is 4"))).text == "It is 4"
+    assert kept == [{"verdict": 1}]
 
 
 async def test_it_nests_in_ours_with_a_clone_for_each_branch(layout):
@@ -192,12 +210,13 @@ async def test_a_stream_that_fails_raises(layout, step):
 
 
 @pytest.mark.slow
-async def test_token_ids_and_logprobs_from_the_engine(layout, tmp_path):
+@pytest.mark.parametrize("num_logprobs", [0, 1])
+async def test_token_ids_and_logprobs_from_the_engine(layout, num_logprobs, tmp_path):
     save_random(tmp_path, small_config())
     tasks = []
 
     def process(task):
-        yield from once(num_logprobs=1, max_tokens=4)(task)
+        yield from once(num_logprobs=num_logprobs, max_tokens=4)(task)
         tasks.append(task)
 
     result = await run(
@@ -253,6 +272,7 @@ async def test_a_field_with_no_equivalent_is_named(layout, field):
         (lambda task: iter([task]), "Q?", "must yield a list of tasks"),
         (lambda task: iter([]), "Q?", "returned no text"),
         (once(input_str=None), "Q?", "needs input_str or input_tokens"),
+        (once(num_logprobs=0), "Q?", "needs a worker that reports token ids"),
         (once(num_logprobs=1), "Q?", "needs a worker that reports token ids"),
         (once(), Prompt(token_ids=[1]), "takes text"),
     ],

@@ -1,6 +1,7 @@
 """The shapes of `tensorrt_llm.scaffolding`'s tasks and controllers, in its older and its newer layout."""
 
 import copy
+from collections import Counter
 from dataclasses import dataclass, field
 from enum import Enum
 from types import SimpleNamespace
@@ -56,9 +57,9 @@ class Older:
 
 
 class Newer:
-    """Outputs are fields."""
+    """Outputs are fields, and there is no `result`. A task takes any other attribute too."""
 
-    @dataclass(slots=True)
+    @dataclass
     class GenerationTask(_Inputs):
         output_str: str | None = None
         output_tokens: list | None = None
@@ -105,3 +106,32 @@ class Controller:
         task = self.layout.GenerationTask(input_str=prompt)
         yield from self.process(task)
         return task.create_scaffolding_output()
+
+
+def vote_by_result(process, n):
+    """A vote that picks its winner as the library's does in both layouts: by assigning `result`."""
+
+    def vote(task):
+        samples = [copy.deepcopy(task) for _ in range(n)]
+        yield ParallelProcess(*map(process, samples))
+        counts = Counter(sample.output_str for sample in samples)
+        task.result = max(samples, key=lambda sample: counts[sample.output_str]).result
+
+    return vote
+
+
+def built_in_controllers(layout):
+    """The names of `tensorrt_llm.scaffolding` that the migration guide imports."""
+
+    def generation(sampling_params):
+        def process(task):
+            for name, value in sampling_params.items():
+                setattr(task, name, value)
+            yield [task]
+
+        return Controller(layout, process)
+
+    def vote(generation_controller, default_sample_num):
+        return Controller(layout, vote_by_result(generation_controller.process, default_sample_num))
+
+    return SimpleNamespace(NativeGenerationController=generation, MajorityVoteController=vote)
