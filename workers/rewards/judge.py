@@ -49,6 +49,7 @@ class JudgeWorker(Worker):
         self._rubric = rubric.strip()
         self._limits = (_VERDICT_TOKENS, max_tokens) if max_tokens > _VERDICT_TOKENS else (max_tokens,)
         self._open = AsyncExitStack()
+        self._refused: set[str] = set()  # The options that the worker declared, and then turned out to lack.
         self._generate: Generate = worker.generate  # `start` replaces it with one that waits for a slot.
 
     @property
@@ -73,8 +74,8 @@ class JudgeWorker(Worker):
         # Most judges give the verdict first and then a long explanation that we do not need, so ask for a few tokens
         # first, and for more only if those hold no verdict.
         for limit in self._limits:
-            deltas = await self._ask(prompt, limit)
-            tokens += sum(delta.prompt_tokens - delta.cached_tokens + delta.completion_tokens for delta in deltas)
+            deltas, spent = await self._ask(prompt, limit)
+            tokens += spent
             cut_off = deltas[-1].finish_reason == "length"
             if verdict := _verdict("".join(delta.text for delta in deltas), cut_off):
                 chance = _chance_of_yes(deltas, cut_off)
@@ -83,15 +84,33 @@ class JudgeWorker(Worker):
                 break
         return Score(value=math.nan, tokens=tokens)
 
-    async def _ask(self, prompt: Prompt, max_tokens: int) -> list[Delta]:
-        able = self._worker.capabilities.sampling
-        options: dict[str, object] = {"temperature": 0} if "temperature" in able else {}
-        if {"logprobs", "top_logprobs"} <= able:
-            options |= {"logprobs": True, "top_logprobs": _TOP_LOGPROBS}
-        task = GenerateTask(prompt=prompt, sampling=Sampling.model_validate(options | {"max_tokens": max_tokens}))
-        deltas: list[Delta] = []
-        last = await self._generate(task, deltas.append)
-        return [*deltas, last]
+    async def _ask(self, prompt: Prompt, max_tokens: int) -> tuple[list[Delta], int]:
+        """The reply, and the tokens that all attempts at it took.
+
+        A server's profile cannot tell whether its model takes a temperature or gives log-probabilities. A judge can do
+        without either, so it drops one that an error names, and asks again.
+        """
+        tokens = 0
+        while True:
+            able = self._worker.capabilities.sampling - self._refused
+            options: dict[str, object] = {"temperature": 0} if "temperature" in able else {}
+            if {"logprobs", "top_logprobs"} <= able:
+                options |= {"logprobs": True, "top_logprobs": _TOP_LOGPROBS}
+            task = GenerateTask(prompt=prompt, sampling=Sampling.model_validate(options | {"max_tokens": max_tokens}))
+            deltas: list[Delta] = []
+            try:
+                deltas.append(await self._generate(task, deltas.append))
+            except ConfigError as error:
+                if not (named := {name for name in options if name in str(error)}):
+                    raise
+                self._refused |= named
+                tokens += _computed_tokens(deltas)
+            else:
+                return deltas, tokens + _computed_tokens(deltas)
+
+
+def _computed_tokens(deltas: list[Delta]) -> int:
+    return sum(delta.prompt_tokens - delta.cached_tokens + delta.completion_tokens for delta in deltas)
 
 
 def _question(candidate: Candidate, rubric: str) -> Prompt:
