@@ -9,11 +9,16 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from scaffolding.errors import NoAccess, PromptTooLong, ScaffoldingError, WorkerError, WorkerUnavailable
+from scaffolding.workers.common.trtllm import PROMPT_TOO_LONG
 
-# How servers report a prompt that exceeds the context. In order, the phrases come from OpenAI, trtllm-serve and our own
-# server; llama.cpp; vLLM and SGLang; SGLang; and transformers serve.
+# How servers report a prompt that exceeds the context.
 _CONTEXT_OVERFLOW = re.compile(
-    "context_length_exceeded|exceed_context_size_error|maximum context length|model's context length|max-model-len"
+    "context_length_exceeded"  # OpenAI, trtllm-serve and our own server.
+    "|exceed_context_size_error"  # llama.cpp.
+    "|maximum context length|longer than the maximum model length"  # vLLM.
+    "|model's context length|exceeds the maximum allowed length"  # SGLang.
+    "|max-model-len"  # transformers serve.
+    f"|{PROMPT_TOO_LONG.pattern}"
 )
 
 

@@ -1,7 +1,6 @@
 """Loads a model with TensorRT-LLM's LLM API, and detects which options the installed release supports."""
 
 import inspect
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import import_module
@@ -11,6 +10,7 @@ from typing import Any
 from scaffolding.errors import ConfigError
 from scaffolding.workers.common import hub
 from scaffolding.workers.common.tokenizer import Tokenizer
+from scaffolding.workers.common.trtllm import OPTIONS_SINCE_1_3, TURN_PENALTIES, is_at_least
 from scaffolding.workers.trtllm.images import ImageChat
 
 # The module that defines each backend's `LLM` class.
@@ -48,6 +48,8 @@ def load(model: str, backend: str, lora: Path | None, arguments: Mapping[str, An
     config |= config.get("pretrained_config") or config.get("text_config") or {}
     guided = arguments.get("guided_decoding_backend")  # Without one, the library silently ignores grammars.
     guided_params = import_module("tensorrt_llm.sampling_params").GuidedDecodingParams if guided else None
+    if backend == "pytorch" and library.__version__.startswith("1.0."):  # Its default sampler is always greedy.
+        arguments = {"enable_trtllm_sampler": True} | dict(arguments)
     lora_request = None
     if lora:
         arguments = _lora_arguments(lora, backend) | dict(arguments)
@@ -108,17 +110,9 @@ def _supported_options(library: Any, backend: str) -> frozenset[str]:
     """The options that take effect. `SamplingParams` accepts more, which some releases' samplers silently ignore."""
     fields = inspect.signature(library.SamplingParams).parameters
     options = set(COMMON_OPTIONS)
-    if backend == "tensorrt" or _is_1_3_or_later(library.__version__):
-        options |= {"min_p", "repetition_penalty"}
-        if "prompt_ignore_length" in fields:  # Without it, these penalties would count the prompt's tokens too.
-            options |= {"presence_penalty", "frequency_penalty"}
+    if backend == "tensorrt" or is_at_least(library.__version__, 1, 3):
+        options |= OPTIONS_SINCE_1_3 if "prompt_ignore_length" in fields else OPTIONS_SINCE_1_3 - TURN_PENALTIES
     # Only releases with this field guarantee the raw log-probability of the sampled token.
     if backend == "pytorch" and "logprobs_mode" in fields:
         options |= {"logprobs", "top_logprobs"}
     return frozenset(options)
-
-
-def _is_1_3_or_later(version: str) -> bool:
-    """Pre-releases of 1.3.0 do not count, since the sampler gained its options partway through them."""
-    release = tuple(map(int, re.findall(r"\d+", version)[:2]))
-    return release >= (1, 3) and not re.match(r"1\.3\.0\.?(a|b|rc|dev)", version)

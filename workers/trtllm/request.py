@@ -11,10 +11,8 @@ from scaffolding.types.candidate import FinishReason
 from scaffolding.types.sampling import options_in_use
 from scaffolding.types.tasks import Delta, GenerateTask
 from scaffolding.workers.common.tokenizer import Detokenizer
+from scaffolding.workers.common.trtllm import TURN_PENALTIES
 from scaffolding.workers.trtllm.loader import GRAMMARS, LoadedLLM
-
-# These apply to the model's turn alone, so the library must be told the prompt's length.
-TURN_PENALTIES = {"presence_penalty", "frequency_penalty"}
 
 
 class LLMRequest:

@@ -14,8 +14,10 @@ from scaffolding.types.sampling import Sampling, options_in_use
 from scaffolding.types.tasks import Delta, GenerateTask
 from scaffolding.worker import Capabilities, Emit, Worker
 from scaffolding.workers.common.hub import first_line
+from scaffolding.workers.common.identical_samples import notices_identical_samples
+from scaffolding.workers.common.trtllm import PROMPT_TOO_LONG, TURN_PENALTIES
 from scaffolding.workers.trtllm.loader import BACKENDS, COMMON_OPTIONS, LoadedLLM, load
-from scaffolding.workers.trtllm.request import TURN_PENALTIES, LLMRequest
+from scaffolding.workers.trtllm.request import LLMRequest
 
 
 class TensorRTLLMWorker(Worker):
@@ -71,6 +73,7 @@ class TensorRTLLMWorker(Worker):
                 "use whole samples, or another worker."
             )
 
+    @notices_identical_samples("Check the options that choose the library's sampler.")
     async def generate(self, task: GenerateTask, emit: Emit) -> Delta:
         if (model := self._model) is None:
             raise WorkerLost(f"{self.name} is not running: use it inside a Scaffold, or in `async with`.")
@@ -115,7 +118,8 @@ class TensorRTLLMWorker(Worker):
         reason = first_line(error)
         if type(error).__name__ == "EngineDeadError":  # It is matched by name, since older releases lack the class.
             return WorkerLost(f"{self.name} has died: {reason}")
-        if "prompt length" in reason:
-            advice = "shorten it, or pass enable_chunked_prefill=True"
+        if PROMPT_TOO_LONG.search(str(error)):
+            remedy = "pass enable_chunked_prefill=True" if "max_num_tokens" in reason else "raise max_seq_len"
+            advice = f"shorten it, or {remedy}"
             return PromptTooLong(f"{self.name} refuses the prompt ({reason}): {advice}.")
         return WorkerError(f"{self.name} failed: {reason}")

@@ -62,10 +62,16 @@ async def _stream(request, parts):
 
 
 @asynccontextmanager
-async def stub(script, *, owner="somebody", cards=None, ssl_context=None):
+async def stub(script, *, owner="somebody", cards=None, version=None, ssl_context=None):
     server = Stub(script, [{"id": "m", "owned_by": owner}] if cards is None else cards)
     app = web.Application()
     app.router.add_get("/v1/models", server.models)
+    if version:
+
+        async def report_version(_):
+            return web.json_response({"version": version})
+
+        app.router.add_get("/version", report_version)
     app.router.add_post("/{path:.*}", server.post)
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.1)
     await runner.setup()

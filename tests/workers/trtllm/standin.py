@@ -1,6 +1,6 @@
 """A stand-in for `tensorrt_llm`, with the signatures and traps that its source and manual describe.
 
-It runs no model: every request is answered with the tokens of `Library.reply`.
+It runs no model: every request is answered with the tokens of `Library.reply`, or of one of `Library.samples`.
 """
 
 import asyncio
@@ -11,7 +11,15 @@ from types import ModuleType, SimpleNamespace
 
 from transformers import AutoTokenizer
 
-OLD, NEW = "1.2.1", "1.3.0"
+OLDEST, OLD, NEW = "1.0.0", "1.2.1", "1.3.0"
+# How the library refuses a long prompt: on submission, in the executor, and in the executor of older releases.
+TOO_LONG = {
+    "max_num_tokens": "The sum of prompt length ({length}.0), query length (0) should not exceed max_num_tokens "
+    "({limit})",
+    "max_seq_len": "`default_max_tokens` (0) must be greater than 0: max_seq_len ({limit}) - `splited_prompt_len` "
+    "({length})",
+    "older": "No max_tokens fit: prompt length {length} plus query length 0 is larger than max_seq_len {limit}",
+}
 PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 LLM_KEYWORDS = {
     *("max_batch_size", "max_seq_len", "max_num_tokens", "enable_chunked_prefill", "kv_cache_config", "lora_config"),
@@ -67,6 +75,9 @@ class Library:
 
     version: str
     reply: list = field(default_factory=list)  # Token ids.
+    # If there are any, requests that really sample get these replies in turn. Seeds play no part, as in a batch.
+    samples: list = field(default_factory=list)
+    kv_cache_tokens: int | None = None  # The executor lowers `max_seq_len` to this, and does not update `llm.args`.
     burst: int = 1  # Tokens in each response, as with `stream_interval`.
     pause_at: int | None = None  # No response comes after this many tokens.
     fault: Exception | str | None = None  # An exception or a finish reason, which comes after two tokens.
@@ -75,7 +86,9 @@ class Library:
     results: list = field(default_factory=list)
 
     def install(self, monkeypatch):
-        fields = PARAMS | ({"logprobs_mode": "raw"} if self.version != OLD else {})
+        fields = PARAMS | ({"logprobs_mode": "raw"} if self.version not in (OLDEST, OLD) else {})
+        if self.version == OLDEST:
+            del fields["prompt_ignore_length"]
         self.SamplingParams = make_dataclass(
             "SamplingParams",
             [(name, object, default) for name, default in fields.items()],
@@ -92,7 +105,7 @@ class Library:
             "tensorrt_llm.executor": {"LoRARequest": LoRARequest},
             "tensorrt_llm.sampling_params": {"GuidedDecodingParams": GuidedDecodingParams},
         }
-        if self.version == OLD:
+        if self.version in (OLDEST, OLD):
             engine = type("LLM", (LLM,), {"library": self, "backend": "tensorrt"})
             modules["tensorrt_llm._tensorrt_engine"] = {"LLM": engine}
         for name, members in modules.items():
@@ -106,7 +119,12 @@ class LLM:
     def __init__(
         self, model, tokenizer=None, trust_remote_code=False, tensor_parallel_size=1, dtype="auto", revision=None, **kw
     ):
-        for name in kw.keys() - LLM_KEYWORDS - {"moe_config" if self.backend == "pytorch" else "enable_lora"}:
+        known = LLM_KEYWORDS | {"moe_config" if self.backend == "pytorch" else "enable_lora"}
+        self.always_greedy = False
+        if self.library.version == OLDEST and self.backend == "pytorch":
+            known.add("enable_trtllm_sampler")
+            self.always_greedy = not kw.get("enable_trtllm_sampler")
+        for name in kw.keys() - known:
             raise ValueError(f"LLM got invalid argument: {name}")
         defaults = {"max_batch_size": 2048, "max_seq_len": None, "max_num_tokens": 8192, "lora_config": None}
         defaults |= {"enable_chunked_prefill": False, "enable_lora": self.backend == "pytorch"}
@@ -126,7 +144,7 @@ class LLM:
             raise TypeError("unsupported inputs or sampling_params")
         assert all(params is not other.params for other in library.results), "SamplingParams is written to"
         assert not lora_request or (self.args.lora_config and self.args.enable_lora), "LoRA is not enabled"
-        if library.version == OLD and self.backend == "pytorch":
+        if library.version in (OLDEST, OLD) and self.backend == "pytorch":
             assert not params.min_p and params.repetition_penalty in (None, 1), "silently ignored"
             assert not params.presence_penalty and not params.frequency_penalty, "silently ignored"
         given = inputs
@@ -135,7 +153,10 @@ class LLM:
             text = self.tokenizer.tokenizer.encode(inputs["prompt"], add_special_tokens=params.add_special_tokens)
             inputs = text + [0] * IMAGE_TOKENS * len(images)
         if len(inputs) > self.args.max_num_tokens and not self.args.enable_chunked_prefill:
-            raise RequestError(f"The prompt length ({len(inputs)}) is over max_num_tokens")
+            raise RequestError(TOO_LONG["max_num_tokens"].format(length=len(inputs), limit=self.args.max_num_tokens))
+        if library.kv_cache_tokens and len(inputs) >= library.kv_cache_tokens:
+            message = TOO_LONG["older" if library.version == OLDEST else "max_seq_len"]
+            raise RequestError(message.format(length=len(inputs), limit=library.kv_cache_tokens))
         if params.end_id is None:
             params.end_id = self.tokenizer.tokenizer.eos_token_id
         library.results.append(Result(self, inputs, params, lora_request, streaming))
@@ -154,9 +175,11 @@ class Result:
         self.outputs = [SimpleNamespace(text="", token_ids=[], logprobs=[], finish_reason=None)]
         self.finished = self.aborted = False
         self._llm, self._library, self._streaming = llm, llm.library, streaming
+        samples = [] if llm.always_greedy or is_greedy(params) else llm.library.samples
+        self._reply = samples[len(llm.library.results) % len(samples)] if samples else llm.library.reply
         repeated = any(other.prompt_token_ids == inputs for other in llm.library.results)
         self.cached_tokens = len(inputs) - 1 if repeated else 0
-        if llm.library.version != OLD:
+        if llm.library.version not in (OLDEST, OLD):
             self.error = None
 
     def abort(self):
@@ -174,25 +197,24 @@ class Result:
             return self._fail(library.fault)
         for _ in range(library.burst if self._streaming else self.params.max_tokens):
             if not self.finished:
-                self._sample(library.reply[len(output.token_ids)])
+                self._sample(self._reply[len(output.token_ids)])
         if self.params.detokenize:
             output.text = self._llm.tokenizer.tokenizer.decode(output.token_ids, skip_special_tokens=True)
         return self
 
     def _sample(self, token):
         """The sampled token has the log-probability -2, behind two others unless decoding is greedy."""
-        params, output, old = self.params, self.outputs[0], self._library.version == OLD
+        params, output, old = self.params, self.outputs[0], self._library.version in (OLDEST, OLD)
         listed = not params.ignore_eos and token in (params.stop_token_ids or ())
         if listed or (not params.ignore_eos and token == params.end_id):
             output.finish_reason = "stop"
         elif len(output.token_ids) + 1 == params.max_tokens:
             output.finish_reason = "length"
         self.finished = output.finish_reason is not None
-        if listed and token != params.end_id and not params.include_stop_str_in_output:
-            return
         if token == params.end_id and self.finished and self._llm.backend == "tensorrt":
             return  # The C++ runtime leaves the EOS token out.
-        output.token_ids.append(token)
+        if not listed or token == params.end_id or params.include_stop_str_in_output:
+            output.token_ids.append(token)  # A second end token is otherwise trimmed, and its log-probability is not.
         if params.logprobs or (params.logprobs == 0 and not old):
             order = [(token, -2.0)] if is_greedy(params) else [(66, -1.0), (67, -1.5), (token, -2.0)]
             table = dict(order[: params.logprobs]) | ({} if old else {token: -2.0})
@@ -202,7 +224,7 @@ class Result:
         self.finished = True
         if isinstance(fault, str):
             self.outputs[0].finish_reason = fault
-        elif isinstance(fault, RequestError) and self._library.version != OLD:
+        elif isinstance(fault, RequestError) and self._library.version not in (OLDEST, OLD):
             self.error = str(fault)
         else:
             raise fault

@@ -5,6 +5,7 @@ import importlib.util
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +14,7 @@ from scaffolding import (
     GenerateTask,
     Prompt,
     PromptError,
+    PromptTooLong,
     Sampling,
     Scaffold,
     ToolSpec,
@@ -23,11 +25,21 @@ from scaffolding.controllers import BeamSearch, MajorityVote, Sample
 from scaffolding.testing import check_worker
 from scaffolding.workers import TensorRTLLMWorker, connect
 
+from tests.controllers import trtllm_protocol
 from tests.support import SMOL, until
 from tests.support.images import solid
 from tests.support.models import CORPUS, small_config, small_tokenizer
 from tests.support.scripts import run
-from tests.workers.trtllm.standin import IMAGE_TOKENS, NEW, OLD, EngineDeadError, Library, RequestError, is_greedy
+from tests.workers.trtllm.standin import (
+    IMAGE_TOKENS,
+    NEW,
+    OLD,
+    OLDEST,
+    EngineDeadError,
+    Library,
+    RequestError,
+    is_greedy,
+)
 
 TOKENIZER = small_tokenizer()
 OTHER_END = 0  # A second EOS token, which only generation_config.json names.
@@ -85,6 +97,50 @@ async def test_a_vote_samples_with_the_chat_template_and_true_usage(library, fol
     usage = result.usage
     assert (usage.prompt_tokens, usage.cached_tokens) == (3 * len(prompt), 2 * (len(prompt) - 1))
     assert usage.completion_tokens == 3 * len(library.reply)
+
+
+@pytest.mark.parametrize(
+    ("library", "options", "answers"),
+    [
+        (OLDEST, {}, {"4", "5"}),
+        (OLDEST, {"backend": "tensorrt"}, {"4", "5"}),
+        (OLDEST, {"enable_trtllm_sampler": False}, {"5"}),
+        (OLD, {}, {"4", "5"}),
+        (NEW, {}, {"4", "5"}),
+    ],
+    indirect=["library"],
+)
+async def test_every_release_samples_and_a_greedy_sampler_is_noticed(library, folder, options, answers, caplog):
+    library.reply = [*ids("It is 5"), 1]
+    library.samples = [[*ids("It is 4"), 1], library.reply]
+    result = await run(MajorityVote(n=4), TensorRTLLMWorker(folder, **options))
+    assert {candidate.answer for candidate in result.candidates} == answers
+    assert ("All 4 samples" in caplog.text) == (len(answers) == 1)
+
+
+@pytest.mark.parametrize("layout", [trtllm_protocol.Older, trtllm_protocol.Newer])
+def test_the_example_of_the_migration_guide(library, folder, layout, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "tensorrt_llm.scaffolding", trtllm_protocol.built_in_controllers(layout))
+    library.samples = [[*ids(text), 1] for text in ("It is 390", "It is 391", "It is 391")]
+    page = (Path(__file__).parents[3] / "docs/reference/migration.md").read_text()
+    example = page.split("```py\n")[1].split("```")[0]
+    exec(example.replace("Qwen/Qwen3-8B", str(folder)), {"__name__": "__main__"})
+    assert (capsys.readouterr().out, len(library.results)) == ("It is 391\n", 8)
+
+
+async def test_a_second_end_token_has_its_logprob(library, folder):
+    library.reply = [*ids("Yes"), OTHER_END]
+    candidate = await sample(TensorRTLLMWorker(folder), logprobs=True)
+    assert (candidate.text, candidate.logprobs) == ("Yes", (-2.0,) * len(library.reply))
+
+
+@pytest.mark.parametrize("library", [OLDEST, NEW], indirect=True)
+async def test_a_prompt_that_the_library_finds_too_long(library, folder):
+    library.kv_cache_tokens = 16
+    with pytest.raises(PromptTooLong, match="raise max_seq_len"):
+        await sample(TensorRTLLMWorker(folder), Prompt(token_ids=[5] * 17))
+    with pytest.raises(PromptTooLong, match="enable_chunked_prefill=True"):
+        await sample(TensorRTLLMWorker(folder, max_num_tokens=8), Prompt(token_ids=[5] * 9))
 
 
 @pytest.mark.parametrize("end", [1, OTHER_END])
@@ -224,8 +280,6 @@ async def test_the_context_limits_prompt_and_answer(library, folder):
     assert (candidate.tokens, candidate.finish_reason) == (3, "length")
     with pytest.raises(PromptError, match="context holds 20"):
         await sample(worker, Prompt(token_ids=[5] * 20))
-    with pytest.raises(PromptError, match="enable_chunked_prefill=True"):
-        await sample(TensorRTLLMWorker(folder, max_num_tokens=8), Prompt(token_ids=[5] * 9))
 
 
 @both_releases

@@ -1,10 +1,11 @@
 """A profile for each kind of OpenAI-compatible server. All differences between the servers are declared here."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from scaffolding.errors import ConfigError
+from scaffolding.workers.common.trtllm import OPTIONS_SINCE_1_3, is_at_least
 from scaffolding.workers.remote.openai import structured
 
 
@@ -25,23 +26,30 @@ class Profile:
     owned_by: str | None = None  # The value in /v1/models that identifies this kind of server.
     capacity: int = 64  # The default number of requests in flight.
     props_route: str | None = None  # The route that reports its slots, and its support for tools and images.
+    # Adapts the profile to the release that the server's /version reports. That is "" if the route is hidden.
+    for_release: Callable[["Profile", str], "Profile"] | None = None
     keep_alive: bool = True
 
     # The `Sampling` options that it supports, each with the name of its request field.
     options: Mapping[str, str] = field(default_factory=_STANDARD.copy)
     # Whether to send neutral values too, such as top_p=1. Otherwise the server's or the model's own defaults would
-    # truncate the distribution.
+    # truncate the distribution. Without this, `temperature` is sent only if it was set, since some models refuse it.
     sends_all_options: bool = False
+    ignored_options: frozenset[str] = frozenset()  # Those of `options` that it accepts and does not apply.
+    penalizes_prompt: bool = False  # Presence and frequency penalties need `prompt_ignore_length` to skip the prompt.
     top_k_disabled: int = 0  # The value of top_k that turns it off.
     generation_config: tuple[str, ...] = ()  # Options that it accepts only inside a `generation_config` JSON string.
     chat_max_tokens_field: str = "max_tokens"
     logprobs: bool = True
+    min_top_logprobs: int = 1  # Some servers return no log-probabilities at all when asked for 0 alternatives.
+    tempered_logprobs: bool = False  # Its log-probabilities come after temperature, unlike `Sampling`'s.
     fixed_fields: Mapping[str, Any] = field(default_factory=dict)  # These are sent with every request.
     stream_fields: Mapping[str, Any] = field(default_factory=lambda: {"stream_options": {"include_usage": True}})
 
     # The request fields that keep a matched stop string in the output. If there are none, we send no stop strings: we
     # stream, match them here, and disconnect.
     keep_stop_fields: Mapping[str, Any] | None = None
+    max_stop_strings: int | None = None  # If a task has more, we match them all here in the same way.
     # How a partial assistant turn is continued. A mapping holds the fields to send with the turn as the last message. A
     # string says who renders the chat template, after which the turn is sent as raw text. None means that it cannot.
     continuation: Mapping[str, Any] | Literal["server template", "local template"] | None = None
@@ -68,7 +76,17 @@ class Profile:
         """The names of all supported `Sampling` options, for `Capabilities.sampling`."""
         logprobs = ("logprobs", "top_logprobs") if self.logprobs else ()
         choice = ("tool_choice",) if self.tools else ()
-        return frozenset({"stop", *self.options, *self.generation_config, *logprobs, *self.grammars, *choice})
+        names = {"stop", *self.options, *self.generation_config, *logprobs, *self.grammars, *choice}
+        return frozenset(names - self.ignored_options)
+
+
+def _trtllm_release(profile: Profile, version: str) -> Profile:
+    if is_at_least(version, 1, 3):
+        return profile
+    # In 1.2 the sampled token has a log-probability only if it is among the alternatives, so we ask for many. Earlier
+    # releases may refuse more than one.
+    alternatives = 1 if version.startswith(("0.", "1.0.", "1.1.")) else 20
+    return replace(profile, ignored_options=OPTIONS_SINCE_1_3, min_top_logprobs=alternatives)
 
 
 PROFILES: Mapping[str, Profile] = {
@@ -76,6 +94,7 @@ PROFILES: Mapping[str, Profile] = {
         owned_by="scaffolding",
         options=_EXTENDED,
         sends_all_options=True,
+        min_top_logprobs=0,
         fixed_fields={"return_token_ids": True},
         keep_stop_fields=_KEEP_STOP,
         continuation=_CONTINUE,
@@ -86,8 +105,12 @@ PROFILES: Mapping[str, Profile] = {
     "trtllm": Profile(
         owned_by="tensorrt_llm",
         capacity=256,
+        for_release=_trtllm_release,
         options=_EXTENDED,
         sends_all_options=True,
+        penalizes_prompt=True,
+        # Otherwise it trims a model's second end token and keeps its log-probability, and then fails the request.
+        fixed_fields=_KEEP_STOP,
         keep_stop_fields=_KEEP_STOP,
         continuation="local template",
         forces_calls=None,
@@ -103,6 +126,7 @@ PROFILES: Mapping[str, Profile] = {
         top_k_disabled=-1,
         stream_fields={"stream_options": {"include_usage": True, "continuous_usage_stats": True}},
         keep_stop_fields=_KEEP_STOP,
+        max_stop_strings=4,
         continuation=_CONTINUE,
         grammars={"json_schema": structured.standard_schema, "regex": structured.vllm_regex},
         raw_grammars=True,
@@ -113,7 +137,9 @@ PROFILES: Mapping[str, Profile] = {
         options=_EXTENDED,
         sends_all_options=True,
         top_k_disabled=-1,
+        tempered_logprobs=True,
         keep_stop_fields={"no_stop_trim": True},
+        max_stop_strings=32,
         continuation={"continue_final_message": True},
         adapter_model="{model}:{adapter}",
         grammars={"json_schema": structured.standard_schema, "regex": structured.top_level_regex},

@@ -11,8 +11,9 @@ from pydantic_core import from_json, to_json
 from scaffolding.errors import ConfigError
 from scaffolding.types.image import Image, as_png_or_jpeg
 from scaffolding.types.prompt import Message, ToolCall
-from scaffolding.types.sampling import Sampling
+from scaffolding.types.sampling import options_in_use
 from scaffolding.types.tasks import GenerateTask
+from scaffolding.workers.common.trtllm import TURN_PENALTIES
 from scaffolding.workers.remote.openai.profiles import Profile
 
 # Results and budgets depend on these fields, so `extra_body` may not set them.
@@ -27,8 +28,7 @@ _RESERVED_FIELDS = {
     "max_completion_tokens",
     "tools",
 }
-# The values that need not be sent. Servers differ in their default temperature, so that is always sent.
-_NEUTRAL = dict(Sampling()) | {"temperature": None}
+_WHOLE_PROMPT = 2**31 - 1  # The server clamps `prompt_ignore_length` to the prompt's length.
 
 
 def checked_extra_body(extra_body: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -108,18 +108,22 @@ def sampling_fields(profile: Profile, task: GenerateTask, *, chat: bool) -> dict
         "seed": task.seed if profile.native else task.seed % 2**31,  # Some servers store the seed in 32 bits.
         **profile.fixed_fields,
     }
+    in_use = options_in_use(sampling)
+    # Servers differ in their default temperature, so one that was set is sent even if it equals our default.
+    wanted = in_use | (sampling.model_fields_set & {"temperature"})
     for option, name in profile.options.items():
         value = getattr(sampling, option)
-        if profile.sends_all_options or value != _NEUTRAL[option]:
+        if profile.sends_all_options or option in wanted:
             fields[name] = value or profile.top_k_disabled if option == "top_k" else value
+    if profile.penalizes_prompt and in_use & TURN_PENALTIES:
+        fields["prompt_ignore_length"] = _WHOLE_PROMPT
     if profile.generation_config:
         config = {option: getattr(sampling, option) for option in profile.generation_config}
         fields["generation_config"] = json.dumps({"do_sample": sampling.temperature > 0, **config})
     if sampling.stop and profile.keep_stop_fields is not None:
         fields |= {"stop": sampling.stop, **profile.keep_stop_fields}
     if sampling.logprobs:
-        # Some servers return no log-probabilities at all when asked for 0 alternatives.
-        alternatives = sampling.top_logprobs or (0 if profile.native else 1)
+        alternatives = max(sampling.top_logprobs, profile.min_top_logprobs)
         fields |= {"logprobs": True, "top_logprobs": alternatives} if chat else {"logprobs": alternatives}
     if profile.native and task.prefix_ids:
         fields["prefix_token_ids"] = task.prefix_ids

@@ -7,8 +7,9 @@ from typing import Any
 
 from scaffolding.errors import ConfigError
 from scaffolding.types.prompt import ToolSpec, tool_json
-from scaffolding.types.sampling import Sampling, forces_call
+from scaffolding.types.sampling import Sampling, forces_call, options_in_use
 from scaffolding.types.tasks import GenerateTask
+from scaffolding.workers.common.trtllm import TURN_PENALTIES
 from scaffolding.workers.remote.openai.profiles import Profile
 
 
@@ -21,6 +22,11 @@ def check_constraints(
     profile: Profile, worker: str, sampling: Sampling, continues: bool, tools: tuple[ToolSpec, ...]
 ) -> None:
     """Raise `ConfigError` for a combination that the server would not enforce. `worker` is a name for the message."""
+    if continues and profile.penalizes_prompt and (penalties := options_in_use(sampling) & TURN_PENALTIES):
+        raise ConfigError(
+            f"{worker} cannot continue a partial answer under {min(penalties)}, since it cannot tell the answer so far "
+            "from the prompt: drop it, or use whole samples."
+        )
     grammar, forced = grammar_of(sampling), forces_call(sampling)
     if profile.native or not (grammar or forced or tools):
         return

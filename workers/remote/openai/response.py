@@ -17,6 +17,7 @@ from scaffolding.workers.remote.openai.schema import CompletionChoice, Completio
 from scaffolding.workers.remote.openai.tool_calls import ToolCallAccumulator
 
 _INTERRUPTED = {"abort", "cancelled", "error", "timeout"}
+_UNKNOWN_LOGPROB = -9999.0  # OpenAI and trtllm-serve send this for a token outside the top log-probabilities.
 _CHARACTERS_PER_TOKEN = 4  # This estimates the tokens of a whole response that reports no usage.
 
 
@@ -52,9 +53,16 @@ class ResponseParser:
     def feed(self, event: Any) -> bool:
         """Read a whole response or one event. Return True to disconnect, after a stop string that only we know of."""
         chunk = parse(CompletionChunk, event, self._worker_name)
+        known = len(self._tokens)
         if chunk.choices:
             self._read_choice(chunk.choices[0])
         self._read_usage(chunk)
+        if any(token.logprob == _UNKNOWN_LOGPROB for token in self._tokens[known:]):
+            del self._tokens[known:]
+            raise WorkerError(
+                f"{self._worker_name} left out the log-probability of a sampled token that was not among the "
+                "likeliest: score with a reward, or lower temperature or top_p."
+            )
         if self._stopped and self._profile.keep_stop_fields is None and self._finish_reason is None:
             return True
         if self._task.stream:

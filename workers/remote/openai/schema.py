@@ -63,6 +63,12 @@ class LlamaCppProps(BaseModel):
     modalities: Modalities = Modalities()
 
 
+class ServerVersion(BaseModel):
+    """The response of /version."""
+
+    version: str = ""
+
+
 class AppliedTemplate(BaseModel):
     """The response of llama.cpp's /apply-template."""
 

@@ -1,6 +1,7 @@
 """`OpenAIWorker`: a generator behind an OpenAI-compatible server."""
 
 import asyncio
+import logging
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -8,17 +9,18 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from scaffolding.errors import ConfigError
+from scaffolding.errors import ConfigError, NoAccess, PromptTooLong
 from scaffolding.types.prompt import Message, ToolSpec
-from scaffolding.types.sampling import Sampling
+from scaffolding.types.sampling import Sampling, merged
 from scaffolding.types.tasks import Delta, GenerateTask
 from scaffolding.worker import Capabilities, Emit
 from scaffolding.workers.remote.client import TIMEOUT
 from scaffolding.workers.remote.errors import BadRequest, NotFound
-from scaffolding.workers.remote.identical_samples import IdenticalSampleDetector
+from scaffolding.workers.remote.identical_samples import notices_identical_samples
 from scaffolding.workers.remote.openai.chat_template import LocalChatTemplate
 from scaffolding.workers.remote.openai.discovery import client_for, discover
 from scaffolding.workers.remote.openai.profiles import PROFILES, Profile, check_profile
+from scaffolding.workers.remote.openai.refusals import refused_field, room_for_answer
 from scaffolding.workers.remote.openai.request import (
     encode_messages,
     raw_prompt_fields,
@@ -27,14 +29,25 @@ from scaffolding.workers.remote.openai.request import (
 )
 from scaffolding.workers.remote.openai.request_constraints import check_constraints, constraint_fields, grammar_of
 from scaffolding.workers.remote.openai.response import ResponseParser
-from scaffolding.workers.remote.openai.schema import AppliedTemplate, CompletionChunk, LlamaCppProps, parse
+from scaffolding.workers.remote.openai.schema import (
+    AppliedTemplate,
+    CompletionChunk,
+    LlamaCppProps,
+    ServerVersion,
+    parse,
+)
 from scaffolding.workers.remote.openai.served_model import ServedModelWorker
+
+log = logging.getLogger("scaffolding")
 
 _NO_CONTINUATION = (
     "its API starts a new turn after every message. Use whole samples; or, if it has a completions route, pass the "
     "model's tokenizer= so that we can send the turn as raw text."
 )
 _MENTIONS_CONSTRAINT = re.compile("schema|grammar|regex|response_format|tool", re.IGNORECASE)
+# The fields that a server may refuse for one model or route, besides the profile's sampling options.
+_OPTIONAL_FIELDS = {"seed", "logprobs", "top_logprobs"}
+_MAX_CLAMPS = 2  # SGLang first compares `max_tokens` with the context, and only then counts the prompt.
 _PROBE_TEXT = "7041"  # A model would not write this after "Hello" unless a grammar forced it.
 
 
@@ -68,7 +81,7 @@ class OpenAIWorker(ServedModelWorker):
         super().__init__(client_for(url, api_key, timeout, headers), profile, model, capacity, extra_body)
         self._stream, self._tokenizer = stream, tokenizer
         self._profile = PROFILES["generic"]  # `start` replaces this with the detected profile.
-        self._identical_samples = IdenticalSampleDetector(self._name)
+        self._warned_of_logprobs = False
         self._has_grammars: bool | None = None  # This is None until `_require_grammars` has probed the server.
         self._span_attributes: dict[str, Any] = {}  # Telemetry adds these to the worker's OpenTelemetry spans.
 
@@ -77,6 +90,8 @@ class OpenAIWorker(ServedModelWorker):
         await client.open()
         server = await discover(client, *self._requested)
         profile = PROFILES[server.profile]
+        if profile.for_release:
+            profile = profile.for_release(profile, await self._fetch_version())
         if self._tokenizer and profile.raw_prompts and not profile.native:
             profile = replace(profile, continuation="local template")
         if not profile.keep_alive:
@@ -94,7 +109,6 @@ class OpenAIWorker(ServedModelWorker):
         self._name = f"{shown} at {client.name} ({server.profile})"
         self._model, self._profile = server.model, profile
         self._template = LocalChatTemplate(self._tokenizer or server.model, f"{self._name} continues only raw text")
-        self._identical_samples = IdenticalSampleDetector(self._name)
         note = _NO_CONTINUATION if profile.continuation is None else ""
         self.capabilities = Capabilities(
             generate=True,
@@ -117,24 +131,23 @@ class OpenAIWorker(ServedModelWorker):
     def _refuse(self, sampling: Sampling, continues: bool, tools: tuple[ToolSpec, ...]) -> None:
         check_constraints(self._profile, self._name, sampling, continues, tools)
 
+    @notices_identical_samples("Set a temperature, and check that the server honours it.")
     async def generate(self, task: GenerateTask, emit: Emit) -> Delta:
-        group, text = self._identical_samples.on_start(task), None
-        try:
-            last = await self._generate(task, emit)
-            text = last.text
-            return last
-        except BadRequest as error:
-            # Every sample has the same schema and tools, so an error about them ends the run as a ConfigError.
-            constrained = grammar_of(task.sampling) or task.prompt.tools
-            if constrained and _MENTIONS_CONSTRAINT.search(str(error).removeprefix(self._client.name)):
-                raise ConfigError(str(error)) from None
-            raise
-        finally:
-            if group:
-                self._identical_samples.on_finish(group, task.seed, text)
+        self._warn_of_tempered_logprobs(task.sampling)
+        # Some servers refuse a `max_tokens` that does not fit, where others write until the context is full.
+        for _ in range(_MAX_CLAMPS):
+            try:
+                return await self._generate(task, emit)
+            except (BadRequest, PromptTooLong) as error:
+                if not 0 < (room := room_for_answer(str(error)) or 0) < task.sampling.max_tokens:
+                    raise
+                task = task.model_copy(update={"sampling": merged(task.sampling, {"max_tokens": room})})
+        return await self._generate(task, emit)
 
     async def _generate(self, task: GenerateTask, emit: Emit) -> Delta:
         profile, messages = self._profile, task.prompt.messages
+        if profile.max_stop_strings and len(task.sampling.stop) > profile.max_stop_strings:
+            profile = replace(profile, keep_stop_fields=None)
         self._refuse(task.sampling, bool(task.prefix), task.prompt.tools)
         constraints = constraint_fields(profile, self._name, task)
         if profile.optional_grammars and grammar_of(task.sampling):
@@ -154,16 +167,43 @@ class OpenAIWorker(ServedModelWorker):
 
         streamed = task.stream or self._stream or bool(task.sampling.stop and profile.keep_stop_fields is None)
         parser = ResponseParser(task, profile, emit, self._name, streamed=streamed)
+        body = with_extra_body(body | ({"stream": True, **profile.stream_fields} if streamed else {}), self._extra_body)
         try:
             if streamed:
-                body |= {"stream": True, **profile.stream_fields}
-                await self._client.stream(route, with_extra_body(body, self._extra_body), parser.feed)
+                await self._client.stream(route, body, parser.feed)
             else:
-                parser.feed(await self._client.post(route, with_extra_body(body, self._extra_body)))
+                parser.feed(await self._client.post(route, body))
             return parser.finish()
-        except BaseException:
+        except BaseException as error:
             parser.flush()  # The tokens of a failed or cancelled request still count as usage.
+            if isinstance(error, BadRequest | NoAccess):
+                self._raise_if_misconfigured(error, task, route, body)
             raise
+
+    def _raise_if_misconfigured(
+        self, error: BadRequest | NoAccess, task: GenerateTask, route: str, body: Mapping[str, Any]
+    ) -> None:
+        """Every sample has the same options, schema and tools, so a refusal of one of those ends the run."""
+        reason = str(error).removeprefix(self._client.name)
+        constrained = grammar_of(task.sampling) or task.prompt.tools
+        if isinstance(error, BadRequest) and constrained and _MENTIONS_CONSTRAINT.search(reason):
+            raise ConfigError(str(error)) from None
+        if field := refused_field(reason, body.keys() & {*self._profile.options.values(), *_OPTIONAL_FIELDS}):
+            if field.endswith("logprobs"):
+                refused, advice = f"logprobs on /{route}", "Drop that option, or score with a reward."
+            else:
+                refused, advice = field, f"Leave it unset, or pass extra_body={{{field!r}: None}}."
+            raise ConfigError(f"{self._name} refuses {refused}. {advice} (It{reason})") from None
+
+    def _warn_of_tempered_logprobs(self, sampling: Sampling) -> None:
+        differ = self._profile.tempered_logprobs and sampling.logprobs and sampling.temperature not in (0, 1)
+        if differ and not self._warned_of_logprobs:
+            self._warned_of_logprobs = True
+            log.warning(
+                "%s reports log-probabilities after temperature, so scores differ from other backends', unless it was "
+                "started with SGLANG_RETURN_ORIGINAL_LOGPROB=1.",
+                self._name,
+            )
 
     async def _continuation_fields(self, messages: Sequence[Message], prefix: str) -> dict[str, Any]:
         """The `prompt` or `messages` fields that make the model continue its turn after `prefix`."""
@@ -192,6 +232,11 @@ class OpenAIWorker(ServedModelWorker):
                 self._has_grammars = bool(text) and _PROBE_TEXT.startswith(text)
         if not self._has_grammars:
             raise ConfigError(f"{self._name} ignores json_schema and regex: start it with a guided_decoding_backend.")
+
+    async def _fetch_version(self) -> str:
+        with suppress(NoAccess):  # A gateway may forward only the routes under /v1.
+            return parse(ServerVersion, await self._client.get("../version"), self._name).version
+        return ""
 
     async def _fetch_props(self, profile: Profile) -> LlamaCppProps:
         if route := profile.props_route:

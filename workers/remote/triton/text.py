@@ -47,6 +47,10 @@ class TextProcessor:
     def prompt_tokens(self, prompt: str) -> int:
         return 0 if self._tokenizer is None else len(self._tokenizer.encode(prompt, verbose=False))
 
+    def max_prompt_tokens(self, prompt: str) -> int:
+        """An upper bound on the server's count. No token is shorter than a byte, and it may add BOS and a space."""
+        return len(prompt.encode()) + 2 if self._tokenizer is None else self.prompt_tokens(prompt)
+
     def to_delta(self, reply: str, task: GenerateTask) -> Delta:
         """Estimate the reply's token count and finish reason, which the deployment does not report.
 

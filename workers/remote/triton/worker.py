@@ -4,16 +4,18 @@ import asyncio
 import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from functools import partial
 from typing import Any
 
 from scaffolding.concurrency import cancel_and_wait, in_thread
-from scaffolding.errors import ConfigError, ScaffoldingError, WorkerError, WorkerUnavailable
+from scaffolding.errors import ConfigError, PromptTooLong, ScaffoldingError, WorkerError, WorkerUnavailable
 from scaffolding.types.tasks import Delta, GenerateTask
 from scaffolding.worker import Capabilities, Emit, Worker
+from scaffolding.workers.common.trtllm import PROMPT_TOO_LONG, refused_prompt_length
 from scaffolding.workers.remote.client import TIMEOUT, HttpClient
 from scaffolding.workers.remote.credentials import parse_url
+from scaffolding.workers.remote.identical_samples import notices_identical_samples
 from scaffolding.workers.remote.triton.batch_gate import BatchGate
 from scaffolding.workers.remote.triton.text import TextProcessor
 
@@ -22,7 +24,12 @@ log = logging.getLogger("scaffolding")
 _INPUTS = {"prompts": "BYTES", "max_length": "INT64", "temperature": "FP32", "top_k": "INT64", "top_p": "FP32"}
 _OUTPUT = "sentences"
 _MIXED_BATCH = "input are not equal"  # This is in the error for a batch whose requests have different options.
+_MAX_SHARED_BATCHES = 2  # After long prompts have failed this many of a request's batches, it is sent alone.
 _TRACEBACK_LINES = re.compile(r"^(.*Traceback \(most recent call last\):|  .*|At:)$", re.MULTILINE)
+
+
+class _BatchTooLong(WorkerError):
+    """Some prompt of the request's batch was too long."""
 
 
 class _TritonClient(HttpClient):
@@ -81,22 +88,46 @@ class TritonWorker(Worker):
         await cancel_and_wait(self._requests)
         await self._client.close()
 
+    @notices_identical_samples("Export-Deploy 0.2.1 and 0.3.1 ignore temperature: deploy with 0.5.0.")
     async def generate(self, task: GenerateTask, emit: Emit) -> Delta:
-        prompt, sampling, gate = self._text.render(task), task.sampling, self._gate
+        prompt, sampling = self._text.render(task), task.sampling
         # All four options are always sent, because requests with different sets of inputs cannot share a batch either.
         options = {"max_length": sampling.max_tokens} | sampling.model_dump(include={"temperature", "top_k", "top_p"})
-        await gate.acquire(tuple(options.values()))
+        reply = await self._reply_to(prompt, options, emit)
+        return self._text.to_delta(reply, task).model_copy(update={"prompt_tokens": self._text.prompt_tokens(prompt)})
+
+    async def _reply_to(self, prompt: str, options: Mapping[str, Any], emit: Emit) -> str:
+        """One long prompt fails its whole batch with the same error, so a prompt is blamed only if it fails alone."""
+        for _ in range(_MAX_SHARED_BATCHES):
+            try:
+                return await self._send(tuple(options.values()), prompt, options, emit)
+            except _BatchTooLong as error:
+                if self._may_have_caused(error, prompt):
+                    break
+        try:
+            return await self._send(object(), prompt, options, emit)
+        except _BatchTooLong as error:
+            if self._may_have_caused(error, prompt):
+                raise PromptTooLong(f"{error}: shorten the prompt, or deploy with a higher limit.") from None
+            raise WorkerUnavailable(f"{self.name} batched this request with a prompt that is too long.") from error
+
+    def _may_have_caused(self, error: _BatchTooLong, prompt: str) -> bool:
+        return self._text.max_prompt_tokens(prompt) >= (refused_prompt_length(str(error)) or 0)
+
+    async def _send(self, batch_key: Hashable, prompt: str, options: Mapping[str, Any], emit: Emit) -> str:
+        """Send one request. It shares a batch with only those of our requests that have the same key."""
+        gate = self._gate
+        await gate.acquire(batch_key)
         # Triton keeps running a request whose client has disconnected. So a cancelled request stays open in a task of
         # its own, and holds the gate until it is answered.
         request = asyncio.create_task(self._infer({"prompts": prompt, **options}))
         self._requests.add(request)
         request.add_done_callback(partial(self._on_request_done, gate))
         try:
-            reply = await asyncio.shield(request)
+            return await asyncio.shield(request)
         except asyncio.CancelledError:
-            emit(Delta(prompt_tokens=self._text.prompt_tokens(prompt), completion_tokens=sampling.max_tokens))
+            emit(Delta(prompt_tokens=self._text.prompt_tokens(prompt), completion_tokens=options["max_length"]))
             raise
-        return self._text.to_delta(reply, task).model_copy(update={"prompt_tokens": self._text.prompt_tokens(prompt)})
 
     def _on_request_done(self, gate: BatchGate, request: asyncio.Task[str]) -> None:
         self._requests.discard(request)
@@ -113,6 +144,8 @@ class TritonWorker(Worker):
         except ScaffoldingError as error:
             if _MIXED_BATCH in str(error):
                 raise WorkerUnavailable(f"{self.name} batched this request with another client's options.") from error
+            if PROMPT_TOO_LONG.search(str(error)):
+                raise _BatchTooLong(str(error)) from error
             raise
         match reply:
             case {"outputs": [{"name": str(name), "data": [str(text)]}]} if name == _OUTPUT:

@@ -15,8 +15,8 @@ from tests.support import SMOL
 from tests.workers.remote.stub import exchange, pieces_of, stub, task, whole
 
 ASKED = [{"role": "user", "content": "Q?"}]
-PLAIN = {"model": "m", "messages": ASKED, "seed": 5, "temperature": 0.8}
-NEUTRAL = {"max_tokens": 1024, "top_p": 1, "presence_penalty": 0, "frequency_penalty": 0}
+PLAIN = {"model": "m", "messages": ASKED, "seed": 5}
+NEUTRAL = {"max_tokens": 1024, "temperature": 0.8, "top_p": 1, "presence_penalty": 0, "frequency_penalty": 0}
 EXTENDED = NEUTRAL | {"min_p": 0, "repetition_penalty": 1, "ignore_eos": False}
 OURS = {
     "id": "m",
@@ -49,7 +49,7 @@ async def test_detection(card, profile):
         ("generic", {"max_tokens": 1024}),
         ("openai", {"max_completion_tokens": 1024}),
         ("ollama", NEUTRAL),
-        ("trtllm", EXTENDED | {"top_k": 0}),
+        ("trtllm", EXTENDED | {"top_k": 0, "include_stop_str_in_output": True}),
         ("vllm", EXTENDED | {"top_k": -1}),
         ("sglang", EXTENDED | {"top_k": -1}),
     ],
@@ -141,7 +141,9 @@ async def test_a_tokenizer_is_not_advised_where_it_cannot_help():
 
 
 async def test_extra_fields_are_added_and_removed():
-    _, body = await exchange(whole("x"), task(), extra_body={"reasoning_effort": "low", "temperature": None})
+    _, body = await exchange(
+        whole("x"), task(temperature=1), extra_body={"reasoning_effort": "low", "temperature": None}
+    )
     assert (body["reasoning_effort"], "temperature" in body) == ("low", False)
 
 

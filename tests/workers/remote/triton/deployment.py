@@ -2,6 +2,7 @@
 
 Run by Triton's own interpreter as `deployment.py PORT FOLDER`. Tests steer it through the folder: the model
 writes the tokens in `reply.json`, logs each batch to `batches.jsonl`, and waits while a file named `hold` exists.
+A prompt of more than `MAX_WORDS` words fails its whole batch, since the deployable catches nothing.
 """
 
 import json
@@ -17,6 +18,7 @@ from pytriton.model_config import ModelConfig, Tensor
 from pytriton.triton import Triton, TritonConfig
 
 PORT, FOLDER = int(sys.argv[1]), Path(sys.argv[2])
+MAX_WORDS = 200
 OPTIONS = {"max_length": np.int64, "top_k": np.int64, "top_p": np.float32, "temperature": np.float32}
 
 
@@ -28,6 +30,9 @@ def infer(prompts, **options):
         print(json.dumps({"prompts": texts} | {name: value.item() for name, value in options.items()}), file=log)
     while (FOLDER / "hold").exists():
         time.sleep(0.005)
+    for length in (len(text.split()) for text in texts):
+        if length > MAX_WORDS:
+            raise ValueError(f"The sum of prompt length ({length}.0) should not exceed max_num_tokens ({MAX_WORDS})")
     reply = json.loads((FOLDER / "reply.json").read_text())
     if isinstance(reply, str):
         raise RuntimeError(reply)

@@ -9,7 +9,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from scaffolding import Budget, ConfigError, GenerateTask, Prompt, Sampling, WorkerUnavailable
+from scaffolding import Budget, ConfigError, GenerateTask, Prompt, PromptTooLong, Sampling, WorkerUnavailable
 from scaffolding.controllers import BeamSearch, MajorityVote, Sample
 from scaffolding.testing import check_worker
 from scaffolding.workers import TritonWorker, connect
@@ -71,7 +71,7 @@ async def test_contract(triton, with_tokenizer):
     await check_worker(TritonWorker(triton.url, tokenizer=triton.tokenizer if with_tokenizer else None))
 
 
-async def test_a_vote(triton):
+async def test_a_vote(triton, caplog):
     triton.says(tokens("It is 4"))
     worker = connect(f"{triton.url}?tokenizer={triton.tokenizer}")
     result = await run(MajorityVote(n=20), worker, sampling=Sampling(max_tokens=50, temperature=0.5, top_k=7))
@@ -83,6 +83,36 @@ async def test_a_vote(triton):
     batches = triton.batches()
     assert [text for batch in batches for text in batch.pop("prompts")] == [prompt] * 20
     assert all(batch == {"max_length": 50, "temperature": 0.5, "top_k": 7, "top_p": 1.0} for batch in batches)
+    assert "All 20 samples" in caplog.text and "0.3.1 ignore temperature" in caplog.text
+
+
+@pytest.mark.parametrize("with_tokenizer", [True, False])
+@pytest.mark.slow
+async def test_a_long_prompt_fails_alone(triton, with_tokenizer):
+    # The second has more bytes than the long ones have tokens, so without a tokenizer it is a suspect too.
+    prompts = ["Q?", "x" * 400, " sea" * 300, "Q2?", " sea" * 250, "Q3?"]
+    triton.hold.touch()
+    async with TritonWorker(triton.url, tokenizer=triton.tokenizer if with_tokenizer else None) as worker:
+        first = asyncio.create_task(worker.generate(task(), pytest.fail))
+        await until(triton.batches)
+        attempts = [worker.generate(GenerateTask(prompt=Prompt(text=text)), pytest.fail) for text in prompts]
+        together = asyncio.gather(*attempts, return_exceptions=True)
+        await asyncio.sleep(0.3)  # long enough to reach Triton's queue, where they become one batch
+        triton.hold.unlink()
+        outcomes, _ = await asyncio.gather(together, first)
+    assert any(prompts[2] in batch["prompts"] and len(batch["prompts"]) > 1 for batch in triton.batches())
+    assert [type(each) if isinstance(each, Exception) else each.text for each in outcomes] == [
+        PromptTooLong if text.startswith(" sea") else CORPUS[0] for text in prompts
+    ]
+
+
+@pytest.mark.slow
+async def test_another_clients_long_prompt_is_worth_another_try(triton):
+    triton.says("The sum of prompt length (9000.0) should not exceed max_num_tokens (8192)")
+    async with TritonWorker(triton.url) as worker:
+        with pytest.raises(WorkerUnavailable, match="batched this request with a prompt that is too long"):
+            await worker.generate(task(), pytest.fail)
+    assert len(triton.batches()) == 3
 
 
 @pytest.mark.slow
