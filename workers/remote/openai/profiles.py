@@ -33,7 +33,7 @@ class Profile:
     # The `Sampling` options that it supports, each with the name of its request field.
     options: Mapping[str, str] = field(default_factory=_STANDARD.copy)
     # Whether to send neutral values too, such as top_p=1. Otherwise the server's or the model's own defaults would
-    # truncate the distribution. Without this, `temperature` is sent only if it was set, since some models refuse it.
+    # truncate the distribution.
     sends_all_options: bool = False
     ignored_options: frozenset[str] = frozenset()  # Those of `options` that it accepts and does not apply.
     penalizes_prompt: bool = False  # Presence and frequency penalties need `prompt_ignore_length` to skip the prompt.

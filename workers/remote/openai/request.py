@@ -109,8 +109,7 @@ def sampling_fields(profile: Profile, task: GenerateTask, *, chat: bool) -> dict
         **profile.fixed_fields,
     }
     in_use = options_in_use(sampling)
-    # Servers differ in their default temperature, so one that was set is sent even if it equals our default.
-    wanted = in_use | (sampling.model_fields_set & {"temperature"})
+    wanted = in_use | {"temperature"}  # Servers differ in their default temperature, and some are greedy.
     for option, name in profile.options.items():
         value = getattr(sampling, option)
         if profile.sends_all_options or option in wanted:

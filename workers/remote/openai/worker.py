@@ -14,9 +14,9 @@ from scaffolding.types.prompt import Message, ToolSpec
 from scaffolding.types.sampling import Sampling, merged
 from scaffolding.types.tasks import Delta, GenerateTask
 from scaffolding.worker import Capabilities, Emit
+from scaffolding.workers.common.identical_samples import notices_identical_samples
 from scaffolding.workers.remote.client import TIMEOUT
 from scaffolding.workers.remote.errors import BadRequest, NotFound
-from scaffolding.workers.remote.identical_samples import notices_identical_samples
 from scaffolding.workers.remote.openai.chat_template import LocalChatTemplate
 from scaffolding.workers.remote.openai.discovery import client_for, discover
 from scaffolding.workers.remote.openai.profiles import PROFILES, Profile, check_profile
@@ -82,6 +82,7 @@ class OpenAIWorker(ServedModelWorker):
         self._stream, self._tokenizer = stream, tokenizer
         self._profile = PROFILES["generic"]  # `start` replaces this with the detected profile.
         self._warned_of_logprobs = False
+        self._refuses_temperature = False  # Once it has, our default temperature is no longer sent.
         self._has_grammars: bool | None = None  # This is None until `_require_grammars` has probed the server.
         self._span_attributes: dict[str, Any] = {}  # Telemetry adds these to the worker's OpenTelemetry spans.
 
@@ -131,7 +132,7 @@ class OpenAIWorker(ServedModelWorker):
     def _refuse(self, sampling: Sampling, continues: bool, tools: tuple[ToolSpec, ...]) -> None:
         check_constraints(self._profile, self._name, sampling, continues, tools)
 
-    @notices_identical_samples("Set a temperature, and check that the server honours it.")
+    @notices_identical_samples("Check that the server honours temperature.")
     async def generate(self, task: GenerateTask, emit: Emit) -> Delta:
         self._warn_of_tempered_logprobs(task.sampling)
         # Some servers refuse a `max_tokens` that does not fit, where others write until the context is full.
@@ -164,6 +165,9 @@ class OpenAIWorker(ServedModelWorker):
         if adapter := task.sampling.adapter:
             model = profile.adapter_model.format(model=model, adapter=adapter)
         body |= {"model": model, **sampling_fields(profile, task, chat=chat), **constraints}
+        default_temperature = "temperature" not in {*task.sampling.model_fields_set, *self._extra_body}
+        if default_temperature and self._refuses_temperature:
+            body.pop("temperature", None)
 
         streamed = task.stream or self._stream or bool(task.sampling.stop and profile.keep_stop_fields is None)
         parser = ResponseParser(task, profile, emit, self._name, streamed=streamed)
@@ -177,6 +181,10 @@ class OpenAIWorker(ServedModelWorker):
         except BaseException as error:
             parser.flush()  # The tokens of a failed or cancelled request still count as usage.
             if isinstance(error, BadRequest | NoAccess):
+                reason = str(error).removeprefix(self._client.name)
+                if default_temperature and refused_field(reason, body.keys() & {"temperature"}):
+                    self._refuses_temperature = True
+                    return await self._generate(task, emit)
                 self._raise_if_misconfigured(error, task, route, body)
             raise
 

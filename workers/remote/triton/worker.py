@@ -12,10 +12,10 @@ from scaffolding.concurrency import cancel_and_wait, in_thread
 from scaffolding.errors import ConfigError, PromptTooLong, ScaffoldingError, WorkerError, WorkerUnavailable
 from scaffolding.types.tasks import Delta, GenerateTask
 from scaffolding.worker import Capabilities, Emit, Worker
+from scaffolding.workers.common.identical_samples import notices_identical_samples
 from scaffolding.workers.common.trtllm import PROMPT_TOO_LONG, refused_prompt_length
 from scaffolding.workers.remote.client import TIMEOUT, HttpClient
 from scaffolding.workers.remote.credentials import parse_url
-from scaffolding.workers.remote.identical_samples import notices_identical_samples
 from scaffolding.workers.remote.triton.batch_gate import BatchGate
 from scaffolding.workers.remote.triton.text import TextProcessor
 

@@ -15,8 +15,8 @@ from tests.support import SMOL
 from tests.workers.remote.stub import exchange, pieces_of, stub, task, whole
 
 ASKED = [{"role": "user", "content": "Q?"}]
-PLAIN = {"model": "m", "messages": ASKED, "seed": 5}
-NEUTRAL = {"max_tokens": 1024, "temperature": 0.8, "top_p": 1, "presence_penalty": 0, "frequency_penalty": 0}
+PLAIN = {"model": "m", "messages": ASKED, "seed": 5, "temperature": 0.8}
+NEUTRAL = {"max_tokens": 1024, "top_p": 1, "presence_penalty": 0, "frequency_penalty": 0}
 EXTENDED = NEUTRAL | {"min_p": 0, "repetition_penalty": 1, "ignore_eos": False}
 OURS = {
     "id": "m",

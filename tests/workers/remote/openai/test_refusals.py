@@ -111,9 +111,12 @@ def refusing(*fields, message="Unsupported parameter: '{}' is not supported with
 
 
 @pytest.mark.parametrize("profile", ["openai", "generic"])
-async def test_temperature_is_sent_only_if_it_was_set(profile):
+async def test_the_default_temperature_is_dropped_once_refused_and_a_set_one_is_not(profile):
     async with stub(refusing("temperature")) as server, Scaffold(OpenAIWorker(server.url, profile=profile)) as scaffold:
         assert len((await scaffold.run(MajorityVote(n=3), "Q?")).candidates) == 3
+        server.bodies.clear()
+        await scaffold.run(MajorityVote(n=3), "Q?")
+        assert ["temperature" in body for body in server.bodies] == [False] * 3
         with pytest.raises(ConfigError, match="refuses temperature"):
             await scaffold.run(Sample(), "Q?", sampling=Sampling(temperature=Sampling().temperature))
 
@@ -151,7 +154,7 @@ async def test_another_bad_request_fails_only_its_task(message):
         (refusing(), 3, [20, 10]),
         (refusing("logprobs"), 3, [10, 10]),
         (refusing("logprobs", message="You are not allowed to request {} from this model", status=403), 3, [10, 10]),
-        (refusing("temperature", "logprobs"), 4, [10, 10]),
+        (refusing("temperature", "logprobs"), 5, [10, 10]),
     ],
     ids=["ignores logprobs", "refuses logprobs", "forbids logprobs", "refuses temperature too"],
 )
