@@ -1,8 +1,29 @@
-"""Stop strings in an answer that is generated in several pieces, such as the steps of a search."""
+"""An answer that is generated in several pieces, such as the steps of a search."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from scaffolding.runtime.context import Context
 from scaffolding.types.candidate import Candidate
 from scaffolding.types.stop_strings import find_stop
+
+_IN_PIECE = ContextVar("in_piece", default=False)
+
+
+@contextmanager
+def piece(continued: bool = True) -> Iterator[None]:
+    """Tell the controllers that run in this block whether a text that reaches `max_tokens` will be continued."""
+    token = _IN_PIECE.set(continued or _IN_PIECE.get())
+    try:
+        yield
+    finally:
+        _IN_PIECE.reset(token)
+
+
+def in_piece() -> bool:
+    """Whether `max_tokens` is only the size of a piece here, so that reaching it is no failure."""
+    return _IN_PIECE.get()
 
 
 def cut_at_stop(ctx: Context, parent: Candidate, longer: Candidate, stops: tuple[str, ...]) -> Candidate | None:

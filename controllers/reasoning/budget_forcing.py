@@ -5,8 +5,9 @@ from pydantic import Field, StrictInt
 
 from scaffolding.answers.statements import missing_tag
 from scaffolding.controllers.common.arguments import EndOfThinking, InnerController
+from scaffolding.controllers.common.continuation import piece
 from scaffolding.controllers.sample import Sample
-from scaffolding.errors import BudgetExceeded, ConfigError, ScaffoldingError
+from scaffolding.errors import BudgetExceeded, ConfigError, PromptTooLong, ScaffoldingError
 from scaffolding.runtime.branches import result_or_error
 from scaffolding.runtime.context import Context
 from scaffolding.types.candidate import Candidate
@@ -46,7 +47,7 @@ class BudgetForcing(Validated):
             return await ctx.run(self.controller, start)
 
         stops = (*ctx.sampling.stop, marker) if marker else ctx.sampling.stop
-        turn = await ctx.run(self.controller, start, max_tokens=cap, stop=stops)
+        turn = await self._think(ctx, start, cap, stops)
         # The latest version that ended its turn with an answer. It is the fallback if the final generation fails.
         answered = None
         for _ in range(self.waits):
@@ -54,7 +55,7 @@ class BudgetForcing(Validated):
             if left <= 0 or not (turn.finish_reason == "end" or self._at_marker(turn)):
                 break
             answered = turn if turn.finish_reason == "end" and turn.answer is not None else answered
-            longer = await result_or_error(ctx.run(self.controller, self._wait(turn), max_tokens=left, stop=stops))
+            longer = await result_or_error(self._think(ctx, self._wait(turn), left, stops))
             if isinstance(longer, ScaffoldingError):
                 break
             turn = longer
@@ -68,9 +69,13 @@ class BudgetForcing(Validated):
         outcome = await result_or_error(ctx.run(self.controller, turn, max_tokens=left))
         if isinstance(outcome, Candidate):
             return outcome
-        if answered or isinstance(outcome, BudgetExceeded):
+        if answered or isinstance(outcome, BudgetExceeded | PromptTooLong):
             return answered or ctx.finish(turn, "length")
         raise outcome
+
+    async def _think(self, ctx: Context, turn: Candidate, tokens: int, stops: tuple[str, ...]) -> Candidate:
+        with piece():
+            return await ctx.run(self.controller, turn, max_tokens=tokens, stop=stops)
 
     def _at_marker(self, turn: Candidate) -> bool:
         return self.end_of_thinking is not None and turn.text.endswith(self.end_of_thinking)

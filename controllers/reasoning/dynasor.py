@@ -6,10 +6,10 @@ from typing import Any
 from scaffolding.answers.statements import closing_brace, missing_tag
 from scaffolding.concurrency import cancel_and_wait
 from scaffolding.controllers.common.arguments import EndOfThinking, InnerController
-from scaffolding.controllers.common.continuation import cut_at_stop
+from scaffolding.controllers.common.continuation import cut_at_stop, piece
 from scaffolding.controllers.common.overrides import AUXILIARY
 from scaffolding.controllers.sample import Sample
-from scaffolding.errors import BudgetExceeded, ScaffoldingError
+from scaffolding.errors import BudgetExceeded, PromptTooLong, ScaffoldingError
 from scaffolding.runtime.branches import result_or_error
 from scaffolding.runtime.context import Context
 from scaffolding.types.candidate import Candidate, FinishReason
@@ -58,7 +58,7 @@ class Dynasor(Validated):
                 if latest and len(streak) == self.window and len(await ctx.group(streak)) == 1:
                     return self._conclude(turn, latest, "end")
                 turn, unfinished = await chunk
-            except BudgetExceeded:
+            except (BudgetExceeded, PromptTooLong):
                 return self._conclude(turn, latest, "length") if latest else turn
             finally:
                 await cancel_and_wait([chunk])
@@ -67,7 +67,8 @@ class Dynasor(Validated):
     async def _extend(self, ctx: Context, turn: Candidate, limit: int) -> tuple[Candidate, bool]:
         """Generate one more chunk. Return the longer turn, and whether another chunk can follow."""
         tokens = min(self.chunk_tokens, limit - turn.tokens)
-        longer = await ctx.run(self.controller, turn, max_tokens=tokens)
+        with piece(turn.tokens + tokens < limit):
+            longer = await ctx.run(self.controller, turn, max_tokens=tokens)
         if stopped := cut_at_stop(ctx, turn, longer, ctx.sampling.stop):
             return stopped, False
         # A chunk that is cut off before its own token limit has filled the model's context.

@@ -8,7 +8,7 @@ from scaffolding.controllers.sample import Sample
 from scaffolding.errors import ConfigError, ScaffoldingError
 from scaffolding.runtime.branches import result_or_error
 from scaffolding.runtime.context import Context
-from scaffolding.types.candidate import Candidate
+from scaffolding.types.candidate import Candidate, is_fragment
 from scaffolding.types.constraints import Count, Validated
 from scaffolding.types.prompt import Prompt
 
@@ -66,7 +66,8 @@ class Refine(Validated):
             # Restore the original prompt, so that a reward or a later reply sees an answer to the question and not to
             # the critique.
             drafts.append(revision.model_copy(update={"prompt": start.prompt}))
-        return ([draft for draft in drafts if draft.answer is not None] or drafts)[-1].among(drafts)
+        answered = [draft for draft in drafts if draft.answer is not None]
+        return (answered or [draft for draft in drafts if not is_fragment(draft)] or drafts)[-1].among(drafts)
 
 
 def _visible(candidate: Candidate) -> str:

@@ -14,7 +14,7 @@ class BeamSearch(StepSearch):
 
     Each round samples `n` steps from the surviving paths, sets finished paths aside, and keeps the best `n //
     branching` distinct live paths. It ends when `n` paths have finished or none is live, and returns the finished path
-    with the highest score.
+    with the highest score. Paths that were cut off neither end the search by themselves nor beat a whole one.
 
     `controller` generates a step, which ends at the string `step` or after `step_tokens` tokens. The last of
     `max_steps` rounds runs to the end of the answer. The run's `max_tokens` limits a whole path.
@@ -25,7 +25,7 @@ class BeamSearch(StepSearch):
     async def __call__(self, ctx: Context, prompt: Prompt | Candidate) -> Candidate:
         paths = Paths(self, ctx, prompt)
         beams = [paths.root]
-        while beams and len(paths.finished) < self.n:
+        while beams and (len(paths.finished) < self.n or not paths.whole()):
             grown = await paths.grow(list(islice(cycle(beams), self.n)))
             beams = _distinct(paths.live(grown))[: max(1, self.n // self.branching)]
         return best(paths.answers())

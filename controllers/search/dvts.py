@@ -5,7 +5,7 @@ from scaffolding.controllers.common.scores import vote_weight, weighted_winner
 from scaffolding.controllers.search.step_search import Paths, StepSearch
 from scaffolding.errors import ConfigError
 from scaffolding.runtime.context import Context
-from scaffolding.types.candidate import Candidate, best, ranked
+from scaffolding.types.candidate import Candidate, best, is_fragment, ranked
 from scaffolding.types.constraints import Count
 from scaffolding.types.prompt import Prompt
 
@@ -36,10 +36,11 @@ class DVTS(StepSearch):
         while order := ranked(grown := await paths.grow([leader] * self.branching)):
             # This raises at the first negative reward, before the search spends more tokens.
             vote_weight(ctx, order[-1])
-            leader = order[0]
+            leader = next((path for path in order if not is_fragment(path)), order[0])
             if not paths.can_grow(leader):
                 # Mark unfinished paths as pruned, so that the last number in their text is not taken for an answer.
-                return best([ctx.finish(path, "pruned") if paths.can_grow(path) else path for path in grown])
+                last = [ctx.finish(path, "pruned") if paths.can_grow(path) else path for path in grown]
+                return best([*paths.whole(), *last] if is_fragment(leader) else last)
         return best(paths.answers())
 
 

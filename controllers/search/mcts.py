@@ -7,9 +7,9 @@ from functools import partial
 from scaffolding.controllers.common.scores import unit_score
 from scaffolding.controllers.search.pipeline import Pipeline
 from scaffolding.controllers.search.step_search import Paths, StepSearch
-from scaffolding.errors import BudgetExceeded
+from scaffolding.errors import BudgetExceeded, PromptTooLong
 from scaffolding.runtime.context import Context
-from scaffolding.types.candidate import Candidate, best, ranked
+from scaffolding.types.candidate import Candidate, best
 from scaffolding.types.constraints import Count, Flag, NonNegative
 from scaffolding.types.prompt import Prompt
 
@@ -77,21 +77,20 @@ class MCTS(StepSearch):
                     break
         results = pipeline.results()
         paths.finished += [path for path in results if not paths.can_grow(path)]
-        if root.children and not ranked(paths.finished):
+        if root.children and not paths.whole():
             await paths.grow([root.select_leaf(exploration=0).path], last=True)
         return best(paths.finished or results)
 
     async def _simulate(self, ctx: Context, _: Prompt | Candidate, *, paths: Paths, node: _Node) -> Candidate:
         """Generate the node's step, and return the scored rollout, or the scored step if there is no rollout."""
-        node.path = end = await paths.step(ctx, node.path, last=node.depth == self.max_steps)
+        parent = node.path
+        node.path = await paths.step(ctx, parent, last=node.depth == self.max_steps)
         if self.rollout and paths.can_grow(node.path):
-            # If the budget cuts the rollout, score the step, which may be the best so far.
-            with suppress(BudgetExceeded):
-                end = await paths.step(ctx, node.path, last=True)
-        scored = await ctx.score(end)
-        if end is node.path:
-            node.path = scored
-        return scored
+            # If the budget cuts the rollout or the reward cannot hold it, score the step, which may be the best so far.
+            with suppress(BudgetExceeded, PromptTooLong):
+                return await ctx.score(await paths.step(ctx, node.path, last=True))
+        node.path = await paths.score(ctx, node.path, parent)
+        return node.path
 
 
 def _new_child(leaf: _Node) -> _Node:

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 from scaffolding.controllers.common.scores import unit_score
 from scaffolding.controllers.search.step_search import Paths, StepSearch
 from scaffolding.runtime.context import Context
-from scaffolding.types.candidate import Candidate, best
+from scaffolding.types.candidate import Candidate, best, is_fragment, ranked
 from scaffolding.types.constraints import Count
 from scaffolding.types.prompt import Prompt
 
@@ -35,7 +35,8 @@ class ParticleFilter(StepSearch):
             finished = [particle for particle in particles if not paths.can_grow(particle)]
             live = [particle for particle in particles if paths.can_grow(particle)]
             if not paths.live(live):
-                return best(finished)
+                # The draws may have replaced every whole path with fragments that score higher.
+                return best([*finished, *paths.whole()] if all(map(is_fragment, ranked(finished))) else finished)
         return best(paths.answers())
 
 

@@ -9,12 +9,12 @@ from functools import partial
 from typing import Annotated
 
 from scaffolding.controllers.common.arguments import InnerController, require_generator
-from scaffolding.controllers.common.continuation import cut_at_stop
+from scaffolding.controllers.common.continuation import cut_at_stop, piece
 from scaffolding.controllers.sample import Sample
-from scaffolding.errors import BudgetExceeded, ConfigError, ScaffoldingError
+from scaffolding.errors import BudgetExceeded, ConfigError, PromptTooLong, ScaffoldingError
 from scaffolding.runtime.branches import result_or_error
 from scaffolding.runtime.context import Context
-from scaffolding.types.candidate import Candidate, ranked
+from scaffolding.types.candidate import Candidate, is_fragment, ranked
 from scaffolding.types.constraints import Count, MustBe, NonEmptyStr, Validated
 from scaffolding.types.prompt import Prompt
 from scaffolding.types.stop_strings import trailing_stop
@@ -98,6 +98,10 @@ class Paths:
         self.finished += [path for path in self._latest if not self.can_grow(path)]
         return self._latest
 
+    def whole(self) -> list[Candidate]:
+        """The finished paths that were not cut off and did not score NaN, highest score first."""
+        return ranked([path for path in self.finished if not is_fragment(path)])
+
     def answers(self) -> list[Candidate]:
         """The finished paths, or else the last round's paths.
 
@@ -112,7 +116,13 @@ class Paths:
         tokens_left = self._limit - parent.tokens
         tokens = tokens_left if last else min(tokens_left, search.step_tokens or tokens_left)
         ends = stops if last or not search.step else (*stops, search.step)
-        path = await ctx.run(search.controller, parent, max_tokens=tokens, stop=ends)
+        try:
+            with piece(tokens < tokens_left):
+                path = await ctx.run(search.controller, parent, max_tokens=tokens, stop=ends)
+        except PromptTooLong:
+            if parent is self.root:  # The search has written nothing, so the caller's input is at fault.
+                raise
+            return ctx.finish(parent, "length")
         grown = path.tokens - parent.tokens
         if stopped := cut_at_stop(ctx, parent, path, stops):
             return stopped
@@ -127,6 +137,16 @@ class Paths:
             return path.model_copy(update={"finish_reason": "stop"})
         return path
 
+    async def score(self, ctx: Context, path: Candidate, parent: Candidate) -> Candidate:
+        """Score `path`. If it has outgrown the reward's context, it ends as `parent`, the last text that fitted."""
+        try:
+            return await ctx.score(path)
+        except PromptTooLong:
+            if parent is self.root:
+                raise
+            ended = ctx.finish(parent, "length")
+            return await ctx.score(ended) if ended.score is None else ended
+
     async def _extend(self, ctx: Context, parent: Prompt | Candidate, *, last: bool) -> Candidate:
         assert isinstance(parent, Candidate)
-        return await ctx.score(await self.step(ctx, parent, last=last))
+        return await self.score(ctx, await self.step(ctx, parent, last=last), parent)

@@ -6,7 +6,7 @@ from scaffolding.controllers.common.arguments import InnerController
 from scaffolding.controllers.sample import Sample
 from scaffolding.controllers.voting.confidence import Measure, confidence_of, keep_threshold, with_confidence_score
 from scaffolding.runtime.context import Context
-from scaffolding.types.candidate import Candidate
+from scaffolding.types.candidate import Candidate, is_fragment
 from scaffolding.types.constraints import Count, MustBe, Share, Validated
 from scaffolding.types.prompt import Prompt
 
@@ -30,8 +30,10 @@ class DeepConf(Validated):
     async def __call__(self, ctx: Context, prompt: Prompt | Candidate) -> Candidate:
         traces = await ctx.gather(self._scored, [prompt] * self.n, confidence=True)
         answered = [trace for trace in traces if trace.answer is not None and not math.isnan(confidence_of(trace))]
-        threshold = keep_threshold(answered or traces, self.keep)
-        kept = [trace for trace in traces if confidence_of(trace) >= threshold]
+        finished = [trace for trace in traces if not is_fragment(trace) and not math.isnan(confidence_of(trace))]
+        eligible = answered or finished or traces
+        threshold = keep_threshold(eligible, self.keep)
+        kept = [trace for trace in eligible if confidence_of(trace) >= threshold]
         heaviest = max(await ctx.group(kept), key=lambda group: math.fsum(map(confidence_of, group)), default=kept)
         return heaviest[0].among(traces)
 

@@ -73,8 +73,20 @@ def ranked(candidates: Sequence[Candidate]) -> list[Candidate]:
     return [candidate for _, candidate in sorted(scored, key=lambda pair: -pair[0])]
 
 
-def best(candidates: Sequence[Candidate]) -> Candidate:
-    """The candidate with the highest score, carrying them all."""
+def is_fragment(candidate: Candidate) -> bool:
+    """Whether the candidate was cut off before the model had finished it."""
+    return candidate.finish_reason in ("length", "pruned")
+
+
+def best(candidates: Sequence[Candidate], *, partial: bool = False) -> Candidate:
+    """The candidate with the highest score, carrying them all.
+
+    A reward often prefers a fragment, which has not yet had the chance to go wrong. So a fragment wins only if nothing
+    else can, and then one that states an answer comes first. With `partial` the candidates will be continued, and only
+    their scores count.
+    """
     if not (order := ranked(candidates)):
         raise WorkerError(f"The reward scored all {len(candidates)} candidates NaN, so none can win: check the reward.")
-    return order[0].among(candidates)
+    if partial:
+        return order[0].among(candidates)
+    return min(order, key=lambda each: (is_fragment(each), is_fragment(each) and each.answer is None)).among(candidates)
