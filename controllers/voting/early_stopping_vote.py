@@ -33,13 +33,13 @@ class EarlyStoppingVote(Validated):
             raise ConfigError(f"A window of {self.window} samples does not fit in n={self.n}: lower window or raise n.")
 
     async def __call__(self, ctx: Context, prompt: Prompt | Candidate) -> Candidate:
-        vote, read, groups = RunningVote(ctx), [], []
+        vote, read = RunningVote(ctx), []
         n = self.n - self.n % self.window
         async with LookAhead(ctx, self.controller, prompt, n, self._launch_target) as samples:
             async for sample in samples:
                 read.append(sample)
-                groups.append(await vote.add(sample))
-                if len(read) % self.window == 0 and _unanimous(groups[-self.window :]):
+                await vote.add(sample)
+                if len(read) % self.window == 0 and vote.unanimous(self.window):
                     return read[-self.window].among(read)
         return (vote.leader or read[0]).among(read)
 

@@ -1,5 +1,6 @@
 """The `Kind` protocol, which says how answers are extracted and compared, and the built-in kinds."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
@@ -7,10 +8,12 @@ from typing import Protocol, runtime_checkable
 from scaffolding.answers import choice, free_text, statements
 from scaffolding.answers.canonical_form import CanonicalForm
 from scaffolding.answers.json_values import Json
-from scaffolding.answers.math import extract, normalize, symbolic
+from scaffolding.answers.math import extract, normalize, symbolic, units
 from scaffolding.answers.tool_calls import TEXT_REPLY, answer_of_calls, is_literal
 from scaffolding.errors import ConfigError
 from scaffolding.types.prompt import ToolCall
+
+_INEQUALITY = re.compile(r"[<>≤≥]|\\[lg]eq?(?![a-z])")
 
 
 @runtime_checkable
@@ -43,20 +46,36 @@ class BuiltinKind:
 
     def extract(self, text: str, *, cut_off: bool = False) -> str | None:
         text = statements.without_reasoning(text)
-        for box in statements.boxes(text, cut_off):
+        for boxes, either in statements.box_lists(text, cut_off) if statements.may_have_box(text) else ():
             # The box was never closed. Treat the text as cut off there, so that neither the box's partial content nor
             # the last number of the working is taken for the answer.
-            if box.content is None:
-                text, cut_off = text[: box.start], True
-            elif answer := self.from_box(box.content):
+            if boxes[-1].content is None:
+                text, cut_off = text[: boxes[0].start], True
+            elif answer := self._from_boxes(boxes, either):
                 return answer
         for statement in statements.marked_statements(text):
             if answer := self.from_statement(statement, cut_off):
                 return answer
         return None if cut_off else self.from_unmarked(text.strip())
 
+    def _from_boxes(self, boxes: list[statements.Box], either: bool) -> str | None:
+        """Boxes in a list make one answer, unless they all say the same."""
+        if len(boxes) == 1:
+            return self.from_box(boxes[0].content or "")
+        parts = [part for box in boxes if (part := self.from_box(box.content or ""))]
+        if len(parts) < 2:
+            return parts[0] if parts else None
+        last = self.canonical_form(parts[-1])
+        if all(self.canonical_form(part).matches(last) for part in parts[:-1]):
+            return parts[-1]
+        # A comma would turn the union of two inequalities into their intersection.
+        joint = " or " if either and any(map(_INEQUALITY.search, parts)) else ", "
+        return self.from_box(joint.join(parts))
+
     def equivalent(self, a: str, b: str) -> bool:
         first, second = self.canonical_form(a), self.canonical_form(b)
+        if not units.compatible(first.unit, second.unit):
+            return False
         if first.matches(second):
             return True
         return first.needs_algebra(second) and symbolic.equal(first.latex, second.latex)

@@ -2,13 +2,14 @@ import asyncio
 import subprocess
 import sys
 import threading
+from itertools import chain, permutations
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from scaffolding.answers.grouping import group
-from scaffolding.answers.kinds import resolve_kind
+from scaffolding.answers.kinds import Calls, resolve_kind
 from scaffolding.answers.math import symbolic
 
 MATH = resolve_kind("math")
@@ -28,10 +29,28 @@ async def test_groups_keep_the_order_of_first_appearance():
     assert await group(MATH, [None]) == await group(Comparing(max), []) == []
 
 
-async def test_only_first_members_are_compared():
-    assert await group(MATH, ["35", "35%", "0.35"]) == [[0, 1], [2]]
-    assert await group(MATH, ["35%", "35", "0.35"]) == [[0, 1, 2]]
-    assert await group(Comparing(lambda a, b: abs(int(a) - int(b)) <= 1), ["1", "2", "3", "2"]) == [[0, 1, 3], [2]]
+@pytest.mark.parametrize(
+    ("kind", "expected"),
+    [
+        (MATH, [["5", "5 km", "5 km"], ["5 cm"]]),
+        (MATH, [["5", "5", "5", "5 cm"], ["5 km"]]),
+        (MATH, [["5", "5 kilometers", "5.0 km"], ["5 cm"]]),
+        (MATH, [["9", "9 degrees", "9°F", "9°F"], ["9°C"]]),
+        (MATH, [["35", "35", "35%"], ["0.35"]]),
+        (MATH, [["0.35", "35%", "7/20"], ["35"]]),
+        (MATH, [["5", "y=5", "y=5"], ["x=5"]]),
+        (MATH, [["0.333333", "0.3333333", "1/3"]]),
+        (Calls(), [["5", "5 km", "5 km"], ["5 cm"]]),
+        (Comparing(lambda a, b: abs(int(a) - int(b)) <= 1), [["2", "3", "3"], ["1"]]),
+    ],
+)
+async def test_an_answer_that_fits_several_groups_joins_the_commonest_in_any_order(kind, expected):
+    for answers in set(permutations(chain(*expected))):
+        assert await partition(kind, answers) == sorted(expected)
+
+
+async def partition(kind, answers):
+    return sorted(sorted(answers[index] for index in members) for members in await group(kind, answers))
 
 
 def test_rationals_and_identical_strings_are_settled_without_waiting():
@@ -42,13 +61,22 @@ def test_rationals_and_identical_strings_are_settled_without_waiting():
         assert len(finished.value.value) == count
 
 
-SPELLINGS = ["50", "50%", "0.5", "1/2", "0.5%", "0.333333", "1/3", "2^{-1}", "x=50", "y=50", "odd", "Odd", None]
+SPELLINGS = ["50", "50%", "0.5", "1/2", "0.5%", "0.333333", "1/3", "2^{-1}", "x=50", "y=50", "odd", "Odd"]
+SPELLINGS += ["50 cm", "50 km", "0.5 km", "0,5", "0, 5"]
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=60)
-@given(st.lists(st.sampled_from(SPELLINGS)))
-def test_the_index_agrees_with_comparing_every_pair(answers):
-    assert asyncio.run(group(MATH, answers)) == asyncio.run(group(Comparing(MATH.equivalent), answers))
+@seeded
+@given(st.lists(st.sampled_from([*SPELLINGS, None])), st.randoms())
+def test_order_never_changes_the_groups(answers, random):
+    shuffled = random.sample(answers, len(answers))
+    assert asyncio.run(partition(MATH, answers)) == asyncio.run(partition(MATH, shuffled))
+
+
+@seeded
+@given(st.sampled_from(SPELLINGS), st.sampled_from(SPELLINGS))
+def test_two_answers_share_a_group_exactly_if_they_are_equivalent(a, b):
+    assert (asyncio.run(group(MATH, [a, b])) == [[0, 1]]) == MATH.equivalent(a, b)
 
 
 async def test_cancelling_stops_a_users_comparisons():

@@ -3,7 +3,7 @@
 import re
 
 from scaffolding.answers import markup
-from scaffolding.answers.math import normalize, rationals
+from scaffolding.answers.math import decimal_comma, normalize, rationals
 from scaffolding.answers.statements import MAX_ANSWER_LENGTH, Statement, ends_before_answer, has_marker, without_marker
 
 _PLAIN_NUMBER = re.compile(r"-?(?:\d+(?:\.\d+)?|\.\d+)")
@@ -16,8 +16,9 @@ _TOKEN = re.compile(
   | (?:{normalize.MATH_WORDS}|[ap]\.?m\b\.?|[AP]\.?M\b\.?)(?![A-Za-z])
   | (?:and|or)(?=\ (?:-?\d|\\|\(|[a-z]\ ?[=<>]))
   | (?<=[\d}}])[a-z]{{2,3}}\b | [a-z]{{2}}(?=\^|\ ?[-+=]\ ?\w\b)        # products of variables
-  | (?P<prose> [A-Za-z]{{2,}}+ | \b[aAI]\ (?!and\b|or\b)[a-z]{{2}}
+  | (?P<prose> [A-Za-zÀ-ÖØ-öø-ɏ]{{2,}}+ | \b[aAI]\ (?!and\b|or\b)[a-z]{{2}}
       | [\u2600-\u27bf\U0001f300-\U0001faff\u3000-\u9fff，—]                       # emoji and Chinese
+      | [\u0400-\u065f\u0904-\u0939\u0985-\u09b9\u0e01-\u0e2e\uac00-\ud7a3]        # the letters of other scripts
       | ;\ | (?<=\d)\ \((?![a-z]\ ?[-+^]) )                                        # an aside, but not a factor
     """,
     re.VERBOSE,
@@ -25,7 +26,7 @@ _TOKEN = re.compile(
 _MATH_SPAN = re.compile(r"\$\$[^$]++\$\$|\$(?:\\.|[^$\\\n])++\$(?!\d)|\\\(.+?\\\)|\\\[.+?\\\]", re.DOTALL)
 _EQUALS = re.compile(r"(?<![<>!])=|\\approx|≈")
 _VARIABLE = re.compile(r"(?<![\\A-Za-z])[A-Za-z](?![A-Za-z])(?!(?<=\d x) \d)")
-_CALCULATION = re.compile(r"(?:(?!because|since)[^,;(=])*[-+*/×÷][^,;(=]*=[^,;(]*")
+_CALCULATION = re.compile(r"(?:(?!because|since)[^,;(=])*[-+*/×÷](?:[^,;(=]|,(?=\d))*+=(?:[^,;(]|,(?=\d))*")
 _NUMBER_THEN_REMARK = re.compile(r"([^\s=]*\d)(?:, \d+|,? and .*=.*)")
 _CLOSING_WORDS = re.compile(r"(?:because|since|which) |(?!and |or )[A-Za-z]++(?:,| [A-Za-z ]*+(?:,|$))")
 _LONE_WORD = re.compile(r"[A-Za-z]{2,20}")
@@ -37,10 +38,10 @@ _NUMBER = re.compile(
     rf"""(?P<label> (?i:step)\ \d+ | ^[\ \#*]{{0,8}}\d\d?[.)](?=\**\ \S) | [\^_]\{{?-?\d+ )
   | (?:(?<![\w)}}])[-−](?:\\?\$)?)?
     (?: \d{{0,9}}+\\[dt]?frac\{{\d++\}}\{{\d++\}}
-      | (?<![A-Za-z\d]) (?: \d\d?:\d\d\b | (?:\d++\ )?\d++/\d++
-          | (?:\d{{1,3}}(?:(?:,|\{{,\}})\d{{3}})++(?!\d)|\d++)(?:\.\d++)?(?:[e^]-?\d++)? | (?<!\.)\.\d++ )
+      | (?<![A-Za-z\d]) (?: (?P<comma>{decimal_comma.IN_PROSE}) | \d\d?:\d\d\b | (?:\d++\ )?\d++/\d++
+          | (?:\d{{1,3}}(?:(?:[,'’]|\{{,\}})\d{{3}})++(?!\d)|\d++)(?:\.\d++)?(?:[e^]-?\d++)? | (?<!\.)\.\d++ )
     )
-    (?:\\?%|\ (?:{"|".join(rationals.SCALES)})\b)?""",
+    (?:(?(comma)\s?)\\?%|\ (?:{"|".join(rationals.SCALES)})\b)?""",
     re.VERBOSE | re.MULTILINE,
 )
 _SEARCH_RADIUS = 200  # The characters searched on each side of a digit for the rest of its number or formula.
@@ -58,7 +59,7 @@ def from_statement(statement: Statement, cut_off: bool) -> str | None:
     if _PLAIN_NUMBER.fullmatch(statement.sentence):  # This fast path covers most samples, and runs on the event loop.
         return statement.sentence if statement.ended or not cut_off else None
     sentence = _HEDGE.sub("", markup.without_emphasis(statement.sentence), count=1)
-    formula, prose = _split_formula(_NEGATIVE.sub("-", sentence))
+    formula, prose = _split_formula(decimal_comma.rewrite(_NEGATIVE.sub("-", sentence)))
     if cut_off and not (statement.ended or (formula and _visibly_ends(statement.sentence, prose))):
         return None
     # A calculation with units, such as "5 apples + 3 apples = 8 apples", gives its result.
@@ -149,9 +150,12 @@ def _last_number(text: str) -> str | None:
         if formula := _enclosing_formula(text, digit):
             return formula
         end = max(text.rfind("\n", start, digit), start)
-        numbers = [found[0] for found in _NUMBER.finditer(text, end, digit + 12) if not found["label"]]
+        numbers = [found for found in _NUMBER.finditer(text, end, digit + 12) if not found["label"]]
         if numbers:
-            return from_box(markup.without_delimiters(numbers[-1]))
+            number, with_comma = numbers[-1].group(0, "comma")
+            if with_comma:
+                number = number.replace(with_comma, decimal_comma.with_point(with_comma))
+            return from_box(markup.without_delimiters(number))
     return None
 
 

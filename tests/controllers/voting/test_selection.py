@@ -31,7 +31,7 @@ async def test_with_no_votes_there_is_no_answer():
     assert (result.answer, result.text) == (None, "Hm.")
 
 
-async def test_a_kind_of_ones_own_is_compared_with_each_groups_first_member():
+async def test_a_kind_of_ones_own_is_grouped_around_the_commonest_answers():
     class Near:
         def extract(self, text):
             return text
@@ -39,8 +39,8 @@ async def test_a_kind_of_ones_own_is_compared_with_each_groups_first_member():
         def equivalent(self, a, b):
             return abs(int(a) - int(b)) <= 1
 
-    # 2 is near 1, and 3 is near 2 but not near 1.
-    assert (await run(MajorityVote(n=5), by_branch("1", "2", "3", "4", "3"), kind=Near())).answer == "3"
+    # 2 is near both 1 and 3, and joins the commoner. A group's first member stands for it.
+    assert (await run(MajorityVote(n=5), by_branch("1", "2", "3", "4", "3"), kind=Near())).answer == "2"
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,45 @@
+"""Votes on answers whose equivalence is not transitive."""
+
+import asyncio
+from itertools import permutations
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from scaffolding import Candidate, Scaffold
+from scaffolding.controllers import AdaptiveVote, EarlyStoppingVote, MajorityVote
+from scaffolding.controllers.voting.running_vote import RunningVote
+from scaffolding.testing import ScriptedWorker
+
+ANSWERS = ["5", "5 cm", "5 km", "5.0 kilometers", "5%", "0.05", "7", "7 kg", None]
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=60)
+@given(st.lists(st.sampled_from(ANSWERS), min_size=1, max_size=12))
+def test_a_running_vote_always_has_the_groups_of_a_whole_one(answers):
+    async def compare(ctx, prompt):
+        vote, read = RunningVote(ctx), []
+        for index, answer in enumerate(answers):
+            read.append(Candidate(prompt=prompt, text=str(index), answer=answer))
+            await vote.add(read[-1])
+            groups = await ctx.group(read)
+            assert sorted(vote.totals) == sorted(map(len, groups))
+            assert vote.leader == max(groups, key=len, default=[None])[0]
+        return read[0]
+
+    async def run():
+        async with Scaffold(ScriptedWorker("unused")) as scaffold:
+            await scaffold.run(compare, "Q?")
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize("method", [MajorityVote(n=4), AdaptiveVote(n=4), EarlyStoppingVote(n=4, window=4)], ids=repr)
+async def test_a_bare_value_backs_the_commonest_unit_and_never_unites_two(method):
+    for units in set(permutations(["", "cm", "km", "km"])):
+        async with Scaffold(
+            ScriptedWorker([rf"\boxed{{\frac{{1}}{{2}} \text{{{unit}}}}}" for unit in units])
+        ) as scaffold:
+            result = await scaffold.run(method, "How far?")
+        assert result.text == result.candidates[int(units[0] == "cm")].text
