@@ -17,13 +17,14 @@ from scaffolding.types.image import Image, ImageLike, from_url
 from scaffolding.types.json_schema import SchemaText
 from scaffolding.types.origin import ValueWithOrigin
 
+TOOL_NAME = r"^[A-Za-z0-9_.:/-]{1,128}$"
 _NO_PARAMETERS = '{"type":"object","properties":{}}'
 
 
 class ToolSpec(Value):
     """What a model is told of a tool. `parameters` takes a JSON schema as a dict, text or a pydantic model class."""
 
-    name: str = Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")
+    name: str = Field(pattern=TOOL_NAME)
     description: str = ""
     parameters: SchemaText = _NO_PARAMETERS  # kept as JSON text
 

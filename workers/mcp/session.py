@@ -1,15 +1,21 @@
 """One session with an MCP server."""
 
 import asyncio
+from contextlib import suppress
 from typing import Any
 
 from scaffolding.errors import WorkerUnavailable
 from scaffolding.extras import needs_extra
-from scaffolding.workers.mcp.transports import Transport
+from scaffolding.workers.mcp.listing import repair_listing
+from scaffolding.workers.mcp.transports import REFUSALS, Transport
 
 with needs_extra("mcp", "McpTools"):
     import anyio
-    from mcp import Client, types
+    from mcp import Client, MCPError, SessionNotFoundError, types
+
+
+class StaleSession(Exception):
+    """The server has forgotten the session, so it did not run the call."""
 
 
 class McpSession:
@@ -21,6 +27,8 @@ class McpSession:
     def __init__(self, transport: Transport, start_timeout: float) -> None:
         self.tools: list[types.Tool] = []
         self._transport = transport
+        self._stale = False
+        self._calls = 0  # in flight
         self._failure = f"it did not answer within start_timeout={start_timeout:g} seconds"
         self._ready: asyncio.Future[Client] = asyncio.get_running_loop().create_future()
         # The SDK shields its clean-up from an anyio cancel scope, but not from `Task.cancel`.
@@ -29,7 +37,7 @@ class McpSession:
 
     @property
     def ended(self) -> bool:
-        return self.task.done() or (self._ready.done() and self._scope.cancel_called)
+        return self._stale or self.task.done() or (self._ready.done() and self._scope.cancel_called)
 
     def close(self) -> None:
         """Begin to disconnect. `task` is done once the server's process or connection is gone."""
@@ -46,10 +54,34 @@ class McpSession:
             )
         return self._ready.result()
 
+    async def call_tool(self, client: Client, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
+        """A stale session closes only after its last call, so that each one learns that it may be sent again."""
+        refusals: list[int] = []
+        REFUSALS.set(refusals)
+        self._calls += 1
+        try:
+            return await client.call_tool(name, arguments)
+        except MCPError as error:
+            if isinstance(error, SessionNotFoundError) or (refusals and await self._is_forgotten(client)):
+                self._stale = True
+                raise StaleSession from None
+            raise
+        finally:
+            self._calls -= 1
+            if self._stale and not self._calls:
+                self.close()
+
+    async def _is_forgotten(self, client: Client) -> bool:
+        """Many servers answer a stale session with 400, as they do a bad call. A harmless request tells them apart."""
+        with suppress(MCPError):
+            await client.list_tools()
+            return False
+        return True
+
     async def _run(self) -> None:
         try:
             with self._scope:
-                async with Client(self._transport.connect(), cache=None) as client:
+                async with Client(self._transport.connect(), cache=None, middleware=[repair_listing]) as client:
                     page = await client.list_tools()
                     self.tools += page.tools
                     while page.next_cursor:

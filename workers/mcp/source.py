@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -11,14 +12,15 @@ from pydantic_core import from_json
 
 from scaffolding.errors import ConfigError, WorkerError, WorkerUnavailable
 from scaffolding.extras import needs_extra
+from scaffolding.tools.names import legal_names
 from scaffolding.tools.source import CONCURRENCY, MAX_OUTPUT, TIMEOUT, PreparedCall, ToolSource
 from scaffolding.types.base import check_seconds, check_type
-from scaffolding.types.prompt import ToolSpec
-from scaffolding.workers.mcp.session import McpSession, describe_error
+from scaffolding.types.prompt import TOOL_NAME, ToolSpec
+from scaffolding.workers.mcp.session import McpSession, StaleSession, describe_error
 from scaffolding.workers.mcp.transports import HttpTransport, StdioTransport, Transport
 
 with needs_extra("mcp", "McpTools"):
-    from mcp import ConnectionClosedError, SessionNotFoundError, types
+    from mcp import ConnectionClosedError, types
 
 
 class McpTools(ToolSource):
@@ -58,6 +60,7 @@ class McpTools(ToolSource):
             start_timeout,
         )
         self._sessions: list[McpSession] = []  # The last is in use, and any others are still closing.
+        self._server_names: dict[str, str] = {}  # keyed by the names in `specs`
 
     @property
     def name(self) -> str:
@@ -74,11 +77,10 @@ class McpTools(ToolSource):
         offered = [tool.name for tool in session.tools]
         if unknown := (self._repeatable | (self._only or set())) - set(offered):
             raise ConfigError(f"{self!r} has no tool named {min(unknown)!r}. It has: {offered!r:.1000}")
-        self.specs = tuple(
-            ToolSpec(name=self._prefix + tool.name, description=tool.description or "", parameters=tool.input_schema)
-            for tool in session.tools
-            if self._only is None or tool.name in self._only
-        )
+        tools = {self._prefix + t.name: t for t in session.tools if self._only is None or t.name in self._only}
+        renamed = {old: new for old, new in legal_names(tools).items() if not re.fullmatch(TOOL_NAME, old)}
+        self._server_names = {renamed.get(name, name): tool.name for name, tool in tools.items()}
+        self.specs = tuple(self._spec(renamed.get(name, name), tool) for name, tool in tools.items())
 
     async def close(self) -> None:
         for session in self._sessions:
@@ -89,7 +91,7 @@ class McpTools(ToolSource):
 
     def may_repeat(self, name: str) -> bool:
         # Only the user decides this. The server's idempotency hints are not trusted.
-        return name.removeprefix(self._prefix) in self._repeatable
+        return self._server_names[name] in self._repeatable
 
     def prepare(self, name: str, arguments: str) -> PreparedCall:
         try:
@@ -100,22 +102,33 @@ class McpTools(ToolSource):
             raise WorkerError(f"Wrong arguments for {name}. Input should be an object")
         return partial(self._call, name, values)
 
-    async def _call(self, name: str, arguments: dict[str, Any]) -> str:
+    def _spec(self, name: str, tool: types.Tool) -> ToolSpec:
+        try:
+            return ToolSpec(name, tool.description or "", tool.input_schema)
+        except ConfigError as error:
+            raise ConfigError(f"Leave the tool {tool.name!r:.80} of {self!r} out with only=. {error}") from None
+
+    async def _call(self, name: str, arguments: dict[str, Any], *, resend: bool = True) -> str:
         session, redact = self._current_session(), self._transport.redact
         client = await session.client()
+        fault: WorkerError | None = None
         try:
-            result = await client.call_tool(name.removeprefix(self._prefix), arguments)
-        except (ConnectionClosedError, SessionNotFoundError) as error:
+            result = await session.call_tool(client, self._server_names[name], arguments)
+        except StaleSession:
+            fault = None if resend else WorkerUnavailable(f"The server of {name} keeps forgetting its sessions.")
+        except ConnectionClosedError:
             # Over HTTP each call has its own connection, so losing one does not end the session.
-            if isinstance(self._transport, StdioTransport) or isinstance(error, SessionNotFoundError):
+            if isinstance(self._transport, StdioTransport):
                 session.close()
-            fault: WorkerError = WorkerUnavailable(f"The connection to the server of {name} was lost.")
+            fault = WorkerUnavailable(f"The connection to the server of {name} was lost.")
         except Exception as error:
             fault = WorkerError(f"{name} failed with {redact(describe_error(error))}")
         else:
             if not result.is_error:
                 return redact(_text(result))
             fault = WorkerError(redact(_text(result)) or f"{name} failed.")
+        if fault is None:
+            return await self._call(name, arguments, resend=False)
         # Raising outside `except` leaves the SDK's error, which holds the request's headers, out of the chain.
         raise fault
 
@@ -127,9 +140,26 @@ class McpTools(ToolSource):
 
 
 def _text(result: types.CallToolResult) -> str:
-    if not result.content and result.structured_content is not None:
-        return json.dumps(result.structured_content, ensure_ascii=False)
-    return "\n".join(map(_block_text, result.content))
+    """The result's blocks, and then its structured content unless they already hold it."""
+    texts, data = list(map(_block_text, result.content)), result.structured_content
+    if data is None or _repeats(texts, data):
+        return "\n".join(texts)
+    return "\n".join([*filter(str.strip, texts), json.dumps(data, ensure_ascii=False)])
+
+
+def _repeats(texts: list[str], data: object) -> bool:
+    values = list(map(_parsed, texts))
+    if isinstance(data, dict) and data.keys() == {"result"} and texts:
+        # The SDK's servers wrap any value but an object in this way, and write a list as one block for each item.
+        return data in values or data["result"] in (*texts, *values, texts, values)
+    return data in values
+
+
+def _parsed(text: str) -> object:
+    try:
+        return from_json(text)
+    except (ValueError, TypeError):  # The second is for half of a surrogate pair.
+        return text
 
 
 def _block_text(block: types.ContentBlock) -> str:

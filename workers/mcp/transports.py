@@ -1,12 +1,14 @@
 """The stdio and streamable HTTP transports to an MCP server, and the redaction of their secrets."""
 
 import asyncio
+import json
 import os
 import re
 import shutil
 import sys
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
@@ -29,6 +31,10 @@ _MIN_NAMED_SECRET, _MIN_UNNAMED_SECRET = 4, 8
 _HEADER = re.compile(r"[!#-'*+.^-z|~0-9A-Z-]+\n[!-~]([ -~]*[!-~])?")  # This matches "name\nvalue".
 # We keep the last bytes of a server's stderr, and show the last characters of those after redaction.
 _STDERR_KEPT, _STDERR_SHOWN = 65_536, 1000
+# The HTTP statuses with which the server refused the current call's requests in a session. The SDK's errors omit the
+# status, but it sends each request in its caller's context.
+REFUSALS: ContextVar[list[int]] = ContextVar("refusals")
+_REFUSING = {400, 401, 403, 409, 410, 422}  # The SDK itself reads 404.
 
 
 class Transport:
@@ -40,6 +46,7 @@ class Transport:
     def __init__(self, settings: Iterable[tuple[str, str]]) -> None:
         secrets = {value for name, value in settings if _is_secret(name, value)}
         spellings = secrets | {repr(secret)[1:-1] for secret in secrets}
+        spellings |= {json.dumps(secret, ensure_ascii=False)[1:-1] for secret in secrets}
         self._secrets = sorted(spellings, key=len, reverse=True)
 
     def redact(self, text: str) -> str:
@@ -109,6 +116,8 @@ class HttpTransport(Transport):
     async def connect(self) -> AsyncIterator[Any]:
         async def record_status(response: httpx2.Response) -> None:
             self.failure_hint = f" It answered with HTTP status {response.status_code}." if response.is_error else ""
+            if response.status_code in _REFUSING and "mcp-session-id" in response.request.headers:
+                REFUSALS.get([]).append(response.status_code)
 
         self.failure_hint = ""
         timeout = httpx2.Timeout(None, connect=30)  # Each tool call has its own timeout.
