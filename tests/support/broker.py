@@ -45,7 +45,7 @@ class Certificates:
 class Broker:
     """A context manager. `users` maps names to passwords; `acl` and `settings` are in Mosquitto's own formats."""
 
-    def __init__(self, folder, *, users=None, acl=None, tls=None, settings=""):
+    def __init__(self, folder, *, users=None, acl=None, tls=None, settings="", max_packet=MAX_PACKET_BYTES):
         self.port = free_port()
         self.process = None
         self._scheme = "mqtts" if tls else "mqtt"
@@ -54,7 +54,7 @@ class Broker:
         lines = [
             f"listener {self.port} 127.0.0.1",
             f"allow_anonymous {'false' if users else 'true'}",
-            f"max_packet_size {MAX_PACKET_BYTES}",
+            f"max_packet_size {max_packet}",
             "persistence false",
             "set_tcp_nodelay true",
             "user root",  # Started as root, it would switch to a user who cannot read our files.

@@ -11,8 +11,8 @@ from scaffolding.errors import ConfigError, WorkerUnavailable
 from scaffolding.workers.distributed.mqtt.address import CERT_FILE, BrokerAddress
 from scaffolding.workers.distributed.mqtt.session import ClosedByPeer, ConnectionLost, MqttSession, new_id
 from scaffolding.workers.distributed.mqtt.topics import Topics
-from scaffolding.workers.distributed.rpc import MalformedMessage
-from scaffolding.workers.distributed.rpc.framing import RateLimitedLog
+from scaffolding.workers.distributed.rpc import MAX_FRAME_BYTES, MalformedMessage
+from scaffolding.workers.distributed.rpc.framing import MIN_FRAME_BYTES, RateLimitedLog
 
 log = logging.getLogger("scaffolding")
 
@@ -20,6 +20,7 @@ _MIN_BACKOFF = 0.1  # The seconds between attempts to connect double from here.
 _MAX_BACKOFF = 2.0
 # If the port closes this many first connections in a row, it is the wrong port rather than a broker that is starting.
 _MAX_HANG_UPS = 5
+_PACKET_OVERHEAD = 64  # The bytes of a packet besides its payload and its topic's prefix: a header and two ids.
 _ID = re.compile(r"[0-9a-f]{16}")
 
 
@@ -43,6 +44,7 @@ class BrokerConnection:
     def __init__(self, address: BrokerAddress, topics: Topics, handler: PeerHandler) -> None:
         self.id = ""
         self.last_error: str | None = None  # Why there is no session, while there is none.
+        self.max_payload = MAX_FRAME_BYTES  # The bytes that the broker takes in a message, in this session.
         self.malformed = RateLimitedLog(address.name)
         self._address = address
         self._topics = topics
@@ -120,10 +122,22 @@ class BrokerConnection:
             for topic in (presence, f"{topics.outbox}/{identity}/{identity}"):
                 session.publish(topic, b"", acked=True)
             await session.wait_for_acks()
+            self.max_payload = self._max_payload(session.packet_limit)
         except BaseException:
             await session.close()
             raise
         self.id, self.last_error, self._session = identity, None, session
+
+    def _max_payload(self, packet_limit: int | None) -> int:
+        if packet_limit is None:
+            return MAX_FRAME_BYTES
+        overhead = len(self._topics.outbox.encode()) + _PACKET_OVERHEAD
+        if packet_limit < MIN_FRAME_BYTES + overhead:
+            raise ConfigError(
+                f"The broker of {self._address.name} takes packets of only {packet_limit:,} bytes: "
+                "raise its packet limit (max_packet_size in Mosquitto) to 2,000,000."
+            )
+        return min(packet_limit - overhead, MAX_FRAME_BYTES)
 
     def _route(self, topic: str, payload: bytes) -> None:
         prefix, _, peer = topic.rpartition("/")

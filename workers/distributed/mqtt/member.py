@@ -82,6 +82,7 @@ class Member:
         await self._server.drain()
 
     def on_connect(self) -> None:
+        self._server.send_bytes = self._connection.max_payload
         self._announce()
 
     def on_disconnect(self) -> None:

@@ -56,6 +56,11 @@ class MqttSession:
         limits.MaximumPacketSize = MAX_PACKET_BYTES  # The broker then withholds larger packets from us.
         self._client = _AiomqttClient(address, identity, aiomqtt.Will(*will, qos=1), limits)
 
+    @property
+    def packet_limit(self) -> int | None:
+        """The most bytes that the broker takes in a packet, if it said so. It disconnects a client that sends more."""
+        return self._client.packet_limit
+
     async def open(self, subscriptions: Sequence[str]) -> None:
         """Connect and subscribe. The caller must `close` the session even if this fails."""
         client = self._client
@@ -137,7 +142,7 @@ class MqttSession:
 
 
 class _AiomqttClient(aiomqtt.Client):
-    """Exposes what aiomqtt 2 hides: a publication that was refused, a close before CONNACK, and the socket's error."""
+    """Exposes what aiomqtt 2 hides: a refused publication, a close before CONNACK, the socket's error, and limits."""
 
     def __init__(self, address: BrokerAddress, identity: str, will: aiomqtt.Will, properties: Properties) -> None:
         # paho reports a TLS alert only in its log. This private logger captures the error, and prints nothing.
@@ -160,6 +165,7 @@ class _AiomqttClient(aiomqtt.Client):
             socket_options=[(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)],
         )
         self.accepted = False
+        self.packet_limit: int | None = None
         self.ended: asyncio.Future[None] = self._loop.create_future()
         self.socket_error: OSError | None = None
         self.refused: str | None = None  # The first topic that the ACL refused.
@@ -228,6 +234,10 @@ class _AiomqttClient(aiomqtt.Client):
             if isinstance(value, OSError):
                 self.socket_error = self.socket_error or value
         return False
+
+    def _on_connect(self, client: Any, userdata: Any, flags: Any, reason_code: Any, properties: Any = None) -> None:
+        self.packet_limit = getattr(properties, "MaximumPacketSize", None)
+        super()._on_connect(client, userdata, flags, reason_code, properties)
 
     def _on_disconnect(self, *arguments: Any, **options: Any) -> None:
         if not self._connected.cancelled():

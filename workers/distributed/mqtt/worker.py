@@ -12,7 +12,7 @@ from scaffolding.workers.distributed.mqtt import topics
 from scaffolding.workers.distributed.mqtt.address import WAIT, parse_address
 from scaffolding.workers.distributed.mqtt.connection import BrokerConnection
 from scaffolding.workers.distributed.mqtt.discovery import GREETING, Announcement, Refusal
-from scaffolding.workers.distributed.rpc import MalformedMessage, RpcClient, Timeouts, VersionMismatch
+from scaffolding.workers.distributed.rpc import MAX_FRAME_BYTES, MalformedMessage, RpcClient, Timeouts, VersionMismatch
 from scaffolding.workers.distributed.rpc.messages import VERSION, encode, printable
 
 log = logging.getLogger("scaffolding")
@@ -175,6 +175,10 @@ class _MemberDirectory:
             return
         send = partial(connection.send, peer)
         client = RpcClient(member, send, cluster=worker, timeouts=worker._timeouts, prefix=f"{connection.id}-")
+        if connection.max_payload < MAX_FRAME_BYTES:
+            client.limit_sending(
+                connection.max_payload, "the MQTT broker's packet limit (max_packet_size in Mosquitto)"
+            )
         self._clients[peer] = client
         self.starting.add(task := asyncio.create_task(self._start(peer, client)))
         task.add_done_callback(self.starting.discard)

@@ -96,6 +96,7 @@ class RpcClient(Worker):
         self._ids = itertools.count()
         self._timer: asyncio.TimerHandle | None = None
         self._missed_heartbeats = 0
+        self._size_advice = ""
 
     @property
     def name(self) -> str:
@@ -115,6 +116,10 @@ class RpcClient(Worker):
             self._writer.put(encode(Goodbye(kind="goodbye")))
             self._writer.flush()
         self.mark_lost("the connection was closed")
+
+    def limit_sending(self, max_bytes: int, cause: str) -> None:
+        """Send smaller frames than we accept, since the channel takes no more. `cause` names that limit in errors."""
+        self._writer.max_bytes, self._size_advice = max_bytes, f", or raise {cause}"
 
     def mark_lost(self, reason: str) -> None:
         """Record that the member is gone for good. Its tasks raise `WorkerLost`, and it leaves the cluster."""
@@ -168,7 +173,8 @@ class RpcClient(Worker):
             prompt = request.task.prompt if isinstance(request, GenerateRequest) else request.task.candidate.prompt
             advice = "scale its images down, or save them as JPEG" if prompt.images else "shorten the input"
             raise PromptTooLong(
-                f"This task has {len(item):,} bytes, and a message to {self.name} holds {limit:,}: {advice}."
+                f"This task has {len(item):,} bytes, and a message to {self.name} holds {limit:,}: "
+                f"{advice}{self._size_advice}."
             )
         pending = self._pending[request.id] = _PendingRequest(asyncio.get_running_loop().create_future(), emit)
         self._writer.put(item)

@@ -26,13 +26,14 @@ from scaffolding.workers.distributed.rpc.messages import (
 log = logging.getLogger("scaffolding")
 
 REORDER_SECONDS = 0.1  # Later frames wait this long for a missing one.
+MIN_FRAME_BYTES = 1024
 _MAX_HELD_FRAMES = 256
 _MAX_HEADER_BYTES = 256  # This bounds the size of a frame without its items.
 
 
 def check_max_bytes(max_bytes: int) -> None:
-    if isinstance(max_bytes, bool) or not isinstance(max_bytes, int) or max_bytes < 1024:
-        raise ConfigError(f"max_bytes must be a whole number of at least 1024, got {max_bytes!r:.60}")
+    if isinstance(max_bytes, bool) or not isinstance(max_bytes, int) or max_bytes < MIN_FRAME_BYTES:
+        raise ConfigError(f"max_bytes must be a whole number of at least {MIN_FRAME_BYTES}, got {max_bytes!r:.60}")
 
 
 def decode_frame(data: bytes, max_bytes: int) -> Frame:
@@ -57,12 +58,16 @@ class FrameWriter:
     """Batches the items that are put during one iteration of the event loop into frames of at most `max_bytes`."""
 
     def __init__(self, send: Callable[[bytes], object], client: str, member: str, epoch: int, max_bytes: int) -> None:
-        self.max_item_bytes = max_bytes - _MAX_HEADER_BYTES
+        self.max_bytes = max_bytes
         self._send = send
         self._header = f'{{"v":{VERSION},"client":"{client}","member":"{member}","epoch":{epoch},"seq":'.encode()
         self._seq = 0
         self._items: list[bytes] = []
         self._size = 0
+
+    @property
+    def max_item_bytes(self) -> int:
+        return self.max_bytes - _MAX_HEADER_BYTES
 
     def put(self, item: bytes) -> None:
         if self._size + len(item) > self.max_item_bytes:

@@ -107,6 +107,7 @@ class RpcServer:
         )
         self.failed: asyncio.Future[WorkerLost] = asyncio.get_running_loop().create_future()
         self._worker, self._send, self._timeouts, self._max_bytes = worker, send, timeouts or Timeouts(), max_bytes
+        self.send_bytes = max_bytes  # The size of the frames to new clients, which a transport may lower.
         self._state: Literal["serving", "draining", "closed"] = "serving"
         self._sessions: dict[str, _Session] = {}
         self._tasks: set[asyncio.Task[Delta | Score]] = set()
@@ -144,7 +145,7 @@ class RpcServer:
                 )
                 return
             send = partial(self._send, frame.client)
-            writer = FrameWriter(send, frame.client, frame.member, next(self._counter), self._max_bytes)
+            writer = FrameWriter(send, frame.client, frame.member, next(self._counter), self.send_bytes)
             session = self._sessions[frame.client] = _Session(frame.client, writer, self._on_frame)
             self._timer = self._timer or asyncio.get_running_loop().call_later(
                 self._timeouts.heartbeat, self._drop_silent_clients
