@@ -66,6 +66,10 @@ class Tokenizer:
                 marked[token] = SPECIAL + added.content.encode()
         return marked
 
+    @cached_property
+    def _adds_bos(self) -> bool:
+        return self._encode("a", add_special_tokens=True)[:1] == [self._hf_tokenizer.bos_token_id]
+
     def decode_marked(self, ids: Sequence[int]) -> bytes | None:
         """Decode `ids` with `marked_pieces`. Return None if any id is outside this model's vocabulary."""
         known = not ids or 0 <= min(ids) <= max(ids) < len(self.pieces)
@@ -122,6 +126,8 @@ class Tokenizer:
             ids = list(prompt.token_ids)
         elif prompt.messages is None:
             ids = self._encode(prompt.question, add_special_tokens=True, raw=True)
+            if ids[:2] == [self._hf_tokenizer.bos_token_id] * 2 and self._adds_bos:  # The text has its own.
+                del ids[0]
         elif self._hf_tokenizer.chat_template:
             texts = [message.content for message in prompt.messages]
             texts += [call.arguments for message in prompt.messages for call in message.tool_calls]

@@ -47,6 +47,14 @@ def decoded(tokenizer, ids):
     return b"".join(tokenizer.pieces[token] for token in ids).decode(errors="replace")
 
 
+@pytest.mark.parametrize("adds_bos", [True, False])
+def test_raw_text_that_begins_with_bos_gets_no_other(adds_bos):
+    hf_tokenizer = AutoTokenizer.from_pretrained(SMOL, add_bos_token=adds_bos)
+    tokenizer, bos = Tokenizer(hf_tokenizer, len(hf_tokenizer), context=100), hf_tokenizer.bos_token
+    encoded = [list(tokenizer.encode_prompt(Prompt(text=bos * count + "Hi"))) for count in range(3)]
+    assert [ids[:-1] for ids in encoded] == [[hf_tokenizer.bos_token_id] * count for count in (adds_bos, 1, 2)]
+
+
 def test_every_token_decodes_as_in_transformers(tokenizer, hf_tokenizer):
     ids = [[token] for token in range(len(hf_tokenizer))]
     expected = hf_tokenizer.backend_tokenizer.decode_batch(ids, skip_special_tokens=True)
