@@ -5,10 +5,12 @@ Each backend is imported only when a spec names it, so that a remote worker does
 
 import inspect
 import logging
+from contextlib import nullcontext
 from typing import Any
 
 from scaffolding.errors import ConfigError
 from scaffolding.worker import Worker
+from scaffolding.workers.common.adapter_advice import takes_no_adapter
 
 log = logging.getLogger("scaffolding")
 
@@ -29,7 +31,8 @@ def connect(spec: str, *, reward: bool = False, **options: Any) -> Worker:
     if not isinstance(spec, str) or not spec.strip():
         raise ConfigError(f"A worker spec is {_SPEC_FORMS}; got {spec!r}")
     if (scheme := scheme_of(spec)) is None:
-        return _local_worker(spec, options)
+        with takes_no_adapter("a reward", spec) if reward else nullcontext():
+            return _local_worker(spec, options)
     match scheme.lower():
         case "http" | "https" if reward:
             from scaffolding.workers.remote.openai.reward import RemoteRewardWorker

@@ -13,6 +13,7 @@ from scaffolding.errors import ConfigError
 from scaffolding.scaffold import Binding, Scaffold
 from scaffolding.types.base import check_count
 from scaffolding.worker import Worker
+from scaffolding.workers.common.adapter_advice import takes_no_adapter
 from scaffolding.workers.rewards.judge import JudgeWorker
 from scaffolding.workers.specs import scheme_of
 
@@ -77,7 +78,9 @@ def connect_models(specs: Sequence[str], reward: str | None, flags: Mapping[str,
 
     def other(spec: str, model: str | None, **own: Any) -> Worker:
         """Create a judge's or a role's worker. A local model that is already in use is shared, to load it once."""
-        worker = loaded.get(spec) or _generator(spec, {**flags, **dict.fromkeys(_WORKER_ONLY), "model": model, **own})
+        own = {**flags, **dict.fromkeys(_WORKER_ONLY), "model": model, **own}
+        with takes_no_adapter("a judge or a --role", spec):
+            worker = loaded.get(spec) or _generator(spec, own)
         return loaded.setdefault(spec, worker) if _is_local(spec) else worker
 
     if judge is not None:

@@ -17,6 +17,7 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
 from scaffolding.errors import ConfigError
+from scaffolding.workers.common.adapter_advice import AdapterAsModel
 from scaffolding.workers.common.hub_view import in_utf8
 
 load_lock = threading.RLock()  # Held while loading, since transformers' lazy imports and loaders are not thread-safe.
@@ -61,7 +62,7 @@ def fetch(model: str, revision: str | None = None, *, weights: bool = False) -> 
     if adapter:
         base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
         named = f", {base!r:.200}," if base else ""
-        raise ConfigError(
+        raise AdapterAsModel(
             f"{model!r} is a LoRA adapter: give its base model{named} as the model, and this with "
             "--adapter NAME=SOURCE, or adapters= in Python."
         )

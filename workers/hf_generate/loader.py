@@ -11,6 +11,7 @@ from scaffolding.errors import ConfigError
 from scaffolding.types.prompt import Prompt
 from scaffolding.types.tasks import GenerateTask
 from scaffolding.workers.common import hub
+from scaffolding.workers.common.adapter_advice import takes_no_adapter
 from scaffolding.workers.common.devices import MemoryReservation, pick_dtype
 from scaffolding.workers.common.pretrained import check_quantization, load_model, model_class
 from scaffolding.workers.common.tokenizer import Tokenizer, token_decoder_of
@@ -43,7 +44,7 @@ class LoadedCheckpoint:
 
     def __init__(self, options: LoadOptions, reservation: MemoryReservation) -> None:
         name, device = options.model, reservation.device
-        with reservation, hub.load_lock:
+        with reservation, hub.load_lock, takes_no_adapter("TransformersWorker", name):
             folder = hub.fetch(name, options.revision)
             config = hub.load_config(folder, name)
             model_cls, takes_images = model_class(config, name)

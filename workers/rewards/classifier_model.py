@@ -9,6 +9,7 @@ from scaffolding.errors import ConfigError, PromptError, PromptTooLong
 from scaffolding.types.candidate import Candidate
 from scaffolding.types.prompt import Message
 from scaffolding.workers.common import chat_template, hub
+from scaffolding.workers.common.adapter_advice import takes_no_adapter
 from scaffolding.workers.common.checkpoint import LEGACY_BUFFERS
 from scaffolding.workers.common.devices import MemoryReservation
 from scaffolding.workers.common.pretrained import check_quantization, load_model
@@ -34,7 +35,7 @@ class Classifier:
         truncate: bool,
     ) -> None:
         self._name, self._truncate = name, truncate
-        with reservation, hub.load_lock:
+        with reservation, hub.load_lock, takes_no_adapter("a reward", name):
             folder = hub.fetch(name, revision)
             config = hub.load_config(folder, name)
             if not hub.is_classifier(config.architectures):
@@ -49,8 +50,7 @@ class Classifier:
         )
         if self.reads == "chat" and not self._hf_tokenizer.chat_template:
             raise ConfigError(f"{name} has no chat template: use reads='pair' or reads='text'.")
-        positions = getattr(config, "max_position_embeddings", None) or 0
-        self._limit = min(self._hf_tokenizer.model_max_length, positions if positions > 0 else 2**20)
+        self._limit: int = min(self._hf_tokenizer.model_max_length, _max_tokens(self._model))
         self._pad_id: int | None = config.get_text_config().pad_token_id
         self.pads_safely = self._padding_is_harmless()
 
@@ -129,6 +129,19 @@ class Classifier:
         )
         tolerance = 1e-4 if self._model.dtype == torch.float32 else 3e-2
         return torch.allclose(self._logits([short])[0], self._logits([short, long])[0], tolerance, tolerance)
+
+
+def _max_tokens(model: Any) -> int:
+    """The most tokens that the model has positions for."""
+    config = model.config.get_text_config()
+    stated = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None) or 0
+    if stated <= 0:
+        return 2**20
+    for name, module in model.named_modules():
+        # RoBERTa and its kin number their positions from just after the padding id.
+        if name.endswith(".position_embeddings") and getattr(module, "padding_idx", None) is not None:
+            return int(stated - module.padding_idx - 1)
+    return int(stated)
 
 
 def _label_index(config: Any, label: str | int | None, name: str) -> int:

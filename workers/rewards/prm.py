@@ -12,6 +12,7 @@ from scaffolding.types.sampling import Sampling
 from scaffolding.types.tasks import Delta, GenerateTask, Score, ScoreTask
 from scaffolding.worker import Capabilities
 from scaffolding.workers.common import chat_template, hub
+from scaffolding.workers.common.adapter_advice import takes_no_adapter
 from scaffolding.workers.engine.client import EngineWorker
 from scaffolding.workers.engine.loader import HeadLoader
 from scaffolding.workers.engine.request import Request
@@ -48,6 +49,10 @@ class ProcessRewardWorker(EngineWorker):
         self._format_name, self._reduce = convention, reduce
         self._reward_head = self._choose_format
         self._format: PrmFormat
+
+    async def start(self) -> None:
+        with takes_no_adapter("a reward", self.name):
+            await super().start()
 
     async def score(self, task: ScoreTask) -> Score:
         model = self._loaded

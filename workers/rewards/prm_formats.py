@@ -4,6 +4,7 @@ An encoding ends at the position where the last step's score is read, and starts
 The prefix cache therefore holds a path's earlier steps, and scoring computes only the new one.
 """
 
+import re
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -20,18 +21,18 @@ from scaffolding.workers.rewards.piece_encoder import PieceEncoder
 
 # A Unicode noncharacter, rendered in place of a message to find its position in the template.
 _PLACEHOLDER = "\U0010ffff"
+_BLANK_LINES = re.compile(r"\n(?:[^\S\n]*\n)+")
 
 
 class PrmFormat(ABC):
-    separator = "\n\n"
-
     def __init__(self, hf_tokenizer: Any) -> None:
         self._hf_tokenizer = hf_tokenizer
         self._encode_pieces = PieceEncoder(hf_tokenizer).encode
 
     def steps(self, text: str) -> list[str]:
-        """Escape `text` and split it into steps. A trailing separator does not start an empty step."""
-        return chat_template.escape_special_tokens(self._hf_tokenizer, text.rstrip("\n")).split(self.separator)
+        """Escape `text` and split it into steps. A blank paragraph is not one, but an empty text is one step."""
+        paragraphs = _BLANK_LINES.split(chat_template.escape_special_tokens(self._hf_tokenizer, text))
+        return [paragraph.strip("\n") for paragraph in paragraphs if paragraph.strip()] or [""]
 
     @abstractmethod
     async def encode(self, question: str, steps: list[str]) -> Tokens:
@@ -84,7 +85,7 @@ class MathShepherd(PrmFormat):
     """Math-Shepherd: plain text with a tag after each step, at which the language model predicts + or -."""
 
     async def encode(self, question: str, steps: list[str]) -> Tokens:
-        text = f"{question} {self.separator.join(f'{step} ки' for step in steps)}"
+        text = f"{question} " + "\n\n".join(f"{step} ки" for step in steps)
         # It is tokenized whole, since SentencePiece tokens can span steps.
         plain = text.replace(chat_template.ESCAPE, "")
         chat_template.check_unicode(plain)
@@ -106,10 +107,12 @@ class RLHFlow(PrmFormat):
 class Skywork(PrmFormat):
     """Skywork-o1-Open-PRM: each line is a step, tokenized separately. A value head scores the newline after it."""
 
-    separator = "\n"
+    def steps(self, text: str) -> list[str]:
+        """The model reads a blank line between paragraphs, as its authors' code has it. It begins the next step."""
+        return re.split(r"(?<!\n)\n", "\n\n".join(super().steps(text)))
 
     async def encode(self, question: str, steps: list[str]) -> Tokens:
-        pieces = [piece for step in steps for piece in (step, "\n")]
+        pieces = [piece for step in steps for line in step.split("\n") for piece in (line, "\n")]
         return await self._encode_pieces([f"{self._hf_tokenizer.bos_token or ''}{question}\n", *pieces])
 
     def head(self, config: ModelConfig, weights: Weights) -> Linear:

@@ -119,6 +119,21 @@ async def test_reductions_in_a_cold_batch(reduce, function, tmp_path):
     assert [score.value for score in scores] == pytest.approx([function(expected), function(expected[:2])], abs=1e-4)
 
 
+@pytest.mark.parametrize("name", CHECKPOINTS)
+async def test_blank_lines_are_not_steps(name, tmp_path):
+    CHECKPOINTS[name](tmp_path / name)
+    async with connect(str(tmp_path / name), reduce="product", **OPTIONS) as worker:
+
+        async def product(text):
+            return (await worker.score(ScoreTask(candidate=Candidate(prompt=QUESTION, text=text)))).value
+
+        expected = await product("\n\n".join(STEPS))
+        for gap in "\n" * 3, "\n" * 4, "\n\n \n\n", "\n\t\n":
+            assert await product(gap.join(["", *STEPS, " "])) == pytest.approx(expected, rel=1e-4)
+        assert len(worker._format.steps("\n\n".join(STEPS))) == (4 if CHECKPOINTS[name] is skywork else 3)
+        assert 0 < await product("\n\n") < 1
+
+
 async def test_every_runner_scores_a_batch(overlap, runner, tmp_path):
     expected = skywork(tmp_path).tolist()  # its format has the shortest inputs
     async with ProcessRewardWorker(tmp_path, **OPTIONS) as worker:

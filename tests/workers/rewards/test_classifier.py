@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 
 from scaffolding import Candidate, ConfigError, Prompt, PromptError, ScoreTask, WorkerError
 from scaffolding.testing import check_worker
-from scaffolding.workers import ClassifierWorker
+from scaffolding.workers import ClassifierWorker, ProcessRewardWorker
 
 from tests.support import SMOL, SST2
 from tests.support.images import solid
@@ -161,3 +161,22 @@ async def test_images_are_refused_unless_it_reads_the_answer_alone():
     async with ClassifierWorker(SST2, reads="pair") as worker:
         with pytest.raises(ConfigError, match="cannot see the prompt's images"):
             await worker.score(task)
+
+
+@pytest.mark.parametrize(("family", "limit"), [("roberta", 512), ("xlm-roberta", 512), ("mpnet", 512), ("bert", 514)])
+async def test_the_limit_is_the_positions_that_a_model_can_use(family, limit, tmp_path):
+    config = AutoConfig.for_model(family, num_attention_heads=2, max_position_embeddings=514, pad_token_id=1, **SMALL)
+    model, text = save_random(tmp_path, config, AutoModelForSequenceClassification), " ".join(TEXTS * 12)
+    ids = AutoTokenizer.from_pretrained(tmp_path).encode(text)
+    async with ClassifierWorker(tmp_path, reads="text", truncate=True) as worker:
+        expected = model(torch.tensor([ids[-limit:]])).logits.item()
+        assert await scores(worker, [text]) == pytest.approx([expected], abs=1e-5)
+    async with ClassifierWorker(tmp_path, reads="text") as worker:
+        assert f"reads {limit} tokens" in str((await scores(worker, [text]))[0])
+
+
+@pytest.mark.parametrize("kind", [ClassifierWorker, ProcessRewardWorker])
+async def test_an_adapter_as_a_reward_is_to_be_merged(kind, tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(ConfigError, match="a reward takes none: merge it"):
+        await kind(tmp_path).start()
