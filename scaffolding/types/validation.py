@@ -26,9 +26,10 @@ MAX_SECONDS = 2.0  # of CPU time for one check
 MAX_UNROLLED = 50_000
 
 _deadline: ContextVar[float] = ContextVar("deadline")  # on the checking thread's CPU clock
-_PATTERN_TOKEN = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\\\]])*\]|\{(\d+)(?:,\d*)?\}|.", re.DOTALL)
-# Comments, the verbose flag and POSIX classes could hide a bracket from `_PATTERN_TOKEN`. JSON Schema has none of them.
-_FOREIGN_SYNTAX = re.compile(r"\(\?(?:#|[\w-]*[xV][\w-]*[:)])|\[:\^?\w+(?:[=:][^\]]*)?:\]")
+_PATTERN_TOKEN = re.compile(r"\\.|\[\^?\]?(?:\[:\^?[a-z]+:\]|\\.|[^\\\]])*+\]?|\{(\d+)(?:,\d*)?\}|.", re.DOTALL)
+# A comment, the verbose flag or a nested class could hide a bracket from `_PATTERN_TOKEN`. JSON Schema has none.
+_FOREIGN_SYNTAX = re.compile(r"\(\?(?:#|[\w-]*[xV])|\[:(?!\^?[a-z]+:\])[^\[\]]*:\]")
+_ESCAPE = re.compile(r"\\(?:[ux]\{([0-9A-Fa-f]{1,6})\}|.)")  # `regex` lacks the form \u{1F600}.
 
 # These are named, because jsonschema's default set depends on which other packages are installed.
 _FORMATS = jsonschema.FormatChecker(["date", "email", "ipv4", "ipv6", "uuid"])
@@ -62,8 +63,9 @@ def compile_pattern(pattern: str) -> Any:
     r"""A schema's `pattern`, compiled. Unlike `re`, `regex` reads `\p{L}`, frees the GIL, and takes a timeout."""
     if _FOREIGN_SYNTAX.search(pattern):
         raise ValueError(f"the pattern {pattern!r:.60} has a comment, a flag or a class that JSON Schema lacks")
+    source = _ESCAPE.sub(lambda escape: rf"\U{escape[1]:0>8}" if escape[1] else escape[0], pattern)
     sizes, last = [0], 0  # the unrolled size of each open group, and of the item that a repeat would apply to
-    for token in _PATTERN_TOKEN.finditer(pattern):
+    for token in _PATTERN_TOKEN.finditer(source):
         if token[0] == "(":
             sizes.append(1)
             continue
@@ -76,7 +78,7 @@ def compile_pattern(pattern: str) -> Any:
         if sizes[-1] > MAX_UNROLLED:
             raise ValueError(f"the pattern {pattern!r:.60} repeats to more than {MAX_UNROLLED:,} characters")
     try:
-        return regex.compile(pattern)
+        return regex.compile(source)
     except regex.error as error:
         raise ValueError(f"the pattern {pattern!r:.60} is malformed: {error}") from None
 

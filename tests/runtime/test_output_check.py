@@ -49,6 +49,7 @@ CASES = [
     ({"pattern": r"^(?!x)\p{L}+$"}, '"é"', '"xa"'),
     ({"patternProperties": {"^a": {"type": "null"}}, "additionalProperties": False}, '{"ab": null}', '{"b": null}'),
     ({"patternProperties": {"^a": {"type": "null"}}}, '{"b": 1}', '{"a": 1}'),
+    ({"pattern": r"^[[:alpha:]]\u{1F642}$"}, '"a🙂"', '"1🙂"'),
     ({"items": [{"type": "null"}]}, "[null, 1]", "[1]"),
     ({"$schema": DRAFT7, "dependencies": {"a": ["b"]}}, '{"a": 1, "b": 1}', '{"a": 1}'),
     ({"properties": {"a": {"type": "object", "required": True}}}, '{"a": {}}', '{"a": 1}'),

@@ -10,7 +10,7 @@ from scaffolding.types.prompt import ToolSpec
 from scaffolding.types.sampling import forces_call
 from scaffolding.types.tasks import GenerateTask
 from scaffolding.workers.common.tool_parser import CLOSE, END_THINK, OPEN, THINK, ToolCallFormat
-from scaffolding.workers.engine.structured.schema import close_objects, loosen
+from scaffolding.workers.engine.structured.schema import close_objects, drop_maxima_above, loosen
 
 MAX_CALLS = 8  # tool calls in one constrained turn, so that a weak model eventually stops
 # llguidance follows `$ref`s recursively. A few thousand levels overflow its stack, which kills the process.
@@ -107,6 +107,7 @@ def to_lark(
 def _json(text: str, spacing: str, *, of_object: bool = False) -> str:
     """A `%json` rule for the schema in `text`. With `of_object`, a schema that names no type is for an object."""
     schema = json.loads(text)
+    drop_maxima_above(schema, MAX_ITEMS)
     _check_sizes(schema)
     if of_object and not schema.keys() & {"$ref", "anyOf", "oneOf", "allOf"}:
         schema.setdefault("type", "object")

@@ -29,7 +29,15 @@ _FORMAT_PATTERNS = {
     "base64url": _BASE64.format("[A-Za-z0-9_-]"),
 }
 _FORMAT_ALIASES = {"ipvanyaddress": "ipv4", "multi-host-uri": "uri", "url": "uri"}
-_PATTERN_TOKEN = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\\\]])*\]|\(\?<?[=!]|.", re.DOTALL)
+_PATTERN_TOKEN = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\\\]])*+\]?|\(\?<?[=!]|.", re.DOTALL)
+
+
+def drop_maxima_above(schema: dict[str, Any], limit: int) -> None:
+    """Drop the upper bounds on size that would be costly to compile. Generated schemas often give 2**31 - 1."""
+    for node in _subschemas(schema):
+        for key in "maxItems", "maxProperties":
+            if isinstance(count := node.get(key), int | float) and count > limit:
+                del node[key]
 
 
 def loosen(schema: dict[str, Any]) -> None:

@@ -221,7 +221,7 @@ REFUSALS = {
     "no text fits": {"json_schema": {"$ref": "#"}},
     "other.json": {"json_schema": {"$ref": "other.json"}},
     "the limit is 1,000": {"json_schema": CHAIN},
-    "maxItems is 1,000,000": {"json_schema": {"maxItems": 10**6}},
+    "minItems is 1,000,000": {"json_schema": {"minItems": 10**6}},
     "properties is 501": {"json_schema": {"properties": {str(at): {} for at in range(501)}}},
     "pattern's length": {"json_schema": {"pattern": "a?" * 2501}},
     "regex's length": {"regex": "a?" * 2501},

@@ -23,6 +23,7 @@ ORDINARY = [
     {"enum": [9007199254740995, 1]},
     {"type": "number", "exclusiveMinimum": 0, "maximum": 0.5},
     {"type": "array", "items": {"enum": [1, 2]}, "minItems": 2, "maxItems": 2, "uniqueItems": True},
+    {"type": "array", "items": DIGIT, "maxItems": 2**31 - 1},
     DIGIT | {"not": {"const": 3}},
     {"oneOf": [DIGIT, DIGIT | {"minimum": 5}]},
     {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
