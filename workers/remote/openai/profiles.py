@@ -68,8 +68,6 @@ class Profile:
     raw_grammars: bool = False  # Grammars also apply on the /completions route.
     calls_under_grammar: bool = False  # The model may call a tool instead of following the grammar.
     optional_grammars: bool = False  # It ignores grammars unless it was started with a guided decoding backend.
-    # Returns a keyword of a JSON schema that the server would accept and then not enforce.
-    unenforced_keyword: Callable[[str], str | None] | None = None
 
     @property
     def sampling(self) -> frozenset[str]:
@@ -160,7 +158,6 @@ PROFILES: Mapping[str, Profile] = {
         forces_calls="required",  # It treats a named tool_choice as "auto".
         grammars={"json_schema": structured.llama_cpp_schema},
         raw_grammars=True,
-        unenforced_keyword=structured.llama_cpp_unenforced_keyword,
     ),
     "ollama": Profile(
         owned_by="library", capacity=8, sends_all_options=True, continuation={}, raw_prompts=(), forces_calls=None

@@ -40,12 +40,6 @@ def check_constraints(
         problem = "cannot continue a partial answer that may call tools: use whole samples"
     elif grammar and tools and sampling.tool_choice != "none" and not profile.calls_under_grammar:
         problem = f'never calls a tool under {grammar}: drop one of them, set tool_choice="none"'
-    elif (
-        sampling.json_schema
-        and profile.unenforced_keyword
-        and (keyword := profile.unenforced_keyword(sampling.json_schema))
-    ):
-        problem = f"would ignore {keyword!r} in this schema: take it out"
     else:
         return
     raise ConfigError(f"{worker} {problem}, or use another worker.")

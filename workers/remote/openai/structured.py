@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Iterator
-from functools import lru_cache
 from typing import Any, TypeAlias
 
 Fields: TypeAlias = dict[str, Any]
@@ -11,12 +10,6 @@ Dialect: TypeAlias = Callable[[str], Fields]  # A dialect maps the schema's or t
 _SUBSCHEMA_MAP_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions")
 _SUBSCHEMA_KEYWORDS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 _TYPES = ("object", "array", "string", "number", "boolean", "null")
-_BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
-_UNENFORCED_BY_LLAMA_CPP = {
-    *("not", "if", "dependentRequired", "dependentSchemas", "propertyNames", "patternProperties", "multipleOf"),
-    *("minProperties", "maxProperties", "uniqueItems", "contains"),
-}
-_LLAMA_CPP_FORMATS = {"date", "time", "date-time", "uuid", *(f"uuid{version}" for version in range(1, 6))}
 
 
 def standard_schema(text: str) -> Fields:
@@ -57,22 +50,6 @@ def trtllm_regex(pattern: str) -> Fields:
 
 def vllm_regex(pattern: str) -> Fields:
     return {"structured_outputs": {"regex": pattern}}
-
-
-@lru_cache(maxsize=64)
-def llama_cpp_unenforced_keyword(text: str) -> str | None:
-    """A keyword in the schema that llama.cpp would accept and then not enforce, or None."""
-    for part in _subschemas(json.loads(text)):
-        unenforced = part.keys() & _UNENFORCED_BY_LLAMA_CPP
-        if part.get("type") != "integer":
-            unenforced |= part.keys() & _BOUNDS
-        if "pattern" in part:
-            unenforced |= part.keys() & {"minLength", "maxLength"}
-        if "format" in part and str(part["format"]) not in _LLAMA_CPP_FORMATS:
-            unenforced.add("format")
-        if unenforced := {keyword for keyword in unenforced if part[keyword] is not False}:
-            return min(unenforced)
-    return None
 
 
 def _response_format(schema: Fields) -> Fields:

@@ -225,7 +225,6 @@ async def test_the_empty_schema_still_demands_json_of_llama_server(llama):
     [
         (Sample(), OFFERING, {}, "cannot call tools"),  # the model's own template leaves them out
         (Sample(), STORY, {"regex": "a+"}, "option regex"),
-        (Sample(), STORY, {"json_schema": {"type": "number", "minimum": 5}}, "would ignore 'minimum'"),
         (Sample(), STORY, {"json_schema": {"type": "nothing"}}, "Unrecognized schema"),
         (BeamSearch(n=4), STORY, {"json_schema": Pick}, "would start again"),
     ],
@@ -288,3 +287,11 @@ def test_the_manuals_example(scaffolding):
     code = re.sub(r"http://\w+:8000", scaffolding.url, block).replace("max_tokens=256", "max_tokens=6")
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "cached_tokens=" in done.stdout, done.stderr
+
+
+async def test_a_keyword_that_llama_server_ignores_fails_only_the_samples_that_break_it(llama):
+    even = Sampling(json_schema={"type": "integer", "minimum": 0, "maximum": 9, "multipleOf": 2}, temperature=2)
+    async with Scaffold(connect(llama.url)) as scaffold:
+        result = await scaffold.run(MajorityVote(n=12), "Pick a digit.", sampling=even, seed=1)
+    assert all(int(candidate.text) % 2 == 0 for candidate in result.candidates)
+    assert result.errors and all("does not satisfy json_schema" in str(error) for error in result.errors)

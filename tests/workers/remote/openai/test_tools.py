@@ -1,13 +1,10 @@
 """Tools and grammars in each server's dialect."""
 
-import json
-
 import pytest
 
 from scaffolding import ConfigError, Message, Prompt, Sampling, Scaffold, ToolCall, ToolSpec, WorkerError
 from scaffolding.controllers import BeamSearch, MajorityVote
 from scaffolding.workers import OpenAIWorker
-from scaffolding.workers.remote.openai.structured import llama_cpp_unenforced_keyword
 
 from tests.workers.remote.stub import counts_of, exchange, piece, refusal, stub, task, text_of, whole
 
@@ -83,20 +80,6 @@ async def test_refusals_come_before_any_request(profile, controller, prompt, opt
         with pytest.raises(ConfigError, match=words):
             await scaffold.run(controller, prompt, sampling=Sampling(**options))
     assert server.bodies == []
-
-
-@pytest.mark.parametrize(
-    ("schema", "keyword"),
-    [
-        ({"properties": {"not": {"type": "integer", "minimum": 1}, "format": {"format": "date"}}}, None),
-        ({"type": "array", "uniqueItems": False}, None),
-        ({"$defs": {"a": {"anyOf": [{"type": "number", "maximum": 0}]}}}, "maximum"),
-        ({"items": {"type": "string", "format": "email"}}, "format"),
-        ({"properties": {"a": {"uniqueItems": True}}}, "uniqueItems"),
-    ],
-)
-def test_what_llama_cpp_would_not_enforce(schema, keyword):
-    assert llama_cpp_unenforced_keyword(json.dumps(schema)) == keyword
 
 
 async def test_tools_and_earlier_calls_are_sent():
