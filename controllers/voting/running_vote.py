@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from scaffolding.answers.math.stated_unit import with_unit
 from scaffolding.runtime.context import Context
 from scaffolding.types.candidate import Candidate
 
@@ -53,8 +54,9 @@ class RunningVote:
         self._candidates.append(candidate.model_copy())  # `_regroup` tells votes apart by identity.
         self._weights.append(weight)
         self._group_of.append(None)
-        if (answer := candidate.answer) is None:
+        if candidate.answer is None:
             return
+        answer = with_unit(candidate.answer, candidate.text)  # One number in two units is two answers.
         component = self._components.get(answer) or await self._link(answer, candidate)
         component.votes.append(vote)
         if component.transitive:

@@ -3,14 +3,16 @@
 import asyncio
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from scaffolding.answers import tool_calls
 from scaffolding.answers.canonical_form import CanonicalForm
 from scaffolding.answers.json_values import Json
-from scaffolding.answers.kinds import BuiltinKind, Calls, Kind
+from scaffolding.answers.kinds import BuiltinKind, Calls, Kind, resolve_kind
 from scaffolding.answers.math import symbolic, units
+from scaffolding.answers.math.stated_unit import with_unit
 from scaffolding.concurrency import in_thread
+from scaffolding.types.candidate import Candidate
 
 
 async def group(kind: Kind, answers: Sequence[str | None]) -> list[list[int]]:
@@ -27,6 +29,13 @@ async def group(kind: Kind, answers: Sequence[str | None]) -> list[list[int]]:
         if answer is not None:
             groups.setdefault(label_of[answer], []).append(index)
     return list(groups.values())
+
+
+def voted_answers(kind: Kind, candidates: Iterable[Candidate]) -> list[str | None]:
+    """What each candidate votes for: its answer, with the unit that extraction took from a plain number."""
+    if (kind.text if isinstance(kind, Calls) else kind) is not resolve_kind("math"):
+        return [each.answer for each in candidates]
+    return [each.answer and with_unit(each.answer, each.text) for each in candidates]
 
 
 async def _group_labels(kind: Kind, counts: Mapping[str, int]) -> Mapping[str, Hashable]:

@@ -8,7 +8,7 @@ from typing import TextIO
 from rich.table import Table
 from rich.text import Text
 
-from scaffolding.answers.grouping import group
+from scaffolding.answers.grouping import group, voted_answers
 from scaffolding.answers.kinds import Kind
 from scaffolding.apps.terminal import console_for, counted, printable, write
 from scaffolding.runtime.result import Result
@@ -29,7 +29,7 @@ class Tally:
 
 
 async def count(result: Result, kind: Kind, *, voted: bool) -> Tally:
-    indices = await group(kind, [candidate.answer for candidate in result.candidates])
+    indices = await group(kind, voted_answers(kind, result.candidates))
     groups = [[result.candidates[index] for index in members] for members in indices]
     return Tally(result, sorted(groups, key=len, reverse=True), voted)
 
@@ -73,9 +73,12 @@ def _table(tally: Tally, bar: str) -> Table:
         length = max(1, round(len(members) * min(1, _BAR_WIDTH / len(candidates)))) if votes else 0
         table.add_row(Text(f"{mark} {label}"), str(len(members)), *score, bar * length, style=style)
 
+    # Groups that differ only in unit have the same answer, so the winner's text tells them apart.
+    matching = [members for members in tally.groups if any(each.answer == tally.result.answer for each in members)]
+    winning = max(matching, key=lambda members: any(each.text == tally.result.text for each in members), default=None)
     rest = []
     for place, members in enumerate(tally.groups):
-        if any(member.answer == tally.result.answer for member in members):
+        if members is winning:
             add(_label(members), members, style="green", mark="*")
         elif place < _MAX_ROWS:
             add(_label(members), members, style="none")

@@ -7,7 +7,7 @@ from functools import cached_property
 from random import Random
 from typing import Any, TypeAlias
 
-from scaffolding.answers.grouping import group
+from scaffolding.answers.grouping import group, voted_answers
 from scaffolding.concurrency import cancel_and_wait
 from scaffolding.errors import ConfigError, ScaffoldingError, WorkerError
 from scaffolding.rewards import LogprobReward
@@ -166,7 +166,7 @@ class Context:
     async def group(self, candidates: Iterable[Candidate]) -> list[list[Candidate]]:
         """Candidates by equivalent answer, in order of first appearance. Those without an answer are left out."""
         pool = list(candidates)
-        groups = await group(self._run.kind, [candidate.answer for candidate in pool])
+        groups = await group(self._run.kind, voted_answers(self._run.kind, pool))
         return [[pool[index] for index in indices] for indices in groups]
 
     def finish(self, candidate: Candidate, reason: FinishReason) -> Candidate:

@@ -43,3 +43,20 @@ async def test_a_bare_value_backs_the_commonest_unit_and_never_unites_two(method
         ) as scaffold:
             result = await scaffold.run(method, "How far?")
         assert result.text == result.candidates[int(units[0] == "cm")].text
+
+
+@pytest.mark.parametrize("method", [MajorityVote(n=7), AdaptiveVote(n=7), EarlyStoppingVote(n=7, window=7)], ids=repr)
+@pytest.mark.parametrize(
+    "form",
+    [
+        r"So \boxed{1,200 \text{ UNIT}}.",
+        r"So $\boxed{1200}$ UNIT in 3 days.",
+        "The answer is **1200 UNIT**. It took 1200 steps.",
+        "After 2 hours she has gone 1,200 UNIT.",
+    ],
+)
+@pytest.mark.parametrize(("other", "winner"), [("km", "7"), ("centimetres", "1200")])
+async def test_a_plain_number_votes_with_its_unit(method, form, other, winner):
+    texts = [form.replace("UNIT", unit) for unit in ("cm", other) * 2] + ["It is 7"] * 3
+    async with Scaffold(ScriptedWorker(texts)) as scaffold:
+        assert (await scaffold.run(method, "How far?")).answer == winner
