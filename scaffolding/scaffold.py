@@ -23,7 +23,7 @@ from scaffolding.scheduling.backpressure import run_lazily
 from scaffolding.scheduling.scheduler import RoleStatus, Scheduler
 from scaffolding.types.base import check_controller, check_count, check_type
 from scaffolding.types.candidate import Candidate
-from scaffolding.types.prompt import Prompt, as_prompt, with_instruction
+from scaffolding.types.prompt import Prompt, as_prompt, with_instruction, with_system
 from scaffolding.types.sampling import Sampling
 from scaffolding.worker import Worker
 
@@ -79,11 +79,13 @@ class Scaffold:
         seed: int | None = None,
         kind: KindLike = "math",
         instruction: str | None = None,
+        system: str | None = None,
     ) -> Result:
         """Answer one prompt. Without a `seed` one is drawn, and the result holds it."""
-        _check_options(controller, sampling, budget, seed, instruction)
+        _check_options(controller, sampling, budget, seed, instruction, system)
         run = new_run(self._scheduler, _seed_or_random(seed), resolve_kind(kind))
-        return result_of(run, await self._execute(run, controller, _prepared(prompt, instruction), sampling, budget))
+        x = _prepared(prompt, instruction, system)
+        return result_of(run, await self._execute(run, controller, x, sampling, budget))
 
     def start(
         self,
@@ -95,14 +97,16 @@ class Scaffold:
         seed: int | None = None,
         kind: KindLike = "math",
         instruction: str | None = None,
+        system: str | None = None,
     ) -> RunHandle:
         """Begin a `run` in the background, and return a handle with its live usage and trace."""
-        _check_options(controller, sampling, budget, seed, instruction)
+        _check_options(controller, sampling, budget, seed, instruction, system)
         try:
             loop = asyncio.get_running_loop()
         except RuntimeError:
             raise ConfigError("start needs a running event loop: in blocking code, use start_sync.") from None
-        run, x = new_run(self._scheduler, _seed_or_random(seed), resolve_kind(kind)), _prepared(prompt, instruction)
+        run = new_run(self._scheduler, _seed_or_random(seed), resolve_kind(kind))
+        x = _prepared(prompt, instruction, system)
         self._start_on(loop)
 
         async def result() -> Result:
@@ -123,6 +127,7 @@ class Scaffold:
         seed: int | None = None,
         kind: KindLike = "math",
         instruction: str | None = None,
+        system: str | None = None,
         concurrency: int | None = None,
         ordered: bool = True,
         indices: Iterable[int] | None = None,
@@ -135,7 +140,7 @@ class Scaffold:
         Prompts are read only as the generator has room for them, and at most `concurrency` ahead of the reader (by
         default, twice the generator's capacity). An item that fails yields a result whose `stop_reason` is "error".
         """
-        _check_options(controller, sampling, budget, seed, instruction)
+        _check_options(controller, sampling, budget, seed, instruction, system)
         if isinstance(prompts, str | Prompt | Candidate):
             raise ConfigError("map takes a list of prompts: use run for one.")
         if concurrency is not None:
@@ -147,7 +152,7 @@ class Scaffold:
         async def item(index: int, prompt: Start) -> Result:
             run = new_run(self._scheduler, derive_seed(base, index), answer_kind)
             try:
-                x = _prepared(prompt, instruction)
+                x = _prepared(prompt, instruction, system)
                 return result_of(run, await self._execute(run, controller, x, sampling, budget), index)
             except ScaffoldClosed:
                 raise
@@ -334,17 +339,22 @@ def _indexed(prompts: Iterable[Start], indices: Iterable[int] | None) -> Iterato
         raise ConfigError("map got more indices than prompts: give one index for each prompt.")
 
 
-def _check_options(controller: object, sampling: object, budget: object, seed: object, instruction: object) -> None:
+def _check_options(
+    controller: object, sampling: object, budget: object, seed: object, instruction: object, system: object
+) -> None:
     check_controller(controller)
     check_type("sampling", sampling, Sampling, optional=True)
     check_type("budget", budget, Budget, optional=True)
     check_type("seed", seed, int, optional=True)
     check_type("instruction", instruction, str, optional=True)
+    check_type("system", system, str, optional=True)
 
 
-def _prepared(prompt: Start, instruction: str | None) -> Prompt | Candidate:
-    if not isinstance(prompt, Candidate):
-        return with_instruction(as_prompt(prompt), instruction) if instruction else as_prompt(prompt)
-    if instruction:
-        raise ConfigError("An instruction cannot be added to a candidate, whose text answers its prompt as it was.")
-    return prompt
+def _prepared(prompt: Start, instruction: str | None, system: str | None) -> Prompt | Candidate:
+    if isinstance(prompt, Candidate):
+        if instruction or system:
+            added = "An instruction" if instruction else "A system prompt"
+            raise ConfigError(f"{added} cannot be added to a candidate, whose text answers its prompt as it was.")
+        return prompt
+    prompt = with_instruction(as_prompt(prompt), instruction) if instruction else as_prompt(prompt)
+    return with_system(prompt, system) if system else prompt

@@ -8,7 +8,7 @@ from typing import Self, TypeAlias
 from scaffolding.errors import ConfigError
 from scaffolding.types.base import Value
 from scaffolding.types.prompt import Prompt, ToolSpec
-from scaffolding.types.sampling import Sampling, forces_call, options_in_use
+from scaffolding.types.sampling import THINKING_CONTROLS, Sampling, forces_call, options_in_use
 from scaffolding.types.tasks import Delta, GenerateTask, Score, ScoreTask
 
 Emit: TypeAlias = Callable[[Delta], None]
@@ -24,6 +24,7 @@ class Capabilities(Value):
     continuation: bool = False  # It can continue a turn from `GenerateTask.prefix`.
     tools: bool = False  # It shows the model `Prompt.tools`, and returns the calls.
     images: bool = False  # It shows the model a prompt's images, or it is a reward that does not read the prompt.
+    thinks: bool | None = None  # whether its model writes a thought before its final text; None if it cannot tell
     adapters: tuple[str, ...] = ()  # the names that `Sampling.adapter` may take
     # The `Sampling` options that it honours. Every generator honours `max_tokens`, which budgets depend on.
     sampling: frozenset[str] = frozenset()
@@ -132,7 +133,8 @@ def check_supported(worker: Worker, sampling: Sampling, *, continues: bool, prom
     if sampling.adapter is not None and sampling.adapter not in able.adapters:
         known = f"it has {', '.join(able.adapters):.200}" if able.adapters else "it has none"
         raise ConfigError(f"{worker.name} has no adapter {sampling.adapter!r:.60}: {known}.")
-    if missing := options_in_use(sampling) - able.sampling - {"max_tokens", "adapter"}:
+    missing = options_in_use(sampling) - able.sampling - {"max_tokens", "adapter", "stop_in_thought"}
+    if missing := missing - THINKING_CONTROLS if able.thinks is False else missing:
         names = ", ".join(sorted(missing))
         raise ConfigError(f"{worker.name} cannot honour the sampling option {names}: drop it, or use another worker.")
     worker._refuse(sampling, continues, tools or ())

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from scaffolding.reasoning.parser import parse_turn
 from scaffolding.runtime.context import Context
 from scaffolding.types.candidate import Candidate
 from scaffolding.types.stop_strings import find_stop
@@ -33,3 +34,9 @@ def cut_at_stop(ctx: Context, parent: Candidate, longer: Candidate, stops: tuple
     """
     end = find_stop(longer.text, stops, seen=len(parent.text))
     return None if end is None else ctx.finish(longer.model_copy(update={"text": longer.text[:end]}), "stop")
+
+
+def missing_tag(turn: Candidate) -> str | None:
+    """The text that would close the thought in which `turn` ends and begin its final text, or None outside one."""
+    unclosed = parse_turn(turn.text, turn.thought_opener).unclosed
+    return unclosed.ending if unclosed else None

@@ -3,9 +3,8 @@ from typing import Annotated
 
 from pydantic import Field, StrictInt
 
-from scaffolding.answers.statements import missing_tag
 from scaffolding.controllers.common.arguments import EndOfThinking, InnerController
-from scaffolding.controllers.common.continuation import piece
+from scaffolding.controllers.common.continuation import missing_tag, piece
 from scaffolding.controllers.sample import Sample
 from scaffolding.errors import BudgetExceeded, ConfigError, PromptTooLong, ScaffoldingError
 from scaffolding.runtime.branches import result_or_error
@@ -61,9 +60,9 @@ class BudgetForcing(Validated):
             turn = longer
 
         if not self._at_marker(turn):
-            if turn.finish_reason != "length" and not (turn.finish_reason == "end" and missing_tag(turn.text)):
+            if turn.finish_reason != "length" and not (turn.finish_reason == "end" and missing_tag(turn)):
                 return turn  # The model ended its turn outside a thinking block, or hit one of the run's stop strings.
-            tag = missing_tag(turn.text) or marker
+            tag = missing_tag(turn) or marker
             turn = turn.append(f"\n{tag}{_ANSWER_CUE}" if tag else _ANSWER_CUE)
         left = max(1, max_tokens - (turn.tokens - start.tokens))
         outcome = await result_or_error(ctx.run(self.controller, turn, max_tokens=left))

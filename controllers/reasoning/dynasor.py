@@ -3,10 +3,10 @@ from collections import deque
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from scaffolding.answers.statements import closing_brace, missing_tag
+from scaffolding.answers.statements import closing_brace
 from scaffolding.concurrency import cancel_and_wait
 from scaffolding.controllers.common.arguments import EndOfThinking, InnerController
-from scaffolding.controllers.common.continuation import cut_at_stop, piece
+from scaffolding.controllers.common.continuation import cut_at_stop, missing_tag, piece
 from scaffolding.controllers.common.overrides import AUXILIARY
 from scaffolding.controllers.sample import Sample
 from scaffolding.errors import BudgetExceeded, PromptTooLong, ScaffoldingError
@@ -77,7 +77,7 @@ class Dynasor(Validated):
     def _conclude(self, turn: Candidate, statement: Candidate, reason: FinishReason) -> Candidate:
         """Close any open thinking block, and append the probe's statement of the answer."""
         unseen = self.end_of_thinking if self.end_of_thinking and self.end_of_thinking not in turn.text else None
-        tag = missing_tag(turn.text) or unseen
+        tag = missing_tag(turn) or unseen
         closed = turn.append(f"\n{tag}\n\n{statement.text}" if tag else f"\n\n{statement.text}")
         return closed.model_copy(update={"answer": statement.answer, "finish_reason": reason})
 

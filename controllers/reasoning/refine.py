@@ -1,7 +1,6 @@
 import re
 from dataclasses import KW_ONLY, dataclass
 
-from scaffolding.answers.statements import without_reasoning
 from scaffolding.controllers.common.arguments import InnerController, RoleName
 from scaffolding.controllers.common.overrides import AUXILIARY, UNCONSTRAINED
 from scaffolding.controllers.sample import Sample
@@ -71,4 +70,4 @@ class Refine(Validated):
 
 
 def _visible(candidate: Candidate) -> str:
-    return without_reasoning(candidate.text).strip()
+    return candidate.final_text.strip()

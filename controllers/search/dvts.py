@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from scaffolding.answers.statements import boxes, without_reasoning
+from scaffolding.answers.statements import boxes
 from scaffolding.controllers.common.scores import vote_weight, weighted_winner
 from scaffolding.controllers.search.step_search import Paths, StepSearch
 from scaffolding.errors import ConfigError
@@ -30,8 +30,8 @@ class DVTS(StepSearch):
         return await weighted_winner(ctx, [path for subtree in subtrees for path in subtree.candidates])
 
     async def _subtree(self, ctx: Context, prompt: Prompt | Candidate) -> Candidate:
-        given = _boxed(prompt.text) if isinstance(prompt, Candidate) else []
-        paths = Paths(self, ctx, prompt, complete=lambda path: _boxed(path.text) != given)
+        given = _boxed(prompt) if isinstance(prompt, Candidate) else []
+        paths = Paths(self, ctx, prompt, complete=lambda path: _boxed(path) != given)
         leader = paths.root
         while order := ranked(grown := await paths.grow([leader] * self.branching)):
             # This raises at the first negative reward, before the search spends more tokens.
@@ -44,6 +44,6 @@ class DVTS(StepSearch):
         return best(paths.answers())
 
 
-def _boxed(text: str) -> list[str]:
+def _boxed(path: Candidate) -> list[str]:
     """The contents of the non-empty boxes outside the reasoning blocks of `text`."""
-    return [box.content for box in boxes(without_reasoning(text), cut_off=True) if box.content]
+    return [box.content for box in boxes(path.final_text, cut_off=True) if box.content]

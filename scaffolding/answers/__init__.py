@@ -1,7 +1,7 @@
 """Extracts the final answer from a sample, and decides whether two answers are equivalent."""
 
 from scaffolding.answers.json_values import Json
-from scaffolding.answers.kinds import Calls, Kind, KindLike, resolve_kind
+from scaffolding.answers.kinds import Calls, Kind, KindLike, extract_answer, resolve_kind
 from scaffolding.errors import ConfigError
 
 __all__ = ["Calls", "Json", "Kind", "equivalent", "extract"]
@@ -10,7 +10,7 @@ __all__ = ["Calls", "Json", "Kind", "equivalent", "extract"]
 def extract(text: str, kind: KindLike = "math") -> str | None:
     """The final answer that `text` gives, or None if it gives none."""
     _require_string("text", text)
-    return resolve_kind(kind).extract(text)
+    return extract_answer(resolve_kind(kind), text, cut_off=False)
 
 
 def equivalent(a: str | None, b: str | None, kind: KindLike = "math") -> bool:

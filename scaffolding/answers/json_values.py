@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from scaffolding.answers.statements import without_reasoning
+from scaffolding.answers.statements import searchable
 from scaffolding.errors import ConfigError
 from scaffolding.types.base import escape_surrogates
 
@@ -121,8 +121,7 @@ def _possible_json(text: str) -> Iterator[str]:
     The unchanged text is tried first, because a JSON string may itself contain a reasoning tag.
     """
     yield text
-    yield text.partition("</think>")[2]
-    yield (text := without_reasoning(text))
+    yield (text := searchable(text))
     blocks = _FENCE.split(text)  # Prose and code blocks alternate.
     if len(blocks) > 1 and len(blocks) % 2:
         yield blocks[-2]

@@ -11,6 +11,7 @@ from scaffolding.answers.json_values import Json
 from scaffolding.answers.math import extract, normalize, symbolic, units
 from scaffolding.answers.tool_calls import TEXT_REPLY, answer_of_calls, is_literal
 from scaffolding.errors import ConfigError
+from scaffolding.reasoning.parser import parse_turn
 from scaffolding.types.prompt import ToolCall
 
 _INEQUALITY = re.compile(r"[<>≤≥]|\\[lg]eq?(?![a-z])")
@@ -21,7 +22,7 @@ class Kind(Protocol):
     """How answers of one sort are found and compared."""
 
     def extract(self, text: str, /) -> str | None:
-        """The answer that `text` gives, or None. A run calls this on its event loop, so it must be quick."""
+        """The answer in a turn's final text, or None. A run calls this on its event loop, so it must be quick."""
 
     def equivalent(self, a: str, b: str, /) -> bool:
         """Whether two extracted answers are the same. A run calls this in other threads, so it may be slow."""
@@ -45,7 +46,7 @@ class BuiltinKind:
     canonical_form: Callable[[str], CanonicalForm]
 
     def extract(self, text: str, *, cut_off: bool = False) -> str | None:
-        text = statements.without_reasoning(text)
+        text = statements.searchable(text)
         for boxes, either in statements.box_lists(text, cut_off) if statements.may_have_box(text) else ():
             # The box was never closed. Treat the text as cut off there, so that neither the box's partial content nor
             # the last number of the working is taken for the answer.
@@ -89,9 +90,7 @@ class Calls:
 
     def extract(self, text: str, *, cut_off: bool = False) -> str | None:
         answer = extract_answer(self.text, text, cut_off=cut_off)
-        if answer is None and (
-            cut_off or isinstance(self.text, Json) or not statements.without_reasoning(text).strip()
-        ):
+        if answer is None and (cut_off or isinstance(self.text, Json) or not statements.searchable(text).strip()):
             return None
         # Replies without an answer vote together. If they abstained, one stray tool call would outvote them all.
         return TEXT_REPLY if answer is None or is_literal(answer) else answer
@@ -139,7 +138,8 @@ def extract_answer(kind: Kind, text: str, *, cut_off: bool) -> str | None:
     """Extract a sample's answer. If it was `cut_off`, a built-in kind takes only an explicit and complete answer."""
     if isinstance(kind, (BuiltinKind, Json, Calls)):
         return kind.extract(text, cut_off=cut_off)
-    answer = kind.extract(text)
+    turn = parse_turn(text)
+    answer = None if turn.unclosed and not turn.final else kind.extract(turn.final)
     if answer is not None and not isinstance(answer, str):
         raise ConfigError(f"{type(kind).__name__}.extract must return a string or None, not {type(answer).__name__}.")
     return answer

@@ -1,7 +1,7 @@
 r"""Finds where a sample states its answer: in a `\boxed{}`, or after a marker such as "the answer is".
 
-It also finds the reasoning blocks, which never hold the answer. This code runs on the event loop for every sample, so
-it must take linear time. That is why the patterns use possessive quantifiers and bounded repeats.
+This code runs on the event loop for every sample, so it must take linear time. That is why the patterns use possessive
+quantifiers and bounded repeats.
 """
 
 import re
@@ -10,28 +10,15 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from scaffolding.answers import translated_markers
+from scaffolding.reasoning.parser import parse_turn
 
 # An answer of more characters than this is not parsed, which bounds the cost of every pattern that reads one.
 MAX_ANSWER_LENGTH = 1000
 # A sample that is stuck in a loop may hold any number of boxes or markers, so only the last few are examined.
 _MAX_MATCHES = 32
 
-# Each tag that opens a reasoning block, in lower case, and the tag that closes it.
-_REASONING_TAGS = {
-    f"<{name}>": f"</{name}>" for name in ("think", "thinking", "thought", "reasoning", "scratchpad")
-} | {
-    "<seed:think>": "</seed:think>",
-    "[think]": "[/THINK]",
-    "<|begin_of_thought|>": "<|end_of_thought|>",
-    "<|channel|>analysis": "<|channel|>final",
-}
-_CLOSING_TAGS = {closer.lower() for closer in _REASONING_TAGS.values()}
 _BOX_TOKENS = {"<|begin_of_box|>": "\\boxed{", "<|end_of_box|>": "}"}
-# A reasoning tag, or a special token such as <|im_end|>.
-_TAG = re.compile(
-    "|".join(f"{re.escape(tag[0])}(?ai:{re.escape(tag[1:])})" for tag in sorted([*_REASONING_TAGS, *_CLOSING_TAGS]))
-    + r"|<(?:\|\w{1,30}\||｜[\w▁]{1,30}｜|/s|eos|end_of_turn)>"
-)
+_SPECIAL_TOKEN = re.compile(r"<(?:\|\w{1,30}\||｜[\w▁]{1,30}｜|/s|eos|end_of_turn)>")
 # The backslash may be missing: a string literal that is not raw turns "\b" into a backspace character.
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![A-Za-z])\s*+|boxed(?=\{)|\x08oxed(?=\{)")
 _BRACE = re.compile(r"\\[\\{}]|[{}]")
@@ -106,44 +93,10 @@ class Statement(NamedTuple):
     following: str = ""  # The text after it, from its full stop on.
 
 
-def without_reasoning(text: str) -> str:
-    """Remove the reasoning blocks, closed or not, and special tokens such as `<|im_end|>`."""
-    if "<" not in text and "[" not in text:
-        return text
-    kept: list[str] = []
-    position, reasoning = 0, False
-    for tag in _TAG.finditer(text):
-        if not reasoning:
-            kept.append(text[position : tag.start()])
-        name = tag[0].lower()
-        # A closing tag with no opening one means that the chat template opened the block in the prompt.
-        if name in _CLOSING_TAGS and not reasoning:
-            kept.clear()
-        if name in _REASONING_TAGS or name in _CLOSING_TAGS:
-            reasoning = name in _REASONING_TAGS
-        elif name in _BOX_TOKENS and not reasoning:
-            kept.append(_BOX_TOKENS[name])
-        position = tag.end()
-    if not reasoning:
-        kept.append(text[position:])
-    return "\n".join(kept)
-
-
-def missing_tag(text: str) -> str | None:
-    """The closing tag that `text` lacks, if it opened a reasoning block and ends inside it."""
-    last = _last_block_tag(text)
-    return _REASONING_TAGS.get(last[0].lower()) if last else None
-
-
-def reasoning_end(text: str) -> int:
-    """The index just past the last reasoning block. It is 0 without one, and `len(text)` if the block is open."""
-    last = _last_block_tag(text)
-    return 0 if not last else last.end() if last[0].lower() in _CLOSING_TAGS else len(text)
-
-
-def _last_block_tag(text: str) -> re.Match[str] | None:
-    tags = [tag for tag in _TAG.finditer(text) if tag[0].lower() in _REASONING_TAGS or tag[0].lower() in _CLOSING_TAGS]
-    return tags[-1] if tags else None
+def searchable(text: str) -> str:
+    """A turn's final text, with a line break for each special token, such as `<|im_end|>`, that a server left in."""
+    text = parse_turn(text).final
+    return _SPECIAL_TOKEN.sub(lambda token: _BOX_TOKENS.get(token[0], "\n"), text) if "<" in text else text
 
 
 def may_have_box(text: str) -> bool:

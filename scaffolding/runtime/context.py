@@ -21,7 +21,7 @@ from scaffolding.runtime.tool_calls import call_tool, open_tools
 from scaffolding.tools.function import ToolLike, as_sources
 from scaffolding.tracing.trace import Usage
 from scaffolding.types.base import check_controller, check_count, check_type
-from scaffolding.types.candidate import Candidate, FinishReason
+from scaffolding.types.candidate import Candidate, FinishReason, tagged_text
 from scaffolding.types.prompt import Prompt, PromptLike, ToolCall, ToolSpec
 from scaffolding.types.sampling import Sampling, merged
 from scaffolding.types.tasks import GenerateTask
@@ -171,7 +171,7 @@ class Context:
 
     def finish(self, candidate: Candidate, reason: FinishReason) -> Candidate:
         """A copy of the candidate that ended for `reason`. After `length` or `pruned`, only a stated answer counts."""
-        answer = answer_of(self._run.kind, candidate.text, reason)
+        answer = answer_of(self._run.kind, tagged_text(candidate), reason)
         return candidate.model_copy(update={"finish_reason": reason, "answer": answer})
 
     def require(self, role: str = "generator", *, continues: bool = False, **sampling: Any) -> None:
@@ -183,7 +183,13 @@ class Context:
         """Our options with `overrides`. An adapter belongs to one model, so another role does not inherit it."""
         if self._sampling.adapter is not None and self._resolve(role) != self._role:
             overrides = {"adapter": None} | overrides
-        return merged(self._sampling, overrides)
+        sampling = merged(self._sampling, overrides)
+        if "stop" in overrides and "stop_in_thought" not in overrides:
+            # A stop string that a controller adds is its own, such as the end of a step, and so it sees the thought.
+            users = set(self._sampling.stop) - set(self._sampling.stop_in_thought)
+            own = tuple(stop for stop in sampling.stop if stop not in users)
+            return sampling.model_copy(update={"stop_in_thought": own}) if own != sampling.stop_in_thought else sampling
+        return sampling
 
     def _next_path(self) -> tuple[int, ...]:
         if self._callers.closed:
@@ -200,6 +206,7 @@ class Context:
             seed=derive_seed(self._run.seed, path),
             prefix=start.text,
             prefix_ids=start.token_ids,
+            thought_opener=start.thought_opener,
             stream=stream,
             path=path,
         )
@@ -222,7 +229,7 @@ class Context:
         """Read the answer of a candidate that a controller built or appended to, which no generation has read."""
         if candidate.finish_reason is not None or candidate.answer is not None:
             return candidate
-        return candidate.model_copy(update={"answer": answer_of(self._run.kind, candidate.text, "end")})
+        return candidate.model_copy(update={"answer": answer_of(self._run.kind, tagged_text(candidate), "end")})
 
     async def _generate(self, generation: Generation, role: str) -> Candidate:
         with (

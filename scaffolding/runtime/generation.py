@@ -24,9 +24,11 @@ class Generation:
         start = self.start
         text, tokens, prefix_ids = start.text, start.tokens, start.token_ids if start.text or start.tokens else ()
         token_ids, logprobs, confidences = [], [], []
+        opener = start.thought_opener
         for delta in self.deltas:
             text += delta.text
             tokens += delta.completion_tokens
+            opener = opener or delta.thought_opener
             if delta.prefix_ids is not None:
                 prefix_ids = delta.prefix_ids
             if delta.token_ids is not None:
@@ -38,7 +40,8 @@ class Generation:
         candidate = Candidate(
             prompt=start.prompt,
             text=text,
-            answer=answer_of(kind, text, finish_reason),
+            thought_opener=opener,
+            answer=answer_of(kind, opener + text, finish_reason),
             finish_reason=finish_reason,
             tokens=tokens,
             token_ids=tuple(chain(prefix_ids, *token_ids)) if token_ids and prefix_ids is not None else None,

@@ -23,8 +23,7 @@ def check_output(candidate: Candidate, sampling: Sampling) -> None:
         if reason := violation(parameters[call.name], call.arguments.strip() or "{}"):
             raise WorkerError(f"The sample's call of {call.name} does not satisfy the tool's parameters: {reason}.")
     if sampling.json_schema and not candidate.tool_calls:
-        # A server that parses reasoning constrains only what follows it.
-        text = candidate.text
-        text = text.partition("</think>")[2] if text.lstrip().startswith("<think>") else text
-        if reason := violation(sampling.json_schema, text):
+        if not candidate.thought_closed:
+            raise WorkerError("The sample ended inside its thought, so it has no text for json_schema.")
+        if reason := violation(sampling.json_schema, candidate.final_text):
             raise WorkerError(f"The sample does not satisfy json_schema: {reason}.")

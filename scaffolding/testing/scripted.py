@@ -11,7 +11,7 @@ from scaffolding.errors import ConfigError
 from scaffolding.types.candidate import FinishReason
 from scaffolding.types.prompt import ToolCall
 from scaffolding.types.sampling import Sampling
-from scaffolding.types.stop_strings import find_stop
+from scaffolding.types.stop_strings import StopMatcher
 from scaffolding.types.tasks import Delta, GenerateTask, call_id
 from scaffolding.worker import Capabilities, Emit, Worker
 
@@ -30,13 +30,15 @@ class ScriptedWorker(Worker):
 
     A reply may also be a `ToolCall`, or a list of calls and texts. A call takes one token, and gets an id if it has
     none. So `[[call, other], "Done"]` is a turn with two calls, and then one with text.
+
+    With `thought_opener="<think>"`, every turn starts inside a thought, as if a chat template had opened it.
     """
 
     capabilities = Capabilities(
         generate=True, continuation=True, tools=True, images=True, sampling=frozenset(Sampling.model_fields)
     )
 
-    def __init__(self, script: Script, *, delay: float = 0.0, capacity: int = 64) -> None:
+    def __init__(self, script: Script, *, delay: float = 0.0, capacity: int = 64, thought_opener: str = "") -> None:
         if not callable(script):
             if not isinstance(script, str | ToolCall) and not script:
                 raise ConfigError("A script needs at least one reply.")
@@ -44,6 +46,7 @@ class ScriptedWorker(Worker):
             script = lambda _: next(replies)  # noqa: E731
         self._script = script
         self._delay = delay
+        self._opener = thought_opener
         self.capacity = capacity
         self.tasks: list[GenerateTask] = []  # every task that it got, in order
         self.in_flight = 0
@@ -68,7 +71,7 @@ class ScriptedWorker(Worker):
         calls = [part for part in parts if isinstance(part, ToolCall)]
         sampling = task.sampling
         reason: FinishReason = "end"
-        if (end := find_stop(reply, sampling.stop)) is not None:
+        if sampling.stop and (end := StopMatcher(sampling, task.prefix, self._opener).push(reply)) is not None:
             reply, reason = reply[:end], "stop"
         tokens = _TOKEN.findall(reply)
         if calls and reason == "end":
@@ -88,6 +91,7 @@ class ScriptedWorker(Worker):
                 confidences=(1.0,) * len(words) if sampling.confidence else None,
                 token_texts=tuple(words) if sampling.logprobs else None,
                 top_logprobs=tuple(((word, -1.0),) for word in words) if sampling.top_logprobs else None,
+                thought_opener=self._opener,
                 prompt_tokens=prompt_tokens,
                 completion_tokens=len(words),
                 finish_reason=finish_reason,

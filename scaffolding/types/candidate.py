@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 from pydantic import Field, field_validator
 
 from scaffolding.errors import ConfigError, WorkerError
+from scaffolding.reasoning.parser import parse_turn
 from scaffolding.types.image import Image
 from scaffolding.types.origin import ValueWithOrigin
 from scaffolding.types.prompt import Message, Prompt, ToolCall
@@ -18,7 +19,9 @@ class Candidate(ValueWithOrigin):
     """A prompt and the model's text so far. Pass it to `ctx.generate` to continue it."""
 
     prompt: Prompt = Field(repr=False)
-    text: str = ""
+    text: str = ""  # the whole turn as the model wrote it, with its thought and that thought's tags
+    # The tag with which the chat template opened the turn's thought, such as "<think>". It is not part of `text`.
+    thought_opener: str = Field(default="", repr=False)
     answer: str | None = None  # A candidate without one abstains from a vote.
     score: float | None = None
     finish_reason: FinishReason | None = None  # None while the turn is unfinished, as after `append`
@@ -37,11 +40,27 @@ class Candidate(ValueWithOrigin):
     def _any_prompt(cls, prompt: Any) -> Any:
         return Prompt(prompt) if isinstance(prompt, str | list) else prompt
 
+    @property
+    def thought(self) -> str | None:
+        """What the model thought, without the tags, or None if the turn has no thought."""
+        return parse_turn(self.text, self.thought_opener).thought
+
+    @property
+    def final_text(self) -> str:
+        """The turn without its thought. It is empty while the model is still thinking."""
+        return parse_turn(self.text, self.thought_opener).final
+
+    @property
+    def thought_closed(self) -> bool:
+        """False if the turn ends inside a thought. A turn without a thought counts as closed."""
+        return parse_turn(self.text, self.thought_opener).unclosed is None
+
     def append(self, text: str) -> "Candidate":
         """More text in the same turn, as if the model had written it. The answer and score no longer hold."""
         longer = Candidate(
             prompt=self.prompt,
             text=self.text + text,
+            thought_opener=self.thought_opener,
             tokens=self.tokens,
             token_ids=self.token_ids,
             logprobs=self.logprobs,
@@ -56,7 +75,9 @@ class Candidate(ValueWithOrigin):
         """The conversation with this turn closed and one more message after it."""
         if self.prompt.messages is None:
             raise ConfigError("Only a chat can be replied to. Use append() on a prompt of raw text or token ids.")
-        turn = Message(role="assistant", content=self.text, tool_calls=self.tool_calls, token_ids=self.token_ids)
+        turn = Message(
+            role="assistant", content=tagged_text(self), tool_calls=self.tool_calls, token_ids=self.token_ids
+        )
         message = Message(role=role, content=content, tool_call_id=tool_call_id)
         prompt = Prompt([*self.prompt.messages, turn, message], tools=self.prompt.tools)
         prompt._origin = self._origin
@@ -65,6 +86,23 @@ class Candidate(ValueWithOrigin):
     def among(self, candidates: Iterable["Candidate"]) -> "Candidate":
         """This candidate as the winner, carrying those that it was chosen from."""
         return self.model_copy(update={"candidates": tuple(candidates)})
+
+
+def tagged_text(candidate: Candidate) -> str:
+    """The turn with the tag that the template opened its thought with, so that it can be parsed on its own."""
+    opener, text = candidate.thought_opener, candidate.text
+    return text if not opener or text.lstrip().startswith(opener) else opener + text
+
+
+def leaves(candidate: Candidate) -> list[Candidate]:
+    """The samples that a winner was chosen from, through every level of nested controllers."""
+    found, pending, seen = [], [candidate], set()
+    while pending:
+        if id(each := pending.pop()) not in seen:
+            seen.add(id(each))
+            pending += reversed(each.candidates)
+            found += [] if each.candidates else [each]
+    return found
 
 
 def ranked(candidates: Sequence[Candidate]) -> list[Candidate]:

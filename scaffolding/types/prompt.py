@@ -178,6 +178,18 @@ def with_instruction(prompt: Prompt, instruction: str) -> Prompt:
     return prompt.model_copy(update={"messages": tuple(messages)})
 
 
+def with_system(prompt: Prompt, system: str) -> Prompt:
+    """The chat with `system` as its system prompt. One that the chat already has follows it, in the same message."""
+    if prompt.messages is None:
+        raise ConfigError("A system prompt needs a chat: give a question or messages, not raw text or token ids.")
+    first, *others = prompt.messages
+    if first.role == "system":
+        messages = (Message(role="system", content=[f"{system}\n", *first.parts]), *others)
+    else:
+        messages = (Message(role="system", content=system), first, *others)
+    return prompt.model_copy(update={"messages": messages})
+
+
 def tool_json(tool: ToolSpec) -> dict[str, Any]:
     """In the form that chat templates and OpenAI-compatible servers take."""
     function = {"name": tool.name, "description": tool.description, "parameters": json.loads(tool.parameters)}

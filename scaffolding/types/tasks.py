@@ -23,6 +23,7 @@ class GenerateTask(_Wire):
     # The tokens that produced `prefix`. They are only a hint, since text may have been appended, or another model may
     # have written them.
     prefix_ids: tuple[int, ...] | None = None
+    thought_opener: str = ""  # that of the candidate which is being continued, for a worker that cannot tell by itself
     stream: bool = False  # A reader is waiting, so the worker should emit text as it comes.
     path: tuple[int, ...] = ()  # the task's place in its run's call tree, which no timing can change
 
@@ -41,6 +42,8 @@ class Delta(_Wire):
     cached_tokens: int = 0  # the part of `prompt_tokens` that was not computed again
     completion_tokens: int = 0
     prefix_ids: tuple[int, ...] | None = None  # the tokens used for the prefix, where they differ from the task's
+    # On the first piece: the tag with which the prompt ends, if the chat template has opened the turn's thought.
+    thought_opener: str = ""
     finish_reason: FinishReason | None = None  # on the last piece, where None means "end"
     tool_calls: tuple[ToolCall, ...] = ()  # all the turn's calls, whole, on a last piece that finishes with "tool"
 

@@ -6,8 +6,8 @@ from bisect import bisect_right
 from contextlib import AsyncExitStack
 from itertools import accumulate
 
-from scaffolding.answers.statements import reasoning_end, without_reasoning
 from scaffolding.errors import ConfigError
+from scaffolding.reasoning.parser import parse_turn
 from scaffolding.scheduling.nested import Generate, scheduled_generate
 from scaffolding.types.base import check_count, check_type
 from scaffolding.types.candidate import Candidate
@@ -119,7 +119,7 @@ def _question(candidate: Candidate, rubric: str) -> Prompt:
         raise ConfigError("A judge cannot read a prompt of token ids: give it a chat or text.")
     messages = candidate.prompt.messages or (Message(role="user", content=candidate.prompt.question),)
     asked = messages[0].content if len(messages) == 1 else "\n\n".join(f"{m.role}: {m.content}" for m in messages)
-    response = without_reasoning(candidate.text).strip() or candidate.text
+    response = candidate.final_text.strip() or candidate.text
     images = candidate.prompt.images
     subject = f"a question about the image{'s' * (len(images) > 1)}" if images else "a question"
     return Prompt(
@@ -137,7 +137,8 @@ def _fenced(text: str) -> str:
 
 def _verdict(reply: str, cut_off: bool) -> re.Match[str] | None:
     """The Yes or No that opens the reply after its reasoning, or that closes a whole reply."""
-    start = reasoning_end(reply)
+    final = parse_turn(reply).final
+    start = reply.rfind(final) if final else len(reply)
     opening = _OPENING.match(reply, start)
     if cut_off:  # The last word may be incomplete, as "No" is of "Note".
         return opening if opening and reply[opening.end() :].strip() else None

@@ -20,7 +20,7 @@ def with_unit(answer: str, text: str) -> str:
     """`answer` as `text` states it, if it is a plain number to which the text gives a unit. Otherwise `answer`."""
     if not _NUMBER.fullmatch(answer) or text.rstrip(" \n.$}").endswith((f" {answer}", f"{{{answer}")):
         return answer
-    text = statements.without_reasoning(text)
+    text = statements.searchable(text)
     if (box := next(statements.boxes(text, cut_off=False), None)) and box.content:
         source = (
             box.content[:_WINDOW]
