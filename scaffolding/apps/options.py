@@ -1,6 +1,7 @@
 """The flags that several commands share, and the functions that build objects from their values."""
 
 import argparse
+import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,7 +16,7 @@ from scaffolding.runtime.budget import Budget
 from scaffolding.runtime.context import Controller
 from scaffolding.types.base import Value, check_controller
 from scaffolding.types.json_schema import MAX_CHARACTERS
-from scaffolding.types.sampling import Sampling
+from scaffolding.types.sampling import PLAIN_MAX_TOKENS, THINKING_MAX_TOKENS, Sampling
 
 V = TypeVar("V", bound=Value)
 
@@ -23,6 +24,15 @@ DEFAULT_WORKER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_CONTROLLER = "vote(n=8)"
 FIRST_ADAPTER = "samples use the first, unless the controller picks, as with_adapters does"
 EACH_ADAPTER = "each is offered beside the base model"
+
+# These flags hold text for the model, so they are never searched for URLs or file names.
+TEXT_FLAGS = frozenset({"instruction", "system", "stop", "chat_template_kwargs", "regex", "json_schema"})
+# Each of these flags sets the field of `Sampling` that has its name.
+SAMPLING_FLAGS = (
+    *("max_tokens", "temperature", "top_p", "top_k", "min_p", "stop"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+    *("thinking", "reasoning_effort", "chat_template_kwargs", "json_schema", "regex", "adapter"),
+)
 
 
 def add_worker_flags(
@@ -74,7 +84,6 @@ def add_loading_flags(add: Callable[..., object], *, adapters: str | None) -> No
 
 
 def add_run_flags(parser: argparse.ArgumentParser, *, several_controllers: bool = False) -> None:
-    defaults = Sampling()
     add = parser.add_argument_group("method").add_argument
     add(
         "--controller",
@@ -92,14 +101,42 @@ def add_run_flags(parser: argparse.ArgumentParser, *, several_controllers: bool 
     )
     add("--instruction", metavar="TEXT", help="appended to the question")
     add("--seed", type=int, metavar="N", help="repeats a run (default: drawn, and reported)")
-    add = parser.add_argument_group("sampling and budget").add_argument
-    add("--max-tokens", type=int, metavar="N", help=f"the most in one sample (default: {defaults.max_tokens})")
-    add("--temperature", type=float, metavar="T", help=f"0 is greedy (default: {defaults.temperature})")
-    add("--top-p", type=float, metavar="P", help=f"nucleus sampling (default: {defaults.top_p})")
-    add("--json-schema", metavar="FILE", help="a JSON schema that every sample must follow")
-    add("--regex", metavar="PATTERN", help="a regular expression that every sample must match")
+    add_sampling_flags(parser)
+    add = parser.add_argument_group("structure and budget").add_argument
+    add("--json-schema", metavar="FILE", help="a JSON schema that every sample's final text must follow")
+    add("--regex", metavar="PATTERN", help="a regular expression that every sample's final text must match")
     add("--budget-tokens", type=int, metavar="N", help="the most completion tokens in a whole run")
     add("--budget-seconds", type=float, metavar="S", help="the longest that a run generates, loading aside")
+
+
+def add_sampling_flags(parser: argparse.ArgumentParser, description: str | None = None) -> None:
+    """Add the flags that say how the model is prompted and sampled. Each is None unless it is given."""
+    add = parser.add_argument_group("thinking and sampling", description).add_argument
+    add("--thinking", action=argparse.BooleanOptionalAction, help="whether the model thinks first (default: its own)")
+    add("--reasoning-effort", metavar="LEVEL", help="how long it thinks, such as low, medium or high")
+    add("--chat-template-kwargs", metavar="JSON", help="variables for the model's chat template, as a JSON object")
+    add("--system", metavar="TEXT", help="the system prompt")
+    add(
+        "--max-tokens",
+        type=int,
+        metavar="N",
+        help=f"the most in one sample, thought included (default: {THINKING_MAX_TOKENS:,}, or {PLAIN_MAX_TOKENS:,} "
+        "for a model that does not think, and at most what the context leaves)",
+    )
+    add(
+        "--stop",
+        action="append",
+        metavar="TEXT",
+        help=r"ends a sample's final text, but not its thought; \n is a newline and \\ a backslash; repeat for more",
+    )
+    own = "default: the checkpoint's or the server's, or else"
+    add("--temperature", type=float, metavar="T", help=f"0 is greedy ({own} {Sampling().temperature})")
+    add("--top-p", type=float, metavar="P", help=f"nucleus sampling ({own} 1)")
+    add("--top-k", type=int, metavar="K", help=f"keeps the K likeliest tokens, and 0 keeps all ({own} 0)")
+    add("--min-p", type=float, metavar="P", help="drops tokens less than P times as likely as the likeliest")
+    add("--repetition-penalty", type=float, metavar="X", help="above 1, discourages tokens of the prompt and the turn")
+    add("--presence-penalty", type=float, metavar="X", help="taken once from the logit of a token in the turn")
+    add("--frequency-penalty", type=float, metavar="X", help="taken from it once for each use")
 
 
 def add_json_flag(parser: argparse.ArgumentParser) -> None:
@@ -116,21 +153,45 @@ def controller_from(spec: str) -> Controller:
 
 def run_options_from(args: argparse.Namespace) -> dict[str, Any]:
     """Return the keyword arguments for `Scaffold.run` and `Scaffold.map`."""
-    try:
-        (args.instruction or "").encode()
-    except UnicodeError:
-        raise ConfigError("--instruction is not valid UTF-8: convert it to that encoding.") from None
-    given = {"regex": None} | vars(args) | {"json_schema": _schema_text(getattr(args, "json_schema", None))}
-    given["adapter"] = next(iter(adapters_from(given.get("adapter"))), None)
-    sampling = {name: name for name in ("max_tokens", "temperature", "top_p", "json_schema", "regex", "adapter")}
+    _check_encoding(args)
     kind = kind_spec(args)
     return {
-        "sampling": _value(Sampling, argparse.Namespace(**given), **sampling),
+        "sampling": _sampling_from(args),
         "budget": _value(Budget, args, tokens="budget_tokens", seconds="budget_seconds"),
         "seed": args.seed,
         "kind": resolve_kind(user_code.load(kind) if user_code.names_a_file(kind) else kind),
         "instruction": args.instruction,
+        "system": getattr(args, "system", None) or None,
     }
+
+
+def _check_encoding(args: argparse.Namespace) -> None:
+    """Python turns an argument's undecodable bytes into surrogates, so encoding it again detects them."""
+    for name in sorted(TEXT_FLAGS - {"json_schema"}):  # That flag's value is a file name.
+        try:
+            "".join(getattr(args, name, None) or "").encode()
+        except UnicodeError:
+            raise ConfigError(f"{flag(name)} is not valid UTF-8: convert it to that encoding.") from None
+
+
+def _sampling_from(args: argparse.Namespace) -> Sampling:
+    """A flag that is not given, or that the command lacks, stays unset, so that the model's own default holds."""
+    given = {name: getattr(args, name, None) for name in SAMPLING_FLAGS}
+    given["json_schema"] = _schema_text(given["json_schema"])
+    given["adapter"] = next(iter(adapters_from(given["adapter"])), None)
+    given["stop"] = given["stop"] and tuple(dict.fromkeys(map(_stop_string, given["stop"])))
+    if (effort := given["reasoning_effort"]) is not None:
+        if not re.fullmatch("[A-Za-z_]{1,32}", effort):
+            raise ConfigError(f"--reasoning-effort takes a word, such as low, medium or high, got {effort!r:.60}")
+        given["reasoning_effort"] = effort.lower()
+    return _value(Sampling, argparse.Namespace(**given), **{name: name for name in SAMPLING_FLAGS})
+
+
+def _stop_string(typed: str) -> str:
+    if not typed:
+        raise ConfigError(r"--stop is empty. For a newline, write --stop '\n'.")
+    # Other escapes would corrupt LaTeX, such as \boxed, \text and \right.
+    return re.sub(r"\\([n\\])", lambda escape: "\n" if escape[1] == "n" else "\\", typed)
 
 
 def kind_spec(args: argparse.Namespace) -> str:

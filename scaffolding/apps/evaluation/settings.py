@@ -17,8 +17,6 @@ from scaffolding.errors import ConfigError
 
 VERSION = 1
 
-# These flags hold text for the model, so they are never searched for URLs or file names.
-_TEXT_FLAGS = {"instruction", "regex", "json_schema"}
 _SPEC = re.compile(
     r"(?:[\w-]+=)?(?:judge:)?(?:ray:)?(?:replay:(?P<recording>.+)|(?P<other>.*))", re.DOTALL | re.IGNORECASE
 )
@@ -44,7 +42,7 @@ def settings_from(
     return EvaluationSettings(
         seed=seed,
         questions=hashlib.sha256(content.encode()).hexdigest(),
-        flags={name: value if name in _TEXT_FLAGS else _redacted(value) for name, value in flags.items()},
+        flags={name: value if name in options.TEXT_FLAGS else _redacted(value) for name, value in flags.items()},
         files={file: _digest(file) for file in _files(flags, controllers)}
         | {source: _adapter_digest(source) for source in _adapters(flags)},
     )
@@ -103,7 +101,7 @@ def _redacted(value: object) -> object:
 
 def _files(flags: dict[str, Any], controllers: Iterable[str]) -> list[str]:
     """Return the code files and recordings that the flags and the controller specs name."""
-    values = [value for name, value in flags.items() if name not in _TEXT_FLAGS]
+    values = [value for name, value in flags.items() if name not in options.TEXT_FLAGS]
     specs = [spec for value in values for spec in (value if isinstance(value, list) else [value])]
     files = []
     for spec in (*specs, *controllers):
