@@ -4,7 +4,6 @@ Special tokens that appear in a message's text are escaped before rendering and 
 template itself can then produce one.
 """
 
-import json
 import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial
@@ -12,7 +11,8 @@ from typing import Any
 
 from scaffolding.errors import PromptError
 from scaffolding.types.image import Image
-from scaffolding.types.prompt import Message, ToolCall, ToolSpec, tool_json
+from scaffolding.types.prompt import Message, ToolSpec, tool_json
+from scaffolding.workers.common.tool_calls.fields import with_tool_fields
 
 ESCAPE = "\U0010fffe"  # A Unicode noncharacter. It goes after the first character of a special token's text.
 
@@ -33,8 +33,9 @@ def render_chat(
     from jinja2 import TemplateError
 
     try:
+        to_dict = _to_multimodal_dict if processor else _to_dict
         given = [
-            list(map(_to_multimodal_dict if processor else _to_dict, messages)),
+            [to_dict(message) | fields for message, fields in with_tool_fields(messages)],
             list(map(tool_json, tools)) or None,
         ]
         chat, offered = _escape_all(hf_tokenizer, given) if escaped else given
@@ -46,26 +47,8 @@ def render_chat(
         raise PromptError(f"The model's chat template refuses these messages: {error}") from error
 
 
-def parsed_arguments(call: ToolCall) -> object:
-    """Return a call's arguments as the dict that templates expect, or as the raw text if they are no JSON object."""
-    try:
-        arguments = json.loads(call.arguments)
-        json.dumps(arguments, ensure_ascii=False).encode()  # This raises if a JSON escape made a lone surrogate.
-    except (ValueError, RecursionError):
-        return call.arguments
-    return arguments if isinstance(arguments, dict) else call.arguments
-
-
 def _to_dict(message: Message) -> dict[str, Any]:
-    fields: dict[str, Any] = {"role": message.role, "content": message.content}
-    if message.tool_calls:
-        fields["tool_calls"] = [
-            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": parsed_arguments(call)}}
-            for call in message.tool_calls
-        ]
-    if message.tool_call_id is not None:
-        fields["tool_call_id"] = message.tool_call_id
-    return fields
+    return {"role": message.role, "content": message.content}
 
 
 def _to_multimodal_dict(message: Message) -> dict[str, Any]:

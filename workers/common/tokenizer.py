@@ -18,7 +18,6 @@ from scaffolding.types.stop_strings import find_stop
 from scaffolding.workers.common.chat_format import ChatFormat
 from scaffolding.workers.common.chat_template import check_unicode
 from scaffolding.workers.common.token_array import Tokens, token_array
-from scaffolding.workers.common.tool_parser import MARKERS, SPECIAL, ToolCallParser
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 T = TypeVar("T")
@@ -60,11 +59,7 @@ class Tokenizer:
     @cached_property
     def marked_pieces(self) -> list[bytes]:
         """`pieces` for a `ToolCallParser`, which must see tool-call and reasoning markers even if they are special."""
-        marked = self.pieces.copy()
-        for token, added in self._hf_tokenizer.added_tokens_decoder.items():
-            if added.content in MARKERS and token < len(marked) and not marked[token]:
-                marked[token] = SPECIAL + added.content.encode()
-        return marked
+        return self.chat.tools.mark(self.pieces)
 
     @cached_property
     def _adds_bos(self) -> bool:
@@ -91,10 +86,7 @@ class Tokenizer:
             return None
         if not message.tool_calls:
             return ids if decode_bytes(self.pieces, ids).decode(errors="replace") == message.content else None
-        parser = ToolCallParser(self.chat.dialect)
-        text = (parser.push(data) + parser.flush()).decode(errors="replace")
-        calls = [call.model_copy(update={"id": ""}) for call in message.tool_calls]
-        return ids if text == message.content and parser.calls() == calls else None
+        return ids if self.chat.tools.reads_as(data, message) else None
 
     def _encode_prefix(self, text: str, ids: tuple[int, ...]) -> tuple[tuple[int, ...], bytes]:
         """Tokenize the partial turn `text`. Return its ids, and the trailing bytes of an incomplete character.

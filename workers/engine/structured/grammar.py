@@ -9,7 +9,7 @@ from scaffolding.errors import ConfigError
 from scaffolding.types.prompt import ToolSpec
 from scaffolding.types.sampling import forces_call
 from scaffolding.types.tasks import GenerateTask
-from scaffolding.workers.common.tool_parser import CLOSE, END_THINK, OPEN, THINK, ToolCallFormat
+from scaffolding.workers.common.tool_calls.parser import CLOSE, END_THINK, OPEN, THINK, ToolCallFormat
 from scaffolding.workers.engine.structured.schema import close_objects, drop_maxima_above, loosen
 
 MAX_CALLS = 8  # tool calls in one constrained turn, so that a weak model eventually stops

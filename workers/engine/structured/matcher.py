@@ -126,7 +126,9 @@ class GrammarCompiler:
         from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 
         try:
-            grammar = to_lark(spec, self._tokenizer.chat.dialect, self._special_id, lambda r: regex_to_lark(r, "d"))
+            grammar = to_lark(
+                spec, self._tokenizer.chat.tools.dialect, self._special_id, lambda r: regex_to_lark(r, "d")
+            )
         except (ValueError, RecursionError) as error:
             reason = str(error)
         else:

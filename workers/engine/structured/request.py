@@ -6,7 +6,7 @@ from scaffolding.types.prompt import ToolCall
 from scaffolding.types.sampling import forces_call
 from scaffolding.types.tasks import Delta, GenerateTask, call_id
 from scaffolding.workers.common.tokenizer import Detokenizer, Tokenizer, split_incomplete_utf8
-from scaffolding.workers.common.tool_parser import ToolCallParser
+from scaffolding.workers.common.tool_calls.parser import ToolCallParser
 from scaffolding.workers.engine.request import Request
 from scaffolding.workers.engine.scheduler.sequence import TokenLogprobs
 from scaffolding.workers.engine.stop_filter import EVERY_TOKEN
@@ -34,13 +34,13 @@ class StructuredRequest(Request):
         reasoning = chat.opens_reasoning and not guided
         # A prefix's tokens also hold its tool calls and any bytes that the parser held back, which its text lacks. So
         # the tokens are used if parsing them gives that text.
-        self._parser = ToolCallParser(chat.dialect, reasoning=reasoning, leading=guided)
+        self._parser = ToolCallParser(chat.tools.dialect, reasoning=reasoning, leading=guided)
         if len(hint) < self._context and (data := tokenizer.decode_marked(hint)) is not None:
             text, unfinished = split_incomplete_utf8(self._parser.push(data))
             if text == task.prefix:
                 return hint, Detokenizer(tokenizer.pieces, sampling.stop, unfinished)
         prefix, detokenizer = super()._encode_prefix(task, hint, tokenizer)
-        self._parser = ToolCallParser(chat.dialect, reasoning=reasoning, leading=guided)
+        self._parser = ToolCallParser(chat.tools.dialect, reasoning=reasoning, leading=guided)
         if len(prefix) < self._context:  # a longer prefix ends the request at once
             self._parser.push(tokenizer.decode_marked(prefix) or b"")
         self._parser.mark_held_as_emitted()

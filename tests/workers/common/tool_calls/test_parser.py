@@ -13,7 +13,7 @@ from scaffolding.controllers import MajorityVote, Sample
 from scaffolding.runtime.generation import Generation
 from scaffolding.types.candidate import Candidate
 from scaffolding.workers.common.tokenizer import Tokenizer
-from scaffolding.workers.common.tool_parser import MARKERS, ToolCallParser
+from scaffolding.workers.common.tool_calls.parser import MARKERS, ToolCallParser
 from scaffolding.workers.engine.structured.request import StructuredRequest
 
 from tests.support import need_module
