@@ -77,6 +77,7 @@ class Sampling(Value):
     json_schema: SchemaText | None = None  # takes a dict, JSON text or a pydantic model class; kept as JSON text
     regex: str | None = Field(default=None, min_length=1, max_length=MAX_CHARACTERS)  # that all of the text matches
     tool_choice: str = Field(default="auto", min_length=1)  # or "none", "required", or the name of a prompt's tool
+    parallel_tool_calls: bool = True  # False keeps only a turn's first call, and ends the turn there if the worker can
     adapter: str | None = Field(default=None, min_length=1)  # a LoRA adapter of the worker; None is the base model
 
     if TYPE_CHECKING:  # the fields take more types than they keep
@@ -123,7 +124,8 @@ def merged(sampling: Sampling, overrides: Mapping[str, Any]) -> Sampling:
 
 def options_in_use(sampling: Sampling) -> set[str]:
     """The options that a worker must honour for this generation to be what was asked for."""
-    return {name for name in sampling.model_fields_set if getattr(sampling, name) != _DEFAULTS[name]}
+    given = sampling.model_fields_set - {"parallel_tool_calls"}  # Later calls can be dropped from any worker's turn.
+    return {name for name in given if getattr(sampling, name) != _DEFAULTS[name]}
 
 
 def with_defaults(sampling: Sampling, defaults: Mapping[str, Any]) -> Sampling:
