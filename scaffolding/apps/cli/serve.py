@@ -11,7 +11,13 @@ from typing import TextIO
 from scaffolding.apps import options, user_code
 from scaffolding.apps.cli import process
 from scaffolding.apps.server import address
-from scaffolding.apps.server.settings import BODY_BYTES, BODY_BYTES_WITH_IMAGES, ServerSettings
+from scaffolding.apps.server.settings import (
+    BODY_BYTES,
+    BODY_BYTES_WITH_IMAGES,
+    BUDGET_TOKENS,
+    BUDGET_TOKENS_WITH_THOUGHTS,
+    ServerSettings,
+)
 from scaffolding.apps.terminal import counted, printable, say, write
 from scaffolding.apps.worker_flags import Models
 from scaffolding.errors import ConfigError
@@ -31,6 +37,10 @@ _LIMITS = {  # Each limit has its minimum and its help text.
     "max_samples": (1, "the most samples in one request, where nested counts multiply"),
     "max_queue": (0, "the most samples that wait for the workers"),
     "budget_tokens": (1, "the most completion tokens in one request"),
+}
+_DEFAULTS_BY_MODEL = {
+    "max_body_bytes": f"{BODY_BYTES}, or {BODY_BYTES_WITH_IMAGES} if the model takes images",
+    "budget_tokens": f"{BUDGET_TOKENS_WITH_THOUGHTS}, or {BUDGET_TOKENS} with logprobs or a model that does not think",
 }
 
 
@@ -54,18 +64,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--kind", default="math", help="how answers are compared: math (default), choice, text, json or json:FIELD")
     add("--instruction", metavar="TEXT", help="appended to the last user turn of chats that a controller answers")
-    add(
-        "--max-tokens",
-        type=int,
-        metavar="N",
-        help=f"where a request gives none (default: {defaults.sampling.max_tokens})",
-    )
-    add("--temperature", type=float, metavar="T", help=f"likewise (default: {defaults.sampling.temperature})")
+    options.add_sampling_flags(parser, "These apply to requests that do not say otherwise.")
 
     add = parser.add_argument_group("limits").add_argument
     for name, (_, text) in _LIMITS.items():
         default = getattr(defaults, name)
-        shown = default or f"{BODY_BYTES}, or {BODY_BYTES_WITH_IMAGES} if the model takes images"
+        shown = _DEFAULTS_BY_MODEL.get(name, default)
         add(options.flag(name), type=int, default=default, metavar="N", help=f"{text} (default: {shown})")
     add("--budget-seconds", type=float, metavar="S", help="the longest that one request generates")
     add(
@@ -108,7 +112,7 @@ def _settings(args: argparse.Namespace) -> ServerSettings:
         raise ConfigError(f"--max-image-pixels must be at most {MAX_PIXELS:,}, got {args.max_image_pixels:,}")
     if not 0 <= args.drain_seconds < math.inf:
         raise ConfigError(f"--drain-seconds must be 0 or more, got {args.drain_seconds}")
-    left_to_requests = dict.fromkeys(("top_p", "seed", "adapter"))
+    left_to_requests = dict.fromkeys(("seed", "adapter"))
     run_options = options.run_options_from(argparse.Namespace(**vars(args) | left_to_requests))
     return ServerSettings(
         name=args.name,
@@ -116,6 +120,7 @@ def _settings(args: argparse.Namespace) -> ServerSettings:
         sampling=run_options["sampling"],
         kind=run_options["kind"],
         instruction=args.instruction,
+        system=run_options["system"],
         api_key=_key(args),
         budget_seconds=args.budget_seconds,
         drain_seconds=args.drain_seconds,

@@ -12,7 +12,8 @@ from aiohttp.typedefs import Handler
 from prometheus_client.exposition import choose_encoder
 
 from scaffolding.apps.server.admission import Admission
-from scaffolding.apps.server.choices import ChoiceChunk, merge_chunks
+from scaffolding.apps.server.choices import ChoiceChunk
+from scaffolding.apps.server.defaults import sampling_for
 from scaffolding.apps.server.errors import ApiError, shutting_down, to_api_error
 from scaffolding.apps.server.images import ImageChecker
 from scaffolding.apps.server.jobs import check_names, controller_named, plan, widths
@@ -30,6 +31,7 @@ from scaffolding.apps.server.protocol.responses import (
     ResponseBuilder,
 )
 from scaffolding.apps.server.runner import JobRunner
+from scaffolding.apps.server.served_model import served_model
 from scaffolding.apps.server.settings import BODY_BYTES, BODY_BYTES_WITH_IMAGES, ServerSettings
 from scaffolding.apps.server.streaming import EventStream
 from scaffolding.errors import WorkerError
@@ -40,6 +42,7 @@ from scaffolding.types.sampling import Sampling
 from scaffolding.worker import check_scorable, check_supported
 
 _DISCONNECTED = 499  # This is nginx's status for a client that disconnected. It appears only in metrics.
+_LISTED_DEFAULTS = {"max_tokens", "temperature", "top_p", "top_k", "min_p"}  # Other flags may hold private text.
 
 
 class Api:
@@ -51,18 +54,17 @@ class Api:
         self._workers, self._rewards = (scaffold.roles[role].workers for role in ("generator", "reward"))
         self._scores = not isinstance(self._rewards[0], LogprobReward)
         self._created = int(time.time())
-        self.name = settings.name or self._workers[0].name
-        first, *others = [worker.capabilities.adapters for worker in self._workers]
-        self._adapters = [name for name in first if all(name in names for names in others)]
-        check_names(settings, self.name, self._adapters)
+        self._served = served_model(scaffold, settings.name)
+        self.name = self._served.name
+        check_names(settings, self._served)
         takes_images = all(worker.capabilities.images for worker in self._workers)
         self._max_body_bytes = settings.max_body_bytes or (BODY_BYTES_WITH_IMAGES if takes_images else BODY_BYTES)
         self._images = ImageChecker(settings)
         for worker in self._workers:
-            check_supported(worker, settings.sampling, continues=False)
+            check_supported(worker, sampling_for({}, settings.sampling, self._served, chat=True), continues=False)
         self.admission = Admission(lambda: self._capacity() + settings.max_queue)
         self._metrics = Metrics(self.admission)
-        self._runner = JobRunner(scaffold, settings, self._metrics.count_usage)
+        self._runner = JobRunner(scaffold, settings, self._metrics)
 
     def application(self) -> web.Application:
         @web.middleware
@@ -126,7 +128,7 @@ class Api:
             body = request_type.parse(await self._read(request))
             if isinstance(body, ChatCompletionRequest):
                 self._images.count(body.messages)
-            job = plan(body, self._settings, self.name, self._adapters)
+            job = plan(body, self._settings, self._served)
             resize(job.samples)
             await self._images.check(job.starts[0])  # Only chats have images, and all their choices share one prompt.
             if job.body.stream:
@@ -135,7 +137,7 @@ class Api:
                 return stream
             choices: list[list[ChoiceChunk]] = [[] for _ in job.starts]
             usages = await self._runner.generate(job, lambda chunk: choices[chunk.index].append(chunk))
-            return web.json_response(builder(job).document([merge_chunks(chunks) for chunks in choices], usages))
+            return web.json_response(builder(job).whole(choices, usages))
 
     async def _score(self, request: web.Request) -> web.Response:
         if not self._scores:
@@ -174,30 +176,28 @@ class Api:
         return data
 
     async def _models(self, _: web.Request) -> web.Response:
-        cards = [self._model_card(name) for name in (self.name, *self._adapters, *self._settings.controllers)]
-        return web.json_response({"object": "list", "data": cards})
+        names = (self.name, *self._served.adapters, *self._settings.controllers)
+        return web.json_response({"object": "list", "data": list(map(self._model_card, names))})
 
     async def _model(self, request: web.Request) -> web.Response:
         self._named(request.match_info["model"])
         return web.json_response(self._model_card(request.match_info["model"]))
 
     def _named(self, model: str) -> Controller | None:
-        return controller_named(model, self._settings, self.name, self._adapters)
+        return controller_named(model, self._settings, self._served)
 
     def _model_card(self, name: str) -> Json:
         """Describe a model for /v1/models. It lists only what every replica can do, since a request may reach any."""
         controller = self._named(name)
         capabilities = [worker.capabilities for worker in self._workers]
-        sampling = (Sampling.model_fields.keys() - {"confidence", "adapter"}).intersection(
-            *(each.sampling | {"max_tokens"} for each in capabilities)
-        )
+        sampling = (Sampling.model_fields.keys() - {"confidence", "adapter", "stop_in_thought"}) & self._served.options
         samples = math.prod(widths(controller))
         return {
             "id": name,
             "object": "model",
             "created": self._created,
             "owned_by": "scaffolding",
-            **({"parent": self.name} if name in self._adapters else {}),
+            **({"parent": self.name} if name in self._served.adapters else {}),
             "capacity": max(1, self._capacity() // samples),
             "capabilities": {
                 "continuation": all(each.continuation for each in capabilities),
@@ -206,6 +206,8 @@ class Api:
                 "images": all(each.images for each in capabilities),
                 "score_images": self._scores and all(worker.capabilities.images for worker in self._rewards),
                 "sampling": sorted(sampling - {"logprobs", "top_logprobs"} if controller else sampling),
+                "thinks": self._served.thinks,
+                "defaults": self._settings.sampling.model_dump(include=_LISTED_DEFAULTS, exclude_unset=True),
             },
         }
 

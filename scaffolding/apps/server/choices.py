@@ -25,6 +25,8 @@ class ChoiceChunk:
     tokens: list[TokenLogprob] = field(default_factory=list)  # It is empty unless the request asked for logprobs.
     token_ids: list[int] | None = None
     prefix_ids: Sequence[int] | None = None
+    thought: str = ""  # It is part of `text`, with its tags, until a `ThoughtSplitter` moves it here.
+    thought_opener: str = ""  # A choice's first chunk has it, if the prompt has opened the thought.
     # Only the last chunk of a choice sets the remaining fields.
     finish_reason: str | None = None
     stop_reason: str | None = None
@@ -33,13 +35,15 @@ class ChoiceChunk:
 
     @property
     def empty(self) -> bool:
-        return not (self.text or self.tokens or self.token_ids or self.finish_reason) and self.prefix_ids is None
+        written = self.text or self.thought or self.thought_opener or self.tokens or self.token_ids
+        return not (written or self.finish_reason) and self.prefix_ids is None
 
 
 class StopTrimmer:
     """Removes the final stop string from streamed text. Workers keep it, but OpenAI's clients expect it gone.
 
-    Any suffix that could be the start of a stop string is held back until later text decides.
+    Any suffix that could be the start of a stop string is held back until later text decides. The worker does the
+    matching, so a stop string that the text goes on after, as it does in a thought, stays.
     """
 
     def __init__(self, stops: Sequence[str], *, keep: bool = False) -> None:
@@ -63,20 +67,35 @@ class StopTrimmer:
         return "" if self._keep else self._held.removesuffix(matched or ""), matched
 
 
-def chunk_of(index: int, delta: Delta, trimmer: StopTrimmer, *, ids: bool, max_tool_calls: int | None) -> ChoiceChunk:
-    logprobs = delta.logprobs or ()
-    token_texts, alternatives = delta.token_texts or [""] * len(logprobs), delta.top_logprobs or [()] * len(logprobs)
-    chunk = ChoiceChunk(index, trimmer.push(delta.text), list(map(TokenLogprob, token_texts, logprobs, alternatives)))
-    if ids:
-        chunk.token_ids = None if delta.token_ids is None else list(delta.token_ids)
-        chunk.prefix_ids = delta.prefix_ids
-    if delta.finish_reason:
-        rest, chunk.stop_reason = trimmer.end(stopped=delta.finish_reason == "stop")
-        chunk.text += rest
-        chunk.tool_calls = delta.tool_calls[:max_tool_calls]
-        ended = "tool_calls" if chunk.tool_calls else "stop"
-        chunk.finish_reason = "length" if delta.finish_reason in ("length", "pruned") else ended
-    return chunk
+class Chunker:
+    """Turns the deltas of one choice into chunks. `opener` is the thought's opener that the request gave, if any."""
+
+    def __init__(self, index: int, trimmer: StopTrimmer, opener: str, *, ids: bool, max_tool_calls: int | None) -> None:
+        self._index = index
+        self._trimmer = trimmer
+        self._opener = opener
+        self._opener_sent = False
+        self._ids = ids
+        self._max_tool_calls = max_tool_calls
+
+    def chunk(self, delta: Delta) -> ChoiceChunk:
+        logprobs = delta.logprobs or ()
+        texts, alternatives = delta.token_texts or [""] * len(logprobs), delta.top_logprobs or [()] * len(logprobs)
+        tokens = list(map(TokenLogprob, texts, logprobs, alternatives))
+        chunk = ChoiceChunk(self._index, self._trimmer.push(delta.text), tokens)
+        if not self._opener_sent:
+            chunk.thought_opener = self._opener or delta.thought_opener
+            self._opener_sent = bool(chunk.thought_opener)
+        if self._ids:
+            chunk.token_ids = None if delta.token_ids is None else list(delta.token_ids)
+            chunk.prefix_ids = delta.prefix_ids
+        if delta.finish_reason:
+            rest, chunk.stop_reason = self._trimmer.end(stopped=delta.finish_reason == "stop")
+            chunk.text += rest
+            chunk.tool_calls = delta.tool_calls[: self._max_tool_calls]
+            ended = "tool_calls" if chunk.tool_calls else "stop"
+            chunk.finish_reason = "length" if delta.finish_reason in ("length", "pruned") else ended
+        return chunk
 
 
 def continuation_delta(start: Prompt | Candidate, end: Candidate) -> Delta:
@@ -88,6 +107,7 @@ def continuation_delta(start: Prompt | Candidate, end: Candidate) -> Delta:
         prefix, new = end.token_ids[:at], end.token_ids[at:]
     return Delta(
         text=end.text.removeprefix(start.text),
+        thought_opener=end.thought_opener,
         token_ids=new,
         prefix_ids=None if prefix == (start.token_ids or ()) else prefix,
         finish_reason=end.finish_reason or "end",
@@ -96,7 +116,7 @@ def continuation_delta(start: Prompt | Candidate, end: Candidate) -> Delta:
 
 
 def merge_chunks(chunks: Sequence[ChoiceChunk]) -> ChoiceChunk:
-    """Merge all the chunks of one choice, for a response that is not streamed."""
+    """Merge all the chunks of one choice, before its thought is split off, for a response that is not streamed."""
     last = chunks[-1]
     ids = [chunk.token_ids for chunk in chunks if chunk.token_ids is not None]
     return ChoiceChunk(
@@ -105,8 +125,9 @@ def merge_chunks(chunks: Sequence[ChoiceChunk]) -> ChoiceChunk:
         [token for chunk in chunks for token in chunk.tokens],
         [token for some in ids for token in some] if ids else None,
         next((chunk.prefix_ids for chunk in chunks if chunk.prefix_ids is not None), None),
-        last.finish_reason,
-        last.stop_reason,
-        last.tool_calls,
-        last.tally,
+        thought_opener=next((chunk.thought_opener for chunk in chunks if chunk.thought_opener), ""),
+        finish_reason=last.finish_reason,
+        stop_reason=last.stop_reason,
+        tool_calls=last.tool_calls,
+        tally=last.tally,
     )

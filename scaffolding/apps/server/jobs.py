@@ -2,19 +2,21 @@
 
 import math
 import secrets
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from scaffolding.answers import Calls, Json, Kind
 from scaffolding.apps.controller_specs import CONTROLLERS, parse_controller
+from scaffolding.apps.server.defaults import sampling_for
 from scaffolding.apps.server.errors import ApiError, invalid
 from scaffolding.apps.server.protocol.requests import ChatCompletionRequest, GenerationRequest
-from scaffolding.apps.server.settings import ServerSettings
+from scaffolding.apps.server.served_model import ServedModel
+from scaffolding.apps.server.settings import BUDGET_TOKENS, BUDGET_TOKENS_WITH_THOUGHTS, ServerSettings
 from scaffolding.controllers import Agent, Refine
 from scaffolding.errors import ConfigError
 from scaffolding.runtime.context import Controller
 from scaffolding.types.candidate import Candidate
-from scaffolding.types.prompt import Prompt, ToolCall, with_instruction
+from scaffolding.types.prompt import Prompt, ToolCall, with_instruction, with_system
 from scaffolding.types.sampling import Sampling, merged
 
 
@@ -26,6 +28,8 @@ class Job:
     sampling: Sampling
     seed: int
     samples: int
+    budget_tokens: int  # This limits the completion tokens of all the choices together.
+    thinks: bool | None
     kind: Kind  # The kind decides how a controller extracts and compares answers.
     max_tool_calls: int | None  # This limits the tool calls in one choice.
 
@@ -37,25 +41,29 @@ class _FirstToolCall(Calls):
         return super()._of_calls(tool_calls[:1])
 
 
-def plan(body: GenerationRequest, settings: ServerSettings, base_model: str, adapters: Collection[str] = ()) -> Job:
-    """Build the job for a request, or raise `ApiError`. `base_model` is the name that selects plain generation."""
-    controller = controller_named(body.model, settings, base_model, adapters)
-    sampling = merged(settings.sampling, body.sampling() | _adapter(body, adapters))
+def plan(body: GenerationRequest, settings: ServerSettings, model: ServedModel) -> Job:
+    """Build the job for a request, or raise `ApiError`."""
+    controller = controller_named(body.model, settings, model)
+    asked = body.sampling() | _adapter(body, model.adapters)
+    sampling = sampling_for(asked, settings.sampling, model, chat=isinstance(body, ChatCompletionRequest))
     if controller and sampling.logprobs:
-        raise invalid(f"logprobs come with plain generation only: ask the model {base_model!r}.", "logprobs")
+        raise invalid(f"logprobs come with plain generation only: ask the model {model.name!r}.", "logprobs")
     samples = body.choices * math.prod(widths(controller))
     if samples > settings.max_samples:
         message = f"The request takes more than the limit of {settings.max_samples:,} samples; nested counts multiply."
         raise ApiError(400, "too_many_samples", message, param="model" if controller else "n")
-    if samples * sampling.max_tokens > settings.budget_tokens:
-        message = (
-            f"Samples times max_tokens is limited to {settings.budget_tokens:,}: "
-            f"lower max_tokens to {settings.budget_tokens // samples:,}, or take fewer samples."
-        )
-        raise ApiError(400, "too_many_tokens", message, param="max_tokens")
+    # Log-probabilities take many times the memory of their text, so they do not get the larger default.
+    roomy = model.any_role_may_think and not sampling.logprobs
+    budget = settings.budget_tokens or (BUDGET_TOKENS_WITH_THOUGHTS if roomy else BUDGET_TOKENS)
+    _check_budget(sampling, samples, budget)
+    # A controller's run shares out its own budget. Plain choices have none, since each must be answered.
+    if not controller and "max_tokens" not in sampling.model_fields_set and samples * model.max_tokens > budget:
+        sampling = merged(sampling, {"max_tokens": budget // samples})
     starts = body.starts()
-    if controller and settings.instruction:
-        starts = [_with_instruction(start, settings.instruction) for start in starts]
+    if system := settings.system:
+        starts = [_with_chat(start, lambda chat: _with_default_system(chat, system)) for start in starts]
+    if controller and (instruction := settings.instruction):
+        starts = [_with_chat(start, lambda chat: with_instruction(chat, instruction)) for start in starts]
     # A 53-bit seed survives clients that read JSON numbers as doubles.
     seed = secrets.randbits(53) if body.seed is None else body.seed
     # Output that follows a schema is compared as JSON. The operator's own JSON kind stays, as it may name a field.
@@ -64,7 +72,19 @@ def plan(body: GenerationRequest, settings: ServerSettings, base_model: str, ada
     if isinstance(body, ChatCompletionRequest) and body.tools and body.tool_choice != "none":
         kind, max_tool_calls = (Calls(kind), None) if body.parallel_tool_calls else (_FirstToolCall(kind), 1)
     starts = [start for start in starts for _ in range(body.n)]
-    return Job(body, controller, starts, sampling, seed, samples, kind, max_tool_calls)
+    return Job(body, controller, starts, sampling, seed, samples, budget, model.thinks, kind, max_tool_calls)
+
+
+def _check_budget(sampling: Sampling, samples: int, budget: int) -> None:
+    """Refuse a limit that the budget cannot cover. Without one, a token for each sample is enough to start."""
+    if samples > budget:
+        raise ApiError(400, "too_many_tokens", f"A request is limited to {budget:,} tokens: take fewer samples.")
+    if "max_tokens" in sampling.model_fields_set and samples * sampling.max_tokens > budget:
+        message = (
+            f"Samples times max_tokens is limited to {budget:,}: "
+            f"lower max_tokens to {budget // samples:,}, or take fewer samples."
+        )
+        raise ApiError(400, "too_many_tokens", message, param="max_tokens")
 
 
 def _adapter(body: GenerationRequest, adapters: Collection[str]) -> dict[str, str]:
@@ -77,16 +97,14 @@ def _adapter(body: GenerationRequest, adapters: Collection[str]) -> dict[str, st
     return {"adapter": body.model}
 
 
-def controller_named(
-    model: str, settings: ServerSettings, base_model: str, adapters: Collection[str] = ()
-) -> Controller | None:
+def controller_named(model: str, settings: ServerSettings, served: ServedModel) -> Controller | None:
     """Return the controller that a request's `model` names, or None for plain generation.
 
     A client's text reaches only the spec parser, which cannot load code or read a file.
     """
     if model in settings.controllers:
         return settings.controllers[model]
-    if model == base_model or model in adapters:
+    if model == served.name or model in served.adapters:
         return None
     try:
         controller = parse_controller(model)
@@ -103,18 +121,20 @@ def controller_named(
 
 def check_servable(settings: ServerSettings) -> None:
     """Refuse at startup any settings under which every request would fail."""
-    if settings.sampling.max_tokens > settings.budget_tokens:
-        raise ConfigError(f"--budget-tokens is below --max-tokens, which is {settings.sampling.max_tokens:,}.")
+    sampling = settings.sampling
+    if "max_tokens" in sampling.model_fields_set and sampling.max_tokens > (settings.budget_tokens or BUDGET_TOKENS):
+        raise ConfigError(f"--budget-tokens is below --max-tokens, which is {sampling.max_tokens:,}.")
     for name, controller in settings.controllers.items():
         if (samples := math.prod(widths(controller))) > settings.max_samples:
             raise ConfigError(f"The controller {name!r:.60} takes {samples:,} samples: raise --max-samples.")
 
 
-def check_names(settings: ServerSettings, base_model: str, adapters: Collection[str]) -> None:
+def check_names(settings: ServerSettings, model: ServedModel) -> None:
     """Refuse a name that is shared by the base model, a controller or an adapter."""
+    base_model = model.name
     if base_model in settings.controllers:
         raise ConfigError(f"{base_model!r} names both the model and a controller: rename one of them.")
-    for name in adapters:
+    for name in model.adapters:
         if name == base_model or name in settings.controllers or name.partition("(")[0].strip() in CONTROLLERS:
             other = "the model" if name == base_model else "a controller"
             raise ConfigError(f"{name!r:.60} names both an adapter and {other}: rename the adapter.")
@@ -135,7 +155,12 @@ def widths(controller: object) -> list[int]:
     return [] if inner is None else [1, *widths(inner)]
 
 
-def _with_instruction(start: Prompt | Candidate, instruction: str) -> Prompt | Candidate:
+def _with_chat(start: Prompt | Candidate, change: Callable[[Prompt], Prompt]) -> Prompt | Candidate:
+    """Return `start` with its chat changed. A raw prompt stays as it is."""
     if isinstance(start, Candidate):
-        return start.model_copy(update={"prompt": _with_instruction(start.prompt, instruction)})
-    return with_instruction(start, instruction) if start.messages else start
+        return start.model_copy(update={"prompt": _with_chat(start.prompt, change)})
+    return change(start) if start.messages else start
+
+
+def _with_default_system(chat: Prompt, system: str) -> Prompt:
+    return chat if any(message.role == "system" for message in chat.messages or ()) else with_system(chat, system)

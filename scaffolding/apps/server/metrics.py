@@ -24,6 +24,11 @@ class Metrics:
             "scaffolding_request_seconds", "Duration of requests.", ["route"], buckets=_BUCKETS, registry=registry
         )
         self._usage = {name: Counter(f"scaffolding_{name}", text, registry=registry) for name, text in _USAGE.items()}
+        self._cut_off = Counter(
+            "scaffolding_samples_cut_off",
+            "Samples that reached a limit on tokens before they ended.",
+            registry=registry,
+        )
         requests = Gauge("scaffolding_requests_in_flight", "Requests admitted and not ended.", registry=registry)
         requests.set_function(lambda: admission.requests)
         samples = Gauge("scaffolding_samples_in_flight", "Samples that those requests count for.", registry=registry)
@@ -32,6 +37,9 @@ class Metrics:
     def count_request(self, route: str, status: int, seconds: float) -> None:
         self._requests.labels(route, status).inc()
         self._seconds.labels(route).observe(seconds)
+
+    def count_cut_off(self, samples: int) -> None:
+        self._cut_off.inc(samples)
 
     def count_usage(self, usage: Usage) -> None:
         for name, counter in self._usage.items():

@@ -1,16 +1,19 @@
 """Runs a request's job on the scaffold, as plain generation, with a controller, or as a score."""
 
 import math
+import re
 from collections.abc import Callable
-from functools import partial
 from typing import Any, TypeAlias
 
 from scaffolding.answers.kinds import KindLike
 from scaffolding.apps import vote_summary
-from scaffolding.apps.server.choices import ChoiceChunk, StopTrimmer, chunk_of, continuation_delta
+from scaffolding.apps.server.choices import ChoiceChunk, Chunker, StopTrimmer, continuation_delta
+from scaffolding.apps.server.errors import invalid
 from scaffolding.apps.server.jobs import Job
+from scaffolding.apps.server.metrics import Metrics
 from scaffolding.apps.server.settings import ServerSettings
 from scaffolding.concurrency import gather_or_cancel
+from scaffolding.errors import ConfigError, NoAccess
 from scaffolding.runtime.budget import Budget
 from scaffolding.runtime.context import Context, Controller
 from scaffolding.runtime.result import Result
@@ -25,26 +28,34 @@ Send: TypeAlias = Callable[[ChoiceChunk], None]
 
 
 class JobRunner:
-    """Runs jobs. `on_usage` is called with each run's usage, even if the run failed or was cancelled."""
+    """Runs jobs. `metrics` counts each run's usage, even if the run failed or was cancelled."""
 
-    def __init__(self, scaffold: Scaffold, settings: ServerSettings, on_usage: Callable[[Usage], None]) -> None:
+    def __init__(self, scaffold: Scaffold, settings: ServerSettings, metrics: Metrics) -> None:
         self._scaffold = scaffold
         self._settings = settings
-        self._on_usage = on_usage
+        self._metrics = metrics
 
     async def generate(self, job: Job, send: Send) -> list[Usage]:
         """Call `send` with the chunks of every choice, or raise: a response never has fewer choices than asked for."""
-        choices = range(len(job.starts))
-        if job.controller:
-            return await gather_or_cancel(self._run_controller(job, job.controller, index, send) for index in choices)
+        try:
+            if controller := job.controller:
+                choices = range(len(job.starts))
+                return await gather_or_cancel(self._run_controller(job, controller, index, send) for index in choices)
+            return [await self._run_plain(job, send)]
+        except ConfigError as error:
+            if not isinstance(error, NoAccess) and (field := _refused_field(str(error), job)):
+                raise invalid(f"{field}: {error}", field) from None
+            raise
 
+    async def _run_plain(self, job: Job, send: Send) -> Usage:
         # All the choices are one run, so that they go to one replica and share its prefix cache.
         async def plain(ctx: Context, _: Prompt | Candidate) -> Candidate:
-            return (await gather_or_cancel(_sample(ctx, job, index, send) for index in choices))[0]
+            samples = await gather_or_cancel(_sample(ctx, job, index, send) for index in range(len(job.starts)))
+            return samples[0].among(samples)
 
         budget = Budget(seconds=self._settings.budget_seconds)
         result = await self._run(plain, job.starts[0], "text", sampling=job.sampling, seed=job.seed, budget=budget)
-        return [result.usage]
+        return result.usage
 
     async def score(self, candidate: Candidate) -> Result:
         async def score(ctx: Context, _: Prompt | Candidate) -> Candidate:
@@ -54,13 +65,13 @@ class JobRunner:
         return await self._run(score, candidate, self._settings.kind, budget=budget)
 
     async def _run_controller(self, job: Job, controller: Controller, index: int, send: Send) -> Usage:
-        settings, start = self._settings, job.starts[index]
-        budget = Budget(tokens=settings.budget_tokens // len(job.starts), seconds=settings.budget_seconds)
+        start = job.starts[index]
+        budget = Budget(tokens=job.budget_tokens // len(job.starts), seconds=self._settings.budget_seconds)
         # Each further choice derives its own seed, cut to the 53 bits that any JSON reader keeps.
         seed = derive_seed(job.seed, index) >> 10 if index else job.seed
         result = await self._run(controller, start, job.kind, sampling=job.sampling, seed=seed, budget=budget)
         assert result.candidate  # Only `Scaffold.map` returns a result without one.
-        chunk = _chunker(job, index)(continuation_delta(start, result.candidate))
+        chunk = _chunker(job, index).chunk(continuation_delta(start, result.candidate))
         chunk.tally = _tally(await vote_summary.count(result, job.kind, voted=False))
         send(chunk)
         return result.usage
@@ -68,13 +79,15 @@ class JobRunner:
     async def _run(self, controller: Controller, x: Prompt | Candidate, kind: KindLike, **options: Any) -> Result:
         handle = self._scaffold.start(controller, x, kind=kind, **options)
         try:
-            return await handle
+            result = await handle
         finally:
-            self._on_usage(handle.usage)
+            self._metrics.count_usage(handle.usage)
+        self._metrics.count_cut_off(result.cut_off)
+        return result
 
 
 async def _sample(ctx: Context, job: Job, index: int, send: Send) -> Candidate:
-    start, to_chunk = job.starts[index], _chunker(job, index)
+    start, to_chunk = job.starts[index], _chunker(job, index).chunk
     if not (job.body.stream or job.body.return_token_ids or job.sampling.logprobs):
         candidate = await ctx.generate(start)  # Unlike a stream, this can be retried after its first token.
         send(to_chunk(continuation_delta(start, candidate)))
@@ -94,9 +107,16 @@ async def _sample(ctx: Context, job: Job, index: int, send: Send) -> Candidate:
     return candidate
 
 
-def _chunker(job: Job, index: int) -> Callable[[Delta], ChoiceChunk]:
+def _chunker(job: Job, index: int) -> Chunker:
     trimmer = StopTrimmer(job.sampling.stop, keep=job.body.include_stop_str_in_output)
-    return partial(chunk_of, index, trimmer=trimmer, ids=job.body.return_token_ids, max_tool_calls=job.max_tool_calls)
+    opener = job.body.thought_opener
+    return Chunker(index, trimmer, opener, ids=job.body.return_token_ids, max_tool_calls=job.max_tool_calls)
+
+
+def _refused_field(refusal: str, job: Job) -> str | None:
+    """Return the request's field for the option that a worker's refusal names, which the client may spell otherwise."""
+    fields = job.body.spellings()
+    return next((fields[word] for word in re.findall(r"(?<![\w/-])[a-z_]+(?![\w/-])", refusal) if word in fields), None)
 
 
 def _tally(counted: vote_summary.Tally) -> dict[str, Any]:
@@ -108,6 +128,7 @@ def _tally(counted: vote_summary.Tally) -> dict[str, Any]:
             for members in counted.groups
         ],
         "abstained": sum(candidate.answer is None for candidate in result.candidates),
+        "cut_off": result.cut_off,
         "errors": result.model_dump(include={"errors"})["errors"],
         "samples": result.usage.samples,
         "scored_by": result.scored_by,

@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 
 from scaffolding.answers.kinds import Kind, resolve_kind
 from scaffolding.runtime.context import Controller
-from scaffolding.types.sampling import Sampling
+from scaffolding.types.sampling import THINKING_MAX_TOKENS, Sampling
 
 BODY_BYTES = 4 * 2**20
 BODY_BYTES_WITH_IMAGES = 20 * 2**20  # A single photo from a phone can exceed the smaller limit.
+BUDGET_TOKENS = 2**20
+BUDGET_TOKENS_WITH_THOUGHTS = 256 * THINKING_MAX_TOKENS  # Every sample of the widest vote can then finish.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +20,7 @@ class ServerSettings:
     sampling: Sampling = field(default_factory=Sampling)  # These are the defaults for fields that a request leaves out.
     kind: Kind = field(default_factory=lambda: resolve_kind("math"))
     instruction: str | None = None
+    system: str | None = None  # This is the system prompt of chats that have none.
     api_key: str | None = field(default=None, repr=False)
 
     max_body_bytes: int | None = None  # The default depends on whether the model takes images.
@@ -26,7 +29,7 @@ class ServerSettings:
     max_depth: int = 4  # This counts the nested controllers in a request's spec.
     max_samples: int = 256  # This is per request.
     max_queue: int = 1024  # This many samples are admitted beyond the workers' capacity.
-    budget_tokens: int = 2**20  # This limits the completion tokens of one request.
+    budget_tokens: int | None = None  # This limits a request's completion tokens. The default depends on the model.
     budget_seconds: float | None = None
     drain_seconds: float = 30.0
 

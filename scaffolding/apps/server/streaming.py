@@ -60,7 +60,7 @@ class EventStream(web.StreamResponse):
             self.outcome = failure.status
             await self._send(_drain(builder, chunks) + _events([failure.body()]))
         else:
-            usage = [builder.document([], usages)] if builder.job.body.stream_options.include_usage else []
+            usage = [builder.usage_event(usages)] if builder.job.body.stream_options.include_usage else []
             await self._send(_drain(builder, chunks) + _events(usage) + b"data: [DONE]\n\n")
 
     async def _send(self, data: bytes) -> None:
@@ -76,7 +76,7 @@ class EventStream(web.StreamResponse):
 
 def _drain(builder: ResponseBuilder, chunks: list[ChoiceChunk]) -> bytes:
     """Encode the buffered chunks as events, and empty the buffer."""
-    data = _events(builder.document([chunk]) for chunk in chunks)
+    data = _events(event for chunk in chunks for event in builder.events(chunk))
     chunks.clear()
     return data
 

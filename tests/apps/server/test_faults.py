@@ -25,6 +25,7 @@ from scaffolding.apps.server import lifecycle
 from scaffolding.apps.server.errors import ApiError
 from scaffolding.apps.server.jobs import plan
 from scaffolding.apps.server.protocol.requests import ChatCompletionRequest, CompletionRequest
+from scaffolding.apps.server.served_model import ServedModel
 from scaffolding.apps.server.settings import ServerSettings
 from scaffolding.controllers import MajorityVote
 from scaffolding.errors import ConfigError
@@ -97,6 +98,20 @@ async def test_what_cannot_be_honoured_is_a_400_that_names_it(serve):
         ({"continue_final_message": True}, "last message of the assistant"),
         ({"add_generation_prompt": False}, "add_generation_prompt"),
         ({"prefix_token_ids": [1]}, "prefix_token_ids"),
+        ({"thought_opener": "Hmm"}, "thought_opener"),
+        ({"stop": "a", "stop_in_thought": "b"}, "stop_in_thought"),
+        ({"thinking": "yes"}, "thinking: Give true"),
+        ({"thinking": {"type": "enabled", "budget_tokens": 9}}, "thinking: Give true"),
+        ({"thinking": True, "enable_thinking": False}, "thinking and enable_thinking disagree"),
+        ({"enable_thinking": True, "reasoning_effort": "none"}, "enable_thinking and reasoning_effort disagree"),
+        ({"reasoning_effort": "low", "reasoning": {"effort": "high"}}, "disagree"),
+        ({"reasoning_effort": "{{ 7 }}"}, "reasoning_effort"),
+        ({"reasoning": {"max_tokens": 9}}, "'max_tokens'"),
+        ({"chat_template_kwargs": "{}"}, "chat_template_kwargs"),
+        ({"chat_template_kwargs": {"chat_template": "x"}}, "'chat_template' is not a variable"),
+        ({"messages": [USER | {"reasoning": "x"}]}, "'reasoning'"),
+        ({"messages": [USER, {"role": "assistant", "reasoning": "a", "reasoning_content": "b"}]}, "disagree"),
+        ({"messages": [USER, {"role": "assistant", "reasoning": "a"}], "continue_final_message": True}, "in content"),
     ]:
         status, _, message = await refusal(server.post(stream=True, **fields))
         assert (status, cause in message) == (400, True), (fields, message)
@@ -139,6 +154,7 @@ def test_other_faults_of_a_connection_are_logged(caplog):
     assert "RuntimeError: a bug" in caplog.text
 
 
+PLAIN = ServedModel("plain")
 LEAVES = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.sampled_from(["", "a", 10**400])
 VALUES = st.recursive(LEAVES, lambda inner: st.lists(inner) | st.dictionaries(st.just("role"), inner), max_leaves=4)
 
@@ -150,7 +166,7 @@ VALUES = st.recursive(LEAVES, lambda inner: st.lists(inner) | st.dictionaries(st
 def test_any_value_in_any_field_is_served_or_refused(body, base, data):
     fields = data.draw(st.dictionaries(st.sampled_from(sorted(body.model_fields)), VALUES, max_size=2))
     try:
-        job = plan(body.parse(json.dumps({"model": "plain"} | base | fields).encode()), ServerSettings(), "plain")
+        job = plan(body.parse(json.dumps({"model": "plain"} | base | fields).encode()), ServerSettings(), PLAIN)
     except (ApiError, ConfigError, PromptError) as error:
         assert len(str(error)) < 300
     else:

@@ -120,7 +120,7 @@ def unbound(monkeypatch):
         (["--port", "70000"], "--port"),
         (["--max-queue", "-1"], "--max-queue"),
         (["--max-tokens", "0"], "--max-tokens"),
-        (["--budget-tokens", "5"], "below --max-tokens"),
+        (["--budget-tokens", "5", "--max-tokens", "6"], "below --max-tokens"),
         (["--budget-seconds", "0"], "--budget-seconds"),
         (["--drain-seconds", "nan"], "--drain-seconds"),
         (["--controller", "a=vot"], "Did you mean 'vote'"),
@@ -137,6 +137,7 @@ def test_a_mistake_is_caught_before_binding(unbound, capsys, flags, advice):
     ("flags", "host"),
     [
         ([], "127.0.0.1"),
+        (["--budget-tokens", "5"], "127.0.0.1"),
         (["--host", "localhost"], "127.0.0.1"),
         (["--host", "0.0.0.0", "--no-auth"], "0.0.0.0"),
         (["--host", "0.0.0.0", "--api-key", "k"], "0.0.0.0"),

@@ -12,23 +12,10 @@ from scaffolding.controllers import BeamSearch, MajorityVote
 from scaffolding.testing import ScriptedWorker, check_worker
 from scaffolding.workers import connect
 
+from tests.apps.server.replies import both_ways, choices, text_of
 from tests.support.scripts import by_branch, words
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client warns about the completions route.
-both_ways = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
-
-
-async def choices(pending):
-    """For each choice, its chunks as JSON; a whole reply is one chunk."""
-    reply, found = await pending, {}
-    for chunk in [reply] if hasattr(reply, "choices") else [chunk async for chunk in reply]:
-        for choice in chunk.choices:
-            found.setdefault(choice.index, []).append(choice.to_dict())
-    return [found[index] for index in range(len(found))]
-
-
-def text_of(chunks):
-    return "".join(c["text"] if "text" in c else (c.get("delta") or c["message"])["content"] for c in chunks)
 
 
 class ByteTokens(Worker):
@@ -99,7 +86,9 @@ async def test_every_sampling_option_reaches_the_worker(serve):
     server = await serve(sampling=Sampling(temperature=0.3, max_tokens=7))
     asked = {"temperature": 1, "top_p": 0.5, "top_k": 3, "min_p": 0.1, "max_tokens": 9, "stop": "x", "ignore_eos": True}
     asked |= {"logprobs": True, "top_logprobs": 2, "repetition_penalty": 1.1}
-    asked |= {"presence_penalty": 0.2, "frequency_penalty": -0.2}
+    asked |= {"presence_penalty": 0.2, "frequency_penalty": -0.2, "stop_in_thought": "x"}
+    asked |= {"thinking": True, "reasoning_effort": "low", "chat_template_kwargs": {"a": [1, None]}}
+    asked |= {"parallel_tool_calls": False}
     elsewhere = {"confidence", "json_schema", "regex", "tool_choice", "adapter"}
     assert asked.keys() == Sampling.model_fields.keys() - elsewhere
     await server.chat(extra_body=asked)
@@ -205,6 +194,7 @@ async def test_a_vote_comes_with_its_tally(serve, stream):
         "answer": "0.5",
         "votes": [{"answer": "0.5", "count": 2, "score": None}, {"answer": "7", "count": 1, "score": None}],
         "abstained": 1,
+        "cut_off": 0,
         "errors": ["WorkerError: no memory"],
         "samples": 5,
         "scored_by": None,
@@ -243,6 +233,8 @@ async def test_models_offer_what_every_replica_can_do(serve):
         "score": False,
         "tools": False,
         "sampling": ["max_tokens", "stop"],
+        "thinks": None,
+        "defaults": {},
     }
     assert (await server.client.models.retrieve("a/b")).to_dict() == bound
 

@@ -1,19 +1,25 @@
-"""The nested parts of a request: messages, tools and the response format.
+"""The nested parts of a request: messages, tools, the response format and the controls of thinking.
 
 OpenAI's client adds `parsed`, `parsed_arguments` and `index` to a response and sends them back in the next request, so
 those fields are accepted and ignored.
 """
 
+from collections.abc import Sequence
+from itertools import takewhile
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import AfterValidator, Field, ValidationError, field_validator, model_validator
 
 from scaffolding.apps.server.protocol.base import FailFastList, StrictModel, TokenIds
+from scaffolding.apps.server.thoughts import with_thought
 from scaffolding.types.image import Image, from_url
 from scaffolding.types.json_schema import schema_text
 from scaffolding.types.prompt import Message, ToolCall, ToolSpec
 
 TOOL_CHOICES = ("auto", "none", "required")
+_ROLE_OF_FIELD = dict.fromkeys(("tool_calls", "token_ids", "reasoning_content", "reasoning"), "assistant") | {
+    "name": "tool"
+}
 _PART_FORMS = '{"type": "text", "text": "..."} and {"type": "image_url", "image_url": {"url": "data:..."}}'
 
 
@@ -53,6 +59,8 @@ class _ImageUrl(StrictModel):
 class ChatMessage(StrictModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | FailFastList[_ImageUrl | str] = ""  # It stays a list only if it has images.
+    reasoning_content: str = ""  # An assistant's thought, as DeepSeek and SGLang name it.
+    reasoning: str = ""  # The same, as vLLM and Ollama name it.
     tool_calls: FailFastList[_ToolCall] = Field(default=[])
     tool_call_id: str | None = None
     name: str | None = None  # This names the tool in a tool result. It is ignored, since `tool_call_id` says the same.
@@ -61,13 +69,15 @@ class ChatMessage(StrictModel):
 
     @model_validator(mode="after")
     def _check_role_fields(self) -> Self:
-        for field, role in (("tool_calls", "assistant"), ("token_ids", "assistant"), ("name", "tool")):
+        for field, role in _ROLE_OF_FIELD.items():
             if getattr(self, field) and self.role != role:
                 raise ValueError(f"Only a message of the role {role} can have the field {field!r}")
         if (self.role == "tool") != (self.tool_call_id is not None):
             raise ValueError("A message of the role tool needs a tool_call_id, and no other takes one")
         if self.image_count and self.role not in ("user", "tool"):
             raise ValueError("Only a message of the role user or tool can have images")
+        if self.reasoning and self.reasoning_content and self.reasoning != self.reasoning_content:
+            raise ValueError("reasoning and reasoning_content disagree: send one of them")
         return self
 
     @field_validator("content", mode="before")
@@ -99,9 +109,37 @@ class ChatMessage(StrictModel):
             if isinstance(self.content, str)
             else [part if isinstance(part, str) else from_url(part.url) for part in self.content]
         )
+        if isinstance(content, str) and (thought := self.reasoning_content or self.reasoning):
+            content = with_thought(thought, content)
         return Message(
             role=role, content=content, tool_calls=tuple(calls), tool_call_id=self.tool_call_id, token_ids=ids
         )
+
+
+def messages_of(turns: Sequence[ChatMessage]) -> list[Message]:
+    """Convert a chat. Leading developer and system messages become one, as many templates read only the first."""
+    messages = [turn.message() for turn in turns]
+    leading = len(list(takewhile(lambda message: message.role == "system", messages)))
+    if any(turn.role == "developer" for turn in turns[:leading]):
+        messages[:leading] = [Message(role="system", content="\n\n".join(each.content for each in messages[:leading]))]
+    return messages
+
+
+def thinking_of(switch: object) -> object:
+    """Convert `thinking` as DeepSeek, GLM and Kimi take it to the boolean that is our own form."""
+    match switch:
+        case bool():
+            return switch
+        case {"type": "enabled" | "disabled" as state} if switch == {"type": state}:
+            return state == "enabled"
+    raise ValueError('Give true, false, {"type": "enabled"} or {"type": "disabled"}')
+
+
+class Reasoning(StrictModel):
+    """The controls of thinking in one object, as SGLang takes them."""
+
+    effort: str | None = None
+    enabled: bool | None = None
 
 
 class _FunctionDefinition(StrictModel):

@@ -1,13 +1,23 @@
 """The request bodies of /v1/chat/completions, /v1/completions and /v1/score."""
 
-from typing import Annotated, Any
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeAlias
 
-from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
 
 from scaffolding.apps.server.errors import invalid
 from scaffolding.apps.server.protocol.base import FailFastList, StrictModel, TokenIds
-from scaffolding.apps.server.protocol.parts import ChatMessage, ChatTool, ResponseFormat, tool_choice_of
+from scaffolding.apps.server.protocol.parts import (
+    ChatMessage,
+    ChatTool,
+    Reasoning,
+    ResponseFormat,
+    messages_of,
+    thinking_of,
+    tool_choice_of,
+)
 from scaffolding.errors import ConfigError
+from scaffolding.reasoning.formats import FORMATS
 from scaffolding.types.candidate import Candidate
 from scaffolding.types.prompt import Prompt, as_prompt
 from scaffolding.types.sampling import Sampling
@@ -16,6 +26,18 @@ MAX_MESSAGES = 4096
 MAX_TOOLS = 128
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 256  # characters
+_Stops: TypeAlias = Annotated[
+    FailFastList[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], Field(max_length=MAX_STOPS)
+]
+
+
+def _known_opener(opener: str) -> str:
+    if opener and not any(opener in (each.opener, *each.other_openers) for each in FORMATS):
+        raise ValueError("Give the thought_opener that came with the turn's choice")
+    return opener
+
+
+_Opener: TypeAlias = Annotated[str, AfterValidator(_known_opener)]
 
 
 class _StreamOptions(StrictModel):
@@ -43,16 +65,25 @@ class GenerationRequest(StrictModel):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     ignore_eos: bool | None = None
-    stop: FailFastList[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]] = Field(default=[], max_length=MAX_STOPS)
+    stop: _Stops = Field(default=[])
+    stop_in_thought: _Stops = Field(default=[])
     regex: str | None = None
     adapter: str | None = None
     response_format: ResponseFormat | None = None
 
+    # Each kind of client has its own spelling of the controls of thinking.
+    thinking: Annotated[bool | None, BeforeValidator(thinking_of)] = None
+    enable_thinking: bool | None = None
+    reasoning_effort: str | None = None
+    reasoning: Reasoning = Reasoning()
+    chat_template_kwargs: dict[str, Any] | None = None
+
     include_stop_str_in_output: bool = False
     return_token_ids: bool = False
     prefix_token_ids: TokenIds | None = None
+    thought_opener: _Opener = ""  # that of the turn which the request continues
 
-    @field_validator("stop", mode="before")
+    @field_validator("stop", "stop_in_thought", mode="before")
     @classmethod
     def _one_or_many(cls, stop: object) -> object:
         return [stop] if isinstance(stop, str) else stop
@@ -71,8 +102,29 @@ class GenerationRequest(StrictModel):
     def sampling(self) -> dict[str, Any]:
         """Return the fields of `Sampling` that the request sets."""
         fields = {name: getattr(self, name) for name in self.model_fields_set & Sampling.model_fields.keys()}
+        if not set(self.stop_in_thought) <= set(self.stop):
+            raise invalid("Each string of stop_in_thought must also be in stop.", "stop_in_thought")
+        fields.pop("reasoning_effort", None)  # "none" is no level of effort, but the switch.
+        fields |= {option: value for option, (_, value) in self._thinking_controls().items()}
         schema = self.response_format.required_schema() if self.response_format else None
         return fields if schema is None else fields | {"json_schema": schema}
+
+    def spellings(self) -> dict[str, str]:
+        """Return the field that sets each option of `sampling`."""
+        fields = {option: option for option in self.sampling()}
+        fields |= {"json_schema": "response_format"} if "json_schema" in fields else {}
+        return fields | {option: field for option, (field, _) in self._thinking_controls().items()}
+
+    def _thinking_controls(self) -> dict[str, tuple[str, object]]:
+        """Return the field and the value of each of `thinking` and `reasoning_effort` that the request sets."""
+        efforts = {"reasoning_effort": self.reasoning_effort, "reasoning.effort": self.reasoning.effort}
+        switches = {
+            "thinking": self.thinking,
+            "enable_thinking": self.enable_thinking,
+            "reasoning.enabled": self.reasoning.enabled,
+        } | {field: False for field, effort in efforts.items() if effort == "none"}
+        controls = {"thinking": _agreed(switches), "reasoning_effort": _agreed(efforts)}
+        return {option: given for option, given in controls.items() if given and given[1] != "none"}
 
     @property
     def choices(self) -> int:
@@ -86,9 +138,24 @@ class GenerationRequest(StrictModel):
         prompt, ids = as_prompt(prompt), self.prefix_token_ids
         if prefix is None and ids:
             raise invalid("prefix_token_ids needs the text of the turn that it continues.", "prefix_token_ids")
-        if not (prefix or ids):
+        if not (prefix or ids or self.thought_opener):
             return prompt
-        return Candidate(prompt=prompt, text=prefix or "", token_ids=tuple(ids) if ids else None, tokens=len(ids or ()))
+        return Candidate(
+            prompt=prompt,
+            text=prefix or "",
+            thought_opener=self.thought_opener,
+            token_ids=tuple(ids) if ids else None,
+            tokens=len(ids or ()),
+        )
+
+
+def _agreed(values: Mapping[str, object]) -> tuple[str, object] | None:
+    """Return the first field that is set, and its value. They all spell one control, so they must not differ."""
+    given = [(field, value) for field, value in values.items() if value is not None]
+    for field, value in given[1:]:
+        if value != given[0][1]:
+            raise invalid(f"{given[0][0]} and {field} disagree: send one of them.", field)
+    return given[0] if given else None
 
 
 class ChatCompletionRequest(GenerationRequest):
@@ -101,6 +168,7 @@ class ChatCompletionRequest(GenerationRequest):
     tools: FailFastList[ChatTool] = Field(default=[], max_length=MAX_TOOLS)
     tool_choice: Annotated[str, BeforeValidator(tool_choice_of)] = "auto"
     parallel_tool_calls: bool = True
+    separate_reasoning: bool = True  # If false, as in SGLang, `content` is the whole turn with its tags.
 
     def sampling(self) -> dict[str, Any]:
         fields = super().sampling()
@@ -117,13 +185,19 @@ class ChatCompletionRequest(GenerationRequest):
         if self.add_generation_prompt == self.continue_final_message:
             message = "add_generation_prompt must be false with continue_final_message, and true without."
             raise invalid(message, "add_generation_prompt")
-        messages = [turn.message() for turn in self.messages]
+        messages = messages_of(self.messages)
         tools = [tool.spec() for tool in self.tools]
         if not self.continue_final_message:
             return [self._start(Prompt(messages, tools=tools), None)]
         last = messages.pop()
         if last.role != "assistant" or last.tool_calls:
             raise invalid("continue_final_message needs a last message of the assistant, in text alone.", "messages")
+        if self.messages[-1].reasoning_content or self.messages[-1].reasoning:
+            message = (
+                "A turn is continued exactly as it was written, which reasoning_content cannot show: "
+                "put the thought in content, with the model's own tags, as separate_reasoning=false returns it."
+            )
+            raise invalid(message, "messages")
         return [self._start(Prompt(messages, tools=tools), last.content)]
 
 
@@ -155,16 +229,17 @@ class ScoringRequest(StrictModel):
     messages: FailFastList[ChatMessage] | None = Field(default=None, max_length=MAX_MESSAGES)
     prompt: str | TokenIds | None = None
     text: str
+    thought_opener: _Opener = ""
     model: str | None = None
 
     def candidate(self) -> Candidate:
         if self.messages is not None and self.prompt is None:
-            prompt = Prompt([turn.message() for turn in self.messages])
+            prompt = Prompt(messages_of(self.messages))
         elif self.prompt is not None and self.messages is None:
             prompt = _raw(self.prompt)
         else:
             raise invalid("Send exactly one of messages and prompt.", "messages")
-        return Candidate(prompt=as_prompt(prompt), text=self.text)
+        return Candidate(prompt=as_prompt(prompt), text=self.text, thought_opener=self.thought_opener)
 
 
 def _raw(prompt: str | list[int]) -> Prompt:

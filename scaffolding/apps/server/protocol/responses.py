@@ -5,12 +5,16 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import starmap
 from typing import Any, ClassVar, TypeAlias
 
-from scaffolding.apps.server.choices import ChoiceChunk
+from scaffolding.apps.server.choices import ChoiceChunk, merge_chunks
 from scaffolding.apps.server.jobs import Job
+from scaffolding.apps.server.protocol.requests import ChatCompletionRequest
+from scaffolding.apps.server.thoughts import ThoughtSplitter
 from scaffolding.tracing.trace import Usage
+from scaffolding.types.candidate import Candidate
 from scaffolding.types.prompt import ToolCall
 
 Json: TypeAlias = dict[str, Any]
@@ -35,8 +39,22 @@ class ResponseBuilder:
             "model": job.body.model,
         }
 
-    def document(self, chunks: Sequence[ChoiceChunk], usages: Sequence[Usage] = ()) -> Json:
-        """Return a whole response, or one event of a stream."""
+    def whole(self, choices: Sequence[Sequence[ChoiceChunk]], usages: Sequence[Usage]) -> Json:
+        """Return the response to a request that is not streamed, from all the chunks of each choice."""
+        return self._document([each for chunks in choices for each in self._ready(merge_chunks(chunks))], usages)
+
+    def events(self, chunk: ChoiceChunk) -> list[Json]:
+        """Return the events that a stream can send once it has `chunk`."""
+        return [self._document([each]) for each in self._ready(chunk) if not each.empty]
+
+    def usage_event(self, usages: Sequence[Usage]) -> Json:
+        return self._document([], usages)
+
+    def _ready(self, chunk: ChoiceChunk) -> list[ChoiceChunk]:
+        """Take a choice's next chunk, and return those to send."""
+        return [chunk]
+
+    def _document(self, chunks: Sequence[ChoiceChunk], usages: Sequence[Usage] = ()) -> Json:
         document = self._head | {"choices": [self._choice(chunk) for chunk in chunks]}
         return document | {"usage": _usage(usages)} if usages else document
 
@@ -52,6 +70,8 @@ class ResponseBuilder:
             choice["token_ids"] = chunk.token_ids
         if chunk.prefix_ids is not None:
             choice["prefix_token_ids"] = chunk.prefix_ids
+        if chunk.thought_opener:
+            choice["thought_opener"] = chunk.thought_opener
         if chunk.tally:
             choice["tally"] = chunk.tally
         return choice
@@ -69,11 +89,29 @@ class ChatResponseBuilder(ResponseBuilder):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self._role_sent: set[int] = set()
+        separates = isinstance(job.body, ChatCompletionRequest) and job.body.separate_reasoning
+        prefixes = [start.text if isinstance(start, Candidate) else "" for start in job.starts] if separates else []
+        self._splitters = [ThoughtSplitter(prefix, thinks=job.thinks) for prefix in prefixes]
+
+    def _ready(self, chunk: ChoiceChunk) -> list[ChoiceChunk]:
+        if not self._splitters:
+            return [chunk]
+        ready = []
+        for each in self._splitters[chunk.index].push(chunk):
+            # Clients written for DeepSeek read only one of the two fields in an event.
+            if self.job.body.stream and each.thought and each.text:
+                ids = None if each.token_ids is None else []
+                ready += [ChoiceChunk(each.index, token_ids=ids, thought=each.thought), replace(each, thought="")]
+            else:
+                ready.append(each)
+        return ready
 
     def _text(self, chunk: ChoiceChunk) -> Json:
         role = {} if chunk.index in self._role_sent else {"role": "assistant"}
         self._role_sent.add(chunk.index)
         turn: Json = role | {"content": chunk.text}
+        if chunk.thought:
+            turn["reasoning_content"] = chunk.thought
         if chunk.tool_calls:
             turn |= {
                 "content": chunk.text or None,
