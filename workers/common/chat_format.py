@@ -1,19 +1,25 @@
 """Encodes a multi-turn chat, with its tools, tool calls and tool results, into prompt tokens."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
-from scaffolding.reasoning.formats import THINK
 from scaffolding.types.prompt import Message, Prompt, ToolSpec
 from scaffolding.workers.common import chat_template
 from scaffolding.workers.common.tool_calls.template import TOKEN_BREAK, ToolTemplate
 
 # A Unicode noncharacter, like `chat_template.ESCAPE`, so ordinary text does not contain it.
 _TURN_PLACEHOLDER = "\U0010ffff"  # Rendered in place of an assistant turn whose token ids are reused.
-
-
+_MAX_SEARCHED_TURNS = 256  # Each costs one search of the rendered chat.
 _PROBE_QUESTION = Message(role="user", content="Why?")
+
+
+class SampledTurn(NamedTuple):
+    """An earlier assistant turn as the model sampled it, without its EOS token."""
+
+    ids: Sequence[int]
+    text: str  # with its tags and the markup of its tool calls
+    is_plain: bool  # It has no thought, and none of a thought's tags.
 
 
 class ChatFormat:
@@ -27,36 +33,38 @@ class ChatFormat:
         self._hf_tokenizer = hf_tokenizer
         self.tools = ToolTemplate(hf_tokenizer, self._try_render)
 
-    @cached_property
-    def opens_reasoning(self) -> bool:
-        """Whether the generation prompt ends with `<think>`, so that the model's turn starts inside its reasoning."""
-        return self._try_render([_PROBE_QUESTION]).rstrip().endswith(THINK.opener)
-
-    def encode(self, prompt: Prompt, tokens_of: Callable[[Message], Sequence[int] | None]) -> list[int]:
-        """Return the prompt's token ids, reusing the sampled ids of earlier turns where `tokens_of` has them.
+    def encode(self, prompt: Prompt, variables: str | None, sampled: Mapping[int, SampledTurn]) -> list[int]:
+        """Return the prompt's token ids, reusing those of the earlier turns that `sampled` has, by message index.
 
         Tokenizing a turn's text again may give different ids from those that were sampled, and miss the prefix cache.
-        So such turns are rendered as placeholders, and their ids are spliced in.
+        So a plain turn is rendered as a placeholder, and its ids are spliced in. Templates drop or rewrite thoughts, to
+        match how the model was trained, so any other turn's ids are used only where its very text was rendered.
         """
-        messages = prompt.messages or ()
-        known = {at: ids for at, message in enumerate(messages) if (ids := tokens_of(message))}
-        if known and (padding := self._turn_padding) is not None:
-            if reasoned := [at for at in known if THINK.closer in messages[at].content]:
-                # Some templates drop the reasoning of earlier turns, to match how the model was trained. That matters
-                # more than a cache hit, so the ids of such a turn are not reused.
-                whole = self._render(messages, prompt.tools)
-                for at in reasoned:
-                    thought = messages[at].content.partition(THINK.closer)[0].rpartition(THINK.opener)[2].strip()
-                    if not thought or thought not in whole:
-                        del known[at]
-            with_placeholders = [_placeholder_turn() if at in known else message for at, message in enumerate(messages)]
-            first, *others = self._render(with_placeholders, prompt.tools).split(padding + _TURN_PLACEHOLDER)
-            if len(others) == len(known):
-                tokens = self._encode(first)
-                for turn, after in zip(known.values(), others, strict=True):
-                    tokens += [*turn, *self._encode(after)]
+        messages, padding = prompt.messages or (), self._turn_padding if sampled else None
+        plain = {at: turn for at, turn in sampled.items() if turn.is_plain and padding is not None}
+        others = [turn for at, turn in sampled.items() if at not in plain][-_MAX_SEARCHED_TURNS:]
+        if plain:
+            with_placeholders = [_placeholder_turn() if at in plain else message for at, message in enumerate(messages)]
+            text = self._render(with_placeholders, prompt.tools, variables)
+            first, *rest = text.split(f"{padding}{_TURN_PLACEHOLDER}")
+            if len(rest) == len(plain):
+                tokens = self._encode_reusing(first, others)
+                for turn, after in zip(plain.values(), rest, strict=True):
+                    tokens += [*turn.ids, *self._encode_reusing(after, others)]
                 return tokens
-        return self._encode(self._render(messages, prompt.tools))
+        return self._encode_reusing(self._render(messages, prompt.tools, variables), others)
+
+    def _encode_reusing(self, text: str, turns: Sequence[SampledTurn]) -> list[int]:
+        """Tokenize `text`, with the ids of each turn that it holds once, just before a special token."""
+        special_token = chat_template.special_tokens(self._hf_tokenizer)
+        tokens, done = [], 0
+        for turn in turns:
+            start = text.find(turn.text, done)
+            end = start + len(turn.text)
+            if start >= 0 and special_token.match(text, end) and text.find(turn.text, end) < 0:
+                tokens += [*self._encode(text[done:start]), *turn.ids]
+                done = end
+        return tokens + self._encode(text[done:])
 
     def _encode(self, text: str) -> list[int]:
         return [
@@ -65,10 +73,16 @@ class ChatFormat:
             for token in chat_template.encode_escaped(self._hf_tokenizer, part)
         ]
 
-    def _render(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> str:
+    def _render(self, messages: Sequence[Message], tools: Sequence[ToolSpec], variables: str | None) -> str:
         messages, tools = self.tools.prepare(messages, tools)
         return chat_template.render_chat(
-            self._hf_tokenizer, messages, add_generation_prompt=True, tools=tools, escaped=True
+            self._hf_tokenizer,
+            messages,
+            add_generation_prompt=True,
+            tools=tools,
+            escaped=True,
+            variables=variables,
+            split_thoughts=True,
         )
 
     @cached_property

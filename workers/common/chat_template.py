@@ -4,17 +4,20 @@ Special tokens that appear in a message's text are escaped before rendering and 
 template itself can then produce one.
 """
 
+import json
 import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
 from scaffolding.errors import PromptError
+from scaffolding.reasoning.parser import parse_turn
 from scaffolding.types.image import Image
 from scaffolding.types.prompt import Message, ToolSpec, tool_json
 from scaffolding.workers.common.tool_calls.fields import with_tool_fields
 
 ESCAPE = "\U0010fffe"  # A Unicode noncharacter. It goes after the first character of a special token's text.
+_THOUGHT_FIELDS = "reasoning_content", "reasoning", "thinking"  # Templates read an earlier thought from one of these.
 
 
 def render_chat(
@@ -25,26 +28,44 @@ def render_chat(
     tools: Sequence[ToolSpec] = (),
     escaped: bool = False,
     processor: Any = None,
+    variables: str | None = None,
+    split_thoughts: bool = False,
 ) -> str:
     """Render the messages as text. If `escaped`, the result must be tokenized with `encode_escaped`.
 
     Pass a vision-language model's `processor` to use its template, which writes a placeholder for each image.
+    `variables` come from `Thinking.variables`. With `split_thoughts`, an assistant message's thought is given in a
+    field of its own, so that the template decides whether the model sees it.
     """
     from jinja2 import TemplateError
 
     try:
         to_dict = _to_multimodal_dict if processor else _to_dict
-        given = [
-            [to_dict(message) | fields for message, fields in with_tool_fields(messages)],
-            list(map(tool_json, tools)) or None,
-        ]
-        chat, offered = _escape_all(hf_tokenizer, given) if escaped else given
-        options = {"tools": offered, "add_generation_prompt": add_generation_prompt}
+        chat = []
+        for message, fields in with_tool_fields(messages):
+            shown, thought = without_thought(message) if split_thoughts else (message, {})
+            chat.append(to_dict(shown) | thought | fields)
+        given = [chat, list(map(tool_json, tools)) or None, json.loads(variables or "{}")]
+        chat, offered, options = _escape_all(hf_tokenizer, given) if escaped else given
+        options |= {"tools": offered, "add_generation_prompt": add_generation_prompt}
         return str((processor or hf_tokenizer).apply_chat_template(chat, tokenize=False, **options))
     except RecursionError:
         raise PromptError("A tool's parameters, or a call's arguments, are nested too deeply.") from None
     except TemplateError as error:
-        raise PromptError(f"The model's chat template refuses these messages: {error}") from error
+        given_too = " or chat_template_kwargs" if variables else ""
+        raise PromptError(f"The model's chat template refuses these messages{given_too}: {error}") from error
+    except (TypeError, ValueError, ArithmeticError) as error:
+        if variables is None:
+            raise
+        raise PromptError(f"The model's chat template fails on these chat_template_kwargs: {error}") from error
+
+
+def without_thought(message: Message) -> tuple[Message, dict[str, str]]:
+    """The message with only its final text, and the fields in which a template expects its thought."""
+    if message.role != "assistant" or (turn := parse_turn(message.content)).final == message.content:
+        return message, {}
+    fields = dict.fromkeys(_THOUGHT_FIELDS, turn.thought) if turn.thought else {}
+    return message.model_copy(update={"content": turn.final}), fields
 
 
 def _to_dict(message: Message) -> dict[str, Any]:

@@ -1,43 +1,48 @@
-"""Prompt tokenization and incremental detokenization.
+"""Tokenizes prompts, and the turn so far that a generation continues."""
 
-Detokenization uses a table of each token's bytes, called `pieces`. Decoding a token is then one list lookup, stop
-strings match across token boundaries, and a character that spans several tokens comes out whole.
-"""
-
-import codecs
-import json
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property, lru_cache
-from operator import itemgetter
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar
 
 from scaffolding.errors import ConfigError, PromptError, PromptTooLong
+from scaffolding.reasoning.formats import FORMATS, opener_at_end
+from scaffolding.reasoning.parser import parse_turn
 from scaffolding.types.prompt import Message, Prompt
-from scaffolding.types.stop_strings import find_stop
-from scaffolding.workers.common.chat_format import ChatFormat
+from scaffolding.types.tasks import GenerateTask
+from scaffolding.workers.common.chat_format import ChatFormat, SampledTurn
 from scaffolding.workers.common.chat_template import check_unicode
+from scaffolding.workers.common.detokenizer import (
+    TurnStart,
+    Utf8Decoder,
+    decode_bytes,
+    split_incomplete_utf8,
+    token_bytes,
+)
+from scaffolding.workers.common.thinking import Thinking, turn_so_far
+from scaffolding.workers.common.thought_tokens import ThoughtTokens
 from scaffolding.workers.common.token_array import Tokens, token_array
 
-_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 T = TypeVar("T")
+
+_TAIL_TOKENS = 48  # enough for any opener and the whitespace after it, even at one byte a token
 
 
 class CachedEncoder(Generic[T]):
     """An LRU cache around `encode`. It caches a `PromptError` too, so that a bad prompt is tokenized only once."""
 
-    def __init__(self, encode: Callable[[Prompt], T], size: int) -> None:
+    def __init__(self, encode: Callable[[Prompt, str | None], T], size: int) -> None:
         self._encode = encode
         self._outcome = lru_cache(maxsize=size)(self._encoded_or_refused)
 
-    def __call__(self, prompt: Prompt) -> T:
-        if isinstance(outcome := self._outcome(prompt), PromptError):
+    def __call__(self, prompt: Prompt, variables: str | None = None) -> T:
+        """`variables` are the chat template's, from `Thinking.variables`."""
+        if isinstance(outcome := self._outcome(prompt, variables), PromptError):
             raise type(outcome)(*outcome.args)
         return outcome
 
-    def _encoded_or_refused(self, prompt: Prompt) -> T | PromptError:
+    def _encoded_or_refused(self, prompt: Prompt, variables: str | None) -> T | PromptError:
         try:
-            return self._encode(prompt)
+            return self._encode(prompt, variables)
         except PromptError as error:
             return error.with_traceback(None)
 
@@ -45,9 +50,24 @@ class CachedEncoder(Generic[T]):
 class Tokenizer:
     """Wraps a transformers tokenizer. `size` is the model's vocabulary size, and `context` is in tokens."""
 
-    def __init__(self, hf_tokenizer: Any, size: int, context: int, *, pieces: list[bytes] | None = None) -> None:
-        # The bytes of each token id. They are empty for special tokens, which never appear in text.
-        self.pieces = pieces or _token_bytes(hf_tokenizer, size)
+    def __init__(
+        self,
+        hf_tokenizer: Any,
+        size: int,
+        context: int,
+        *,
+        eos_ids: Collection[int] = (),
+        thinking: Thinking | None = None,
+        pieces: list[bytes] | None = None,
+    ) -> None:
+        self.thinking = thinking or Thinking(hf_tokenizer)
+        self._thought_tokens = ThoughtTokens(hf_tokenizer, self.thinking, eos_ids)
+        self.eos_ids = self._thought_tokens.eos_ids  # the tokens that end a turn
+        # The bytes of each token id. They are empty for special tokens, except for those of a thought's tags.
+        self.pieces = pieces or token_bytes(hf_tokenizer, size)
+        for token, text in self._thought_tokens.texts.items():
+            if token < size:
+                self.pieces[token] = text.encode()
         self.chat = ChatFormat(hf_tokenizer)
         self._hf_tokenizer = hf_tokenizer
         self._context = context
@@ -55,11 +75,16 @@ class Tokenizer:
         # The samples of a run share one prompt, and all get the same array, so callers must not modify it.
         self.encode_prompt = CachedEncoder(self._encode_prompt, 256)
         self.encode_prefix = lru_cache(maxsize=64)(self._encode_prefix)  # A search's branches share a prefix.
+        self._ending = lru_cache(maxsize=256)(self._read_ending)
 
     @cached_property
     def marked_pieces(self) -> list[bytes]:
-        """`pieces` for a `ToolCallParser`, which must see tool-call and reasoning markers even if they are special."""
+        """`pieces` for a `ToolCallParser`, which must see tool-call markers even if they are special."""
         return self.chat.tools.mark(self.pieces)
+
+    @cached_property
+    def _special_bytes(self) -> dict[int, bytes]:
+        return {token: added.content.encode() for token, added in self._hf_tokenizer.added_tokens_decoder.items()}
 
     @cached_property
     def _adds_bos(self) -> bool:
@@ -70,8 +95,28 @@ class Tokenizer:
         known = not ids or 0 <= min(ids) <= max(ids) < len(self.pieces)
         return decode_bytes(self.marked_pieces, ids) if known else None
 
-    def _tokens_of(self, message: Message) -> tuple[int, ...] | None:
-        """The sampled ids of an earlier assistant turn without its EOS token, or None if they cannot be reused.
+    def turn_start(self, task: GenerateTask, prompt: Sequence[int]) -> TurnStart:
+        """Where `task` begins in its turn, given its prompt's tokens."""
+        ending, opener = self._ending(tuple(prompt[-_TAIL_TOKENS:]))
+        prefix = task.prefix
+        # A model that has itself repeated the opener is shown what it wrote.
+        repeated = opener and task.thought_opener and self._begins_with(task.prefix_ids or (), opener)
+        if (opener or task.thought_opener) and not repeated:
+            prefix = turn_so_far(ending, prefix, task.thought_opener)
+        is_on = task.prompt.messages is not None and self.thinking.is_on(self.thinking.variables(task.sampling))
+        return TurnStart(prefix, opener, bool(opener) or is_on)
+
+    def _read_ending(self, ids: tuple[int, ...]) -> tuple[str, str]:
+        """The text of a prompt's last tokens, with a mark for each special one, and the opener that it ends with."""
+        pieces = [(self.pieces[token] if token < len(self.pieces) else b"") or b"\0" for token in ids]
+        text = b"".join(pieces).decode(errors="replace")
+        return text, opener_at_end(text)
+
+    def _begins_with(self, ids: Sequence[int], opener: str) -> bool:
+        return (self.decode_marked(ids[:_TAIL_TOKENS]) or b"").lstrip().startswith(opener.encode())
+
+    def _sampled_turn(self, message: Message) -> SampledTurn | None:
+        """An earlier assistant turn as it was sampled, or None if its ids cannot be reused.
 
         The ids may come from a client. They are trusted only if they decode to exactly the message's content and tool
         calls, and contain no other special token.
@@ -82,11 +127,20 @@ class Tokenizer:
         if (data := self.decode_marked(ids)) is None:
             return None
         ids = ids if self.marked_pieces[ids[-1]] else ids[:-1]
-        if not all(map(self.marked_pieces.__getitem__, ids)):
+        if not ids or not all(map(self.marked_pieces.__getitem__, ids)):
             return None
-        if not message.tool_calls:
-            return ids if decode_bytes(self.pieces, ids).decode(errors="replace") == message.content else None
-        return ids if self.chat.tools.reads_as(data, message) else None
+        # The content begins with the opener even if the template wrote it.
+        opener = next((each.opener for each in FORMATS if message.content.startswith(each.opener)), "").encode()
+        opener = b"" if data.startswith(opener) else opener
+        if message.tool_calls:
+            matches = self.chat.tools.reads_as(opener + data, message)
+        else:
+            matches = (opener + decode_bytes(self.pieces, ids)).decode(errors="replace") == message.content
+        if not matches:
+            return None
+        has_tags = parse_turn(message.content).final != message.content or self._thought_tokens.texts.keys() & ids
+        text = b"".join([self.pieces[token] or self._special_bytes[token] for token in ids])
+        return SampledTurn(ids, text.decode(errors="replace"), is_plain=not has_tags)
 
     def _encode_prefix(self, text: str, ids: tuple[int, ...]) -> tuple[tuple[int, ...], bytes]:
         """Tokenize the partial turn `text`. Return its ids, and the trailing bytes of an incomplete character.
@@ -101,7 +155,7 @@ class Tokenizer:
         written, unfinished = split_incomplete_utf8(decode_bytes(self.pieces, ids))
         if written == text:
             return ids, unfinished
-        decoder = _Utf8Decoder("replace")
+        decoder = Utf8Decoder("replace")
         kept = covered = at = 0  # The first `kept` tokens decode to exactly the first `covered` characters.
         for count, token in enumerate(ids, 1):
             piece = decoder.decode(self.pieces[token])
@@ -110,10 +164,19 @@ class Tokenizer:
             at += len(piece)
             if piece and not decoder.getstate()[0]:
                 kept, covered = count, at
-        rest = text[covered : covered + self._max_characters]  # Anything longer fills the context anyway.
-        return (*ids[:kept], *self._encode_continuation(rest)), b""
+        return self._extend(ids[:kept], text, covered), b""
 
-    def _encode_prompt(self, prompt: Prompt) -> Tokens:
+    def _extend(self, ids: tuple[int, ...], text: str, covered: int) -> tuple[int, ...]:
+        """Add to `ids`, which spell the first `covered` characters of a partial turn, the tokens of the rest."""
+        text = text[: covered + self._max_characters]  # Anything longer fills the context anyway.
+        tokens = list(ids)
+        for start, end, token in self._thought_tokens.find(text):
+            if start >= covered and len(tokens) < self._context:
+                tokens += [*self._encode_continuation(text[covered:start]), token]
+                covered = end
+        return (*tokens, *self._encode_continuation(text[covered:]))
+
+    def _encode_prompt(self, prompt: Prompt, variables: str | None) -> Tokens:
         if prompt.token_ids is not None:
             ids = list(prompt.token_ids)
         elif prompt.messages is None:
@@ -125,7 +188,8 @@ class Tokenizer:
             texts += [call.arguments for message in prompt.messages for call in message.tool_calls]
             texts += [text for tool in prompt.tools for text in (tool.description, tool.parameters)]
             self.check_size(sum(map(len, texts)))
-            ids = self.chat.encode(prompt, self._tokens_of)
+            sampled = {at: turn for at, each in enumerate(prompt.messages) if (turn := self._sampled_turn(each))}
+            ids = self.chat.encode(prompt, variables, sampled)
         elif prompt.tools:
             raise ConfigError("This model has no chat template to show it tools: use an instruction-tuned one.")
         elif [message.role for message in prompt.messages] == ["user"]:  # A base model gets the bare question.
@@ -175,93 +239,3 @@ class Tokenizer:
             f"The prompt has {size}, and the context holds {self._context} tokens with the answer: "
             "shorten it, or use a model with a longer context."
         )
-
-
-class Detokenizer:
-    """The incremental detokenizer of one sequence, which also matches its stop strings.
-
-    `unfinished` holds the bytes of a character that the prefix left incomplete.
-    """
-
-    __slots__ = ("_data", "_pieces", "_read_offset", "_stop_last_bytes", "_stops")
-
-    def __init__(self, pieces: list[bytes], stops: Sequence[str], unfinished: bytes = b"") -> None:
-        self._pieces = pieces
-        self._stops = [stop.encode() for stop in stops]
-        self._stop_last_bytes = {stop[-1] for stop in self._stops}
-        self._data = bytearray(unfinished)
-        self._read_offset = 0
-
-    def push(self, token: int) -> bool:
-        """Add a token, and return whether it completes a stop string. The text is then cut just after that string."""
-        return self.write(self._pieces[token])
-
-    def write(self, piece: bytes) -> bool:
-        """Like `push`, for bytes that are already decoded."""
-        data = self._data
-        data += piece
-        # This runs for every streamed token, and few tokens hold the last byte of a stop string.
-        if self._stop_last_bytes.isdisjoint(piece):
-            return False
-        if (end := find_stop(cast(bytes, data), self._stops, seen=len(data) - len(piece))) is None:
-            return False
-        del data[end:]
-        return True
-
-    def take(self) -> str:
-        """Return the text that is new since the last call. An incomplete character is held back."""
-        text, used = codecs.utf_8_decode(self._data[self._read_offset :], "replace")
-        self._read_offset += used
-        return text
-
-
-def decode_bytes(pieces: list[bytes], ids: Sequence[int]) -> bytes:
-    """Join the bytes of `ids`. The table is larger than the CPU's caches, and `itemgetter` overlaps the misses."""
-    return b"".join(itemgetter(*ids)(pieces) if len(ids) > 1 else [pieces[token] for token in ids])
-
-
-def split_incomplete_utf8(data: bytes) -> tuple[str, bytes]:
-    """Decode UTF-8. Return the text, and the trailing bytes of an incomplete character."""
-    decoder = _Utf8Decoder("replace")
-    return decoder.decode(data), decoder.getstate()[0]
-
-
-def token_decoder_of(hf_tokenizer: Any) -> Callable[[str], bytes] | None:
-    """Return a function from a token to its bytes, or None if they depend on its neighbours, as in WordPiece."""
-    backend = getattr(hf_tokenizer, "backend_tokenizer", None)
-    decoder = json.loads(backend.decoder.__getstate__()) if backend and backend.decoder else {}
-    stages = {stage.get("type") for stage in decoder.get("decoders", [decoder])}
-    if stages == {"ByteLevel"}:
-        return _byte_level_bytes
-    if stages & {"Metaspace", "Replace"} and stages <= {"Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}:
-        return _sentencepiece_bytes
-    return None
-
-
-def _token_bytes(hf_tokenizer: Any, size: int) -> list[bytes]:
-    if (bytes_of := token_decoder_of(hf_tokenizer)) is None:
-        raise ConfigError("The engine reads byte-level and SentencePiece tokenizers, and this model has neither.")
-    pieces = [b""] * size  # Embeddings are often padded past the tokenizer's last id.
-    added = hf_tokenizer.added_tokens_decoder
-    for token, index in hf_tokenizer.get_vocab().items():
-        if index < size:
-            pieces[index] = bytes_of(token) if index not in added else b"" if added[index].special else token.encode()
-    return pieces
-
-
-# Byte-level BPE writes a printable Latin-1 byte as itself, and maps the other bytes to code points from 256 up.
-_UNPRINTABLE_BYTES = [byte for byte in range(256) if byte <= 0x20 or 0x7F <= byte <= 0xA0 or byte == 0xAD]
-_TO_LATIN_1 = dict(enumerate(_UNPRINTABLE_BYTES, 256))
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-
-
-def _byte_level_bytes(token: str) -> bytes:
-    try:
-        return token.translate(_TO_LATIN_1).encode("latin-1")
-    except UnicodeEncodeError:  # The token is outside the byte alphabet, so it is literal text.
-        return token.encode()
-
-
-def _sentencepiece_bytes(token: str) -> bytes:
-    byte = _BYTE_TOKEN.fullmatch(token)
-    return bytes.fromhex(byte[1]) if byte else token.replace("▁", " ").encode()

@@ -202,7 +202,7 @@ class Engine:
         if len(sequence.tokens) == sequence.input_length:
             scheduler.cache.invalidate(sequence.tokens, sequence.namespace)
             if sequence.prefilled < sequence.num_committed:
-                scheduler.remove(sequence)
+                scheduler.remove(sequence, aborted=True)
                 # The retry is a new object, so what a step in flight samples for the old one is ignored.
                 retry = request.sequence = copy.copy(sequence)
                 retry.tokens, retry.namespace, retry.started, retry.prefilled = sequence.tokens[:], object(), False, 0
@@ -212,7 +212,7 @@ class Engine:
         raise WorkerError("The model's logits are not finite: try dtype='float32'.")
 
     def _finish(self, request: Request, last: Delta | WorkerError) -> None:
-        self.scheduler.remove(request.sequence)
+        self.scheduler.remove(request.sequence, aborted=request.finish_reason in ("pruned", None))
         del self._requests[request.sequence]
         self._streaming.pop(request, None)
         self._outputs.append((request, last))

@@ -10,9 +10,12 @@ from typing import Any, TypeAlias
 import torch
 
 from scaffolding.errors import ConfigError
+from scaffolding.types.sampling import Sampling
 from scaffolding.workers.common import hub
 from scaffolding.workers.common.checkpoint import Weights
 from scaffolding.workers.common.devices import MemoryReservation, pick_dtype
+from scaffolding.workers.common.sampling_defaults import checkpoint_defaults
+from scaffolding.workers.common.thinking import Thinking
 from scaffolding.workers.common.tokenizer import Tokenizer
 from scaffolding.workers.engine.lora.manager import LoRAManager
 from scaffolding.workers.engine.lora.peft import read_adapter
@@ -56,6 +59,7 @@ class LoadedModel:
     tokenizer: Tokenizer
     eos_ids: frozenset[int]
     stop_filter: StopFilter
+    defaults: Sampling
 
 
 def load(args: EngineArgs, reservation: MemoryReservation, reward_head: RewardHead | None) -> LoadedModel:
@@ -103,9 +107,14 @@ def load(args: EngineArgs, reservation: MemoryReservation, reward_head: RewardHe
         raise ConfigError(
             f"{name} does not fit on {device}: use a smaller model, max_batch or cache_tokens."
         ) from error
-    tokenizer = Tokenizer(hf_tokenizer, impl.config.vocab_size, scheduler_config.context)
     eos_ids = hub.token_ids("eos_token_id", folder, hf_config, hf_config.get_text_config(), hf_tokenizer)
-    return LoadedModel(runner, hf_tokenizer, tokenizer, frozenset(eos_ids), StopFilter(tokenizer.pieces, eos_ids))
+    thinking, size = Thinking(hf_tokenizer, name=name), impl.config.vocab_size
+    tokenizer = Tokenizer(hf_tokenizer, size, scheduler_config.context, eos_ids=eos_ids, thinking=thinking)
+    stop_filter, defaults = (
+        StopFilter(tokenizer.pieces, tokenizer.eos_ids),
+        checkpoint_defaults(folder, thinking.thinks),
+    )
+    return LoadedModel(runner, hf_tokenizer, tokenizer, tokenizer.eos_ids, stop_filter, defaults)
 
 
 def _half_parameters(config: ModelConfig, hf_config: Any) -> int:

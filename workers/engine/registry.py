@@ -10,7 +10,7 @@ from typing import Any
 
 from scaffolding.errors import ConfigError
 from scaffolding.workers.common import hub
-from scaffolding.workers.common.tokenizer import token_decoder_of
+from scaffolding.workers.common.detokenizer import token_decoder_of
 from scaffolding.workers.engine.models.config import ModelConfig, Unsupported
 from scaffolding.workers.engine.models.hf_config import FAMILIES, model_config_of
 

@@ -1,12 +1,13 @@
 """`Request`: turns a `GenerateTask` into a `Sequence`, and its sampled tokens into `Delta`s with text and usage."""
 
-from collections.abc import Collection
+from collections import abc
 from typing import Any
 
 from scaffolding.types.candidate import FinishReason
 from scaffolding.types.tasks import Delta, GenerateTask
+from scaffolding.workers.common.detokenizer import Detokenizer, decode_bytes, must_see_every_token
 from scaffolding.workers.common.token_array import token_array
-from scaffolding.workers.common.tokenizer import Detokenizer, Tokenizer, decode_bytes
+from scaffolding.workers.common.tokenizer import Tokenizer
 from scaffolding.workers.engine.scheduler.sequence import Sequence, TokenLogprobs
 from scaffolding.workers.engine.stop_filter import EVERY_TOKEN, stop_mask_of
 
@@ -24,34 +25,37 @@ class Request:
         "_eos_ids",
         "_first_report",
         "_logprobs",
+        "_opener",
         "_pieces",
         "_prefix_ids",
         "_reported",
         "finish_reason",
         "sequence",
+        "start",
         "stream",
     )
 
     def __init__(
-        self, prompt: Collection[int], task: GenerateTask, tokenizer: Tokenizer, eos_ids: frozenset[int], context: int
+        self, prompt: abc.Sequence[int], task: GenerateTask, tokenizer: Tokenizer, eos_ids: frozenset[int], context: int
     ) -> None:
         sampling = task.sampling
         self._eos_ids = () if sampling.ignore_eos else eos_ids
+        self.start = tokenizer.turn_start(task, prompt)
+        self._opener = self.start.opener or task.thought_opener
         hint = task.prefix_ids or ()
         # Continuing a turn that has ended drops its end token.
         kept = hint[:-1] if hint and hint[-1] in self._eos_ids else hint
         prefix, self._detokenizer = self._encode_prefix(task, kept, tokenizer)
         tokens = token_array(prompt) + token_array(prefix)
         self._logprobs: list[TokenLogprobs] | None = [] if sampling.logprobs or sampling.confidence else None
+        sees_all = self._logprobs is not None or must_see_every_token(sampling.stop)
         self.sequence = Sequence(
             tokens=tokens,
             max_length=min(len(tokens) + sampling.max_tokens, context),
             sampling=sampling,
             seed=task.seed % 2**63,
             turn_start=len(prompt),
-            stop_mask=stop_mask_of(sampling.stop, end=not sampling.ignore_eos)
-            if self._logprobs is None
-            else EVERY_TOKEN,
+            stop_mask=EVERY_TOKEN if sees_all else stop_mask_of(sampling.stop, end=not sampling.ignore_eos),
         )
         self.stream = task.stream
         self.finish_reason: FinishReason | None = "length" if len(tokens) >= context else None
@@ -65,8 +69,8 @@ class Request:
         self, task: GenerateTask, hint: tuple[int, ...], tokenizer: Tokenizer
     ) -> tuple[tuple[int, ...], Detokenizer]:
         """Tokenize the turn so far, reusing `hint` where it fits. Returns the ids and their detokenizer."""
-        prefix, unfinished = tokenizer.encode_prefix(task.prefix, hint)
-        return prefix, Detokenizer(tokenizer.pieces, task.sampling.stop, unfinished)
+        prefix, unfinished = tokenizer.encode_prefix(self.start.prefix, hint)
+        return prefix, Detokenizer(tokenizer.pieces, task.sampling, self.start, unfinished)
 
     @property
     def has_output(self) -> bool:
@@ -95,6 +99,7 @@ class Request:
             prompt_tokens = sequence.input_length if sequence.started else sequence.prefilled
             cached_tokens = max(0, prompt_tokens - sequence.prefilled - 1)
         prefix_ids, self._prefix_ids, self._first_report = self._prefix_ids, None, False
+        opener, self._opener = self._opener, ""
         return Delta(
             text=self._detokenizer.take(),
             token_ids=tuple(new),
@@ -102,6 +107,7 @@ class Request:
             cached_tokens=cached_tokens,
             completion_tokens=len(new),
             prefix_ids=prefix_ids,
+            thought_opener=opener,
             finish_reason=self.finish_reason,
             **self._take_logprobs(new),
         )

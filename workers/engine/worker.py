@@ -8,9 +8,12 @@ import torch
 
 from scaffolding.concurrency import in_thread
 from scaffolding.errors import ConfigError, WorkerLost
+from scaffolding.types.prompt import ToolSpec
 from scaffolding.types.sampling import Sampling
 from scaffolding.types.tasks import Delta, GenerateTask
 from scaffolding.worker import Capabilities, Emit
+from scaffolding.workers.common.identical_samples import notices_identical_samples
+from scaffolding.workers.common.sampling_defaults import task_with_defaults
 from scaffolding.workers.engine.client import EngineWorker
 from scaffolding.workers.engine.lora.peft import read_adapter
 from scaffolding.workers.engine.lora.versions import AdapterVersions
@@ -71,6 +74,8 @@ class TorchWorker(EngineWorker):
             self._versions = {name: AdapterVersions() for name in self._args.adapters}
         await super().start()
         model, _ = self._running
+        learned = {"thinks": model.tokenizer.thinking.thinks}
+        self.capabilities = self.capabilities.model_copy(update=learned)
         on_cpu = model.runner.device.type == "cpu"
         self._grammar_compiler = self._grammar_compiler or await in_thread(
             lambda: GrammarCompiler(model.hf_tokenizer, model.tokenizer, model.eos_ids, on_cpu=on_cpu)
@@ -82,9 +87,15 @@ class TorchWorker(EngineWorker):
             grammars.close()
         await super().close()
 
+    def _refuse(self, sampling: Sampling, continues: bool, tools: tuple[ToolSpec, ...]) -> None:
+        if self._model:
+            self._model.tokenizer.thinking.variables(sampling)
+
+    @notices_identical_samples("Raise temperature, top_p or top_k.")
     async def generate(self, task: GenerateTask, emit: Emit) -> Delta:
         model, _ = self._running
-        prompt, spec = model.tokenizer.encode_prompt(task.prompt), grammar_spec_of(task)
+        task, variables = task_with_defaults(task, model.defaults), model.tokenizer.thinking.variables(task.sampling)
+        prompt, spec = model.tokenizer.encode_prompt(task.prompt, variables), grammar_spec_of(task)
         kind = StructuredRequest if spec or task.prompt.tools else Request
         request = kind(prompt, task, model.tokenizer, model.eos_ids, model.runner.scheduler_config.context)
         if request.finish_reason:  # the prompt and the turn so far already fill the context

@@ -12,9 +12,12 @@ from scaffolding.types.prompt import Prompt
 from scaffolding.types.tasks import GenerateTask
 from scaffolding.workers.common import hub
 from scaffolding.workers.common.adapter_advice import takes_no_adapter
+from scaffolding.workers.common.detokenizer import token_decoder_of
 from scaffolding.workers.common.devices import MemoryReservation, pick_dtype
 from scaffolding.workers.common.pretrained import check_quantization, load_model, model_class
-from scaffolding.workers.common.tokenizer import Tokenizer, token_decoder_of
+from scaffolding.workers.common.sampling_defaults import checkpoint_defaults
+from scaffolding.workers.common.thinking import Thinking
+from scaffolding.workers.common.tokenizer import Tokenizer
 from scaffolding.workers.engine.request import Request
 from scaffolding.workers.hf_generate.batch import EncodedPrompt, GenerateRunner
 from scaffolding.workers.hf_generate.batching_checks import check_batching
@@ -65,12 +68,16 @@ class LoadedCheckpoint:
                 raise ConfigError(f"{name} does not fit on {device}: use a smaller or a quantized model.") from error
 
         self.context = _context_length(config, options.max_context)
-        self._eos_ids = frozenset(_token_ids("eos_token_id", folder, config, hf_tokenizer))
-        self._tokenizer = _tokenizer(hf_tokenizer, config, self.context)
+        templated = processor if processor and processor.chat_template else None
+        self.thinking = Thinking(hf_tokenizer, processor=templated, name=name)
+        self.defaults = checkpoint_defaults(folder, self.thinking.thinks)
+        eos_ids = _token_ids("eos_token_id", folder, config, hf_tokenizer)
+        self._tokenizer = _tokenizer(hf_tokenizer, config, self.context, eos_ids, self.thinking)
+        self._eos_ids = self._tokenizer.eos_ids
         self.supports_images = template_supports_images(processor) if processor else False
         self._vision = None
-        if processor and processor.chat_template:
-            self._vision = VisionProcessor(processor, self._tokenizer, self.context, options.image_options)
+        if templated:
+            self._vision = VisionProcessor(templated, self._tokenizer, self.context, options.image_options)
         # Equal prompts must be one object to share a prefill.
         self._text_prompt = lru_cache(maxsize=256)(EncodedPrompt)
         self.runner = GenerateRunner(model, min(self._eos_ids, default=0), start)
@@ -81,7 +88,7 @@ class LoadedCheckpoint:
 
     def prepare(self, task: GenerateTask) -> tuple[EncodedPrompt, Request]:
         """Tokenize a task. Raise `PromptError` or `ConfigError` if the model cannot take it."""
-        prompt = self._encode(task.prompt)
+        prompt = self._encode(task.prompt, self.thinking.variables(task.sampling))
         # An image placeholder that the model sampled has no image behind it, so it cannot be fed back.
         if not self._placeholders.isdisjoint(task.prefix_ids or ()):
             kept = tuple(token for token in task.prefix_ids or () if token not in self._placeholders)
@@ -89,19 +96,21 @@ class LoadedCheckpoint:
         request_cls = DecodingRequest if isinstance(self._tokenizer, DecodingTokenizer) else Request
         return prompt, request_cls(prompt.ids, task, self._tokenizer, self._eos_ids, self.context)
 
-    def _encode(self, prompt: Prompt) -> EncodedPrompt:
+    def _encode(self, prompt: Prompt, variables: str | None) -> EncodedPrompt:
         if prompt.images and not self.supports_images:
             raise ConfigError("This model has no processor and chat template for images: use a vision-language one.")
         if self._vision and prompt.messages is not None:
-            return self._vision.encode(prompt)
-        return self._text_prompt(tuple(self._tokenizer.encode_prompt(prompt)))
+            return self._vision.encode(prompt, variables)
+        return self._text_prompt(tuple(self._tokenizer.encode_prompt(prompt, variables)))
 
 
-def _tokenizer(hf_tokenizer: Any, config: Any, context: int) -> Tokenizer:
+def _tokenizer(hf_tokenizer: Any, config: Any, context: int, eos_ids: list[int], thinking: Thinking) -> Tokenizer:
     size = config.get_text_config(decoder=True).vocab_size
     # An encoder-decoder's output starts a new text, and only `decode` knows whether to strip its leading space.
     decodes = config.is_encoder_decoder or token_decoder_of(hf_tokenizer) is None
-    return (DecodingTokenizer if decodes else Tokenizer)(hf_tokenizer, size, context)
+    return (DecodingTokenizer if decodes else Tokenizer)(
+        hf_tokenizer, size, context, eos_ids=eos_ids, thinking=thinking
+    )
 
 
 def _context_length(config: Any, asked: int | None) -> int:

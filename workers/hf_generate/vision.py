@@ -100,11 +100,17 @@ class VisionProcessor:
         self._options = options
         self.encode = CachedEncoder(self._encode, 8)  # The cache is small, since pixels take tens of megabytes.
 
-    def _encode(self, prompt: Prompt) -> EncodedPrompt:
+    def _encode(self, prompt: Prompt, variables: str | None) -> EncodedPrompt:
         messages = prompt.messages or ()
         self._tokenizer.check_size(sum(len(message.content) for message in messages))
         text = chat_template.render_chat(
-            self._hf_tokenizer, messages, add_generation_prompt=True, escaped=True, processor=self._processor
+            self._hf_tokenizer,
+            messages,
+            add_generation_prompt=True,
+            escaped=True,
+            processor=self._processor,
+            variables=variables,
+            split_thoughts=True,
         )
         chat_template.check_unicode(text)
         has_bos = bool(self._hf_tokenizer.bos_token) and text.startswith(self._hf_tokenizer.bos_token)

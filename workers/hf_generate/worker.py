@@ -10,9 +10,13 @@ import torch
 
 from scaffolding.concurrency import in_thread
 from scaffolding.errors import ConfigError, WorkerLost
+from scaffolding.types.prompt import ToolSpec
+from scaffolding.types.sampling import Sampling
 from scaffolding.types.tasks import Delta, GenerateTask
 from scaffolding.worker import Capabilities, Emit, Worker
 from scaffolding.workers.common.devices import MemoryReservation, parse_device, parse_dtype
+from scaffolding.workers.common.identical_samples import notices_identical_samples
+from scaffolding.workers.common.sampling_defaults import task_with_defaults
 from scaffolding.workers.engine.runner.memory_plan import EngineLimits
 from scaffolding.workers.hf_generate.loader import LoadedCheckpoint, LoadOptions
 from scaffolding.workers.hf_generate.loop import BatchLoop
@@ -21,6 +25,7 @@ from scaffolding.workers.hf_generate.request import RequestState
 _SAMPLING = frozenset(
     {"temperature", "top_p", "top_k", "min_p", "max_tokens", "stop", "ignore_eos"}
     | {"logprobs", "top_logprobs", "confidence", "repetition_penalty", "presence_penalty", "frequency_penalty"}
+    | {"thinking", "reasoning_effort", "chat_template_kwargs"}
 )
 
 
@@ -69,6 +74,7 @@ class TransformersWorker(Worker):
             generate=True,
             continuation=continuation,
             images=checkpoint.supports_images,
+            thinks=checkpoint.thinking.thinks,
             sampling=_SAMPLING,
             note="" if continuation else "it reads its own text back otherwise than it wrote it, so use whole samples.",
         )
@@ -80,9 +86,15 @@ class TransformersWorker(Worker):
             # `in_thread` uses a daemon thread, and Python aborts if one is still freeing the weights at exit.
             await asyncio.to_thread(loop.stop)
 
+    def _refuse(self, sampling: Sampling, continues: bool, tools: tuple[ToolSpec, ...]) -> None:
+        if self._loop:
+            self._loop.checkpoint.thinking.variables(sampling)
+
+    @notices_identical_samples("Raise temperature, top_p or top_k.")
     async def generate(self, task: GenerateTask, emit: Emit) -> Delta:
         if self._loop is None:
             raise WorkerLost(f"{self.name} is not running: use it inside a Scaffold, or in `async with`.")
+        task = task_with_defaults(task, self._loop.checkpoint.defaults)
         self._loop.submit(state := RequestState(task, self.capacity))
         asyncio.get_running_loop().call_soon(self._loop.release)
         return await state.result(emit)

@@ -10,7 +10,7 @@ from scaffolding.errors import WorkerError
 from scaffolding.types.candidate import FinishReason
 from scaffolding.types.sampling import options_in_use
 from scaffolding.types.tasks import Delta, GenerateTask
-from scaffolding.workers.common.tokenizer import Detokenizer
+from scaffolding.workers.common.detokenizer import Detokenizer
 from scaffolding.workers.common.trtllm import TURN_PENALTIES
 from scaffolding.workers.trtllm.loader import GRAMMARS, LoadedLLM
 
@@ -23,17 +23,19 @@ class LLMRequest:
         self._task = task
         self._model = model
         self._eos_ids = frozenset() if task.sampling.ignore_eos else model.eos_ids
-        prompt = () if multimodal else model.tokenizer.encode_prompt(task.prompt)
+        variables = model.tokenizer.thinking.variables(task.sampling)
+        prompt = () if multimodal else model.tokenizer.encode_prompt(task.prompt, variables)
+        start = model.tokenizer.turn_start(task, prompt)
         sampled_ids = () if multimodal else task.prefix_ids or ()
         # Continuing a finished turn removes its EOS token.
         ended = bool(sampled_ids) and sampled_ids[-1] in self._eos_ids
-        prefix, unfinished = model.tokenizer.encode_prefix(task.prefix, sampled_ids[:-1] if ended else sampled_ids)
+        prefix, unfinished = model.tokenizer.encode_prefix(start.prefix, sampled_ids[:-1] if ended else sampled_ids)
         ids = [*prompt, *prefix]
         self.inputs = multimodal or ids
         self._turn_start = len(prompt)
         self._limit = min(task.sampling.max_tokens, model.context - len(ids))
         self.finish_reason: FinishReason | None = None if self._limit > 0 else "length"
-        self._detokenizer = Detokenizer(model.tokenizer.pieces, task.sampling.stop, unfinished)
+        self._detokenizer = Detokenizer(model.tokenizer.pieces, task.sampling, start, unfinished)
         self._tokens: list[int] = []
         self._logprobs: list[dict[int, Any]] = []
         self._reported = 0  # How many of `_tokens` earlier deltas have carried.

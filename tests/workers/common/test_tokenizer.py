@@ -8,7 +8,8 @@ from tokenizers import decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from scaffolding import ConfigError, GenerateTask, Prompt, PromptError, PromptTooLong, Sampling
-from scaffolding.workers.common.tokenizer import Detokenizer, Tokenizer
+from scaffolding.workers.common.detokenizer import Detokenizer, TurnStart
+from scaffolding.workers.common.tokenizer import Tokenizer
 from scaffolding.workers.engine.request import Request
 
 from tests.support import SMOL
@@ -63,7 +64,7 @@ def test_every_token_decodes_as_in_transformers(tokenizer, hf_tokenizer):
 
 @given(text=st.text("ab \né漢🦀", max_size=20), stops=st.lists(st.text("ab\né🦀", min_size=1, max_size=3), max_size=3))
 def test_text_ends_with_the_first_stop_wherever_tokens_break(tokenizer, hf_tokenizer, text, stops):
-    detokenizer, pieces, stopped = Detokenizer(tokenizer.pieces, stops), [], False
+    detokenizer, pieces, stopped = Detokenizer(tokenizer.pieces, Sampling(stop=stops), TurnStart()), [], False
     for token in hf_tokenizer.encode(text):
         stopped = detokenizer.push(token)
         pieces.append(detokenizer.take())
@@ -87,7 +88,7 @@ def test_a_prefix_that_ends_inside_a_token(tokenizer, hf_tokenizer):
 def test_a_prefix_that_ends_inside_a_character(tokenizer, hf_tokenizer):
     *cut, last = hf_tokenizer.encode("a🦀")
     ids, unfinished = encode_prefix(tokenizer, "a", cut)
-    detokenizer = Detokenizer(tokenizer.pieces, [], unfinished)
+    detokenizer = Detokenizer(tokenizer.pieces, Sampling(), TurnStart(), unfinished)
     detokenizer.push(last)
     assert (ids, detokenizer.take()) == (cut, "🦀")
     assert decoded(tokenizer, encode_prefix(tokenizer, "a!", cut)[0]) == "a!"

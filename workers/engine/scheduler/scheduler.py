@@ -75,9 +75,10 @@ class Scheduler:
             sequence.namespace = object()
         self.waiting.append(sequence)
 
-    def remove(self, sequence: Sequence) -> None:
+    def remove(self, sequence: Sequence, *, aborted: bool = False) -> None:
         """End a sequence for any reason. Its committed positions stay cached until their slots are needed."""
-        self._lengths.record(sequence)
+        if not aborted:  # An output that was interrupted says nothing of how long outputs are.
+            self._lengths.record(sequence)
         if sequence.node is None:
             self.waiting.remove(sequence)
         else:

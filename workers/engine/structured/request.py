@@ -1,11 +1,12 @@
 """`StructuredRequest`: a request that follows a grammar, may call tools, or both. It must see every token."""
 
-from collections.abc import Collection
+from collections.abc import Sequence
 
 from scaffolding.types.prompt import ToolCall
 from scaffolding.types.sampling import forces_call
 from scaffolding.types.tasks import Delta, GenerateTask, call_id
-from scaffolding.workers.common.tokenizer import Detokenizer, Tokenizer, split_incomplete_utf8
+from scaffolding.workers.common.detokenizer import Detokenizer, split_incomplete_utf8
+from scaffolding.workers.common.tokenizer import Tokenizer
 from scaffolding.workers.common.tool_calls.parser import ToolCallParser
 from scaffolding.workers.engine.request import Request
 from scaffolding.workers.engine.scheduler.sequence import TokenLogprobs
@@ -14,7 +15,7 @@ from scaffolding.workers.engine.stop_filter import EVERY_TOKEN
 
 class StructuredRequest(Request):
     def __init__(
-        self, prompt: Collection[int], task: GenerateTask, tokenizer: Tokenizer, eos_ids: frozenset[int], context: int
+        self, prompt: Sequence[int], task: GenerateTask, tokenizer: Tokenizer, eos_ids: frozenset[int], context: int
     ) -> None:
         self._task = task
         self._context = context
@@ -31,14 +32,14 @@ class StructuredRequest(Request):
         if not task.prompt.tools or sampling.tool_choice == "none":
             return super()._encode_prefix(task, hint, tokenizer)
         guided = sampling.json_schema is not None or sampling.regex is not None or forces_call(sampling)
-        reasoning = chat.opens_reasoning and not guided
+        reasoning = bool(self.start.opener) and not guided
         # A prefix's tokens also hold its tool calls and any bytes that the parser held back, which its text lacks. So
         # the tokens are used if parsing them gives that text.
         self._parser = ToolCallParser(chat.tools.dialect, reasoning=reasoning, leading=guided)
         if len(hint) < self._context and (data := tokenizer.decode_marked(hint)) is not None:
             text, unfinished = split_incomplete_utf8(self._parser.push(data))
-            if text == task.prefix:
-                return hint, Detokenizer(tokenizer.pieces, sampling.stop, unfinished)
+            if text == self.start.prefix:
+                return hint, Detokenizer(tokenizer.pieces, sampling, self.start, unfinished)
         prefix, detokenizer = super()._encode_prefix(task, hint, tokenizer)
         self._parser = ToolCallParser(chat.tools.dialect, reasoning=reasoning, leading=guided)
         if len(prefix) < self._context:  # a longer prefix ends the request at once
