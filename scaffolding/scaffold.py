@@ -234,6 +234,7 @@ class Scaffold:
         self, run: Run, controller: Controller, x: Prompt | Candidate, sampling: Sampling | None, budget: Budget | None
     ) -> Candidate:
         await self._start()
+        run.has_max_tokens = sampling is not None and "max_tokens" in sampling.model_fields_set
         run.begin()
         root = Context(run, sampling or Sampling(), Limits().within(budget), "generator", ())
         task = asyncio.create_task(root._drive(controller, x, None))  # `close` cancels this task, not the caller's.

@@ -10,6 +10,8 @@ from pydantic import Field
 from scaffolding.errors import BudgetExceeded
 from scaffolding.types.base import Value
 
+SMALLEST_SHARE = 512  # in tokens; a generation with a lower limit reserves all of it
+
 
 class Budget(Value):
     """The most that a run, or one branch of it, may spend."""
@@ -27,6 +29,7 @@ class Account:
     limit: int
     spent: int = 0
     reserved: int = 0
+    waiting: int = 0  # how many reservations have not been decided
 
     @property
     def free(self) -> int:
@@ -66,7 +69,10 @@ class Limits:
 class Reservation:
     path: tuple[int, ...]
     accounts: tuple[Account, ...]
-    wanted: int
+    wanted: int  # It waits for refunds until this many tokens are free.
+    most: int  # above `wanted` if it takes a share of what is free
+    least: int = 1  # Fewer tokens than this would be of no use.
+    kept: int = 0  # the tokens that the sample already has, from earlier shares
     tokens: int = 0  # held in every account; less than `wanted` only when a budget has no more to give
     decided: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -76,21 +82,44 @@ class Ledger:
 
     def __init__(self) -> None:
         self._waiting: list[Reservation] = []  # earliest branch first
+        self._turns = self._turn_tokens = 0  # of the generations that have finished
 
     async def reserve(self, accounts: tuple[Account, ...], max_tokens: int, path: tuple[int, ...]) -> Reservation:
         """Wait until a whole sample fits, or until no refund can come. The caller must `settle` what it gets."""
-        reservation = Reservation(path, accounts, min(max_tokens, *(account.limit for account in accounts)))
+        wanted = min(max_tokens, *(account.limit for account in accounts))
+        return await self._wait(Reservation(path, accounts, wanted, most=wanted))
+
+    async def reserve_share(
+        self, accounts: tuple[Account, ...], max_tokens: int, path: tuple[int, ...], written: int = 0, kept: int = 0
+    ) -> Reservation:
+        """Like `reserve`, but leave room for other samples, and so perhaps get less than `max_tokens`.
+
+        A sample that has `written` tokens without ending, of which it continues `kept`, waits to double its length.
+        """
+        most = min(max_tokens, *(account.limit for account in accounts))
+        wanted = min(max(SMALLEST_SHARE, 2 * written) - kept, most)
+        return await self._wait(Reservation(path, accounts, wanted, most, least=written - kept + 1, kept=kept))
+
+    def record_length(self, tokens: int) -> None:
+        """Count a finished turn, so that later samples do not start on shares that are too small for them."""
+        self._turns, self._turn_tokens = self._turns + 1, self._turn_tokens + tokens
+
+    async def _wait(self, reservation: Reservation) -> Reservation:
         bisect.insort(self._waiting, reservation, key=lambda waiting: waiting.path)
-        self._grant()
+        for account in reservation.accounts:
+            account.waiting += 1
         try:
+            if reservation.most > reservation.wanted:
+                await asyncio.sleep(0)  # Siblings that were launched with it join the queue, so that it can count them.
+            self._grant()
             await reservation.decided.wait()
         except asyncio.CancelledError:
             if not reservation.decided.is_set():
-                self._waiting.remove(reservation)
+                self._decide(self._waiting.index(reservation), 0)
             self.settle(reservation, 0)
             raise
         if not reservation.tokens:
-            raise out_of_tokens(accounts)
+            raise out_of_tokens(reservation.accounts)
         return reservation
 
     def settle(self, reservation: Reservation, used: int) -> None:
@@ -105,17 +134,36 @@ class Ledger:
         while at < len(self._waiting):
             reservation = self._waiting[at]
             accounts = reservation.accounts
+            if self._turns:  # A share that is smaller than the usual sample would probably be wasted.
+                usual = self._turn_tokens // self._turns - reservation.kept
+                reservation.wanted = max(reservation.wanted, min(usual, reservation.most))
             blocked.update(a for a in accounts if a.free < reservation.wanted and a.reserved)
             if blocked.isdisjoint(accounts):
-                reservation.tokens = max(0, min(reservation.wanted, *(account.free for account in accounts)))
-                for account in accounts:
-                    account.reserved += reservation.tokens
-                reservation.decided.set()
-                del self._waiting[at]
+                share = min(_share_of(account) for account in accounts)
+                tokens = min(max(reservation.wanted, share), reservation.most, *(account.free for account in accounts))
+                self._decide(at, tokens if tokens >= reservation.least else 0)
             elif accounts[0] in blocked and accounts[0] is self._waiting[-1].accounts[0]:
                 return  # An account covers a contiguous range of paths, so all the rest wait on it too.
             else:
                 at += 1
+
+    def _decide(self, at: int, tokens: int) -> None:
+        reservation = self._waiting.pop(at)
+        reservation.tokens = tokens
+        for account in reservation.accounts:
+            account.reserved += tokens
+            account.waiting -= 1
+        reservation.decided.set()
+
+
+def _share_of(account: Account) -> int:
+    """The first sample leaves just enough for eight others to start, and each later one takes an eighth of the rest.
+
+    Equal shares would spend the whole budget without finishing a single sample, if samples are longer than a share.
+    """
+    if account.reserved or account.waiting == 1:
+        return account.free // min(account.waiting, 8)
+    return max(account.free // 2, account.free - 8 * SMALLEST_SHARE)
 
 
 def out_of_tokens(accounts: tuple[Account, ...]) -> BudgetExceeded:

@@ -20,17 +20,25 @@ class Generation:
         self.on_delta: Callable[[], None] | None = None
         self.span: Span | None = None  # set once the generation has been launched
 
-    def candidate(self, kind: Kind, finish_reason: FinishReason) -> Candidate:
+    def continuation(self) -> GenerateTask:
+        """The task that continues the turn from where the deltas have left it."""
+        turn = self.candidate(None, "length")
+        update = {"prefix": turn.text, "prefix_ids": turn.token_ids, "thought_opener": turn.thought_opener}
+        return self.task.model_copy(update=update)
+
+    def candidate(self, kind: Kind | None, finish_reason: FinishReason) -> Candidate:
+        """The turn so far. Without a `kind`, no answer is extracted."""
         start = self.start
         text, tokens, prefix_ids = start.text, start.tokens, start.token_ids if start.text or start.tokens else ()
-        token_ids, logprobs, confidences = [], [], []
+        token_ids: list[tuple[int, ...]] = []
+        logprobs, confidences = [], []
         opener = start.thought_opener
         for delta in self.deltas:
             text += delta.text
             tokens += delta.completion_tokens
             opener = opener or delta.thought_opener
             if delta.prefix_ids is not None:
-                prefix_ids = delta.prefix_ids
+                prefix_ids, token_ids = delta.prefix_ids, []
             if delta.token_ids is not None:
                 token_ids.append(delta.token_ids)
             if delta.logprobs is not None:
@@ -41,14 +49,14 @@ class Generation:
             prompt=start.prompt,
             text=text,
             thought_opener=opener,
-            answer=answer_of(kind, opener + text, finish_reason),
+            answer=None if kind is None else answer_of(kind, opener + text, finish_reason),
             finish_reason=finish_reason,
             tokens=tokens,
             token_ids=tuple(chain(prefix_ids, *token_ids)) if token_ids and prefix_ids is not None else None,
             logprobs=tuple(chain(start.logprobs or (), *logprobs)) if logprobs else None,
             confidences=tuple(chain(start.confidences or (), *confidences)) if confidences else None,
         )
-        if finish_reason == "tool":
+        if finish_reason == "tool" and kind is not None:
             calls = self.deltas[-1].tool_calls
             candidate = candidate.model_copy(update={"tool_calls": calls, "answer": answer_of_tool_calls(kind, calls)})
         span = self.span

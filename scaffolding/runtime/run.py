@@ -11,10 +11,11 @@ from typing import Any, TypeVar
 from scaffolding.answers.kinds import Kind
 from scaffolding.concurrency import in_thread
 from scaffolding.errors import BudgetExceeded, ConfigError, ScaffoldingError, WorkerError
-from scaffolding.runtime.budget import Ledger, Limits, out_of_tokens
+from scaffolding.runtime.budget import SMALLEST_SHARE, Ledger, Limits
 from scaffolding.runtime.generation import Generation
 from scaffolding.runtime.hooks import LaunchHook, RunView
 from scaffolding.runtime.output_check import check_output, needs_check
+from scaffolding.runtime.reservations import BudgetedAttempt
 from scaffolding.scheduling.pool import Pool
 from scaffolding.scheduling.retry import RetryState
 from scaffolding.scheduling.scheduler import Scheduler
@@ -24,7 +25,6 @@ from scaffolding.tracing.span import Span, SpanKind
 from scaffolding.tracing.trace import Trace, Usage, usage_of
 from scaffolding.types.candidate import Candidate
 from scaffolding.types.prompt import Prompt, PromptLike, as_prompt
-from scaffolding.types.sampling import merged
 from scaffolding.types.tasks import Delta, GenerateTask, Score, ScoreTask
 from scaffolding.worker import Worker, check_scorable, check_supported
 
@@ -48,6 +48,7 @@ class Run:
         self.lineage = Lineage(self.spans)
         self.errors: dict[int, Exception] = {}  # keyed by `id`, since one error passes through several contexts
         self.over_budget = False
+        self.has_max_tokens = False  # whether the user set a limit, which says how long a sample is expected to be
         self._empty_turn: Candidate | None = None
         self._last_checked: object = None  # the last request to pass `check_supported`, which siblings then skip
         self._ledger = Ledger()
@@ -125,7 +126,7 @@ class Run:
             generation.deltas.clear()
             if limits.accounts:
                 return self._submit_within_budget(pool, generation, span, state, limits)
-            return self._submit(pool, task, generation, span, state)
+            return self._submit(pool, generation, span, state, task, is_share=False)
 
         # A reader may already have seen a stream's text, and another attempt could not take it back.
         attempts = pool.retrying(attempt, repeatable=lambda: not (task.stream and generation.deltas))
@@ -163,26 +164,26 @@ class Run:
     async def _submit_within_budget(
         self, pool: Pool, generation: Generation, span: Span, state: RetryState, limits: Limits
     ) -> None:
-        """Reserve `max_tokens` in every enclosing budget, run one attempt, and refund what it did not use."""
-        task, before = generation.task, span.completion_tokens
-        reservation = await self._ledger.reserve(limits.accounts, task.sampling.max_tokens, task.path)
-        capped = reservation.tokens < task.sampling.max_tokens
+        submit = partial(self._submit, pool, generation, span, state)
+        attempt = BudgetedAttempt(self._ledger, limits.accounts, generation, submit)
+        # A replay knows how long each sample is, and cannot sample one again.
+        guesses = not self.has_max_tokens and not isinstance(pool.workers[0], LaunchHook)
         try:
-            if capped:
-                task = task.model_copy(update={"sampling": merged(task.sampling, {"max_tokens": reservation.tokens})})
-            await self._submit(pool, task, generation, span, state)
+            if guesses and generation.task.sampling.max_tokens > SMALLEST_SHARE:
+                await attempt.in_shares(pool.workers)
+            else:
+                await attempt.whole()
         finally:
-            used = span.completion_tokens - before
-            self._ledger.settle(reservation, used)
-        if capped and used >= reservation.tokens and generation.deltas[-1].finish_reason == "length":
-            self.over_budget = True
-            if reservation.tokens < reservation.wanted:  # It ran on the budget's remainder and was cut off.
-                raise out_of_tokens(limits.accounts)
+            self.over_budget |= attempt.cut_short
 
     async def _submit(
-        self, pool: Pool, task: GenerateTask, generation: Generation, span: Span, state: RetryState
+        self, pool: Pool, generation: Generation, span: Span, state: RetryState, task: GenerateTask, is_share: bool
     ) -> None:
-        """Run one attempt. Each delta is added to the span at once, so usage is right even after a cancellation."""
+        """Run a task. Each delta is added to the span at once, so usage is right even after a cancellation.
+
+        If the task `is_share` of a budget and uses that up, its last delta has no finish reason, since more may follow.
+        """
+        first = len(generation.deltas)
         names = legal_names([tool.name for tool in task.prompt.tools]) if task.prompt.tools else None
         if names:
             task = renamed_task(task, names)
@@ -200,8 +201,13 @@ class Run:
 
         async def work(worker: Worker) -> int:
             span.worker, span.attempts = worker.name, span.attempts + 1
-            emit(_expect(Delta, await worker.generate(task, emit), worker))
-            if (made := sum([delta.completion_tokens for delta in generation.deltas])) > task.sampling.max_tokens:
+            last = _expect(Delta, await worker.generate(task, emit), worker)
+            made = sum([delta.completion_tokens for delta in generation.deltas[first:]]) + last.completion_tokens
+            if is_share:
+                used_up = last.finish_reason == "length" and made >= task.sampling.max_tokens
+                last = last.model_copy(update={"finish_reason": None if used_up else last.finish_reason or "end"})
+            emit(last)
+            if made > task.sampling.max_tokens:
                 raise WorkerError(f"{worker.name} wrote {made} tokens, past max_tokens={task.sampling.max_tokens}.")
             return made
 
