@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 from scaffolding.reasoning.parser import parse_turn
 from scaffolding.runtime.context import Context
 from scaffolding.types.candidate import Candidate
-from scaffolding.types.stop_strings import find_stop
+from scaffolding.types.sampling import split_stops
+from scaffolding.types.stop_strings import StopMatcher, trailing_stop
 
 _IN_PIECE = ContextVar("in_piece", default=False)
 
@@ -27,13 +29,34 @@ def in_piece() -> bool:
     return _IN_PIECE.get()
 
 
-def cut_at_stop(ctx: Context, parent: Candidate, longer: Candidate, stops: tuple[str, ...]) -> Candidate | None:
-    """Finish `longer` at the first of `stops` that ends in the text it added to `parent`. Return None if none does.
+def cut_at_stop(ctx: Context, parent: Candidate, longer: Candidate) -> Candidate | None:
+    """Finish `longer` at the first stop string of `ctx` that ends in the text it added to `parent`, if one does.
 
     A worker matches stop strings against the new text only, so it misses one that straddles two generations.
     """
-    end = find_stop(longer.text, stops, seen=len(parent.text))
-    return None if end is None else ctx.finish(longer.model_copy(update={"text": longer.text[:end]}), "stop")
+    if not ctx.sampling.stop:
+        return None
+    seen = len(parent.text)
+    start = max(0, seen - max(map(len, ctx.sampling.stop)) + 1)
+    matcher = StopMatcher(ctx.sampling, longer.text[:start], longer.thought_opener)
+    matcher.push(longer.text[start:seen])  # A stop string that ends here has been passed already.
+    end = matcher.push(longer.text[seen:])
+    return None if end is None else ctx.finish(longer.model_copy(update={"text": longer.text[: seen + end]}), "stop")
+
+
+def ends_at_stop(ctx: Context, turn: Candidate) -> bool:
+    """Whether `turn` ends with a stop string of `ctx`, in a place where that string counts."""
+    if not trailing_stop(turn.text, ctx.sampling.stop):
+        return False
+    anywhere, in_final = split_stops(ctx.sampling)
+    return bool(
+        trailing_stop(turn.text, anywhere) or (turn.thought_closed and trailing_stop(turn.final_text, in_final))
+    )
+
+
+def own_stop(ctx: Context, *stops: str) -> dict[str, Any]:
+    """The sampling options that add a controller's own stop strings, which see the thought, to those of `ctx`."""
+    return {"stop": (*ctx.sampling.stop, *stops), "stop_in_thought": (*ctx.sampling.stop_in_thought, *stops)}
 
 
 def missing_tag(turn: Candidate) -> str | None:

@@ -7,7 +7,7 @@ from scaffolding.answers.statements import closing_brace
 from scaffolding.concurrency import cancel_and_wait
 from scaffolding.controllers.common.arguments import EndOfThinking, InnerController
 from scaffolding.controllers.common.continuation import cut_at_stop, missing_tag, piece
-from scaffolding.controllers.common.overrides import AUXILIARY
+from scaffolding.controllers.common.overrides import AUXILIARY, UNCONSTRAINED
 from scaffolding.controllers.sample import Sample
 from scaffolding.errors import BudgetExceeded, PromptTooLong, ScaffoldingError
 from scaffolding.runtime.branches import result_or_error
@@ -15,10 +15,11 @@ from scaffolding.runtime.context import Context
 from scaffolding.types.candidate import Candidate, FinishReason
 from scaffolding.types.constraints import Count, Validated
 from scaffolding.types.prompt import Prompt
+from scaffolding.types.sampling import is_constrained
 
 _STATEMENT = "The final answer is \\boxed{"
 _PROBE_CUE = f"\n\n... I have just seen how the whole problem comes out. {_STATEMENT}"
-_PROBE_SAMPLING: dict[str, Any] = AUXILIARY | {"max_tokens": 20, "temperature": 0.6, "top_p": 0.95}
+_PROBE_SAMPLING: dict[str, Any] = AUXILIARY | UNCONSTRAINED | {"max_tokens": 20, "temperature": 0.6, "top_p": 0.95}
 _HESITATIONS = ("wait", "hold", "but", "okay", "no", "hmm")
 
 
@@ -30,8 +31,8 @@ class Dynasor(Validated):
     far and asks for the answer. When the last `window` probes give equivalent answers without hesitating, the reasoning
     is closed with that answer. The run's `max_tokens` limits the reasoning.
 
-    A thinking block that the generated text opened is closed with its own tag. A block that the chat template opened is
-    not visible in that text, so it is closed with `end_of_thinking` if that is given.
+    An open thought is closed in the model's own format. `end_of_thinking` closes one that the worker does not report.
+    Under a schema or a regex, the answer ends the thought, and the model then writes the final text.
     """
 
     controller: InnerController = Sample()
@@ -56,10 +57,15 @@ class Dynasor(Validated):
                 else:
                     streak.clear()
                 if latest and len(streak) == self.window and len(await ctx.group(streak)) == 1:
-                    return self._conclude(turn, latest, "end")
+                    if not is_constrained(ctx.sampling):
+                        return self._conclude(turn, latest, "end")
+                    if ending := missing_tag(turn):
+                        await cancel_and_wait([chunk])
+                        closed = turn.append(f"\n\n{latest.text}\n{ending}")
+                        return await ctx.run(self.controller, closed, max_tokens=limit - turn.tokens)
                 turn, unfinished = await chunk
             except (BudgetExceeded, PromptTooLong):
-                return self._conclude(turn, latest, "length") if latest else turn
+                return self._conclude(turn, latest, "length") if latest and not is_constrained(ctx.sampling) else turn
             finally:
                 await cancel_and_wait([chunk])
         return turn
@@ -69,7 +75,8 @@ class Dynasor(Validated):
         tokens = min(self.chunk_tokens, limit - turn.tokens)
         with piece(turn.tokens + tokens < limit):
             longer = await ctx.run(self.controller, turn, max_tokens=tokens)
-        if stopped := cut_at_stop(ctx, turn, longer, ctx.sampling.stop):
+        longer = longer.among(())  # The chunks that an inner controller passed over are not samples that were cut off.
+        if stopped := cut_at_stop(ctx, turn, longer):
             return stopped, False
         # A chunk that is cut off before its own token limit has filled the model's context.
         return longer, longer.finish_reason == "length" and turn.tokens + tokens <= longer.tokens < limit

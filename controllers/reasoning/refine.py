@@ -7,7 +7,7 @@ from scaffolding.controllers.sample import Sample
 from scaffolding.errors import ConfigError, ScaffoldingError
 from scaffolding.runtime.branches import result_or_error
 from scaffolding.runtime.context import Context
-from scaffolding.types.candidate import Candidate, is_fragment
+from scaffolding.types.candidate import Candidate, is_fragment, response_text
 from scaffolding.types.constraints import Count, Validated
 from scaffolding.types.prompt import Prompt
 
@@ -49,12 +49,14 @@ class Refine(Validated):
 
         chat = start.prompt if start.prompt.messages else Prompt(start.prompt.question)
         for _ in range(self.rounds):
-            shown = drafts[-1].model_copy(update={"prompt": chat, "text": _visible(drafts[-1]) or drafts[-1].text})
+            shown = drafts[-1].model_copy(
+                update={"prompt": chat, "text": response_text(drafts[-1]).strip(), "thought_opener": ""}
+            )
             request = shown.reply(_CRITICISE)
             critique = await result_or_error(ctx.generate(request, role=self.critic, **_CRITIQUE_SAMPLING))
             if (
                 isinstance(critique, ScaffoldingError)
-                or not (feedback := _visible(critique))
+                or not (feedback := critique.final_text.strip())
                 or _APPROVAL.search(feedback)
             ):
                 break
@@ -67,7 +69,3 @@ class Refine(Validated):
             drafts.append(revision.model_copy(update={"prompt": start.prompt}))
         answered = [draft for draft in drafts if draft.answer is not None]
         return (answered or [draft for draft in drafts if not is_fragment(draft)] or drafts)[-1].among(drafts)
-
-
-def _visible(candidate: Candidate) -> str:
-    return candidate.final_text.strip()

@@ -45,5 +45,5 @@ class DVTS(StepSearch):
 
 
 def _boxed(path: Candidate) -> list[str]:
-    """The contents of the non-empty boxes outside the reasoning blocks of `text`."""
+    """The contents of the non-empty boxes in the final text."""
     return [box.content for box in boxes(path.final_text, cut_off=True) if box.content]

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Annotated
 
 from scaffolding.controllers.common.arguments import InnerController, require_generator
-from scaffolding.controllers.common.continuation import cut_at_stop, piece
+from scaffolding.controllers.common.continuation import cut_at_stop, ends_at_stop, own_stop, piece
 from scaffolding.controllers.sample import Sample
 from scaffolding.errors import BudgetExceeded, ConfigError, PromptTooLong, ScaffoldingError
 from scaffolding.runtime.branches import result_or_error
@@ -17,7 +17,6 @@ from scaffolding.runtime.context import Context
 from scaffolding.types.candidate import Candidate, is_fragment, ranked
 from scaffolding.types.constraints import Count, MustBe, NonEmptyStr, Validated
 from scaffolding.types.prompt import Prompt
-from scaffolding.types.stop_strings import trailing_stop
 
 _STEP = "the text that ends a step, or None with step_tokens"
 
@@ -61,14 +60,13 @@ class Paths:
         self.root = start if isinstance(start, Candidate) else Candidate(prompt=start)
         self.finished: list[Candidate] = []  # In launch order.
         self._search, self._ctx, self._complete = search, ctx, complete
-        self._stops = ctx.sampling.stop
         self._limit = self.root.tokens + ctx.sampling.max_tokens
         self._rounds = 0
         self._latest: list[Candidate] = []
 
     def can_grow(self, path: Candidate) -> bool:
         """Whether `path` stopped at the end of a step, rather than at the end of the answer or a run's stop string."""
-        return path.finish_reason == "stop" and not trailing_stop(path.text, self._stops)
+        return path.finish_reason == "stop" and not ends_at_stop(self._ctx, path)
 
     def live(self, paths: Iterable[Candidate]) -> list[Candidate]:
         """The `paths` that can grow, highest score first, without those that scored NaN."""
@@ -112,19 +110,21 @@ class Paths:
 
     async def step(self, ctx: Context, parent: Candidate, *, last: bool) -> Candidate:
         """Extend `parent` by one step, without scoring it. The result's `finish_reason` is what `can_grow` reads."""
-        search, stops = self._search, self._stops
+        search = self._search
         tokens_left = self._limit - parent.tokens
         tokens = tokens_left if last else min(tokens_left, search.step_tokens or tokens_left)
-        ends = stops if last or not search.step else (*stops, search.step)
+        stops = {} if last or not search.step else own_stop(ctx, search.step)
         try:
             with piece(tokens < tokens_left):
-                path = await ctx.run(search.controller, parent, max_tokens=tokens, stop=ends)
+                path = await ctx.run(search.controller, parent, max_tokens=tokens, **stops)
         except PromptTooLong:
             if parent is self.root:  # The search has written nothing, so the caller's input is at fault.
                 raise
             return ctx.finish(parent, "length")
+        if tokens < tokens_left:  # The steps that an inner controller passed over are not samples that were cut off.
+            path = path.among(())
         grown = path.tokens - parent.tokens
-        if stopped := cut_at_stop(ctx, parent, path, stops):
+        if stopped := cut_at_stop(ctx, parent, path):
             return stopped
         if path.finish_reason not in ("stop", "length") or (not grown and path.text == parent.text):
             return ctx.finish(path, "end" if path.finish_reason in (None, "stop") else path.finish_reason)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from scaffolding.answers.math.stated_unit import with_unit
 from scaffolding.runtime.context import Context
-from scaffolding.types.candidate import Candidate
+from scaffolding.types.candidate import Candidate, tagged_text
 
 
 @dataclass(eq=False)
@@ -56,7 +56,7 @@ class RunningVote:
         self._group_of.append(None)
         if candidate.answer is None:
             return
-        answer = with_unit(candidate.answer, candidate.text)  # One number in two units is two answers.
+        answer = with_unit(candidate.answer, tagged_text(candidate))  # One number in two units is two answers.
         component = self._components.get(answer) or await self._link(answer, candidate)
         component.votes.append(vote)
         if component.transitive:

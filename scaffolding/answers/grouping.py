@@ -12,7 +12,7 @@ from scaffolding.answers.kinds import BuiltinKind, Calls, Kind, resolve_kind
 from scaffolding.answers.math import symbolic, units
 from scaffolding.answers.math.stated_unit import with_unit
 from scaffolding.concurrency import in_thread
-from scaffolding.types.candidate import Candidate
+from scaffolding.types.candidate import Candidate, tagged_text
 
 
 async def group(kind: Kind, answers: Sequence[str | None]) -> list[list[int]]:
@@ -35,7 +35,7 @@ def voted_answers(kind: Kind, candidates: Iterable[Candidate]) -> list[str | Non
     """What each candidate votes for: its answer, with the unit that extraction took from a plain number."""
     if (kind.text if isinstance(kind, Calls) else kind) is not resolve_kind("math"):
         return [each.answer for each in candidates]
-    return [each.answer and with_unit(each.answer, each.text) for each in candidates]
+    return [each.answer and with_unit(each.answer, tagged_text(each)) for each in candidates]
 
 
 async def _group_labels(kind: Kind, counts: Mapping[str, int]) -> Mapping[str, Hashable]:

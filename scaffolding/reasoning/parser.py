@@ -19,6 +19,7 @@ _PARTIAL_TAGS = {tag[:length].lower() for tag in TAGS for length in range(1, len
 _LONGEST_TAG = max(map(len, TAGS))
 _QUOTES = "`'\"“”‘’()"
 _PUNCTUATION = _QUOTES + ".,;:"
+_AROUND_A_MENTION = {"``", "''", '""', "“”", "‘’", "()", " .", " ,", " ;", " :", " )"}
 _SENTENCE_ENDS = ".!?。！？>]}$*"
 # A server that drops special tokens leaves only the names of gpt-oss's channels.
 _BARE_ANALYSIS, _BARE_FINAL = re.compile(r"analysis(?=[A-Z])"), "assistantfinal"
@@ -199,5 +200,5 @@ class _FinalText:
             return mention
         if self._mentioned_opener or (after_thought and self._in_code_block):
             return True
-        quoted = before in _QUOTES + " " and bool(following) and following in _PUNCTUATION
+        quoted = before + following in _AROUND_A_MENTION
         return bool(last_mark) and (self._is_json or quoted or (after_thought and before == " "))

@@ -94,6 +94,12 @@ def tagged_text(candidate: Candidate) -> str:
     return text if not opener or text.lstrip().startswith(opener) else opener + text
 
 
+def response_text(candidate: Candidate) -> str:
+    """What a judge, a critic or an outcome reward reads: the final text, or the thought while there is nothing else."""
+    turn = parse_turn(candidate.text, candidate.thought_opener)
+    return turn.final if turn.final.strip() or not turn.thought else turn.thought
+
+
 def leaves(candidate: Candidate) -> list[Candidate]:
     """The samples that a winner was chosen from, through every level of nested controllers."""
     found, pending, seen = [], [candidate], set()

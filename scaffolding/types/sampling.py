@@ -89,6 +89,15 @@ class Sampling(Value):
     def _one_or_many(cls, stop: object) -> object:
         return (stop,) if isinstance(stop, str) else () if stop is None else stop
 
+    @model_validator(mode="before")
+    @classmethod
+    def _no_effort_is_no_thinking(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict) or fields.get("reasoning_effort") != "none":
+            return fields
+        if fields.get("thinking"):
+            raise ValueError("reasoning_effort='none' switches thinking off, and thinking=True on: drop one")
+        return fields | {"reasoning_effort": None, "thinking": False}
+
     @model_validator(mode="after")
     def _alternatives_need_logprobs(self) -> Self:
         if self.top_logprobs and not self.logprobs:
@@ -107,6 +116,11 @@ class Sampling(Value):
             grammar = grammars[0] if grammars else "tool_choice='none'"
             raise ValueError(f"ignore_eos cannot go with {grammar}, whose grammar ends the turn: drop one")
         return self
+
+
+def is_constrained(sampling: Sampling) -> bool:
+    """Whether a grammar decides the final text."""
+    return sampling.json_schema is not None or sampling.regex is not None or forces_call(sampling)
 
 
 def forces_call(sampling: Sampling) -> bool:

@@ -26,7 +26,7 @@ def trailing_stop(text: str, stops: Iterable[str]) -> str | None:
 class StopMatcher:
     """Finds where a generation stops, as its text arrives. Only `Sampling.stop_in_thought` can stop it in a thought.
 
-    `prefix` is the turn so far, in which no match begins. `opener` and `thinks` are as for `ReasoningParser`.
+    `prefix` is the turn so far, which is not searched. `opener` and `thinks` are as for `ReasoningParser`.
     """
 
     def __init__(self, sampling: Sampling, prefix: str = "", opener: str = "", *, thinks: bool = False) -> None:
@@ -49,14 +49,16 @@ class StopMatcher:
 
     def _match_in_final(self, text: str) -> int | None:
         parser = self._parser
-        at = -len(parser.held)  # where the next part starts, relative to `text`
+        at, ends = -len(parser.held), []  # `at` is where the next part starts, relative to `text`.
         for kind, part in parser.push(text):
             if kind == "final" and (end := self._match(part)) is not None:
-                return max(0, at + end)
+                ends.append(at + end)
             self._final_tail = (self._final_tail + part)[-self._longest :] if kind == "final" else ""
             at += len(part)
         # Held text is nearly always text after all, and waiting to be sure would let the model write past the stop.
-        return max(0, at + end) if parser.in_final and (end := self._match(parser.held)) is not None else None
+        if parser.in_final and (end := self._match(parser.held)) is not None:
+            ends.append(at + end)
+        return max(0, ends[0]) if ends else None
 
     def _match(self, text: str) -> int | None:
         seen = len(self._final_tail)

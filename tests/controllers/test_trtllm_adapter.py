@@ -104,7 +104,7 @@ async def test_a_tasks_options_override_the_runs(layout):
 
     await run(adapted(layout, process), worker, sampling=Sampling(top_p=0.9, temperature=1, frequency_penalty=1))
     expected = Sampling(temperature=0, top_k=5, top_p=0.9, stop="Two.", presence_penalty=0.5, frequency_penalty=1)
-    assert (dict(worker.tasks[0].sampling), seen) == (dict(expected), ["One. "])
+    assert (dict(worker.tasks[0].sampling), seen) == (dict(expected) | {"stop_in_thought": ("Two.",)}, ["One. "])
 
 
 SYSTEM = {"role": "system", "content": "Be brief."}

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias
 import torch
 
 from scaffolding.errors import ConfigError, PromptError, PromptTooLong
-from scaffolding.types.candidate import Candidate
+from scaffolding.types.candidate import Candidate, response_text
 from scaffolding.types.prompt import Message
 from scaffolding.workers.common import chat_template, hub
 from scaffolding.workers.common.adapter_advice import takes_no_adapter
@@ -58,7 +58,7 @@ class Classifier:
         prompt = candidate.prompt
         if self.reads != "text" and prompt.token_ids is not None:
             raise ConfigError(f"{self._name} reads the question, and this prompt is token ids: use reads='text'.")
-        question, text = "" if self.reads == "text" else prompt.question, candidate.text
+        question, text = "" if self.reads == "text" else prompt.question, response_text(candidate)
         max_characters = self._limit * _MAX_TOKEN_CHARACTERS  # Tokenizing megabytes would delay every other score.
         if self._truncate:
             question, text = question[-max_characters:], text[-max_characters:]

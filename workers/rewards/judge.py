@@ -7,10 +7,10 @@ from contextlib import AsyncExitStack
 from itertools import accumulate
 
 from scaffolding.errors import ConfigError
-from scaffolding.reasoning.parser import parse_turn
+from scaffolding.reasoning.parser import Turn, parse_turn
 from scaffolding.scheduling.nested import Generate, scheduled_generate
 from scaffolding.types.base import check_count, check_type
-from scaffolding.types.candidate import Candidate
+from scaffolding.types.candidate import Candidate, response_text
 from scaffolding.types.prompt import Message, Prompt
 from scaffolding.types.sampling import Sampling
 from scaffolding.types.tasks import Delta, GenerateTask, Score, ScoreTask
@@ -18,6 +18,7 @@ from scaffolding.worker import Capabilities, Worker, check_scorable
 
 _RUBRIC = "Is the response correct?"
 _VERDICT_TOKENS = 6  # enough for a reply that opens with its verdict, as in "**Verdict:** Yes."
+_EXPLANATION_TOKENS = 1024  # the default for a judge that explains before its verdict, without thinking
 _TOP_LOGPROBS = 20
 
 # "No" counts as a verdict only before punctuation or a line's end, since "No errors" is praise.
@@ -33,21 +34,23 @@ class JudgeWorker(Worker):
     """Scores from 0 to 1 by asking `worker` the `rubric`, a question that is answered Yes for a good response.
 
     The score is P(Yes) / (P(Yes) + P(No)) at the verdict if the worker gives `top_logprobs`, and otherwise 1 or 0. A
-    reply without a verdict scores NaN. A judge that reasons first may write up to `max_tokens`.
+    reply without a verdict scores NaN. A judge that reasons first may write up to `max_tokens`: by default 1,024, or
+    the worker's own limit if it thinks.
 
     `worker` may have other roles too, and is then held to its capacity across all of them.
     """
 
     capabilities = Capabilities(score=True)
 
-    def __init__(self, worker: Worker, *, rubric: str = _RUBRIC, max_tokens: int = 1024) -> None:
+    def __init__(self, worker: Worker, *, rubric: str = _RUBRIC, max_tokens: int | None = None) -> None:
         check_type("A judge's worker", worker, Worker)
         if not (isinstance(rubric, str) and rubric.strip()):
             raise ConfigError(f"rubric must be a question that is answered Yes or No, got {rubric!r:.60}")
-        check_count("max_tokens", max_tokens)
+        if max_tokens is not None:
+            check_count("max_tokens", max_tokens)
         self._worker = worker
         self._rubric = rubric.strip()
-        self._limits = (_VERDICT_TOKENS, max_tokens) if max_tokens > _VERDICT_TOKENS else (max_tokens,)
+        self._max_tokens = max_tokens
         self._open = AsyncExitStack()
         self._refused: set[str] = set()  # The options that the worker declared, and then turned out to lack.
         self._generate: Generate = worker.generate  # `start` replaces it with one that waits for a slot.
@@ -70,21 +73,22 @@ class JudgeWorker(Worker):
 
     async def score(self, task: ScoreTask) -> Score:
         check_scorable(self, task.candidate.prompt)
-        prompt, tokens = _question(task.candidate, self._rubric), 0
+        prompt = _question(task.candidate, self._rubric)
+        thinks, spent = bool(self._worker.capabilities.thinks), 0
         # Most judges give the verdict first and then a long explanation that we do not need, so ask for a few tokens
         # first, and for more only if those hold no verdict.
-        for limit in self._limits:
-            deltas, spent = await self._ask(prompt, limit)
-            tokens += spent
-            cut_off = deltas[-1].finish_reason == "length"
-            if verdict := _verdict("".join(delta.text for delta in deltas), cut_off):
-                chance = _chance_of_yes(deltas, cut_off)
-                return Score(value=float(verdict[1].lower() == "yes") if chance is None else chance, tokens=tokens)
-            if not cut_off:
-                break
-        return Score(value=math.nan, tokens=tokens)
+        if not thinks and (self._max_tokens or math.inf) > _VERDICT_TOKENS:
+            deltas, spent = await self._ask(prompt, _VERDICT_TOKENS, greedy=True)
+            if not math.isnan(value := _score_of(deltas)) or deltas[-1].finish_reason != "length":
+                return Score(value=value, tokens=spent)
+            turn = _turn_of(deltas)
+            thinks = turn.thought is not None or not turn.final  # Some servers hide the thought.
+        # Greedy decoding sends thinking models into loops. The seed is fixed, so a score still repeats.
+        limit = self._max_tokens or (None if thinks else _EXPLANATION_TOKENS)
+        deltas, more = await self._ask(prompt, limit, greedy=not thinks)
+        return Score(value=_score_of(deltas), tokens=spent + more)
 
-    async def _ask(self, prompt: Prompt, max_tokens: int) -> tuple[list[Delta], int]:
+    async def _ask(self, prompt: Prompt, max_tokens: int | None, *, greedy: bool) -> tuple[list[Delta], int]:
         """The reply, and the tokens that all attempts at it took.
 
         A server's profile cannot tell whether its model takes a temperature or gives log-probabilities. A judge can do
@@ -93,10 +97,11 @@ class JudgeWorker(Worker):
         tokens = 0
         while True:
             able = self._worker.capabilities.sampling - self._refused
-            options: dict[str, object] = {"temperature": 0} if "temperature" in able else {}
+            options: dict[str, object] = {"temperature": 0} if greedy and "temperature" in able else {}
             if {"logprobs", "top_logprobs"} <= able:
                 options |= {"logprobs": True, "top_logprobs": _TOP_LOGPROBS}
-            task = GenerateTask(prompt=prompt, sampling=Sampling.model_validate(options | {"max_tokens": max_tokens}))
+            limit = {"max_tokens": max_tokens} if max_tokens else {}
+            task = GenerateTask(prompt=prompt, sampling=Sampling(**options, **limit))
             deltas: list[Delta] = []
             try:
                 deltas.append(await self._generate(task, deltas.append))
@@ -118,8 +123,8 @@ def _question(candidate: Candidate, rubric: str) -> Prompt:
     if candidate.prompt.token_ids is not None:
         raise ConfigError("A judge cannot read a prompt of token ids: give it a chat or text.")
     messages = candidate.prompt.messages or (Message(role="user", content=candidate.prompt.question),)
-    asked = messages[0].content if len(messages) == 1 else "\n\n".join(f"{m.role}: {m.content}" for m in messages)
-    response = candidate.final_text.strip() or candidate.text
+    asked = messages[0].content if len(messages) == 1 else "\n\n".join(map(_quoted_turn, messages))
+    response = response_text(candidate).strip()
     images = candidate.prompt.images
     subject = f"a question about the image{'s' * (len(images) > 1)}" if images else "a question"
     return Prompt(
@@ -129,30 +134,48 @@ def _question(candidate: Candidate, rubric: str) -> Prompt:
     )
 
 
+def _quoted_turn(message: Message) -> str:
+    return f"{message.role}: {parse_turn(message.content).final if message.role == 'assistant' else message.content}"
+
+
 def _fenced(text: str) -> str:
     """`text` between fences that are longer than any in it, so that it cannot end them."""
     fence = "`" * (1 + max(map(len, re.findall("``+", text)), default=2))
     return f"{fence}\n{text}\n{fence}"
 
 
+def _turn_of(deltas: list[Delta]) -> Turn:
+    opener = next((delta.thought_opener for delta in deltas if delta.thought_opener), "")
+    return parse_turn("".join(delta.text for delta in deltas), opener)
+
+
+def _score_of(deltas: list[Delta]) -> float:
+    cut_off = deltas[-1].finish_reason == "length"
+    if not (verdict := _verdict(_turn_of(deltas).final, cut_off)):
+        return math.nan
+    chance = _chance_of_yes(deltas, cut_off)
+    return float(verdict[1].lower() == "yes") if chance is None else chance
+
+
 def _verdict(reply: str, cut_off: bool) -> re.Match[str] | None:
-    """The Yes or No that opens the reply after its reasoning, or that closes a whole reply."""
-    final = parse_turn(reply).final
-    start = reply.rfind(final) if final else len(reply)
-    opening = _OPENING.match(reply, start)
+    """The Yes or No that opens a reply's final text, or that closes a whole one."""
+    opening = _OPENING.match(reply)
     if cut_off:  # The last word may be incomplete, as "No" is of "Note".
         return opening if opening and reply[opening.end() :].strip() else None
-    return opening or _CLOSING.search(reply, start)
+    return opening or _CLOSING.search(reply)
 
 
 def _chance_of_yes(deltas: list[Delta], cut_off: bool) -> float | None:
     """P(Yes) / (P(Yes) + P(No)), or None unless the verdict is one token whose top log-probabilities are known."""
     tokens = [token for delta in deltas for token in delta.token_texts or ()]
     tables = [table for delta in deltas for table in delta.top_logprobs or ()]
-    if len(tokens) != len(tables) or not (verdict := _verdict("".join(tokens), cut_off)):
+    # A server that parses thoughts out may or may not list their tokens, so the final text is looked for from the end.
+    final = _turn_of(deltas).final
+    start = "".join(tokens).rfind(final)
+    if len(tokens) != len(tables) or start < 0 or not (verdict := _verdict(final, cut_off)):
         return None
     mass = {"yes": 0.0, "no": 0.0}
-    for token, logprob in tables[bisect_right(list(accumulate(map(len, tokens))), verdict.start(1))]:
+    for token, logprob in tables[bisect_right(list(accumulate(map(len, tokens))), start + verdict.start(1))]:
         if (word := re.sub(r"\W", "", token).lower()) in mass:
             mass[word] += math.exp(logprob)
     return mass["yes"] / sum(mass.values()) if mass[verdict[1].lower()] > 0 else None

@@ -12,7 +12,7 @@ async def test_each_wait_takes_the_place_of_the_marker(opening):
     worker = ScriptedWorker([f"{opening}five\n</think> It is 5", ", six\n</think>", ", four\n</think>", " It is 4"])
     result = await run(BudgetForcing(waits=2), worker)
     assert (result.text, result.answer) == (f"{opening}five\nWait, six\nWait, four\n</think> It is 4", "4")
-    assert [task.sampling.stop for task in worker.tasks] == [("</think>",)] * 3 + [()]
+    assert [task.sampling.stop_in_thought[:1] for task in worker.tasks] == [("</think>",)] * 3 + [()]
 
 
 @pytest.mark.parametrize(("marker", "shown"), [("</think>", "\n</think>"), (None, "")])
@@ -67,7 +67,7 @@ async def test_in_a_vote():
 
 async def test_a_cap_that_leaves_no_room_is_refused():
     with pytest.raises(ConfigError, match="raise max_tokens"):
-        await run(BudgetForcing(thinking_tokens=1024), ScriptedWorker("4"))
+        await run(BudgetForcing(thinking_tokens=32_768), ScriptedWorker("4"))
 
 
 @pytest.mark.parametrize("options", [{"waits": -1}, {"thinking_tokens": 0}, {"end_of_thinking": 3}])
