@@ -12,6 +12,9 @@ class ThoughtFormat(NamedTuple):
     other_openers: tuple[str, ...] = ()
     other_closers: tuple[str, ...] = ()
     framing: tuple[str, ...] = ()  # Tags outside the thought that are not part of the final text, such as `header`'s.
+    prompted: bool = (
+        False  # A prompt may ask any model for these tags, so they do not show that it is a thinking model.
+    )
 
     @property
     def ending(self) -> str:
@@ -61,8 +64,10 @@ FORMATS = (
     ThoughtFormat(  # OpenThoughts and its descendants
         "<|begin_of_thought|>", "<|end_of_thought|>", framing=("<|begin_of_solution|>", "<|end_of_solution|>")
     ),
-    # A prompt or a fine-tune may ask any model for these.
-    *(ThoughtFormat(f"<{name}>", f"</{name}>") for name in ("thinking", "thought", "reasoning", "scratchpad")),
+    *(
+        ThoughtFormat(f"<{name}>", f"</{name}>", prompted=True)
+        for name in ("thinking", "thought", "reasoning", "scratchpad")
+    ),
 )
 
 TAGS = frozenset(tag for each in FORMATS for tag in each.tags)

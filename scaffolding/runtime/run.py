@@ -111,7 +111,7 @@ class Run:
         generation.span, start = span, generation.start
         if start is not self._empty_turn or start.prompt is not self.prompt:  # A plain sample has no lineage.
             self.lineage.record_start(span, start, self.prompt)
-        span.adapter = generation.task.sampling.adapter
+        span.adapter, span.thought_opener = generation.task.sampling.adapter, start.thought_opener
         pool = self.scheduler.pool(span.name)
         if isinstance(hook := pool.workers[0], LaunchHook):
             generation.task = hook._launch_generation(generation.task, span, self._view)
@@ -195,6 +195,8 @@ class Run:
             span.prompt_tokens += delta.prompt_tokens
             span.cached_tokens += delta.cached_tokens
             span.completion_tokens += delta.completion_tokens
+            if delta.thought_opener:
+                span.thought_opener = delta.thought_opener
             generation.deltas.append(delta)
             if generation.on_delta:
                 generation.on_delta()

@@ -124,7 +124,8 @@ def _name_and_attributes(span: Span) -> tuple[str, dict[str, Any]]:
 
 
 def _request(sampling: Sampling) -> dict[str, Any]:
-    names = {"temperature", "max_tokens"} | (options_in_use(sampling) & _OPTIONAL_OPTIONS)
+    # The worker chooses the options that are not set.
+    names = ({"temperature", "max_tokens"} & sampling.model_fields_set) | (options_in_use(sampling) & _OPTIONAL_OPTIONS)
     attributes = {f"gen_ai.request.{name}": getattr(sampling, name) for name in names}
     return attributes | {"gen_ai.output.type": "text" if sampling.json_schema is None else "json"}
 

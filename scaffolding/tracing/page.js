@@ -272,6 +272,7 @@ function textBefore(span) {
 function turnOf(span, highlighted) {
   const { first, pieces } = textBefore(span);
   const text = element("p", "prose");
+  if (span.thought_opener) text.append(safeText(span.thought_opener, "given", "span"));
   for (const [piece, className] of pieces) text.append(safeText(piece, highlighted || className === "given" ? className : "", "span"));
   text.append(safeText(span.text, highlighted && pieces.length ? "own" : "", "span"));
   return { prompt: first.prompt, text: text.textContent ? text : null };

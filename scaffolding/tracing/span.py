@@ -40,3 +40,4 @@ class Span:
     offset: int = 0  # The characters kept of the source's `text`. It is negative if earlier text was cut too.
     inserted: str = ""  # Text that the controller put between the kept text and this generation, as with `append`.
     adapter: str | None = None  # The LoRA adapter that a generation asked for.
+    thought_opener: str = ""  # The tag with which the chat template opened the thought of a generation's turn.

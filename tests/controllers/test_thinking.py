@@ -26,6 +26,7 @@ async def test_a_guess_in_a_thought_that_the_template_opened_does_not_vote():
     assert [(each.answer, each.thought_closed) for each in result.candidates] == [(None, False)] * 2 + [("7", True)]
     assert (result.answer, result.thought, result.final_text, result.cut_off) == ("7", "No.", "It is 7", 2)
     assert result.text == "No.</think>It is 7"
+    assert [span.thought_opener for span in result.trace.spans] == ["", *["", "<think>"] * 3]
 
 
 async def test_a_turn_that_ends_inside_its_thought_has_no_answer_of_any_kind():
