@@ -28,9 +28,13 @@ class TurnStart(NamedTuple):
     may_think: bool = False  # The turn is expected to begin with a thought, whoever opens it.
 
 
-@lru_cache(maxsize=256)
-def must_see_every_token(stops: tuple[str, ...]) -> bool:
+def must_see_every_token(sampling: Sampling) -> bool:
     """Whether a stop string could be part of a tag, so that only a later token shows whether it has matched."""
+    return bool(sampling.stop) and _any_inside_a_tag(split_stops(sampling)[1])
+
+
+@lru_cache(maxsize=256)
+def _any_inside_a_tag(stops: tuple[str, ...]) -> bool:
     return any(stop.lower() in tag.lower()[:-1] for stop in stops for tag in TAGS)
 
 
@@ -82,7 +86,7 @@ class _FinalStops:
     """Decides whether a stop string is outside the thought. The turn is parsed only when one has occurred in it."""
 
     def __init__(self, sampling: Sampling, start: TurnStart) -> None:
-        self.eager = must_see_every_token(sampling.stop)
+        self.eager = must_see_every_token(sampling)
         self._sampling, self._start = sampling, start
         self._matcher: StopMatcher | None = None
         self._parsed = 0  # in bytes

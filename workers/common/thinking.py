@@ -9,9 +9,11 @@ from typing import Any
 
 from scaffolding.errors import ConfigError
 from scaffolding.reasoning.formats import FORMATS, ThoughtFormat, format_in, opener_at_end
-from scaffolding.types.sampling import Sampling
+from scaffolding.types.sampling import THINKING_CONTROLS, Sampling
 
 log = logging.getLogger("scaffolding")
+
+TEMPLATE_OPTIONS = THINKING_CONTROLS | {"chat_template_kwargs"}  # the `Sampling` options that `variables` honours
 
 # The variables that switch thinking, with their values for on and off. The first that a template heeds is used.
 _SWITCHES: dict[str, tuple[object, object]] = {
@@ -92,11 +94,10 @@ class Thinking:
                 log.warning("This model's chat template has no thinking controls, so any thought is left as it is.")
             return explicit
         variables: dict[str, object] = {}
-        if thinking is False or (thinking is None and effort == "none"):
+        if thinking is False:
             if not self._off:
-                control = "thinking=False" if thinking is False else "reasoning_effort='none'"
                 advice = "lower reasoning_effort instead" if self._effort else "drop it, or use another model"
-                raise ConfigError(f"This model's chat template has no switch for {control}: {advice}.")
+                raise ConfigError(f"This model's chat template has no switch for thinking=False: {advice}.")
             variables |= self._off
         elif effort is None:
             variables |= self._on
@@ -118,7 +119,7 @@ class Thinking:
             return {flags[effort]: True} if effort in flags else {} if flags and effort == "high" else None
         text, unknown = (self._render(self._on | {self._effort: each}) for each in (effort, "unheard_of"))
         # GLM's template takes a level that it does not know for its highest.
-        if effort == "none" or text is None or (text == unknown and effort not in text.lower()):
+        if text is None or (text == unknown and effort not in text.lower()):
             return None
         return {self._effort: effort}
 

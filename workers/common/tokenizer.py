@@ -61,11 +61,11 @@ class Tokenizer:
         pieces: list[bytes] | None = None,
     ) -> None:
         self.thinking = thinking or Thinking(hf_tokenizer)
-        self._thought_tokens = ThoughtTokens(hf_tokenizer, self.thinking, eos_ids)
-        self.eos_ids = self._thought_tokens.eos_ids  # the tokens that end a turn
+        self.thought_tokens = ThoughtTokens(hf_tokenizer, self.thinking, eos_ids)
+        self.eos_ids = self.thought_tokens.eos_ids  # the tokens that end a turn
         # The bytes of each token id. They are empty for special tokens, except for those of a thought's tags.
         self.pieces = pieces or token_bytes(hf_tokenizer, size)
-        for token, text in self._thought_tokens.texts.items():
+        for token, text in self.thought_tokens.texts.items():
             if token < size:
                 self.pieces[token] = text.encode()
         self.chat = ChatFormat(hf_tokenizer)
@@ -95,9 +95,12 @@ class Tokenizer:
         known = not ids or 0 <= min(ids) <= max(ids) < len(self.pieces)
         return decode_bytes(self.marked_pieces, ids) if known else None
 
-    def turn_start(self, task: GenerateTask, prompt: Sequence[int]) -> TurnStart:
-        """Where `task` begins in its turn, given its prompt's tokens."""
-        ending, opener = self._ending(tuple(prompt[-_TAIL_TOKENS:]))
+    def turn_start(self, task: GenerateTask, prompt: Sequence[int] | str) -> TurnStart:
+        """Where `task` begins in its turn, given its prompt's tokens or rendered text."""
+        if isinstance(prompt, str):
+            ending, opener = prompt, opener_at_end(prompt)
+        else:
+            ending, opener = self._ending(tuple(prompt[-_TAIL_TOKENS:]))
         prefix = task.prefix
         # A model that has itself repeated the opener is shown what it wrote.
         repeated = opener and task.thought_opener and self._begins_with(task.prefix_ids or (), opener)
@@ -138,7 +141,7 @@ class Tokenizer:
             matches = (opener + decode_bytes(self.pieces, ids)).decode(errors="replace") == message.content
         if not matches:
             return None
-        has_tags = parse_turn(message.content).final != message.content or self._thought_tokens.texts.keys() & ids
+        has_tags = parse_turn(message.content).final != message.content or self.thought_tokens.texts.keys() & ids
         text = b"".join([self.pieces[token] or self._special_bytes[token] for token in ids])
         return SampledTurn(ids, text.decode(errors="replace"), is_plain=not has_tags)
 
@@ -170,7 +173,7 @@ class Tokenizer:
         """Add to `ids`, which spell the first `covered` characters of a partial turn, the tokens of the rest."""
         text = text[: covered + self._max_characters]  # Anything longer fills the context anyway.
         tokens = list(ids)
-        for start, end, token in self._thought_tokens.find(text):
+        for start, end, token in self.thought_tokens.find(text):
             if start >= covered and len(tokens) < self._context:
                 tokens += [*self._encode_continuation(text[covered:start]), token]
                 covered = end

@@ -48,7 +48,7 @@ class Request:
         prefix, self._detokenizer = self._encode_prefix(task, kept, tokenizer)
         tokens = token_array(prompt) + token_array(prefix)
         self._logprobs: list[TokenLogprobs] | None = [] if sampling.logprobs or sampling.confidence else None
-        sees_all = self._logprobs is not None or must_see_every_token(sampling.stop)
+        sees_all = self._logprobs is not None or must_see_every_token(sampling)
         self.sequence = Sequence(
             tokens=tokens,
             max_length=min(len(tokens) + sampling.max_tokens, context),

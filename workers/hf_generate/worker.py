@@ -17,6 +17,7 @@ from scaffolding.worker import Capabilities, Emit, Worker
 from scaffolding.workers.common.devices import MemoryReservation, parse_device, parse_dtype
 from scaffolding.workers.common.identical_samples import notices_identical_samples
 from scaffolding.workers.common.sampling_defaults import task_with_defaults
+from scaffolding.workers.common.thinking import TEMPLATE_OPTIONS
 from scaffolding.workers.engine.runner.memory_plan import EngineLimits
 from scaffolding.workers.hf_generate.loader import LoadedCheckpoint, LoadOptions
 from scaffolding.workers.hf_generate.loop import BatchLoop
@@ -25,7 +26,7 @@ from scaffolding.workers.hf_generate.request import RequestState
 _SAMPLING = frozenset(
     {"temperature", "top_p", "top_k", "min_p", "max_tokens", "stop", "ignore_eos"}
     | {"logprobs", "top_logprobs", "confidence", "repetition_penalty", "presence_penalty", "frequency_penalty"}
-    | {"thinking", "reasoning_effort", "chat_template_kwargs"}
+    | TEMPLATE_OPTIONS
 )
 
 

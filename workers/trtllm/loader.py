@@ -8,14 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from scaffolding.errors import ConfigError
+from scaffolding.types.sampling import Sampling
 from scaffolding.workers.common import hub
+from scaffolding.workers.common.sampling_defaults import checkpoint_defaults
+from scaffolding.workers.common.thinking import TEMPLATE_OPTIONS, Thinking
 from scaffolding.workers.common.tokenizer import Tokenizer
 from scaffolding.workers.common.trtllm import OPTIONS_SINCE_1_3, TURN_PENALTIES, is_at_least
 from scaffolding.workers.trtllm.images import ImageChat
 
 # The module that defines each backend's `LLM` class.
 BACKENDS = {"pytorch": "tensorrt_llm", "tensorrt": "tensorrt_llm._tensorrt_engine"}
-COMMON_OPTIONS = frozenset({"temperature", "top_p", "top_k", "stop", "ignore_eos"})
+COMMON_OPTIONS = frozenset({"temperature", "top_p", "top_k", "stop", "ignore_eos"}) | TEMPLATE_OPTIONS
 GRAMMARS = {"json_schema": "json", "regex": "regex"}  # Maps our options to `GuidedDecodingParams` fields.
 
 _DEFAULT_CONTEXT = 2**20  # In tokens, if the model states none. The library still refuses what does not fit.
@@ -33,8 +36,9 @@ class LoadedLLM:
     image_chat: ImageChat | None  # Set only for a vision-language model.
     options: frozenset[str]  # The `Sampling` options that this release really applies.
     tokenizer: Tokenizer
-    eos_ids: frozenset[int]
+    defaults: Sampling
     context: int
+    max_input: int  # The most tokens that one request may begin with.
     max_batch: int
 
 
@@ -62,17 +66,26 @@ def load(model: str, backend: str, lora: Path | None, arguments: Mapping[str, An
         if llm.tokenizer is None:
             raise ConfigError(f"TensorRT-LLM has no tokenizer for {model}: pass tokenizer=, a model id or a folder.")
         hf_tokenizer = llm.tokenizer.tokenizer  # The library wraps a transformers tokenizer.
-        context = llm.args.max_seq_len or config.get("max_position_embeddings") or _DEFAULT_CONTEXT
+        # A built engine refuses a request whose `max_tokens` would pass the length that it was built for.
+        built = (config.get("build_config") or {}).get("max_seq_len")
+        context = built or llm.args.max_seq_len or config.get("max_position_embeddings") or _DEFAULT_CONTEXT
+        # An engine's limit on inputs depends on how it was built, so its requests are not split into rounds.
+        max_input = (llm.args.max_num_tokens or 0) if backend == "pytorch" else 0
+        image_chat = ImageChat.of(llm, folder) if backend == "pytorch" else None
+        thinking = Thinking(hf_tokenizer, processor=None if hf_tokenizer.chat_template else image_chat, name=model)
+        size = max(len(hf_tokenizer), config.get("vocab_size", 0))
+        eos_ids = hub.token_ids("eos_token_id", folder, config, hf_tokenizer)
         return LoadedLLM(
             llm=llm,
             sampling_params=library.SamplingParams,
             guided_params=guided_params,
             lora_request=lora_request,
-            image_chat=ImageChat.of(llm, folder) if backend == "pytorch" else None,
+            image_chat=image_chat,
             options=_supported_options(library, backend).union(GRAMMARS if guided else ()),
-            tokenizer=Tokenizer(hf_tokenizer, max(len(hf_tokenizer), config.get("vocab_size", 0)), context),
-            eos_ids=frozenset(hub.token_ids("eos_token_id", folder, config, hf_tokenizer)),
+            tokenizer=Tokenizer(hf_tokenizer, size, context, eos_ids=eos_ids, thinking=thinking),
+            defaults=checkpoint_defaults(folder, thinking.thinks),
             context=context,
+            max_input=context if llm.args.enable_chunked_prefill else max_input,
             max_batch=llm.args.max_batch_size or _DEFAULT_MAX_BATCH,
         )
     except BaseException:

@@ -15,6 +15,7 @@ from scaffolding.types.tasks import Delta, GenerateTask
 from scaffolding.worker import Capabilities, Emit, Worker
 from scaffolding.workers.common.hub import first_line
 from scaffolding.workers.common.identical_samples import notices_identical_samples
+from scaffolding.workers.common.sampling_defaults import task_with_defaults
 from scaffolding.workers.common.trtllm import PROMPT_TOO_LONG, TURN_PENALTIES
 from scaffolding.workers.trtllm.loader import BACKENDS, COMMON_OPTIONS, LoadedLLM, load
 from scaffolding.workers.trtllm.request import LLMRequest
@@ -56,10 +57,15 @@ class TensorRTLLMWorker(Worker):
     async def start(self) -> None:
         if self._model:
             return
-        self._model = await in_thread(self._load)
-        images = self._model.image_chat is not None
-        self.capabilities = Capabilities(generate=True, continuation=True, images=images, sampling=self._model.options)
-        self.capacity = self._model.max_batch
+        self._model = model = await in_thread(self._load)
+        self.capabilities = Capabilities(
+            generate=True,
+            continuation=True,
+            images=model.image_chat is not None,
+            thinks=model.tokenizer.thinking.thinks,
+            sampling=model.options,
+        )
+        self.capacity = model.max_batch
 
     async def close(self) -> None:
         model, self._model = self._model, None
@@ -67,6 +73,8 @@ class TensorRTLLMWorker(Worker):
             await asyncio.to_thread(model.llm.shutdown)
 
     def _refuse(self, sampling: Sampling, continues: bool, tools: tuple[ToolSpec, ...]) -> None:
+        if self._model:
+            self._model.tokenizer.thinking.variables(sampling)
         if continues and (sampling.json_schema or sampling.regex):
             raise ConfigError(
                 f"{self.name} cannot continue a partial answer under json_schema or regex, since it would start again: "
@@ -78,11 +86,13 @@ class TensorRTLLMWorker(Worker):
         if (model := self._model) is None:
             raise WorkerLost(f"{self.name} is not running: use it inside a Scaffold, or in `async with`.")
         self._refuse(task.sampling, bool(task.prefix), task.prompt.tools)
+        task = task_with_defaults(task, model.defaults)
         request = LLMRequest(task, model, await self._multimodal(task, model) if task.prompt.images else None)
         if request.finish_reason:  # The prefix already fills the context.
             return request.take_delta()
         try:
-            await self._run(request, model, emit if task.stream else None)
+            while not request.finish_reason:
+                await self._run_round(request, model, emit if task.stream else None)
         except BaseException:
             if request.has_output:
                 emit(request.take_delta())
@@ -94,21 +104,21 @@ class TensorRTLLMWorker(Worker):
             raise ConfigError(f"{self.name} cannot see images: drop them, or use a vision-language model.")
         if penalties := options_in_use(task.sampling) & TURN_PENALTIES:
             raise ConfigError(f"{self.name} cannot honour {min(penalties)} on a prompt with images: drop it.")
-        return await asyncio.to_thread(model.image_chat.inputs, task.prompt.messages or (), task.prefix)
+        return await asyncio.to_thread(model.image_chat.inputs, task, model.tokenizer)
 
-    async def _run(self, request: LLMRequest, model: LoadedLLM, emit: Emit | None) -> None:
+    async def _run_round(self, request: LLMRequest, model: LoadedLLM, emit: Emit | None) -> None:
         """The library always streams, so that we see a stop string at once and can count a cancelled task's tokens."""
         result = None
         try:
-            result = model.llm.generate_async(
-                request.inputs, request.sampling_params(), lora_request=model.lora_request, streaming=True
-            )
-            while not request.finish_reason:
+            result = model.llm.generate_async(*request.next_round(), lora_request=model.lora_request, streaming=True)
+            while request.in_round:
                 request.update(await anext(result))
                 if emit and request.has_output and not request.finish_reason:
                     emit(request.take_delta())
         except Exception as error:
-            raise self._translate_error(error) from error
+            if request.rounds == 1 or "max_seq_len" not in str(error) or not PROMPT_TOO_LONG.search(str(error)):
+                raise self._translate_error(error) from error
+            request.finish_reason = "length"  # The last round ended just where the library's context does.
         finally:
             if result is not None and not result.finished:  # The library keeps generating until it is aborted.
                 with suppress(Exception):  # If the engine has died, the original error is more useful.

@@ -1,4 +1,4 @@
-"""VisionProcessor-language models: small random ones against `generate` alone, and SmolVLM on real pictures."""
+"""Vision-language models: small random ones against `generate` alone, and SmolVLM on real pictures."""
 
 import asyncio
 import shutil
@@ -159,3 +159,20 @@ async def test_two_votes_in_one_batch_on_smolvlm_each_see_their_own_image():
         results = await asyncio.gather(*votes)
     assert [result.answer.strip(".").lower() for result in results] == ["red", "blue"]
     assert tiles == [2]  # Eight samples share one pass of the vision tower over the two images.
+
+
+async def test_the_processors_template_gets_the_thinking_controls_and_earlier_thoughts(tmp_path):
+    _, processor = save_vision(tmp_path, "llava")
+    processor.chat_template += "{{ '' if enable_thinking is false else '<think>' }}"
+    processor.save_pretrained(tmp_path)
+    turns = ["Why?", Image(picture(1))], "<think>Hm.</think>So.", "And?"
+    chat = Prompt(
+        [{"role": role, "content": turn} for role, turn in zip(["user", "assistant", "user"], turns, strict=True)]
+    )
+    async with worker_for(tmp_path) as worker:
+        assert worker.capabilities.thinks
+        for thinking, opener in ((None, "<think>"), (False, "")):
+            _, request = worker._loop.checkpoint.prepare(task(chat, thinking=thinking))
+            text = processor.tokenizer.decode(list(request.sequence.tokens))
+            assert text.endswith(f"<s>assistant\nSo.</s><s>user\nAnd?</s><s>assistant\n{opener}")
+            assert request.take_delta().thought_opener == opener

@@ -4,6 +4,7 @@ It runs no model: every request is answered with the tokens of `Library.reply`, 
 """
 
 import asyncio
+import json
 import sys
 from dataclasses import dataclass, field, make_dataclass
 from pathlib import Path
@@ -78,6 +79,8 @@ class Library:
     # If there are any, requests that really sample get these replies in turn. Seeds play no part, as in a batch.
     samples: list = field(default_factory=list)
     kv_cache_tokens: int | None = None  # The executor lowers `max_seq_len` to this, and does not update `llm.args`.
+    continues: bool = False  # Later requests go on in `reply` by as many tokens as their input is longer.
+    guided_reply: list | None = None  # What a request with a grammar gets, from its first token on.
     burst: int = 1  # Tokens in each response, as with `stream_interval`.
     pause_at: int | None = None  # No response comes after this many tokens.
     fault: Exception | str | None = None  # An exception or a finish reason, which comes after two tokens.
@@ -132,6 +135,8 @@ class LLM:
         found = Path(tokenizer or model, "tokenizer.json").exists()
         self.tokenizer = SimpleNamespace(tokenizer=AutoTokenizer.from_pretrained(tokenizer or model)) if found else None
         self.input_processor = type(self.library.input_processor, (), {})()
+        built = json.loads(Path(model, "config.json").read_text()).get("build_config", {})
+        self.built_length = built.get("max_seq_len") if self.backend == "tensorrt" else None
         self.shut_down = False
         self.library.llms.append(self)
 
@@ -157,6 +162,10 @@ class LLM:
         if library.kv_cache_tokens and len(inputs) >= library.kv_cache_tokens:
             message = TOO_LONG["older" if library.version == OLDEST else "max_seq_len"]
             raise RequestError(message.format(length=len(inputs), limit=library.kv_cache_tokens))
+        if self.built_length and len(inputs) + params.max_tokens > self.built_length:
+            raise ValueError(f"The prompt and max_tokens should not exceed max_seq_len ({self.built_length})")
+        if library.kv_cache_tokens:  # The executor lowers the limit, and only logs that.
+            params.max_tokens = min(params.max_tokens, library.kv_cache_tokens - len(inputs))
         if params.end_id is None:
             params.end_id = self.tokenizer.tokenizer.eos_token_id
         library.results.append(Result(self, inputs, params, lora_request, streaming))
@@ -177,6 +186,12 @@ class Result:
         self._llm, self._library, self._streaming = llm, llm.library, streaming
         samples = [] if llm.always_greedy or is_greedy(params) else llm.library.samples
         self._reply = samples[len(llm.library.results) % len(samples)] if samples else llm.library.reply
+        if llm.library.continues:
+            self._reply = self._reply[len(inputs) - len((llm.library.results or [self])[0].prompt_token_ids) :]
+        if params.guided_decoding and llm.library.guided_reply:
+            self._reply = llm.library.guided_reply
+        # The default scheduler, GUARANTEED_NO_EVICT, starts a request only when the KV cache has this much room.
+        self.reserved = len(inputs) + params.max_tokens
         repeated = any(other.prompt_token_ids == inputs for other in llm.library.results)
         self.cached_tokens = len(inputs) - 1 if repeated else 0
         if llm.library.version not in (OLDEST, OLD):

@@ -10,11 +10,15 @@ from typing import Any
 
 from scaffolding.concurrency import cancel_and_wait, in_thread
 from scaffolding.errors import ConfigError, PromptTooLong, ScaffoldingError, WorkerError, WorkerUnavailable
+from scaffolding.types.prompt import ToolSpec
+from scaffolding.types.sampling import Sampling
 from scaffolding.types.tasks import Delta, GenerateTask
 from scaffolding.worker import Capabilities, Emit, Worker
 from scaffolding.workers.common.identical_samples import notices_identical_samples
+from scaffolding.workers.common.sampling_defaults import task_with_defaults
+from scaffolding.workers.common.thinking import TEMPLATE_OPTIONS
 from scaffolding.workers.common.trtllm import PROMPT_TOO_LONG, refused_prompt_length
-from scaffolding.workers.remote.client import TIMEOUT, HttpClient
+from scaffolding.workers.remote.client import HttpClient
 from scaffolding.workers.remote.credentials import parse_url
 from scaffolding.workers.remote.triton.batch_gate import BatchGate
 from scaffolding.workers.remote.triton.text import TextProcessor
@@ -22,6 +26,8 @@ from scaffolding.workers.remote.triton.text import TextProcessor
 log = logging.getLogger("scaffolding")
 
 _INPUTS = {"prompts": "BYTES", "max_length": "INT64", "temperature": "FP32", "top_k": "INT64", "top_p": "FP32"}
+_TIMEOUT = 3600.0  # In seconds. Nothing arrives until the longest reply of the batch is whole.
+_OPTIONS = frozenset({"temperature", "top_k", "top_p", "stop"})
 _OUTPUT = "sentences"
 _MIXED_BATCH = "input are not equal"  # This is in the error for a batch whose requests have different options.
 _MAX_SHARED_BATCHES = 2  # After long prompts have failed this many of a request's batches, it is sent alone.
@@ -46,7 +52,7 @@ class TritonWorker(Worker):
     a reply counts as a token.
     """
 
-    capabilities = Capabilities(generate=True, sampling=frozenset({"temperature", "top_k", "top_p", "stop"}))
+    capabilities = Capabilities(generate=True, sampling=_OPTIONS)
 
     def __init__(
         self,
@@ -54,7 +60,7 @@ class TritonWorker(Worker):
         *,
         tokenizer: str | os.PathLike[str] | None = None,
         api_key: str | None = None,
-        timeout: float = TIMEOUT,
+        timeout: float = _TIMEOUT,
     ) -> None:
         base, self._model, named = _parse_triton_url(url)
         self._client = _TritonClient(base, api_key=api_key, timeout=timeout)
@@ -82,19 +88,33 @@ class TritonWorker(Worker):
         else:
             advice = "add ?tokenizer=MODEL_ID to its URL"
             log.warning("%s applies no chat template, and counts bytes as tokens: %s.", self.name, advice)
-        self.capabilities = self.capabilities.model_copy(update={"continuation": self._text.can_continue})
+        text = self._text
+        self.capabilities = Capabilities(
+            generate=True,
+            continuation=text.can_continue,
+            thinks=text.thinks,
+            sampling=_OPTIONS | TEMPLATE_OPTIONS if text.thinking else _OPTIONS,
+        )
 
     async def close(self) -> None:
         await cancel_and_wait(self._requests)
         await self._client.close()
 
+    def _refuse(self, sampling: Sampling, continues: bool, tools: tuple[ToolSpec, ...]) -> None:
+        if self._text.thinking:
+            self._text.thinking.variables(sampling)
+
     @notices_identical_samples("Export-Deploy 0.2.1 and 0.3.1 ignore temperature: deploy with 0.5.0.")
     async def generate(self, task: GenerateTask, emit: Emit) -> Delta:
-        prompt, sampling = self._text.render(task), task.sampling
+        prompt, start = self._text.render(task)
+        sampling = task_with_defaults(task, self._text.defaults).sampling
+        # The library lowers this to what the prompt leaves. If we did, prompts of different lengths could not batch.
+        limit = min(sampling.max_tokens, self._text.context)
         # All four options are always sent, because requests with different sets of inputs cannot share a batch either.
-        options = {"max_length": sampling.max_tokens} | sampling.model_dump(include={"temperature", "top_k", "top_p"})
+        options = {"max_length": limit} | sampling.model_dump(include={"temperature", "top_k", "top_p"})
         reply = await self._reply_to(prompt, options, emit)
-        return self._text.to_delta(reply, task).model_copy(update={"prompt_tokens": self._text.prompt_tokens(prompt)})
+        delta = self._text.to_delta(reply, sampling, start, self._text.prompt_tokens(prompt))
+        return delta.model_copy(update={"thought_opener": start.opener or task.thought_opener})
 
     async def _reply_to(self, prompt: str, options: Mapping[str, Any], emit: Emit) -> str:
         """One long prompt fails its whole batch with the same error, so a prompt is blamed only if it fails alone."""

@@ -13,6 +13,7 @@ from scaffolding import Budget, ConfigError, GenerateTask, Prompt, PromptTooLong
 from scaffolding.controllers import BeamSearch, MajorityVote, Sample
 from scaffolding.testing import check_worker
 from scaffolding.workers import TritonWorker, connect
+from scaffolding.workers.common.detokenizer import TurnStart
 from scaffolding.workers.remote.triton.batch_gate import BatchGate
 from scaffolding.workers.remote.triton.text import TextProcessor
 
@@ -244,7 +245,7 @@ def test_a_bad_url_is_not_repeated(url):
 
 @pytest.mark.parametrize(("count", "used", "reason"), [(96, 97, "end"), (97, 100, "length"), (104, 100, "length")])
 def test_a_reply_near_the_limit_counts_as_cut_off(count, used, reason):
-    delta = TextProcessor(TOKENIZER).to_delta(" sea" * count, task(max_tokens=100))
+    delta = TextProcessor(TOKENIZER).to_delta(" sea" * count, Sampling(max_tokens=100), TurnStart(), 5)
     assert (delta.completion_tokens, delta.finish_reason) == (used, reason)
 
 
@@ -253,7 +254,7 @@ def test_a_sentencepiece_model_gets_one_bos_and_no_continuation():
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
     text = TextProcessor(PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", chat_template=TEMPLATE))
-    assert text.render(task()) == "user\nQ?</s><s>assistant\n"
+    assert text.render(task())[0] == "user\nQ?</s><s>assistant\n"
     assert not text.can_continue
 
 
