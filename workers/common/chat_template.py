@@ -11,6 +11,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 from scaffolding.errors import PromptError
+from scaffolding.reasoning.formats import FORMATS
 from scaffolding.reasoning.parser import parse_turn
 from scaffolding.types.image import Image
 from scaffolding.types.prompt import Message, ToolSpec, tool_json
@@ -18,6 +19,9 @@ from scaffolding.workers.common.tool_calls.fields import with_tool_fields
 
 ESCAPE = "\U0010fffe"  # A Unicode noncharacter. It goes after the first character of a special token's text.
 _THOUGHT_FIELDS = "reasoning_content", "reasoning", "thinking"  # Templates read an earlier thought from one of these.
+_MODELS_TAG = re.compile(
+    "|".join(re.escape(tag) for each in FORMATS if not each.prompted for tag in each.tags), re.IGNORECASE
+)
 
 
 def render_chat(
@@ -45,7 +49,7 @@ def render_chat(
         for message, fields in with_tool_fields(messages):
             shown, thought = without_thought(message) if split_thoughts else (message, {})
             chat.append(to_dict(shown) | thought | fields)
-        given = [chat, list(map(tool_json, tools)) or None, json.loads(variables or "{}")]
+        given: list[Any] = [chat, list(map(tool_json, tools)) or None, json.loads(variables or "{}")]
         chat, offered, options = _escape_all(hf_tokenizer, given) if escaped else given
         options |= {"tools": offered, "add_generation_prompt": add_generation_prompt}
         return str((processor or hf_tokenizer).apply_chat_template(chat, tokenize=False, **options))
@@ -61,9 +65,13 @@ def render_chat(
 
 
 def without_thought(message: Message) -> tuple[Message, dict[str, str]]:
-    """The message with only its final text, and the fields in which a template expects its thought."""
-    if message.role != "assistant" or (turn := parse_turn(message.content)).final == message.content:
+    """The message with only its final text, and the fields in which a template expects its thought.
+
+    Tags that only a prompt asks for, such as <reasoning>, stay: a few-shot example is there to show them.
+    """
+    if message.role != "assistant" or not _MODELS_TAG.search(message.content):
         return message, {}
+    turn = parse_turn(message.content)
     fields = dict.fromkeys(_THOUGHT_FIELDS, turn.thought) if turn.thought else {}
     return message.model_copy(update={"content": turn.final}), fields
 

@@ -22,7 +22,7 @@ def checkpoint_defaults(folder: Path | None, thinks: bool | None) -> Sampling:
     if stated.get("top_k") == -1:  # vLLM's spelling of "every token"
         stated["top_k"] = 0
     limit = {"max_tokens": PLAIN_MAX_TOKENS if thinks is False else THINKING_MAX_TOKENS}
-    if config.get("do_sample") is not False and not _is_greedy(stated):
+    if config.get("do_sample") is not False and not is_greedy(stated):
         try:
             return Sampling(**_OURS | stated | limit)
         except ConfigError as error:
@@ -30,7 +30,7 @@ def checkpoint_defaults(folder: Path | None, thinks: bool | None) -> Sampling:
     return Sampling(**_OURS | limit)
 
 
-def _is_greedy(stated: dict[str, Any]) -> bool:
+def is_greedy(stated: dict[str, Any]) -> bool:
     small = (stated.get(name) for name in ("temperature", "top_p"))
     return stated.get("top_k") == 1 or any(isinstance(each, int | float) and each < _NEARLY_ZERO for each in small)
 

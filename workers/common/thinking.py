@@ -16,7 +16,7 @@ log = logging.getLogger("scaffolding")
 TEMPLATE_OPTIONS = THINKING_CONTROLS | {"chat_template_kwargs"}  # the `Sampling` options that `variables` honours
 
 # The variables that switch thinking, with their values for on and off. The first that a template heeds is used.
-_SWITCHES: dict[str, tuple[object, object]] = {
+SWITCHES: dict[str, tuple[object, object]] = {
     "enable_thinking": (True, False),  # Qwen, GLM, Gemma 4, Nemotron and most others
     "thinking": (True, False),  # DeepSeek-V3.1, Kimi, Granite
     "thinking_mode": ("thinking", "chat"),  # DeepSeek-V4
@@ -25,7 +25,7 @@ _SWITCHES: dict[str, tuple[object, object]] = {
 }
 _EFFORT_VARIABLES = "reasoning_effort", "reasoning_strength"
 _EFFORT_FLAGS = {"low": "low_effort", "medium": "medium_effort"}  # Nemotron's, where "high" is the absence of both
-_EFFORTS = "minimal", "low", "medium", "high", "xhigh", "max"
+EFFORTS = "minimal", "low", "medium", "high", "xhigh", "max"
 # Phi-4-mini-reasoning and Kimi-VL-Thinking write their tags as ordinary text, so only the name gives them away.
 _THINKING_NAME = re.compile(r"think|reason|qwq|\br1\b", re.IGNORECASE)
 
@@ -54,7 +54,7 @@ class Thinking:
 
         self._on, self._off = self._find_switch()
         self._effort = next(
-            (each for each in _EFFORT_VARIABLES if self._heeds(each, "none", *_EFFORTS, given=self._on)), None
+            (each for each in _EFFORT_VARIABLES if self._heeds(each, "none", *EFFORTS, given=self._on)), None
         )
         # Some templates print "none" as they do any other effort, but one that knows it has it in its source.
         none: dict[str, object] = {"reasoning_effort": "none"}
@@ -109,7 +109,7 @@ class Thinking:
     def _for_effort(self, effort: str) -> dict[str, object]:
         if (variables := self._try_effort(effort)) is not None:
             return variables
-        known = ", ".join(each for each in _EFFORTS if self._try_effort(each) is not None)
+        known = ", ".join(each for each in EFFORTS if self._try_effort(each) is not None)
         advice = f"it takes {known}" if known else "it has no levels of effort, so drop that option"
         raise ConfigError(f"This model's chat template cannot honour reasoning_effort={effort!r}: {advice}.")
 
@@ -124,7 +124,7 @@ class Thinking:
         return {self._effort: effort}
 
     def _find_switch(self) -> tuple[dict[str, object], dict[str, object]]:
-        for variable, (on, off) in _SWITCHES.items():
+        for variable, (on, off) in SWITCHES.items():
             if self._heeds(variable, on, off):
                 return {variable: on}, {variable: off}
         return {}, {}

@@ -120,6 +120,12 @@ def test_an_earlier_thought_keeps_its_tokens_only_where_the_template_shows_it(op
     assert (later[: len(before + letters)] == before + letters) == kept
 
 
+def test_tags_that_a_few_shot_example_asks_for_stay_in_it():
+    hf_tokenizer, example = byte_tokenizer(), "<reasoning>One and one.</reasoning>2"
+    ids = wrap(hf_tokenizer).encode_prompt(Candidate(prompt="1 + 1?", text=example).reply("2 + 2?"))
+    assert example in hf_tokenizer.decode(list(ids))
+
+
 PIECES = ["<think>", "</think>", "<", "/", "think", ">", "[", "a", "b.", ".", "\n", "\n\n", " ", "é"]
 
 

@@ -26,7 +26,9 @@ class OutputLengths:
             self._recent.append(len(sequence.tokens) - sequence.input_length)
 
     def typical(self) -> int:
-        return sorted(self._recent)[int(len(self._recent) * _QUANTILE)]
+        """A length that most outputs stay within. A few that loop until a large limit must not set it for all."""
+        recent = self._recent
+        return min(sorted(recent)[int(len(recent) * _QUANTILE)], max(_FIRST_GUESS, 2 * sum(recent) // len(recent)))
 
 
 class AdmissionEstimator:

@@ -8,6 +8,7 @@ import pytest
 from scaffolding import Sampling
 from scaffolding.workers.common.token_array import token_array
 from scaffolding.workers.engine.runner.cuda.attention_plan import MAX_PARTS, WHOLE, Tiling, plan_decode, plan_prefill
+from scaffolding.workers.engine.scheduler.admission import OutputLengths
 from scaffolding.workers.engine.scheduler.batch import ON_DEVICE
 from scaffolding.workers.engine.scheduler.radix_cache import RadixCache
 from scaffolding.workers.engine.scheduler.scheduler import Scheduler, SchedulerConfig
@@ -266,6 +267,15 @@ def test_a_job_of_three_times_the_memory_fills_it_and_recomputes_at_most_a_tenth
     stats = drain(Scheduler(SchedulerConfig(needed // 3, 8192, 1024, 4096)), list(lengths), lengths)
     assert stats.prefilled_tokens + stats.decoded_tokens <= 1.1 * needed
     assert stats.peak_cache_tokens > (0.95 if known else 0.5) * (needed // 3)
+
+
+def test_a_few_outputs_that_loop_until_the_limit_do_not_set_the_length_that_admission_expects():
+    lengths = OutputLengths()
+    for count in range(256):
+        sequence = Sequence(token_array([0]), 8193, Sampling(), 0, 1, started=True)
+        sequence.tokens.extend([0] * (200 if count % 8 else 8192))
+        lengths.record(sequence)
+    assert 1024 <= lengths.typical() < 2500
 
 
 def test_with_reuse_off_each_sequence_prefills_for_itself():
