@@ -22,12 +22,14 @@ class Capabilities(Value):
     generate: bool = False
     score: bool = False
     continuation: bool = False  # It can continue a turn from `GenerateTask.prefix`.
+    continues_with_images: bool = True  # False for a server that continues only raw text, which holds no images
     tools: bool = False  # It shows the model `Prompt.tools`, and returns the calls.
     images: bool = False  # It shows the model a prompt's images, or it is a reward that does not read the prompt.
     thinks: bool | None = None  # whether its model writes a thought before its final text; None if it cannot tell
     adapters: tuple[str, ...] = ()  # the names that `Sampling.adapter` may take
     # The `Sampling` options that it honours. Every generator honours `max_tokens`, which budgets depend on.
     sampling: frozenset[str] = frozenset()
+    defaults: Sampling = Sampling()  # The options that it sets are the worker's own, for a task that does not set them.
     note: str = ""  # why it cannot continue a turn and what would help, for the error message
 
 
@@ -121,6 +123,8 @@ def check_supported(worker: Worker, sampling: Sampling, *, continues: bool, prom
     if continues and not able.continuation:
         advice = able.note or "use a worker that can, or whole samples."
         raise ConfigError(f"{worker.name} cannot continue a partial answer: {advice}")
+    if continues and prompt and not able.continues_with_images and prompt.images:
+        raise ConfigError(f"{worker.name} continues only raw text, which holds no images: use whole samples.")
     if tools and not able.tools:
         raise ConfigError(f"{worker.name} cannot call tools: drop the prompt's tools, or use another worker.")
     if prompt and not able.images and prompt.images:

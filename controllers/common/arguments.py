@@ -7,7 +7,8 @@ from pydantic import PlainValidator
 from scaffolding.controllers.sample import Sample
 from scaffolding.runtime.context import Context, Controller
 from scaffolding.types.base import check_controller
-from scaffolding.types.constraints import MustBe, NonEmptyStr
+from scaffolding.types.constraints import MustBe, NonEmptyStr, Validated
+from scaffolding.types.prompt import Prompt
 
 
 def _checked_controller(value: object) -> object:
@@ -21,11 +22,16 @@ EndOfThinking: TypeAlias = Annotated[NonEmptyStr | None, MustBe("a marker such a
 
 
 def require_generator(
-    ctx: Context, controller: Controller, *, role: str = "generator", continues: bool = False
+    ctx: Context, controller: Controller, *, role: str = "generator", continues: Prompt | None = None
 ) -> None:
     """Raise now if the worker could not serve a later call of `controller`, before any tokens are spent.
 
-    Only `Sample` is checked, because any other controller may generate with a different role or different options.
+    `continues` is the prompt, if a turn will be continued. Only built-in methods around `Sample` are checked, because a
+    user's controller may generate with a different role or different options.
     """
+    while continues and isinstance(controller, Validated) and not hasattr(controller, "roles"):
+        if (inner := getattr(controller, "controller", None)) is None:
+            break
+        controller = inner
     if isinstance(controller, Sample):
-        ctx.require(role, continues=continues)
+        ctx.require(role, continues=continues is not None, prompt=continues)

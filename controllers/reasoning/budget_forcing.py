@@ -3,7 +3,7 @@ from typing import Annotated
 
 from pydantic import Field, StrictInt
 
-from scaffolding.controllers.common.arguments import EndOfThinking, InnerController
+from scaffolding.controllers.common.arguments import EndOfThinking, InnerController, require_generator
 from scaffolding.controllers.common.continuation import missing_tag, own_stop, piece
 from scaffolding.controllers.sample import Sample
 from scaffolding.errors import BudgetExceeded, ConfigError, PromptTooLong, ScaffoldingError
@@ -40,6 +40,7 @@ class BudgetForcing(Validated):
 
     async def __call__(self, ctx: Context, prompt: Prompt | Candidate) -> Candidate:
         start = prompt if isinstance(prompt, Candidate) else Candidate(prompt=prompt)
+        require_generator(ctx, self.controller, continues=start.prompt)
         marker, max_tokens = self.end_of_thinking or "", ctx.sampling.max_tokens
         cap = self.thinking_tokens or max_tokens * 3 // 4
         if cap >= max_tokens:

@@ -5,7 +5,7 @@ from typing import Any
 
 from scaffolding.answers.statements import closing_brace
 from scaffolding.concurrency import cancel_and_wait
-from scaffolding.controllers.common.arguments import EndOfThinking, InnerController
+from scaffolding.controllers.common.arguments import EndOfThinking, InnerController, require_generator
 from scaffolding.controllers.common.continuation import cut_at_stop, missing_tag, piece
 from scaffolding.controllers.common.overrides import AUXILIARY, UNCONSTRAINED
 from scaffolding.controllers.sample import Sample
@@ -43,6 +43,7 @@ class Dynasor(Validated):
 
     async def __call__(self, ctx: Context, prompt: Prompt | Candidate) -> Candidate:
         start = prompt if isinstance(prompt, Candidate) else Candidate(prompt=prompt)
+        require_generator(ctx, self.controller, continues=start.prompt)
         limit = start.tokens + ctx.sampling.max_tokens
         streak = deque[Candidate](maxlen=self.window)  # The answers of the latest consecutive confident probes.
         latest = None

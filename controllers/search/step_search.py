@@ -55,9 +55,9 @@ class Paths:
         start: Prompt | Candidate,
         complete: Callable[[Candidate], bool] | None = None,
     ) -> None:
-        if search.max_steps > 1:
-            require_generator(ctx, search.controller, continues=True)
         self.root = start if isinstance(start, Candidate) else Candidate(prompt=start)
+        if search.max_steps > 1:
+            require_generator(ctx, search.controller, continues=self.root.prompt)
         self.finished: list[Candidate] = []  # In launch order.
         self._search, self._ctx, self._complete = search, ctx, complete
         self._limit = self.root.tokens + ctx.sampling.max_tokens

@@ -174,10 +174,12 @@ class Context:
         answer = answer_of(self._run.kind, tagged_text(candidate), reason)
         return candidate.model_copy(update={"finish_reason": reason, "answer": answer})
 
-    def require(self, role: str = "generator", *, continues: bool = False, **sampling: Any) -> None:
+    def require(
+        self, role: str = "generator", *, continues: bool = False, prompt: Prompt | None = None, **sampling: Any
+    ) -> None:
         """Raise `ConfigError` now if `role` could not serve such a generation later, so that no work is wasted."""
         for worker in self._run.scheduler.pool(self._resolve(role)).workers:
-            check_supported(worker, self._sampling_for(role, sampling), continues=continues)
+            check_supported(worker, self._sampling_for(role, sampling), continues=continues, prompt=prompt)
 
     def _sampling_for(self, role: str | None, overrides: dict[str, Any]) -> Sampling:
         """Our options with `overrides`. An adapter belongs to one model, so another role does not inherit it."""

@@ -39,11 +39,21 @@ class BudgetedAttempt:
 
         The turn is continued where that is exact, and is otherwise sampled again with the same seed.
         """
+        task, deltas = self._generation.task, self._generation.deltas
+        limit = _limit(task, workers)
+        if _can_continue(task, workers):
+            try:
+                return await self._in_shares(limit, continues=True)
+            except ConfigError:  # Some servers turn out only at the first try to be unable to continue.
+                if task.stream or not deltas:
+                    raise
+                deltas.clear()
+        # A stream's reader could not take back the text of a first try.
+        return await (self.whole() if task.stream else self._in_shares(limit, continues=False))
+
+    async def _in_shares(self, limit: int, *, continues: bool) -> None:
         generation, ledger = self._generation, self._ledger
         task, deltas = generation.task, generation.deltas
-        limit, continues = _limit(task, workers), _can_continue(task, workers)
-        if task.stream and not continues:  # A reader could not take back the text of a first try.
-            return await self.whole()
         reservation = await ledger.reserve_share(self._accounts, limit, task.path)
         kept = 0  # the tokens of earlier shares that `task` continues
         while await self._spend(reservation, task, is_share=kept + reservation.tokens < limit):
@@ -59,11 +69,10 @@ class BudgetedAttempt:
             except BudgetExceeded:
                 self.cut_short = True
                 deltas.append(Delta(finish_reason="length"))
-                return None
+                break
             task = generation.continuation() if kept else generation.task
             if not kept:
                 deltas.clear()
-        return None
 
     async def _spend(self, reservation: Reservation, task: GenerateTask, *, is_share: bool) -> bool:
         """Run `task` on a reservation and settle it. Return whether the turn was cut off at the reservation's end."""
@@ -89,9 +98,9 @@ def _limit(task: GenerateTask, workers: Sequence[Worker]) -> int:
 
 
 def _can_continue(task: GenerateTask, workers: Sequence[Worker]) -> bool:
-    """Half a tool call is not in the text, and servers continue only raw text, which holds no images or token ids."""
+    """Half a tool call is not in the text, and most servers cannot put text after token ids."""
     prompt = task.prompt
-    if prompt.tools or prompt.images or prompt.token_ids is not None:
+    if prompt.tools or prompt.token_ids is not None:
         return False
     try:
         for worker in workers:

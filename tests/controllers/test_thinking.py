@@ -145,3 +145,12 @@ async def test_a_system_prompt_comes_first_and_keeps_the_chats_own():
     ]
     with pytest.raises(ConfigError, match="needs a chat"):
         await run(Sample(), worker, prompt=Prompt(text="Q?"), system="Be brief.")
+
+
+@pytest.mark.parametrize("method", [BeamSearch(BestOfN(MajorityVote())), Dynasor(), BudgetForcing()])
+async def test_a_method_that_continues_is_refused_before_it_spends(method):
+    worker = ScriptedWorker(words(99))
+    worker.capabilities = worker.capabilities.model_copy(update={"continuation": False})
+    with pytest.raises(ConfigError, match="cannot continue"):
+        await run(method, worker)
+    assert not worker.tasks

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from scaffolding import Budget, BudgetExceeded, Sampling
+from scaffolding import Budget, BudgetExceeded, ConfigError, Sampling
 from scaffolding.controllers import BeamSearch, MajorityVote, Sample
 from scaffolding.testing import ScriptedWorker
 
@@ -45,6 +45,13 @@ async def test_samples_that_outgrow_their_shares_still_finish_whole(continues):
     assert (len(result.candidates), result.stop_reason) == (16, "done")
     assert len(worker.tasks) > 16
     assert len({task.seed for task in worker.tasks}) == 16
+
+
+async def test_a_worker_that_turns_out_unable_to_continue_samples_again():
+    worker = ScriptedWorker(lambda task: ConfigError("It starts a new turn.") if task.prefix else words(900) + "5")
+    result = await run(MajorityVote(n=9), worker, budget=Budget(tokens=20_000))
+    assert [each.answer for each in result.candidates] == ["5"] * 9
+    assert any(task.prefix for task in worker.tasks)
 
 
 async def test_a_short_budget_finishes_some_samples_rather_than_cutting_all():
