@@ -126,7 +126,11 @@ def _of_span(span: Span, candidate: Candidate | None, score: float | None) -> Re
         return _of_candidate(candidate, score)
     reason = span.finish_reason if span.status == "ok" else "error" if span.status == "failed" else "pruned"
     return Recording(
-        text=escape_surrogates(span.text), tokens=span.completion_tokens, finish_reason=reason, score=score
+        text=escape_surrogates(span.text),
+        thought_opener=span.thought_opener,
+        tokens=span.completion_tokens,
+        finish_reason=reason,
+        score=score,
     )
 
 
@@ -136,6 +140,7 @@ def _of_candidate(candidate: Candidate, score: float | None) -> Recording:
 
     return Recording(
         text=escape_surrogates(candidate.text),
+        thought_opener=candidate.thought_opener,
         tokens=candidate.tokens,
         finish_reason=candidate.finish_reason,
         score=score,

@@ -47,7 +47,7 @@ class Varied(ScriptedWorker):
 
 def outcome(candidate):
     """All but the token ids, which are not recorded."""
-    fields = {"text", "answer", "score", "finish_reason", "tokens", "logprobs", "confidences"}
+    fields = {"text", "thought_opener", "answer", "score", "finish_reason", "tokens", "logprobs", "confidences"}
     return candidate.model_dump(include=fields), [outcome(each) for each in candidate.candidates]
 
 
@@ -80,6 +80,36 @@ async def test_a_replay_repeats_the_recorded_run(tmp_path, name, controller, rew
     assert outcome(again.candidate) == outcome(live.candidate)
     assert again.usage.completion_tokens == live.usage.completion_tokens
     assert path.read_bytes().startswith(b"\x1f\x8b") == name.endswith(".gz")
+
+
+THOUGHTS = ["So \\boxed{12}.\n\nNo.</think>\n\nThe answer is 19.", "First try: \\boxed{12}.\n\n" + "Wait. " * 40]
+
+
+def thinker():
+    def script(task):
+        return THOUGHTS[min(task.path[0], 1)].removeprefix(task.prefix)
+
+    return ScriptedWorker(script, thought_opener="<think>")
+
+
+async def only_the_last(ctx, prompt):
+    """No candidate of the other samples reaches the result, so they are recorded from their spans."""
+    return (await ctx.gather(Sample(), [prompt] * 3))[-1]
+
+
+async def in_two_parts(ctx, prompt):
+    return await ctx.generate(await ctx.generate(prompt, stop="\n\n"), max_tokens=18)
+
+
+@pytest.mark.parametrize("recording", [MajorityVote(n=3), only_the_last, MajorityVote(in_two_parts, n=3)], ids=str)
+@pytest.mark.parametrize("sample", [Sample(), in_two_parts], ids=str)
+async def test_a_replay_knows_that_the_template_opened_the_thought(tmp_path, recording, sample):
+    path, options = tmp_path / "run.jsonl", {"sampling": Sampling(max_tokens=21)}
+    await recorded(path, recording, thinker(), **options)
+    live = await run(MajorityVote(sample, n=3), thinker(), **options)
+    again = await run(MajorityVote(sample, n=3), ReplayWorker(path))
+    assert [each.answer for each in again.candidates] == [each.answer for each in live.candidates] == ["19", None, None]
+    assert (again.cut_off, again.thought, again.final_text) == (2, live.thought, "The answer is 19.")
 
 
 @pytest.mark.slow
@@ -116,7 +146,7 @@ async def test_version_1_is_written_and_read(tmp_path):
     options = {"prompt": "What is 2 + 2?", "sampling": Sampling(max_tokens=3, logprobs=True, confidence=True)}
     live = await run(BestOfN(n=4), worker, reward=lambda candidate: scores[candidate.text], **options)
     Recorder(tmp_path / "run.jsonl").add("What is 2 + 2?", "4", "q1", live)
-    assert (tmp_path / "run.jsonl").read_text() == FIXTURE.read_text()
+    assert (tmp_path / "run.jsonl").read_text().replace('"thought_opener":"",', "") == FIXTURE.read_text()
 
     again = await run(BestOfN(n=4), ReplayWorker(FIXTURE), reward=ReplayWorker(FIXTURE), **options)
     assert (again.answer, again.score, len(again.candidates)) == ("4", 2.5, 3)

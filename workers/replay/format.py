@@ -2,12 +2,15 @@
 
 import codecs
 import io
+from collections import Counter
 from pathlib import Path
 from typing import Annotated, Literal, Self, TypeAlias
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, NonNegativeInt, ValidationError, model_validator
 
 from scaffolding.errors import ConfigError, PromptError
+from scaffolding.reasoning.formats import FORMATS
+from scaffolding.reasoning.parser import ReasoningParser, parse_turn
 from scaffolding.types.candidate import FinishReason
 from scaffolding.types.prompt import Prompt
 from scaffolding.workers.common.files import read_bytes
@@ -28,6 +31,8 @@ class Recording(_Stored):
     """One sample. Token boundaries are not stored, so tokens are assumed to be spread evenly over the text."""
 
     text: str
+    # The tag with which the chat template opened the thought, or "" if it did not. None if the file does not say.
+    thought_opener: str | None = None
     adapter: str | None = None  # the adapter that wrote it; None is the base model
     tokens: NonNegativeInt | None = None
     finish_reason: FinishReason | Literal["error"] | None = None  # "error" keeps the place of a sample that failed
@@ -114,6 +119,9 @@ class Recordings:
         self.rows = {key: _pooled(rows) for key, rows in alike.items()}
         if not self.rows:
             raise ConfigError(f"{path} holds no recordings.")
+        samples = [sample for row in self.rows.values() for sample in row.samples]
+        _infer_openers(samples)
+        self.thinks = any(parse_turn(each.text, each.thought_opener or "").thought for each in samples)
 
     def find(self, prompt: Prompt) -> Row:
         """The row of the prompt's question. Failing that, paragraphs are dropped from its end, as an instruction is."""
@@ -134,6 +142,33 @@ class Recordings:
             field = ".".join(map(str, fault["loc"])) or "the row"
             reason = fault["msg"].removeprefix("Value error, ").replace("line 1 column", "column")
             raise ConfigError(f"{self._path}, line {number} is not a recording: {field}: {reason}.") from None
+
+
+def _infer_openers(samples: list[Recording]) -> None:
+    """Fill in the openers that a file does not give, so that a guess in a thought that is cut off casts no vote.
+
+    A whole sample shows its opener by a closing tag without an opening one. An unfinished sample may end before that
+    tag, so it takes the opener that most whole samples show.
+    """
+    whole = Counter[str]()
+    unfinished = []
+    for sample in samples:
+        if sample.thought_opener is None:
+            sample.thought_opener = _missing_opener(sample.text)
+            if sample.finish_reason in (None, "end"):
+                whole[sample.thought_opener] += 1
+            elif not sample.thought_opener:
+                unfinished.append(sample)
+    for sample in unfinished:
+        sample.thought_opener = max(whole, key=whole.__getitem__, default="")
+
+
+def _missing_opener(text: str) -> str:
+    if not any(each.closer in text for each in FORMATS):
+        return ""
+    parser = ReasoningParser()
+    kind, tag = next((part for part in (*parser.push(text), *parser.flush()) if part.kind != "final"), ("", ""))
+    return next((each.opener for each in FORMATS if each.closer == tag), "") if kind == "late closer" else ""
 
 
 def _pooled(rows: list[Row]) -> Row:

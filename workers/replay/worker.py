@@ -14,8 +14,9 @@ from scaffolding.errors import ConfigError, WorkerError
 from scaffolding.runtime.hooks import LaunchHook, RunView
 from scaffolding.tracing.span import Span
 from scaffolding.types.candidate import FinishReason
-from scaffolding.types.sampling import merged
-from scaffolding.types.stop_strings import find_stop
+from scaffolding.types.prompt import ToolSpec
+from scaffolding.types.sampling import Sampling, merged
+from scaffolding.types.stop_strings import StopMatcher
 from scaffolding.types.tasks import Delta, GenerateTask, Score, ScoreTask
 from scaffolding.worker import Capabilities, Emit, Worker
 from scaffolding.workers.replay.assigner import SampleAssigner
@@ -44,6 +45,8 @@ class ReplayWorker(Worker, LaunchHook):
 
     capabilities = Capabilities(generate=True, score=True, continuation=True, images=True, sampling=frozenset({"stop"}))
     capacity = 1024
+    # A `max_tokens` that stands in for the default of live models, as when an evaluation resumes. It cuts no sample.
+    _default_limit: int | None = None
 
     def __init__(self, path: str | os.PathLike[str], *, tokens_per_second: float | None = None) -> None:
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
@@ -64,13 +67,20 @@ class ReplayWorker(Worker, LaunchHook):
         return Recordings(self._path)
 
     async def start(self) -> None:
-        rows = (await in_thread(lambda: self._recordings)).rows.values()
-        options = set(self.capabilities.sampling)
+        recordings = await in_thread(lambda: self._recordings)
+        rows, options = recordings.rows.values(), set(self.capabilities.sampling)
+        if recordings.thinks:
+            options.add("thinking")
         for option, field in (("logprobs", "logprobs"), ("confidence", "confidences")):
             if any(getattr(sample, field) is not None for row in rows for sample in row.samples):
                 options.add(option)
         adapters = tuple(dict.fromkeys(sample.adapter for row in rows for sample in row.samples if sample.adapter))
-        self.capabilities = self.capabilities.model_copy(update={"sampling": frozenset(options), "adapters": adapters})
+        found = {"sampling": frozenset(options), "adapters": adapters, "thinks": recordings.thinks}
+        self.capabilities = self.capabilities.model_copy(update=found)
+
+    def _refuse(self, sampling: Sampling, continues: bool, tools: tuple[ToolSpec, ...]) -> None:
+        if sampling.thinking is False and self.capabilities.thinks:
+            raise ConfigError(f"{self.name} cannot turn thinking off: its samples were recorded with their thoughts.")
 
     async def generate(self, task: GenerateTask, emit: Emit) -> Delta:
         if isinstance(task, _AssignedGeneration):
@@ -80,7 +90,8 @@ class ReplayWorker(Worker, LaunchHook):
         else:  # Another worker wraps this one, so the hook was not called. A flat method's path is the sample's number.
             index = sum(task.path)
         row = self._recordings.find(task.prompt)
-        excerpt = _Excerpt.of(self._recording(row, task, index), task)
+        whole = "max_tokens" not in task.sampling.model_fields_set
+        excerpt = _Excerpt.of(self._recording(row, task, index), task, whole=whole)
         loop = asyncio.get_running_loop()
         began, sent = loop.time(), 0
         try:
@@ -126,8 +137,9 @@ class ReplayWorker(Worker, LaunchHook):
         row, sampling, assigner = self._recordings.find(task.prompt), task.sampling, self._assigner(run)
         index = assigner.next_index((row.question, row.images, task.prefix, sampling.adapter), task.path)
         recording = assigner.assigned[task.path] = self._recording(row, task, index)
-        if "max_tokens" not in sampling.model_fields_set:  # A budget then reserves only what this sample needs.
-            sampling = merged(sampling, {"max_tokens": max(1, _Excerpt.of(recording, task).tokens)})
+        if "max_tokens" not in sampling.model_fields_set or sampling.max_tokens == self._default_limit:
+            # A budget then reserves only what this sample needs.
+            sampling = merged(sampling, {"max_tokens": max(1, _Excerpt.of(recording, task, whole=True).tokens)})
         return _AssignedGeneration.model_validate(dict(task) | {"sampling": sampling, "sample_index": index})
 
     def _launch_score(self, task: ScoreTask, span: Span, run: RunView) -> ScoreTask:
@@ -143,7 +155,7 @@ class ReplayWorker(Worker, LaunchHook):
         return assigner
 
     def _recording(self, row: Row, task: GenerateTask, index: int) -> Recording:
-        if row.steps and task.sampling.adapter is None and (task.prefix or task.sampling.stop):
+        if row.steps and task.sampling.adapter is None and (task.prefix or task.sampling.stop_in_thought):
             recording = self._step(row, task, index)
         else:
             recording = self._sample(row, task.prefix, task.sampling.adapter, index)
@@ -217,13 +229,15 @@ class _Excerpt:
     finish_reason: FinishReason
 
     @classmethod
-    def of(cls, recording: Recording, task: GenerateTask) -> "_Excerpt":
+    def of(cls, recording: Recording, task: GenerateTask, *, whole: bool) -> "_Excerpt":
+        """With `whole`, the task's `max_tokens` is ignored."""
         text, start, sampling = recording.text, len(task.prefix), task.sampling
         skipped, end, last = recording.tokens_in(start), len(text), recording.length
         reason: FinishReason = "end" if recording.finish_reason in (None, "error") else recording.finish_reason
-        if (stop := find_stop(text[start:], sampling.stop)) is not None:
+        matcher = StopMatcher(sampling, task.prefix, recording.thought_opener or "")
+        if (stop := matcher.push(text[start:])) is not None:
             end, last, reason = start + stop, recording.tokens_in(start + stop), "stop"
-        if "max_tokens" in sampling.model_fields_set and last - skipped > sampling.max_tokens:
+        if not whole and last - skipped > sampling.max_tokens:
             last, reason = skipped + sampling.max_tokens, "length"
             end = max(start, min(end, recording.characters_in(last)))
         return cls(recording, task, skipped, last - skipped, end, reason)
@@ -235,6 +249,7 @@ class _Excerpt:
         tokens = slice(self.skipped + first, self.skipped + upto)
         return Delta(
             text=recording.text[self._offset(first) : self.end if last is None else self._offset(last)],
+            thought_opener="" if first else recording.thought_opener or "",
             completion_tokens=upto - first,
             logprobs=tuple((recording.logprobs or ())[tokens]) if sampling.logprobs else None,
             confidences=tuple((recording.confidences or ())[tokens]) if sampling.confidence else None,

@@ -329,3 +329,60 @@ def test_a_bad_speed_is_refused(speed):
 def test_it_imports_no_torch():
     code = "import sys, scaffolding.workers as w; w.connect('replay:file'); assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+THOUGHT = "Is it \\boxed{12}? Question: is it? No. " + "Wait. " * 30 + "</think>The answer is 19.\nQuestion: 1 + 1? 2"
+
+
+@pytest.mark.parametrize("opener", [{"thought_opener": "<think>"}, {}], ids=["recorded", "inferred"])
+async def test_a_thought_is_skipped_by_stop_strings_and_casts_no_vote_when_cut(tmp_path, opener):
+    path = written(tmp_path, row({"text": THOUGHT, "tokens": 100, **opener}))
+    stopped = await replay(Sample(), path, sampling=Sampling(stop="Question:"))
+    assert (stopped.answer, stopped.final_text) == ("19", "The answer is 19.\nQuestion:")
+    cut = await replay(Sample(), path, sampling=Sampling(max_tokens=40))
+    assert (cut.answer, cut.cut_off, cut.final_text) == (None, 1, "")
+
+    async def one_step(ctx, prompt):
+        return await ctx.generate(prompt, stop="Question:")
+
+    assert (await replay(one_step, path)).text == "Is it \\boxed{12}? Question:"
+
+
+@pytest.mark.parametrize(
+    ("others", "fields", "answer"),
+    [
+        (["Hm.</think>19"] * 2, {}, None),
+        (["Hm.</think>19", "19", "19"], {}, "12"),
+        (["<think>Hm.</think>19"] * 2, {}, "12"),
+        (["Hm.</think>19"] * 2, {"thought_opener": ""}, "12"),
+    ],
+)
+async def test_a_cut_off_sample_without_a_recorded_opener_has_that_of_most_others(tmp_path, others, fields, answer):
+    cut = {"text": "First try: \\boxed{12}. Wait", "finish_reason": "length", **fields}
+    assert (await replay(Sample(), written(tmp_path, row(cut), row(*others, question="Other?")))).answer == answer
+
+
+async def test_thinking_controls_pass_only_where_the_samples_agree_with_them(tmp_path):
+    plain = written(tmp_path, row("It is 4"), name="plain.jsonl")
+    thinking = written(tmp_path, row("<think>Hm.</think>It is 4"))
+    for path, options in (plain, {"thinking": False, "reasoning_effort": "low"}), (thinking, {"thinking": True}):
+        assert (await replay(Sample(), path, sampling=Sampling(**options))).answer == "4"
+    for options, cause in [
+        ({"thinking": False}, "cannot turn thinking off"),
+        ({"reasoning_effort": "low"}, "reasoning_effort"),
+        ({"chat_template_kwargs": {"a": 1}}, "chat_template_kwargs"),
+    ]:
+        with pytest.raises(ConfigError, match=cause):
+            await replay(Sample(), thinking, sampling=Sampling(**options))
+
+
+@pytest.mark.parametrize("controller", [MajorityVote(n=2), BeamSearch(n=2, branching=1)], ids=str)
+@pytest.mark.parametrize("budget", [None, Budget(tokens=24_000)], ids=["unlimited", "just enough"])
+async def test_without_a_limit_long_samples_come_whole(tmp_path, controller, budget):
+    samples = [
+        {"text": f"{'So. ' * 50}\n\nIt is {k}", "tokens": tokens, "step_scores": [k, k]}
+        for k, tokens in enumerate([4000, 20_000])
+    ]
+    result = await replay(controller, written(tmp_path, row(*samples)), budget=budget)
+    assert (sorted(answers(result.candidates)), result.cut_off, result.stop_reason) == (["0", "1"], 0, "done")
+    assert result.usage.completion_tokens == 24_000
