@@ -66,7 +66,7 @@ async def measure(
         for at in range(count)
     ]
     began, tokens, read = time.perf_counter(), 0, 0
-    sampling = Sampling(temperature=1, ignore_eos=True)
+    sampling = Sampling(temperature=1, top_p=1, top_k=0, ignore_eos=True)
     async for result in scaffold.map(method, questions, sampling=sampling, seed=0, kind=HashedAnswers()):
         if result.errors:
             raise result.errors[-1]

@@ -42,7 +42,7 @@ async def logits_agree(scaffold: Scaffold, worker: TorchWorker, model: PreTraine
 
     runner.sample = keep_logits
     prompt = torch.randint(1000, 40000, (700,)).tolist()
-    sampling = Sampling(max_tokens=24, ignore_eos=True, logprobs=True)
+    sampling = Sampling(max_tokens=24, temperature=0.8, top_p=1, top_k=0, ignore_eos=True, logprobs=True)
     result = await scaffold.run(MajorityVote(n=16), Prompt(token_ids=prompt), sampling=sampling, seed=1)
     runner.sample = sample
     by_tokens = {tuple(sequence.tokens[len(prompt) :]): torch.stack(rows) for sequence, rows in seen.items()}
@@ -62,7 +62,7 @@ async def logits_agree(scaffold: Scaffold, worker: TorchWorker, model: PreTraine
 
 
 async def run_methods(scaffold: Scaffold, questions: list[str]) -> None:
-    sampling = Sampling(max_tokens=256, top_p=0.95, ignore_eos=True)
+    sampling = Sampling(max_tokens=256, temperature=0.8, top_p=0.95, top_k=0, ignore_eos=True)
     for controller in MajorityVote(n=32), BeamSearch(n=32, step=None, step_tokens=32):
         began = time.perf_counter()
         results = [result async for result in scaffold.map(controller, questions, sampling=sampling, seed=1)]

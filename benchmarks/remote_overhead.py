@@ -19,7 +19,7 @@ from collections.abc import Awaitable, Callable
 import aiohttp
 from aiohttp import web
 
-from scaffolding import Scaffold
+from scaffolding import Sampling, Scaffold
 from scaffolding.controllers import MajorityVote
 from scaffolding.workers import OpenAIWorker
 
@@ -60,7 +60,8 @@ async def bare(url: str, samples: int, in_flight: int) -> None:
 async def votes(url: str, samples: int, in_flight: int) -> None:
     async with Scaffold(OpenAIWorker(url, model="instant", profile="generic", capacity=in_flight)) as scaffold:
         counted = 0
-        async for result in scaffold.map(MajorityVote(n=VOTERS), [QUESTION] * (samples // VOTERS)):
+        questions, sampling = [QUESTION] * (samples // VOTERS), Sampling(temperature=0.8, max_tokens=1024)
+        async for result in scaffold.map(MajorityVote(n=VOTERS), questions, sampling=sampling):
             counted += sum(candidate.answer is not None for candidate in result.candidates)
     assert counted == samples
 

@@ -22,7 +22,8 @@ if __name__ == "__main__":
     prompts = [Prompt(text=opening.format(subject)) for subject in SUBJECTS for opening in OPENINGS]
     with Scaffold(TorchWorker(parser.parse_args().model), reward) as scaffold:
         for name, controller in METHODS.items():
-            results = list(scaffold.map_sync(controller, prompts, sampling=Sampling(max_tokens=32), seed=1))
+            sampling = Sampling(max_tokens=32, temperature=0.8, top_p=1, top_k=0)
+            results = list(scaffold.map_sync(controller, prompts, sampling=sampling, seed=1))
             if errors := [error for result in results for error in result.errors]:
                 raise errors[0]
             scores = [result.score for result in results]

@@ -51,7 +51,7 @@ async def generate(scaffold: Scaffold, jobs: list[tuple[Prompt, dict]], seed: in
         candidates = await asyncio.gather(*(ctx.generate(prompt, **options) for prompt, options in jobs))
         return candidates[0].among(candidates)
 
-    sampling = Sampling(temperature=1.2, max_tokens=512)
+    sampling = Sampling(temperature=1.2, top_p=1, top_k=0, max_tokens=512)
     return (await scaffold.run(together, QUESTION, sampling=sampling, seed=seed, kind="text")).candidates
 
 

@@ -11,7 +11,7 @@ from scaffolding.workers import connect
 
 def coverage(candidate: Candidate, words: list[str]) -> float:
     """The share of `words` that the text uses."""
-    used = set(re.findall(r"\w+", candidate.text.lower()))
+    used = set(re.findall(r"\w+", candidate.final_text.lower()))
     return sum(word.lower() in used for word in words) / len(words)
 
 
@@ -22,8 +22,8 @@ async def write(args: argparse.Namespace) -> None:
         result = await scaffold.run(method, prompt, sampling=sampling, seed=args.seed, kind="text")
 
     for candidate in result.candidates:
-        print(f"{candidate.score:.2f}  {candidate.text!r}")
-    print(f"Best: {result.score:.2f}  {result.text!r}")
+        print(f"{candidate.score:.2f}  {candidate.final_text!r}")
+    print(f"Best: {result.score:.2f}  {result.final_text!r}")
 
 
 def main() -> None:

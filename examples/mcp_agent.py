@@ -52,7 +52,7 @@ def main() -> None:
     for span in result.trace.spans:
         if span.kind == "tool":
             print(f"Called {span.name!r} with {span.prompt!r}: {span.text!r}")
-    print(f"Reply: {result.text!r}")
+    print(f"Reply: {result.final_text!r}")
 
 
 if __name__ == "__main__":

@@ -23,11 +23,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("question", nargs="?", default=QUESTION)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="a Hugging Face id or a folder")
-    parser.add_argument("--max-tokens", type=int, default=160, help="the most in one sample")
+    parser.add_argument("--max-tokens", type=int, help="the most in one sample (default: enough to finish)")
     parser.add_argument("--seed", type=int, default=1)
     args = parser.parse_args()
 
-    sampling = Sampling(max_tokens=args.max_tokens)
+    sampling = Sampling() if args.max_tokens is None else Sampling(max_tokens=args.max_tokens)
     with Scaffold(connect(args.model)) as scaffold:
         result = scaffold.run_sync(agree_or_vote, args.question, sampling=sampling, seed=args.seed)
 

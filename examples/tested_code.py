@@ -69,7 +69,7 @@ async def write(args: argparse.Namespace, tests: str) -> None:
 
     async def passed(candidate: Candidate) -> float:
         async with cores:
-            return await share_passed(candidate.text, tests, args.seconds, args.megabytes)
+            return await share_passed(candidate.final_text, tests, args.seconds, args.megabytes)
 
     sampling = Sampling(max_tokens=args.max_tokens)
     async with Scaffold(connect(args.model), reward=passed) as scaffold:
@@ -77,7 +77,7 @@ async def write(args: argparse.Namespace, tests: str) -> None:
 
     print("Shares passed:", [round(candidate.score or 0.0, 2) for candidate in result.candidates])
     print(f"Best: {result.score:.2f}")
-    print("".join(char if char.isprintable() or char in "\n\t" else repr(char)[1:-1] for char in result.text))
+    print("".join(char if char.isprintable() or char in "\n\t" else repr(char)[1:-1] for char in result.final_text))
 
 
 def main() -> None:

@@ -14,11 +14,12 @@ def main() -> None:
     parser.add_argument("question", nargs="?", default=QUESTION)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="a Hugging Face id or a folder")
     parser.add_argument("-n", type=int, default=8, help="samples")
-    parser.add_argument("--max-tokens", type=int, default=160, help="the most in one sample")
+    parser.add_argument("--max-tokens", type=int, help="the most in one sample (default: enough to finish)")
     parser.add_argument("--seed", type=int, default=1)
     args = parser.parse_args()
 
-    vote, sampling = MajorityVote(n=args.n), Sampling(max_tokens=args.max_tokens)
+    vote = MajorityVote(n=args.n)
+    sampling = Sampling() if args.max_tokens is None else Sampling(max_tokens=args.max_tokens)
     with Scaffold(connect(args.model)) as scaffold:
         result = scaffold.run_sync(vote, args.question, sampling=sampling, seed=args.seed)
 

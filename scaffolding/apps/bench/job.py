@@ -10,6 +10,8 @@ from scaffolding.apps.bench.workloads import BenchRequest, Workload
 from scaffolding.controllers import BeamSearch, BestOfN, MajorityVote
 
 SAMPLING = {"temperature": 0.8, "top_p": 0.95, "ignore_eos": True}
+# These are given too, so that no default of a checkpoint or a server changes the work.
+_NEUTRAL = {"top_k": 0, "min_p": 0, "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ async def time_job(
                         awaiting_first_token = False
             return stream.candidate
 
-        sampling = Sampling.model_validate(SAMPLING | workload.sampling | {"max_tokens": question.new_tokens})
+        sampling = Sampling(**_NEUTRAL | SAMPLING | workload.sampling, max_tokens=question.new_tokens)
         result = await scaffold.run(_controller(workload, sample, best_of_n), question.prompt, sampling=sampling)
         if result.errors:  # A run that skipped some of its work would look faster than it is.
             raise result.errors[0]

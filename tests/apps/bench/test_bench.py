@@ -8,13 +8,14 @@ import weakref
 import pytest
 from transformers import AutoModelForCausalLM
 
-from scaffolding import ConfigError
+from scaffolding import ConfigError, workers
 from scaffolding.apps.bench import workloads
 from scaffolding.apps.bench.gpu_utilization import busy_fraction
 from scaffolding.apps.bench.report import Percentiles
 from scaffolding.apps.bench.shapes import SHAPES
 from scaffolding.apps.bench.workloads import WORKLOADS, Workload, from_file
 from scaffolding.apps.cli.main import main
+from scaffolding.testing import ScriptedWorker
 from scaffolding.workers.engine.runner.base import ModelRunner
 
 TINY = {
@@ -175,3 +176,11 @@ def test_percentiles_and_gpu_utilization():
     assert Percentiles.of(list(range(200, 0, -1))) == Percentiles(p50=100, p90=180, p99=198)
     assert busy_fraction(["0"] * 10 + ["100", "80", "[N/A]"]) == 0.9
     assert busy_fraction(["100"] * 10) is None
+
+
+def test_the_work_does_not_depend_on_a_workers_defaults(bench, monkeypatch):
+    worker = ScriptedWorker("word " * 20)
+    monkeypatch.setattr(workers, "connect", lambda spec: worker)
+    bench("--worker", "replay:any", "--workload", "vote")
+    work = {"temperature": 0.8, "top_p": 0.95, "top_k": 0, "min_p": 0, "repetition_penalty": 1, "max_tokens": 6}
+    assert work.items() <= worker.tasks[-1].sampling.model_dump(exclude_unset=True).items()
