@@ -217,12 +217,12 @@ def worker_specs(args: argparse.Namespace) -> list[str]:
     return args.worker or [DEFAULT_WORKER]
 
 
-def models_from(args: argparse.Namespace) -> Models:
+def models_from(args: argparse.Namespace, **more: Any) -> Models:
     """Create the workers, without loading their weights.
 
     This may import torch and contact the Hugging Face hub, so validate all other input first.
     """
-    return connect_models(worker_specs(args), args.reward, vars(args))
+    return connect_models(worker_specs(args), args.reward, vars(args) | more)
 
 
 def warn_unused_adapters(models: Models, used: Collection[str | None]) -> None:

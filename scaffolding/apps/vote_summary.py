@@ -1,23 +1,26 @@
-"""Groups a result's candidates by answer, and prints the winning text, the votes and the cost."""
+"""Groups a result's candidates by answer, and prints the winner's final text, the votes and the cost."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import TextIO
+from typing import Any, TextIO
 
 from rich.table import Table
 from rich.text import Text
 
 from scaffolding.answers.grouping import group, voted_answers
 from scaffolding.answers.kinds import Kind
+from scaffolding.apps import cut_offs
 from scaffolding.apps.terminal import console_for, counted, printable, write
 from scaffolding.runtime.result import Result
-from scaffolding.types.candidate import Candidate, ranked
+from scaffolding.types.candidate import Candidate, leaves, ranked
 
 _MAX_ROWS = 12
 _MAX_ERRORS = 3
 _ANSWER_WIDTH = 40  # characters
 _BAR_WIDTH = 24
+_NO_ANSWER = "(no answer)"
+_UNFINISHED: dict[str | None, str] = {"length": "(cut off)", "pruned": "(pruned)"}  # by finish reason
 
 
 @dataclass(frozen=True)
@@ -25,37 +28,62 @@ class Tally:
     result: Result
     # Each group has equivalent answers. The largest is first, and ties keep launch order.
     groups: list[list[Candidate]]
+    answers: list[str]  # There is one for each group, with its unit if another group has the same number.
     voted: bool  # This is False if scores chose the winner.
 
 
 async def count(result: Result, kind: Kind, *, voted: bool) -> Tally:
-    indices = await group(kind, voted_answers(kind, result.candidates))
+    with_units = voted_answers(kind, result.candidates)
+    indices = sorted(await group(kind, with_units), key=len, reverse=True)
     groups = [[result.candidates[index] for index in members] for members in indices]
-    return Tally(result, sorted(groups, key=len, reverse=True), voted)
+    uses = Counter(members[0].answer for members in groups)
+    answers = [
+        first.answer if uses[first.answer] == 1 else max((with_units[index] or "" for index in members), key=len)
+        for (first, *_), members in zip(groups, indices, strict=True)
+    ]
+    return Tally(result, groups, [answer or "" for answer in answers], voted)
 
 
-def show(tally: Tally, out: TextIO) -> None:
+def show(tally: Tally, flags: Mapping[str, Any], out: TextIO) -> None:
     result, console = tally.result, console_for(out)
     with console.capture() as page:
-        console.print(printable(result.text.strip()) or "(no text)", end="\n\n", soft_wrap=True)
+        if result.thought:
+            console.print(_thought(result, whole=flags["show_thought"]), style="dim", end="\n\n", soft_wrap=True)
+        console.print(printable(result.final_text.strip()) or _no_text(result), end="\n\n", soft_wrap=True)
         console.print(_table(tally, bar="#" if console.options.ascii_only else "█"))
         console.print()
         answer = "none" if result.answer is None else printable(result.answer)
         console.print(f"Answer: {answer}", style="bold", soft_wrap=True)
-        for line in (*_tie(tally), *_failures(result), *remarks(result)):
+        for line in (*_tie(tally), *_failures(result), *remarks(result, flags)):
             console.print(printable(line), soft_wrap=True)
         console.print(f"{_cost(result)}, seed {result.seed}", style="dim", soft_wrap=True)
     write(out, "".join(f"{line.rstrip()}\n" for line in page.get().splitlines()))
 
 
-def remarks(result: Result) -> Iterator[str]:
-    """Yield caveats on how the result was reached."""
+def remarks(result: Result, flags: Mapping[str, Any]) -> Iterator[str]:
+    """Yield caveats on how the result was reached. `flags` holds the values of the command's flags, by name."""
+    if result.candidate and result.cut_off:
+        samples = leaves(result.candidate)
+        thinks = any(sample.thought for sample in samples)
+        yield cut_offs.remark(result.cut_off, len(samples), cut_offs.advice(flags, thinks=thinks))
     if result.stop_reason == "budget":
         yield "The budget ran out: this is the best so far."
     if result.scored_by == "logprobs":
         yield "Scored by logprobs, the model's own mean log-probability, as there is no --reward."
     elif result.scored_by:
         yield f"Scored by {result.scored_by}."
+
+
+def _thought(result: Result, *, whole: bool) -> str:
+    thought = result.thought or ""
+    if whole:
+        return f"Thought:\n{printable(thought)}"
+    return f"(The model first thought for {counted(len(thought), 'character')}, which --show-thought prints.)"
+
+
+def _no_text(result: Result) -> str:
+    unfinished = result.candidate and not result.candidate.thought_closed
+    return "(no final text: the thought is unfinished)" if unfinished else "(no text)"
 
 
 def _table(tally: Tally, bar: str) -> Table:
@@ -77,25 +105,25 @@ def _table(tally: Tally, bar: str) -> Table:
     matching = [members for members in tally.groups if any(each.answer == tally.result.answer for each in members)]
     winning = max(matching, key=lambda members: any(each.text == tally.result.text for each in members), default=None)
     rest = []
-    for place, members in enumerate(tally.groups):
+    for place, (members, answer) in enumerate(zip(tally.groups, tally.answers, strict=True)):
         if members is winning:
-            add(_label(members), members, style="green", mark="*")
+            add(_label(answer), members, style="green", mark="*")
         elif place < _MAX_ROWS:
-            add(_label(members), members, style="none")
+            add(_label(answer), members, style="none")
         else:
             rest.append(members)
     if rest:
         others = [member for members in rest for member in members]
         add(f"({counted(len(rest), 'other answer')})", others, style="dim", votes=False)
     unanswered = [candidate for candidate in candidates if candidate.answer is None]
-    for label, cut_off in (("(no answer)", False), ("(cut off)", True)):
-        if members := [c for c in unanswered if (c.finish_reason in ("length", "pruned")) == cut_off]:
+    for label in (_NO_ANSWER, *_UNFINISHED.values()):
+        if members := [c for c in unanswered if _UNFINISHED.get(c.finish_reason, _NO_ANSWER) == label]:
             add(label, members, style="dim", votes=False)
     return table
 
 
-def _label(members: list[Candidate]) -> str:
-    label = printable(" ".join((members[0].answer or "").split()))
+def _label(answer: str) -> str:
+    label = printable(" ".join(answer.split()))
     return label if len(label) <= _ANSWER_WIDTH else f"{label[: _ANSWER_WIDTH - 3]}..."
 
 
@@ -117,6 +145,6 @@ def _failures(result: Result) -> Iterator[str]:
 def _cost(result: Result) -> str:
     usage = result.usage
     return (
-        f"{counted(usage.samples, 'sample')}, {counted(usage.completion_tokens, 'token')}, "
+        f"{counted(usage.samples, 'sample')}, {result.cut_off:,} cut off, {counted(usage.completion_tokens, 'token')}, "
         f"{usage.cached_tokens:,} of {counted(usage.prompt_tokens, 'prompt token')} reused, {usage.seconds:.1f} s"
     )

@@ -44,6 +44,11 @@ class Models:
     roles: Mapping[str, list[Worker]] = field(default_factory=dict)
     adapters: tuple[str, ...] = ()  # These are the names given to --adapter, in order.
 
+    @property
+    def pools(self) -> dict[str, list[Worker]]:
+        """The workers of each role that generates."""
+        return {"generator": self.generators, **self.roles}
+
     def scaffold(self) -> Scaffold:
         return Scaffold(self.generators, self.reward, roles=self.roles)
 
@@ -86,7 +91,9 @@ def connect_models(specs: Sequence[str], reward: str | None, flags: Mapping[str,
     if judge is not None:
         replicas = flags.get("reward_replicas")
         judges = [other(judge, flags.get("reward_model"), replicas=replicas)] if judge else generators
-        scorer = JudgeWorker(judges[0]) if len(judges) == 1 else [JudgeWorker(worker) for worker in judges]
+        limit = {"max_tokens": flags["judge_max_tokens"]} if "judge_max_tokens" in flags else {}
+        pool: list[Worker] = [JudgeWorker(worker, **limit) for worker in judges]
+        scorer = pool[0] if len(pool) == 1 else pool
     pools: dict[str, list[Worker]] = {}
     for name, spec, model in roles:
         pools.setdefault(name, []).append(other(spec, model))

@@ -17,16 +17,20 @@ from scaffolding.errors import ConfigError, PromptError, ScaffoldingError
 from scaffolding.runtime.context import Controller
 from scaffolding.runtime.result import Result
 from scaffolding.tracing.files import writable_trace_path
+from scaffolding.types.candidate import leaves
 from scaffolding.types.image import Image
 from scaffolding.types.prompt import Prompt, as_prompt
 
 SUMMARY = "Answer one question, and show how the samples fell."
 
 # Programs depend on this shape, so the fields are listed: a new field of `Result` must not appear by accident.
+_CANDIDATE_FIELDS = ("text", "thought", "final_text", "answer", "score", "finish_reason")
 _JSON_FIELDS: dict[str, Any] = {
     "answer": True,
     "text": True,
-    "candidates": {"__all__": {"text", "answer", "score", "finish_reason"}},
+    "thought": True,
+    "final_text": True,
+    "cut_off": True,
     "errors": True,
     "usage": {"samples", "prompt_tokens", "cached_tokens", "completion_tokens", "seconds"},
 }
@@ -37,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--image", action="append", default=[], metavar="FILE", help="show the model this image; repeat for more"
     )
+    parser.add_argument("--show-thought", action="store_true", help="print the winner's thought before its final text")
     options.add_json_flag(parser)
     parser.add_argument("--trace", metavar="FILE", help="write the run's tree to FILE.html, or its data to FILE.json")
     parser.add_argument("--record", metavar="FILE", help="add the run's samples to a file that replay:FILE reads")
@@ -65,14 +70,15 @@ def run(args: argparse.Namespace, out: TextIO) -> None:
             errors.append(error)
 
     if args.json:
-        write_json(out, result.model_dump(include=_JSON_FIELDS))
-        for remark in vote_summary.remarks(result):
+        write_json(out, _as_json(result))
+        for remark in vote_summary.remarks(result, vars(args)):
             say(remark)
         if args.seed is None:
             say(f"Repeat this run with --seed {result.seed}.")
     else:
         voted = isinstance(controller, MajorityVote) or result.score is None
-        vote_summary.show(process.run_interruptibly(vote_summary.count(result, run_options["kind"], voted=voted)), out)
+        tally = process.run_interruptibly(vote_summary.count(result, run_options["kind"], voted=voted))
+        vote_summary.show(tally, vars(args), out)
     if args.reward and not any(span.kind == "score" for span in result.trace.spans):
         say("The controller scored nothing, so --reward had no effect: best_of_n and beam use it.")
     options.warn_unused_adapters(models, {span.adapter for span in result.trace.spans})
@@ -90,6 +96,13 @@ async def _answer(
         # close, which can take longer than the grace period after Ctrl-C.
         with trace.saving(handle), show_progress(handle):
             return await handle
+
+
+def _as_json(result: Result) -> dict[str, Any]:
+    return result.model_dump(include=_JSON_FIELDS) | {
+        "total_samples": len(leaves(result.candidate)) if result.candidate else 0,
+        "candidates": [{name: getattr(each, name) for name in _CANDIDATE_FIELDS} for each in result.candidates],
+    }
 
 
 def _image(file: str) -> Image:

@@ -9,8 +9,9 @@ from pathlib import Path
 from string import ascii_uppercase
 from typing import Any, TextIO
 
-from scaffolding.apps import options
+from scaffolding.apps import cut_offs, options
 from scaffolding.apps.cli import process
+from scaffolding.apps.evaluation import defaults
 from scaffolding.apps.evaluation.datasets import Question, read_questions
 from scaffolding.apps.evaluation.grading import Grader
 from scaffolding.apps.evaluation.methods import Method, methods_from
@@ -18,7 +19,7 @@ from scaffolding.apps.evaluation.progress import progress
 from scaffolding.apps.evaluation.recorder import ResumableRecorder
 from scaffolding.apps.evaluation.report import csv_export, html, terminal
 from scaffolding.apps.evaluation.runner import MethodRunner
-from scaffolding.apps.evaluation.settings import settings_from
+from scaffolding.apps.evaluation.settings import EvaluationSettings, settings_from
 from scaffolding.apps.evaluation.store import REPORT, RESULTS, SETTINGS, TABLE, ResultStore, locked
 from scaffolding.apps.evaluation.summary import Summary
 from scaffolding.apps.terminal import counted, say
@@ -26,7 +27,7 @@ from scaffolding.apps.worker_flags import Models
 from scaffolding.errors import ConfigError, ScaffoldingError
 from scaffolding.runtime.run import derive_seed
 from scaffolding.types.base import check_count
-from scaffolding.types.sampling import Sampling
+from scaffolding.types.sampling import Sampling, with_defaults
 
 SUMMARY = "Compare methods on a file of questions: accuracy against tokens and seconds."
 
@@ -77,18 +78,21 @@ def run(args: argparse.Namespace, out: TextIO) -> None:
         settings = settings_from(_setting_flags(args, run_options["sampling"]), everything, keys, run_options["seed"])
         # The recording may be inside the output folder, which exists only from here on.
         recorder = None if args.record is None else ResumableRecorder(Path(args.record).expanduser())
-        store.open_with(settings, keys)
+        settings = store.open_with(settings, keys)
         if recorder and (count := _unrecorded(recorder, store, methods[0], questions, settings.seed)):
             lacking = counted(count, "question")
             say(f"{recorder.path} lacks {lacking} that finished earlier: a new --out would record all.")
         if unfinished := [method for method in methods if any(store.remaining(method.key, len(questions)))]:
             if sys.stderr.isatty():
                 say(f"Loading {', '.join(dict.fromkeys(options.worker_specs(args)))}")
-            models = options.models_from(args)
+            judge = {"judge_max_tokens": defaults.UNSTORED_JUDGE_TOKENS} if settings.defaults is None else {}
+            models = options.models_from(args, **judge)
             process.run_interruptibly(_evaluate(models, unfinished, questions, grader, run_options, store, recorder))
 
+        settings = store.settings or settings  # The workers' defaults have been added.
+        advice = _advice(settings, store)
         summaries = [
-            Summary(method.spec, letter, [store.outcomes[method.key, index] for index in range(len(questions))])
+            Summary(method.spec, letter, [store.outcomes[method.key, at] for at in range(len(questions))], advice)
             for method, letter in zip(methods, ascii_uppercase, strict=False)
         ]
         disputed = process.run_interruptibly(html.disagreements(summaries, run_options["kind"]))
@@ -122,6 +126,7 @@ async def _evaluate(
     resumed = bool(store.outcomes)
     async with models.scaffold() as scaffold:
         models.check()
+        run_options = run_options | {"sampling": _as_it_began(run_options["sampling"], models, store)}
         try:
             # Methods run one at a time, so that each has the models to itself and their seconds are comparable.
             for method in methods:
@@ -143,12 +148,33 @@ async def _evaluate(
         options.warn_unused_adapters(models, used)
 
 
+def _as_it_began(sampling: Sampling, models: Models, store: ResultStore) -> Sampling:
+    """Return `sampling` with the folder's defaults wherever the workers' differ, and store those of new roles."""
+    assert store.settings is not None
+    flags = store.settings.flags
+    sampling = with_defaults(sampling, {name: flags[name] for name in defaults.OPTIONS if name in flags})
+    restored = defaults.to_restore(store.settings.defaults, models.pools, sampling)
+    store.add_defaults({role: values | restored for role, values in defaults.in_force(models.pools).items()})
+    defaults.exempt_replays(models.pools, restored)
+    if (models.roles or not cut_offs.is_replay(flags)) and (told := defaults.described(restored)):
+        say(f"{store.path} goes on under the defaults that it began with: {told}. A new --out gets today's.")
+    return with_defaults(sampling, restored)
+
+
+def _advice(settings: EvaluationSettings, store: ResultStore) -> str:
+    flags = settings.flags
+    if settings.defaults is None:
+        flags = defaults.implied(None, flags) | flags
+    advice = cut_offs.advice(flags, thinks=any(outcome.thought for outcome in store.outcomes.values()))
+    return advice if cut_offs.is_replay(flags) else f"{advice} Other flags need a new --out."
+
+
 def _setting_flags(args: argparse.Namespace, sampling: Sampling) -> dict[str, Any]:
     """Return the flags that results depend on, by name, leaving out those that are unset."""
-    # Defaults are filled in, so that typing one changes nothing and a release that changes one is noticed.
-    # `max_tokens` is the exception, because a replay truncates its samples only if that flag is given.
     given = vars(args) | {"worker": options.worker_specs(args), "kind": options.kind_spec(args)}
-    given |= sampling.model_dump(include={"temperature", "top_p", "json_schema"})  # The schema's text, not its path.
+    # These are stored as they were read, so that a schema's path or the spacing of JSON makes no difference.
+    given |= sampling.model_dump(mode="json", include=set(options.SAMPLING_FLAGS) - {"adapter"}, exclude_unset=True)
+    given |= {"chat_template_kwargs": sampling.chat_template_kwargs, "system": args.system or None}
     return {name: value for name, value in given.items() if name not in _NOT_SETTINGS and value not in (None, [])}
 
 

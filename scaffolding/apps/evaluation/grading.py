@@ -3,15 +3,16 @@
 import asyncio
 import inspect
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
-from scaffolding.answers.grouping import group
+from scaffolding.answers.grouping import group, voted_answers
 from scaffolding.answers.kinds import Kind, resolve_kind
 from scaffolding.apps import user_code
 from scaffolding.apps.evaluation.datasets import Question
 from scaffolding.concurrency import in_thread
 from scaffolding.errors import ConfigError
+from scaffolding.types.candidate import Candidate
 
 Check = Callable[[str, str, str | None], object]  # The arguments are the question, the answer and the gold answer.
 
@@ -39,16 +40,20 @@ class Grader:
             return f"Every gold answer is {golds[0]!r:.60}, so merely stating it counts as right: see --grader."
         return None
 
-    async def right(self, question: Question, answers: Iterable[str | None]) -> set[str]:
-        """Return the correct ones among `answers`. Each distinct string is graded once."""
+    async def verdicts(self, question: Question, candidates: Sequence[Candidate]) -> list[bool]:
+        """Return whether each candidate is right. Each distinct answer is graded once."""
+        # Extraction takes the unit from a plain number, and without it "5 km" would equal the gold answer "5 cm".
+        answers = [each.answer for each in candidates] if self._check else voted_answers(self._kind, candidates)
         distinct = [answer for answer in dict.fromkeys(answers) if answer is not None]
-        return {answer for answer in distinct if await self._is_right(question, answer)}
+        right = {answer for answer in distinct if await self._is_right(question, answer)}
+        return [answer in right for answer in answers]
 
     async def _is_right(self, question: Question, answer: str) -> bool:
         if self._check is None:
+            gold = question.gold_with_unit if self._kind is resolve_kind("math") else None
             # `group` queues for the symbolic checker, whereas `equivalent` can time out while it is busy. Load on the
             # machine must not change a grade.
-            return await group(self._kind, [question.gold, answer]) == [[0, 1]]
+            return await group(self._kind, [gold or question.gold, answer]) == [[0, 1]]
         async with self._lock:
             verdict = await in_thread(partial(self._check, question.text, answer, question.gold))
         if inspect.isawaitable(verdict):

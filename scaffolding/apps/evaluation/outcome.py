@@ -3,8 +3,9 @@
 import json
 from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, computed_field
 
+from scaffolding.reasoning.parser import parse_turn
 from scaffolding.tracing.trace import Usage
 
 
@@ -16,13 +17,31 @@ class Outcome(BaseModel):
     id: str
     status: Literal["done", "budget", "failed"]
     answer: str | None = None
+    answer_with_unit: str | None = None  # It is None unless the text gives a unit to an answer that is a plain number.
     correct: bool | None = None  # It is None if the run failed or the question has no gold answer.
     samples: int = 0  # This counts the candidates that the controller chose from.
     correct_samples: int | None = None  # This feeds pass@k, and is None unless the samples are a full independent set.
+    # These two count the samples of nested controllers too. They are None in results from before they were counted.
+    cut_off: int | None = None
+    total_samples: int | None = None
     errors: tuple[str, ...] = ()  # If the run failed, the cause is last.
     usage: Usage = Usage()  # Its `seconds` is the latency, which includes queueing behind other questions.
     seconds: float = 0.0  # This is its share of wall-clock time. A method's shares sum to the time that it took.
-    text: str = ""
+    text: str = ""  # This is the winner's whole turn.
+    thought_opener: str = ""
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def final_text(self) -> str:
+        return parse_turn(self.text, self.thought_opener).final
+
+    @property
+    def thought(self) -> str | None:
+        return parse_turn(self.text, self.thought_opener).thought
+
+    @property
+    def stated_answer(self) -> str | None:
+        return self.answer_with_unit or self.answer
 
     @property
     def failed(self) -> bool:

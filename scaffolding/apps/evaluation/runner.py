@@ -7,6 +7,7 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any
 
+from scaffolding.answers.grouping import voted_answers
 from scaffolding.apps.evaluation.clock import SharedClock
 from scaffolding.apps.evaluation.datasets import Question
 from scaffolding.apps.evaluation.grading import Grader
@@ -25,6 +26,7 @@ from scaffolding.errors import (
 )
 from scaffolding.runtime.result import Result
 from scaffolding.scaffold import Scaffold
+from scaffolding.types.candidate import leaves
 
 MAX_CONSECUTIVE_FAILURES = 20
 
@@ -110,6 +112,7 @@ class MethodRunner:
         question = self.questions[result.index]
         known: dict[str, Any] = {"controller": self.method.key, "index": result.index, "id": question.id}
         known |= {"usage": result.usage, "seconds": self._clock.stop(result.index, result.usage.seconds)}
+        known |= {"cut_off": result.cut_off, "total_samples": len(leaves(result.candidate)) if result.candidate else 0}
         wrong = False if self.grader.grades(question) else None
         try:
             if result.stop_reason == "error":
@@ -125,24 +128,29 @@ class MethodRunner:
             return Attempt(Outcome(**known, status="budget", correct=wrong))
         except Exception as error:
             return Attempt(Outcome(**known, status="failed", errors=(_described(error),)), cause=error)
+        assert result.candidate is not None
+        [stated] = voted_answers(self.run_options["kind"], [result.candidate])
         outcome = Outcome(
             **known,
             **grades,
             status="budget" if result.stop_reason == "budget" else "done",
             answer=result.answer,
+            answer_with_unit=None if stated == result.answer else stated,
             samples=len(result.candidates),
             errors=tuple(map(_described, result.errors)),
             text=result.text,
+            thought_opener=result.candidate.thought_opener,
         )
         return Attempt(outcome, result)
 
     async def _grades(self, question: Question, result: Result) -> dict[str, Any]:
         # A failure or a budget drops samples by their length or content, so the rest would bias pass@k.
         whole = result.stop_reason == "done" and len(result.candidates) == self.method.independent_samples
-        answers = [candidate.answer for candidate in result.candidates] if whole else []
-        right = await self.grader.right(question, [result.answer, *answers])
-        count = sum(answer in right for answer in answers)
-        return {"correct": result.answer in right, "correct_samples": count if whole else None}
+        assert result.candidate is not None
+        winner, *samples = await self.grader.verdicts(
+            question, [result.candidate, *(result.candidates if whole else ())]
+        )
+        return {"correct": winner, "correct_samples": sum(samples) if whole else None}
 
     def _raise_if_a_role_is_lost(self) -> None:
         for role, status in self.scaffold.roles.items():

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict
 
 from scaffolding.apps import options, user_code
 from scaffolding.apps.evaluation.datasets import Question
+from scaffolding.apps.evaluation.defaults import OPTIONS, Defaults, implied
 from scaffolding.apps.terminal import without_credentials
 from scaffolding.apps.worker_flags import adapters_from
 from scaffolding.errors import ConfigError
@@ -32,6 +33,8 @@ class EvaluationSettings(BaseModel):
     questions: str  # This is the SHA-256 of every question's id, text and gold answer, in order.
     flags: dict[str, Any]  # Unset flags are left out.
     files: dict[str, str]  # This maps each code file, recording and adapter that is in use to its SHA-256.
+    # This holds what each role uses for options that no flag gives. It is None in a folder from before it was stored.
+    defaults: Defaults | None = None
 
 
 def settings_from(
@@ -45,6 +48,7 @@ def settings_from(
         flags={name: value if name in options.TEXT_FLAGS else _redacted(value) for name, value in flags.items()},
         files={file: _digest(file) for file in _files(flags, controllers)}
         | {source: _adapter_digest(source) for source in _adapters(flags)},
+        defaults={},  # They are known once the workers have started.
     )
 
 
@@ -67,17 +71,29 @@ def differences(
     if adds_method:
         roles = {_role_of(spec) for spec in stored.flags.get("role", ())}
         old, new = _in_use(old, roles, scored), _in_use(new, roles, scored)
+    usual = implied(stored.defaults, stored.flags)
     for name in sorted(old.keys() | new.keys()):
-        if old.get(name) != new.get(name):
-            yield f"{options.flag(name)} was {shown(old.get(name))} and is now {shown(new.get(name))}"
+        if (was := old.get(name, usual.get(name))) != new.get(name, usual.get(name)):
+            yield f"{options.flag(name)} was {shown(name, was)} and is now {shown(name, new.get(name))}"
     for file in (*_files(old, controllers), *_adapters(old)):
         if file in stored.files and current.files.get(file, stored.files[file]) != stored.files[file]:
             yield f'{file} has changed (if its results still hold, delete its line under "files" in evaluation.json)'
 
 
-def shown(value: object) -> str:
+def continued(stored: EvaluationSettings, current: EvaluationSettings) -> EvaluationSettings:
+    """Return the settings under which a folder goes on, given that `current` has no `differences` from them."""
+    flags = current.flags | {name: stored.flags[name] for name in OPTIONS if name in stored.flags}
+    if stored.defaults is None:  # Its defaults hold for every role, so a flag that repeats one adds nothing.
+        flags = {name: value for name, value in flags.items() if name in stored.flags or name not in OPTIONS}
+    return current.model_copy(
+        update={"flags": flags, "files": stored.files | current.files, "defaults": stored.defaults}
+    )
+
+
+def shown(name: str, value: object) -> str:
+    """Return a flag's value for a reader. Stop strings are quoted, because they are often white space."""
     if isinstance(value, list):
-        return ", ".join(map(shown, value))
+        return ", ".join(map(repr if name == "stop" else str, value))
     return "not set" if value is None else str(value)
 
 

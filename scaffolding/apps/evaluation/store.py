@@ -7,8 +7,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from scaffolding.apps.evaluation.defaults import Defaults
 from scaffolding.apps.evaluation.outcome import Outcome
-from scaffolding.apps.evaluation.settings import VERSION, EvaluationSettings, differences
+from scaffolding.apps.evaluation.settings import VERSION, EvaluationSettings, continued, differences
 from scaffolding.errors import ConfigError, ScaffoldingError
 
 SETTINGS, RESULTS, REPORT, TABLE = "evaluation.json", "results.jsonl", "report.html", "results.csv"
@@ -43,10 +44,11 @@ class ResultStore:
         untried = [index for index, outcome in enumerate(stored) if outcome is None]
         return untried, [outcome.index for outcome in stored if outcome and outcome.failed]
 
-    def open_with(self, settings: EvaluationSettings, controllers: Iterable[str]) -> None:
+    def open_with(self, settings: EvaluationSettings, controllers: Iterable[str]) -> EvaluationSettings:
         """Prepare to store results of `controllers` under `settings`, or raise if stored results used other settings.
 
-        Any settings are accepted until a question has finished, so a mistyped flag does not spoil a new folder.
+        Any settings are accepted until a question has finished, so a mistyped flag does not spoil a new folder. It
+        returns the settings that now hold.
         """
         if self.settings and self.controllers:
             scored = any(outcome.usage.scores for outcome in self.outcomes.values() if not outcome.failed)
@@ -58,14 +60,18 @@ class ResultStore:
                     f"{self.path} holds results from other settings: {'; '.join(found)}. "
                     "Restore them to resume, or give another --out."
                 )
-            settings = settings.model_copy(update={"files": self.settings.files | settings.files})
-        elif settings != self.settings:
+            settings = continued(self.settings, settings)
+        elif self.settings is None or settings != self.settings.model_copy(update={"defaults": settings.defaults}):
             self.outcomes, self._complete_bytes = {}, 0
-        if settings != self.settings:
-            self.write(SETTINGS, json.dumps(settings.model_dump(), indent=2).encode() + b"\n")
-            self.settings = settings
+        self._save(settings)
         with self._writing(RESULTS) as path, path.open("ab") as results:
             results.truncate(self._complete_bytes)
+        return settings
+
+    def add_defaults(self, defaults: Defaults) -> None:
+        """Store the defaults of the roles that have none stored yet."""
+        if self.settings and self.settings.defaults is not None:
+            self._save(self.settings.model_copy(update={"defaults": defaults | self.settings.defaults}))
 
     def add(self, outcome: Outcome) -> None:
         """Append an outcome, which then survives a kill. After an error add no more: the last line may be partial."""
@@ -83,6 +89,11 @@ class ResultStore:
         finally:
             with suppress(OSError):
                 temporary.unlink()
+
+    def _save(self, settings: EvaluationSettings) -> None:
+        if settings != self.settings:
+            self.write(SETTINGS, json.dumps(settings.model_dump(), indent=2).encode() + b"\n")
+            self.settings = settings
 
     @contextmanager
     def _writing(self, name: str) -> Iterator[Path]:

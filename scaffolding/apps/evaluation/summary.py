@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
 
+from scaffolding.apps import cut_offs
 from scaffolding.apps.evaluation import statistics
 from scaffolding.apps.evaluation.outcome import Outcome
 from scaffolding.apps.terminal import counted
@@ -20,6 +21,7 @@ class Summary:
     name: str
     letter: str
     outcomes: Sequence[Outcome]  # There is one for each question, in the file's order.
+    advice: str = ""  # This says what to do if many samples were cut off.
 
     @cached_property
     def finished(self) -> list[Outcome]:
@@ -48,6 +50,21 @@ class Summary:
     @cached_property
     def samples(self) -> int:
         return sum(outcome.samples for outcome in self.finished)
+
+    @cached_property
+    def cut_off(self) -> int:
+        """A lower bound, if any questions are `uncounted`."""
+        return sum(outcome.cut_off or 0 for outcome in self.finished)
+
+    @cached_property
+    def total_samples(self) -> int:
+        """The samples among which `cut_off` was counted."""
+        return sum(outcome.total_samples or 0 for outcome in self.finished)
+
+    @cached_property
+    def uncounted(self) -> int:
+        """The questions whose results do not say how many samples were cut off."""
+        return sum(outcome.cut_off is None for outcome in self.finished)
 
     @cached_property
     def tokens(self) -> int:
@@ -81,8 +98,13 @@ class Summary:
             yield f"{counted(len(with_errors), 'question')} went on after an error: {with_errors[0].errors[0]:.300}"
         if count := sum(outcome.status == "budget" for outcome in self.finished):
             yield f"The budget ran out on {counted(count, 'question')}."
-        if count := sum(outcome.answer is None for outcome in self.finished):
-            yield f"No answer was found for {counted(count, 'question')}: see --max-tokens, --instruction and --kind."
+        if self.cut_off:
+            yield cut_offs.remark(self.cut_off, self.total_samples, self.advice)
+        if self.uncounted:
+            yield f"For {counted(self.uncounted, 'question')} from an earlier release, cut-offs were not counted."
+        if unanswered := [outcome for outcome in self.finished if outcome.answer is None]:
+            see = "--max-tokens, " * any(outcome.cut_off != 0 for outcome in unanswered) + "--instruction and --kind"
+            yield f"No answer was found for {counted(len(unanswered), 'question')}: see {see}."
         if self.graded and (count := len(self.finished) - len(self.graded)):
             yield f"Accuracy leaves out {counted(count, 'question')} without a gold answer."
 

@@ -60,9 +60,75 @@ def test_the_tally_groups_equivalent_answers(ask):
     assert (outcome.status, outcome.err) == (0, "")
     assert outcome.rows == ["* 0.5 3", "7 1", "(no answer) 1", "(cut off) 1"]
     assert outcome.out.startswith("So 0.5\n")
-    answer, failures, cost = outcome.out.split("\n\n")[-1].splitlines()
+    answer, failures, cut_off, cost = outcome.out.split("\n\n")[-1].splitlines()
     assert (answer, failures) == ("Answer: 0.5", "1 sample failed with WorkerError: no memory")
-    assert re.fullmatch(r"7 samples, 19 tokens, 0 of 12 prompt tokens reused, \d+\.\d s, seed 5", cost)
+    assert re.fullmatch(r"7 samples, 1 cut off, 19 tokens, 0 of 12 prompt tokens reused, \d+\.\d s, seed 5", cost)
+    assert cut_off == "1 of 6 samples was cut off at a limit on tokens. Raise --max-tokens."
+
+
+THINKER = {"thought_opener": "<think>"}
+LONG_THOUGHT = "Perhaps \\boxed{17}. " + "No wait. " * 2000
+
+
+def test_the_final_text_is_printed_and_the_thought_on_request(ask):
+    def worker():
+        return ScriptedWorker(f"{LONG_THOUGHT}{HOSTILE}</think>\n\nThe answer is 19.", **THINKER)
+
+    brief = ask(script=worker())
+    note, final = brief.out.split("\n\n")[:2]
+    assert re.fullmatch(r"\(The model first thought for 18,0\d\d characters, which --show-thought prints.\)", note)
+    assert (final, brief.rows) == ("The answer is 19.", ["* 19 8"])
+    assert "8 samples, 0 cut off" in brief.out
+    whole = ask("--show-thought", script=worker()).out
+    assert whole.startswith(f"Thought:\n{LONG_THOUGHT}{HOSTILE_ESCAPED}\n\nThe answer is 19.\n")
+
+
+def test_an_unfinished_thought_is_cut_off_and_not_printed(ask):
+    outcome = ask("--max-tokens", "500", script=ScriptedWorker(LONG_THOUGHT, **THINKER))
+    assert outcome.rows == ["(cut off) 8"]
+    assert "(no final text: the thought is unfinished)" in outcome.out
+    assert "17" not in outcome.out.partition("Answer: none")[0]
+    assert "8 of 8 samples were cut off at a limit on tokens. Raise --max-tokens, or have the model" in outcome.out
+
+
+def test_cut_offs_count_though_they_state_an_answer_or_lose_an_inner_vote(ask):
+    replies = ["It is 4", "It is 4", "The answer is \\boxed{4}. " + "Also " * 20]
+    flags = "--controller", "vote(vote(n=3), n=2)", "--max-tokens", "10"
+    outcome = ask(*flags, script=replies)
+    assert outcome.rows == ["* 4 2"]
+    assert "2 of 6 samples were cut off" in outcome.out
+    outcome = ask(*flags, "--json", script=replies)
+    assert (outcome.json["cut_off"], outcome.json["total_samples"]) == (2, 6)
+    assert "2 of 6 samples were cut off" in outcome.err
+
+
+def test_a_few_cut_offs_are_counted_without_advice(ask):
+    outcome = ask("--controller", "vote(n=20)", "--max-tokens", "5", script=[*["4"] * 19, "so " * 9])
+    assert "\n1 of 20 samples was cut off at a limit on tokens.\n" in outcome.out
+
+
+def test_json_has_each_turn_whole_and_in_parts(ask):
+    worker = ScriptedWorker(["Hm, 3?</think>It is 4", "so " * 9], **THINKER)
+    found = ask("--controller", "vote(n=2)", "--max-tokens", "5", "--json", script=worker).json
+    parts = [[each[name] for name in ("text", "thought", "final_text")] for each in (found, *found["candidates"])]
+    assert parts == [*[["Hm, 3?</think>It is 4", "Hm, 3?", "It is 4"]] * 2, ["so " * 5, "so so so so so", ""]]
+
+
+def test_answers_that_differ_only_in_unit_show_it(ask):
+    outcome = ask("--controller", "vote(n=4)", script=["It is 5 cm.", "It is 5 km.", "It is 5 cm.", "It is 6 m."])
+    assert outcome.rows == ["* 5 cm 2", "5 km 1", "6 1"]
+
+
+def test_the_controls_reach_the_worker(ask):
+    worker = ScriptedWorker("4")
+    flags = "--system", "Be brief.", "--no-thinking", "--top-k", "5", "--stop", r"\nQ:"
+    assert ask("--controller", "sample", *flags, script=worker).status == 0
+    [task] = worker.tasks
+    assert task.sampling.model_dump(exclude_unset=True) == {"thinking": False, "top_k": 5, "stop": ("\nQ:",)}
+    assert [(each.role, each.content) for each in task.prompt.messages] == [
+        ("system", "Be brief."),
+        ("user", "How many?"),
+    ]
 
 
 def test_a_failed_tool_call_is_no_failed_sample(ask):
@@ -113,10 +179,11 @@ def test_a_spent_budget_gives_the_best_so_far(ask):
 def test_json_has_its_fixed_shape(ask):
     report = ask("--json", "--controller", "vote(n=2)", script=["It is 3.", WorkerError("no memory")]).json
     assert report["usage"].pop("seconds") > 0
-    assert report == {
-        "answer": "3",
-        "text": "It is 3.",
-        "candidates": [{"text": "It is 3.", "answer": "3", "score": None, "finish_reason": "end"}],
+    turn = {"answer": "3", "text": "It is 3.", "thought": None, "final_text": "It is 3."}
+    assert report == turn | {
+        "candidates": [turn | {"score": None, "finish_reason": "end"}],
+        "cut_off": 0,
+        "total_samples": 1,
         "errors": ["WorkerError: no memory"],
         "usage": {"samples": 2, "prompt_tokens": 2, "cached_tokens": 0, "completion_tokens": 3},
     }

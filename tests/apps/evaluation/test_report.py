@@ -118,3 +118,47 @@ def test_every_column_is_guarded(evaluate, gold):
     (row,) = sheet()
     assert (row["id"], row["question"], row["gold"]) == ("'@id", "'=question", f"'{gold}")
     assert row["text"] == "😀" * 16_000 + " [cut]"
+
+
+def test_cut_offs_and_thoughts_are_in_every_report(evaluate):
+    thought = "=1+1 <script>alert(1)</script> " + "Wait. " * 10_000
+
+    def script(task):
+        return thought * 2 if task.path[-2:] == (0, 0) else f"{thought}</think>It is {number_of(task) + 1}"
+
+    options = {"script": script, "methods": ["sample", "vote(vote(n=2), n=2)"], "thought_opener": "<think>"}
+    flags = "--limit", "2", "--max-tokens", "15000"
+    done = evaluate(*flags, **options)
+    assert [(run["cut_off"], run["total_samples"]) for run in done.runs] == [(0, 2), (4, 8)]
+    assert "2/2, accuracy 100.0%, 4 samples cut off" in done.err
+    assert "4 of 8 samples were cut off at a limit on tokens. Raise --max-tokens, or have the model think" in done.err
+    lines = sorted(stored(), key=lambda line: (line["controller"], line["index"]))
+    assert [(line["cut_off"], line["total_samples"], line["final_text"]) for line in lines[::2]] == [
+        (0, 1, "It is 1"),
+        (2, 4, "It is 1"),
+    ]
+    assert lines[0]["text"] == f"{thought}</think>It is 1"
+    row = sheet()[2]
+    assert (row["cut_off"], row["total_samples"], row["text"]) == ("2", "4", "It is 1")
+    assert row["thought"].startswith("'=1+1 <script>")
+    assert len(row["thought"]) < 3100
+    heading, plain, nested = evaluate(*flags, as_json=False, **options).out.splitlines()[:3]
+    end = heading.index("Cut off") + len("Cut off")
+    assert (plain[:end].split("  ")[-1].strip(), nested[:end].split("  ")[-1].strip()) == ("0", "4 of 8")
+
+
+def test_the_page_shows_the_final_text_and_keeps_the_thought_folded(evaluate):
+    def script(task):
+        thought = "<script>alert(1)</script> " + "Wait. " * 10_000
+        return thought * 2 if len(task.path) == 1 else f"{thought}</think>It is 1"
+
+    flags = "--limit", "1", "--max-tokens", "15000"
+    evaluate(*flags, script=script, methods=["sample", "vote(n=2)"], thought_opener="<think>")
+    with browse(Path("out/report.html")) as page:
+        assert page.locator("#methods td:last-child").all_inner_texts() == ["1 of 1", "0"]
+        page.locator("#disagreements > details > summary").click()
+        assert page.locator("#disagreements pre:visible").all_inner_texts() == ["(no final text)", "It is 1"]
+        page.locator(".thought summary").last.click()
+        shown = page.locator(".thought pre").last.inner_text()
+    assert shown.startswith("<script>alert(1)</script> Wait.")
+    assert len(shown) < 1600

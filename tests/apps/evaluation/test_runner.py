@@ -52,7 +52,8 @@ def test_figures_follow_from_the_samples(evaluate):
     assert ended.status == 0
     runs = ended.runs
     assert all(run.pop("seconds") > 0 for run in runs)
-    shared = {"questions": 10, "failed": 0}
+    assert [run.pop("total_samples") for run in runs] == [10, 30]
+    shared = {"questions": 10, "failed": 0, "cut_off": 0}
     assert runs == [
         {"controller": "sample", "accuracy": 0.5, "mean_samples": 1, "completion_tokens": 30} | shared,
         {"controller": "vote( n=3 )", "accuracy": 1, "mean_samples": 3, "completion_tokens": 90} | shared,
@@ -61,7 +62,7 @@ def test_figures_follow_from_the_samples(evaluate):
     assert [len(task.path) for task in ended.worker.tasks] == [1] * 10 + [2] * 30  # The methods ran in turn.
 
     lines = evaluate(methods=["sample", "vote(n=3)"], as_json=False).out.splitlines()
-    assert lines[1].split()[:-1] == ["sample", "50.0%", "23.7", "to", "76.3", "-", "1", "30"]
+    assert lines[1].split()[:-1] == ["sample", "50.0%", "23.7", "to", "76.3", "-", "1", "0", "30"]
     # 5/12 ± 1.96 * sqrt((7/12 - (5/12)^2) / 12), and p = 2 / 2^5
     assert lines[3] == "vote(n=3) against sample: +50.0 points (+5.5 to +77.9), p = 0.062"
 
@@ -308,3 +309,37 @@ def test_recording_a_second_method_adds_its_scores_to_the_same_samples(evaluate)
     ended = evaluate(*replay, script=None, methods=["vote(n=3)", "best_of_n(n=2)"], out="again")
     assert [run["accuracy"] for run in ended.runs] == [0, 1]
     assert "has 3 samples" in evaluate(*replay, script=None, methods=["vote(n=4)"], out="again").err
+
+
+@pytest.mark.parametrize(
+    ("gold", "reply", "correct"),
+    [
+        ("5 cm", "The answer is 5 km.", False),
+        ("5 cm", r"So \boxed{5 \text{ km}}", False),
+        ("5 cm", r"So \boxed{5} kilometres", False),
+        (r"It is \boxed{5 \text{ cm}} long.", "The answer is 5 km.", False),
+        ("Halve it.\n#### 5 cm", "The answer is 5 kg.", False),
+        ("5 cm", "The answer is 5 centimeters.", True),
+        (r"It is \boxed{5} cm long.", "The answer is 5 cm.", True),
+        ("5", "The answer is 5 cm.", True),
+        ("5 cm", "The answer is 5.", True),
+        ("5 cm", r"<think>Is it \boxed{5 \text{ km}}?</think>The answer is 5 cm.", True),
+        ("5 cm", r"<think>Is it \boxed{5 \text{ cm}}?</think>The answer is 5 km.", False),
+    ],
+)
+def test_a_number_with_another_unit_is_wrong(evaluate, gold, reply, correct):
+    write_questions([{"question": "How long?", "answer": gold}])
+    evaluate(script=reply, methods=["vote(n=2)"])
+    assert [(line["answer"], line["correct"], line["correct_samples"]) for line in stored()] == [
+        ("5", correct, 2 * correct)
+    ]
+
+
+def test_each_sample_is_graded_with_its_own_unit_and_a_grader_gets_the_plain_answer(evaluate):
+    write_questions([{"question": "How long?", "answer": "5 cm"}])
+    options = {"script": ["It is 5 km.", "It is 5 km.", "It is 5 cm."], "methods": ["vote(n=3)"]}
+    evaluate(**options)
+    assert [(line["correct"], line["correct_samples"]) for line in stored()] == [(False, 1)]
+    assert sheet()[0]["answer"] == "5 km"
+    Path("g.py").write_text("def plain(question, answer, gold): return answer == '5'")
+    assert evaluate("--grader", "g.py:plain", out="other", **options).runs[0]["accuracy"] == 1

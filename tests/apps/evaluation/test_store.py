@@ -140,7 +140,7 @@ def test_a_folder_grows_and_a_finished_one_loads_no_model(evaluate, monkeypatch)
     [
         (["--seed", "2"], "--seed was 1 and is now 2"),
         (["--temperature", "0"], "--temperature was 0.8 and is now 0.0"),
-        (["--max-tokens", "9"], "--max-tokens was not set and is now 9"),
+        (["--max-tokens", "9"], "--max-tokens was 32768 and is now 9"),
         (["--worker", "other/model"], "and is now other/model"),
         (["--kind", "text"], "--kind was math and is now text"),
         (["--instruction", "Be brief."], "--instruction was not set"),
@@ -241,7 +241,8 @@ def test_a_folder_of_the_first_release_opens_reports_and_resumes(evaluate):
     flags, methods = ("--worker", "some/model", "--limit"), ["vote(n=3)", "sample"]
     reported = evaluate(*flags, "2", methods=methods)
     assert (reported.asked, [run["accuracy"] for run in reported.runs]) == ([], [0.5, 1])
-    assert sheet() == [row for row in rows if row["status"] == "done"]
+    unknown = {"thought": "", "cut_off": "", "total_samples": ""}
+    assert sheet() == [row | unknown for row in rows if row["status"] == "done"]
     assert "It is 9" in Path("out/report.html").read_text(encoding="utf-8")
 
     resumed = evaluate(*flags, "4", methods=methods)

@@ -6,6 +6,7 @@ from decimal import Decimal, InvalidOperation
 from string import ascii_uppercase
 
 from scaffolding import answers
+from scaffolding.answers.math.stated_unit import with_unit
 from scaffolding.apps.evaluation.datasets.table import JsonNumber
 
 _MAX_EXPONENT = 400  # No float has a larger exponent, and writing out 1e999999999 would take a gigabyte.
@@ -35,6 +36,12 @@ def gold_of(value: object) -> str:
     if final := _FINAL_LINE.search(text):
         return final[1]
     return (answers.extract(text) or text) if "\\boxed" in text else text
+
+
+def gold_with_unit(value: object, gold: str) -> str | None:
+    """Return `gold` as the worked solution states it, or None unless extraction took a unit from it."""
+    text = text_of(value)
+    return stated if "\\boxed" in text and (stated := with_unit(gold, text)) != gold else None
 
 
 def choices_of(value: object) -> dict[str, str]:

@@ -35,6 +35,7 @@ class Question:
     text: str
     gold: str | None
     line: int  # This is the line where the row begins, or the row's number in a columnar format.
+    gold_with_unit: str | None = None  # It is set if a worked solution gives a unit to a gold answer that has none.
 
 
 def read_questions(
@@ -99,6 +100,7 @@ def _questions(table: Table, overrides: ColumnOverrides) -> list[Question]:
 def _question(row: dict[str, object], columns: Columns, number: int, line: int) -> Question:
     if not (text := _cell(row, columns.question, "question", cells.text_of)):
         raise ValueError(f"there is no question in {columns.question[0]!r}. Fill it in, or remove the row")
+    with_unit = None
     if columns.choices:
         choices = _cell(row, columns.choices, "choices", cells.choices_of)
     else:
@@ -108,8 +110,9 @@ def _question(row: dict[str, object], columns: Columns, number: int, line: int) 
         text += "\n\n" + "\n".join(map("{}. {}".format, ascii_uppercase, shown))
     else:
         gold = _cell(row, columns.answer, "answer", cells.gold_of)
+        with_unit = _cell(row, columns.answer, "answer", lambda value: cells.gold_with_unit(value, gold))
     name = _cell(row, columns.id, "id", cells.text_of) or (f"#{number}" if columns.id else str(number))
-    return Question(name, text, gold or None, line)
+    return Question(name, text, gold or None, line, with_unit)
 
 
 def _cell(row: dict[str, object], spellings: list[str], role: str, read: Callable[[object], T]) -> T:

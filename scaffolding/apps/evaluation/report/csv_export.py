@@ -6,10 +6,13 @@ import re
 from collections.abc import Sequence
 
 from scaffolding.apps.evaluation.datasets import Question
+from scaffolding.apps.evaluation.report.format import clipped
 from scaffolding.apps.evaluation.summary import Summary
 from scaffolding.apps.terminal import printable
 
-_HEADER = "controller id status correct answer gold samples completion_tokens seconds errors question text"
+_HEADER = """controller id status correct answer gold samples completion_tokens seconds errors question text
+    thought cut_off total_samples"""
+_THOUGHT_CHARACTERS = 3000
 _MAX_CELL_UNITS = 32_000  # Excel breaks the row at a cell of more than 32,767 UTF-16 code units.
 _FORMULA = re.compile(r"[\s\u200b\ufeff]*[-+=@－＋＝＠]|\t")
 _NUMBER = re.compile(r"-?(\d+(\.\d*)?|\.\d+)", re.ASCII)
@@ -29,14 +32,17 @@ def as_csv(questions: Sequence[Question], summaries: Sequence[Summary]) -> bytes
                     _text(question.id),
                     outcome.status,
                     "" if outcome.correct is None else int(outcome.correct),
-                    _answer(outcome.answer or ""),
+                    _answer(outcome.stated_answer or ""),
                     _answer(question.gold or ""),
                     outcome.samples,
                     outcome.usage.completion_tokens,
                     f"{outcome.seconds:.6f}",
                     _text("\n".join(dict.fromkeys(outcome.errors))),
                     _text(question.text),
-                    _text(outcome.text),
+                    _text(outcome.final_text),
+                    _text(clipped(outcome.thought or "", _THOUGHT_CHARACTERS)),
+                    outcome.cut_off,  # None is an empty cell.
+                    outcome.total_samples,
                 ]
             )
     return sheet.getvalue().encode("utf-8-sig")  # Without the byte order mark, Excel assumes the system's code page.

@@ -1,4 +1,6 @@
-"""Number formats that the terminal summary and the HTML report share."""
+"""The formats of numbers and long texts that the reports share."""
+
+from scaffolding.apps.evaluation.summary import Summary
 
 
 def percent(share: float | None) -> str:
@@ -24,6 +26,19 @@ def amount(value: float | None) -> str:
     if value >= 100:
         return f"{value:,.0f}"
     return f"{float(f'{value:.3g}'):.9f}".rstrip("0").rstrip(".")
+
+
+def cut_off(summary: Summary) -> str:
+    if summary.uncounted:
+        return f"at least {summary.cut_off:,}" if summary.cut_off else "unknown"
+    return f"{summary.cut_off:,} of {summary.total_samples:,}" if summary.cut_off else "0"
+
+
+def clipped(text: str, most: int) -> str:
+    """Shorten a long text from the middle, because its answer is at the end."""
+    if len(text) <= most:
+        return text
+    return f"{text[: most // 2]} [… {len(text) - most:,} characters …] {text[-most // 2 :]}"
 
 
 def p_value(p: float) -> str:

@@ -11,6 +11,7 @@ from markupsafe import Markup
 
 from scaffolding.answers.grouping import group
 from scaffolding.answers.kinds import Kind
+from scaffolding.apps.evaluation import defaults
 from scaffolding.apps.evaluation.datasets import Question
 from scaffolding.apps.evaluation.report import chart, format
 from scaffolding.apps.evaluation.settings import EvaluationSettings, shown
@@ -29,7 +30,8 @@ async def disagreements(summaries: Sequence[Summary], kind: Kind) -> list[int]:
     found = []
     for index, outcomes in enumerate(zip(*(summary.outcomes for summary in summaries), strict=True)):
         finished = [outcome for outcome in outcomes if not outcome.failed]
-        grades, answers = {outcome.correct for outcome in finished}, list({each.answer: 0 for each in finished})
+        grades = {outcome.correct for outcome in finished}
+        answers = list(dict.fromkeys(outcome.stated_answer for outcome in finished))
         if grades != {None}:
             differ = len(grades) > 1
         else:
@@ -68,9 +70,19 @@ def as_html(
         listed=disputed[: min(MAX_QUESTIONS, _MAX_TEXTS // len(summaries))],
         failed=len(failures),
         failures=failures[:_MAX_FAILURES],
-        flags={flag(name): shown(value) for name, value in (settings.flags | {"seed": settings.seed}).items()},
+        flags={flag(name): shown(name, value) for name, value in (settings.flags | {"seed": settings.seed}).items()},
+        defaults=_defaults_in_use(settings),
     )
     return page.encode()
+
+
+def _defaults_in_use(settings: EvaluationSettings) -> dict[str, str]:
+    stored = {"generator": defaults.implied(None, settings.flags)} if settings.defaults is None else settings.defaults
+    return {
+        role: defaults.described(used)
+        for role, values in stored.items()
+        if (used := {name: value for name, value in values.items() if name not in settings.flags})
+    }
 
 
 @cache
@@ -80,17 +92,10 @@ def _template() -> Template:
     )
     for function in (format.percent, format.percent_range, format.points, format.points_range, format.amount):
         environment.filters[function.__name__] = function
-    environment.filters.update(p_value=format.p_value, counted=counted, clipped=_clipped)
+    environment.filters.update(p_value=format.p_value, counted=counted, clipped=format.clipped, cut_off=format.cut_off)
     return environment.from_string(files(__package__).joinpath("report.html.jinja").read_text("utf-8"))
 
 
 def _visible(value: object) -> object:
     """Escape control characters and surrogates, which could reorder the page's text or fail to encode."""
     return printable(value) if type(value) is str else value
-
-
-def _clipped(text: str, most: int) -> str:
-    """Shorten a long text from the middle, because its answer is at the end."""
-    if len(text) <= most:
-        return text
-    return f"{text[: most // 2]} [… {len(text) - most:,} characters …] {text[-most // 2 :]}"

@@ -19,6 +19,8 @@ def show_json(summaries: Sequence[Summary], out: TextIO) -> None:
             "failed": summary.failed,
             "accuracy": summary.accuracy,
             "mean_samples": summary.mean(summary.samples),
+            "cut_off": None if summary.uncounted else summary.cut_off,
+            "total_samples": None if summary.uncounted else summary.total_samples,
             "completion_tokens": summary.tokens,
             "seconds": summary.seconds,
         }
@@ -51,6 +53,7 @@ def _table(summaries: Sequence[Summary]) -> Table:
         "Any right": [format.percent(max(each.pass_at.values(), default=None)) for each in summaries],
         "Failed": [f"{each.failed:,}" if each.failed else "-" for each in summaries],
         "Samples": [format.amount(each.mean(each.samples)) for each in summaries],
+        "Cut off": [format.cut_off(each) for each in summaries],
         "Tokens": [f"{each.tokens:,}" for each in summaries],
         "Seconds": [f"{each.seconds:,.1f}" for each in summaries],
     }
