@@ -155,6 +155,7 @@ async def test_unset_options_come_from_the_checkpoint(make, tmp_path, sequences,
         await sample(worker)
         await sample(worker, temperature=0.8, top_k=0, max_tokens=9)
         assert worker.capabilities.thinks is thinks
+        assert worker.capabilities.defaults == Sampling(temperature=0.6, top_p=0.95, top_k=20, max_tokens=limit)
     used = [(each.temperature, each.top_p, each.top_k, each.max_tokens) for each in (s.sampling for s in sequences)]
     assert used == [(0.6, 0.95, 20, limit), (0.8, 0.95, 0, 9)]
 

@@ -74,7 +74,7 @@ class TorchWorker(EngineWorker):
             self._versions = {name: AdapterVersions() for name in self._args.adapters}
         await super().start()
         model, _ = self._running
-        learned = {"thinks": model.tokenizer.thinking.thinks}
+        learned = {"thinks": model.tokenizer.thinking.thinks, "defaults": model.defaults}
         self.capabilities = self.capabilities.model_copy(update=learned)
         on_cpu = model.runner.device.type == "cpu"
         self._grammar_compiler = self._grammar_compiler or await in_thread(

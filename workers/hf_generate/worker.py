@@ -77,6 +77,7 @@ class TransformersWorker(Worker):
             images=checkpoint.supports_images,
             thinks=checkpoint.thinking.thinks,
             sampling=_SAMPLING,
+            defaults=checkpoint.defaults,
             note="" if continuation else "it reads its own text back otherwise than it wrote it, so use whole samples.",
         )
         self._loop = BatchLoop(checkpoint)

@@ -64,6 +64,7 @@ class TensorRTLLMWorker(Worker):
             images=model.image_chat is not None,
             thinks=model.tokenizer.thinking.thinks,
             sampling=model.options,
+            defaults=model.defaults,
         )
         self.capacity = model.max_batch
 

@@ -94,6 +94,7 @@ class TritonWorker(Worker):
             continuation=text.can_continue,
             thinks=text.thinks,
             sampling=_OPTIONS | TEMPLATE_OPTIONS if text.thinking else _OPTIONS,
+            defaults=text.defaults,
         )
 
     async def close(self) -> None:
