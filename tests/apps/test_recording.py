@@ -112,6 +112,16 @@ async def test_a_replay_knows_that_the_template_opened_the_thought(tmp_path, rec
     assert (again.cut_off, again.thought, again.final_text) == (2, live.thought, "The answer is 19.")
 
 
+async def test_samples_that_outgrew_their_shares_of_a_budget_replay_whole(tmp_path):
+    turn, path = "\\boxed{12}? " + "Wait. " * 1500 + "</think>It is 19", tmp_path / "run.jsonl"
+    worker = ScriptedWorker(lambda task: turn.removeprefix(task.prefix), thought_opener="<think>")
+    live = await recorded(path, MajorityVote(n=4), worker, budget=Budget(tokens=7000))
+    assert any(task.prefix for task in worker.tasks)
+    again = await run(MajorityVote(n=4), ReplayWorker(path), budget=Budget(tokens=7000))
+    assert outcome(again.candidate) == outcome(live.candidate)
+    assert ([each.answer for each in again.candidates], again.cut_off) == (["19"] * 4, 0)
+
+
 @pytest.mark.slow
 async def test_a_real_models_run_is_repeated(tmp_path):
     path, question = tmp_path / "run.jsonl", "What is 12 + 30? Reply with the number."

@@ -152,7 +152,8 @@ def _as_it_began(sampling: Sampling, models: Models, store: ResultStore) -> Samp
     """Return `sampling` with the folder's defaults wherever the workers' differ, and store those of new roles."""
     assert store.settings is not None
     flags = store.settings.flags
-    sampling = with_defaults(sampling, {name: flags[name] for name in defaults.OPTIONS if name in flags})
+    if store.settings.defaults is not None:  # A flag that repeated a default may have been left out this time.
+        sampling = with_defaults(sampling, {name: flags[name] for name in defaults.OPTIONS if name in flags})
     restored = defaults.to_restore(store.settings.defaults, models.pools, sampling)
     store.add_defaults({role: values | restored for role, values in defaults.in_force(models.pools).items()})
     defaults.exempt_replays(models.pools, restored)

@@ -43,7 +43,7 @@ def test_an_old_folder_is_extended_under_the_old_defaults(evaluate, typed):
         done = evaluate("--worker", "some/model", "--limit", limit, *flags, methods=methods)
         assert done.status == 0
         assert {THEN.items() <= options.items() for options in options_of(done.worker)} == {True}
-    assert "began with: --max-tokens 1024 --top-k 0." in done.err
+    assert "began with: --max-tokens 1024 --temperature 0.8 --top-p 1.0 --top-k 0." in done.err
     assert settings() == before
 
 
@@ -152,6 +152,20 @@ def test_a_new_folder_stores_its_defaults_and_restores_those_that_change(evaluat
     assert run("4", "--top-k", "20", temperature=0.6, top_k=20)[0] == [{"top_k": 20}]
     assert run("5", temperature=0.6, top_k=5)[0] == [{"top_k": 20}]
     assert "--temperature was 0.6 and is now 0.8" in evaluate("--worker", "m", "--temperature", "0.8").err
+
+
+def test_a_checkpoint_whose_generation_config_changes_samples_as_before(evaluate):
+    from tests.support.reciter import save_reciter
+
+    folder = save_reciter(Path("model"), "It is 1", "So 2", generation={"do_sample": True, "temperature": 0.6})
+    flags, options = ("--worker", "model", "--seed", "1", "--limit"), {"script": None, "methods": ["vote(n=16)"]}
+    assert evaluate(*flags, "2", out="whole", **options).status == evaluate(*flags, "1", **options).status == 0
+    assert settings()["defaults"]["generator"] == {"max_tokens": 8192, "temperature": 0.6, "top_p": 1, "top_k": 0}
+    config = folder / "generation_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"top_p": 0.1}))
+    assert "began with: --top-p 1.0." in evaluate(*flags, "2", **options).err
+    [unbroken] = [line["correct_samples"] for line in stored("whole") if line["index"] == 1]
+    assert 0 < stored()[1]["correct_samples"] == unbroken < 16
 
 
 def test_a_changed_default_that_roles_did_not_share_is_refused(evaluate, models):
