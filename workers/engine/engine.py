@@ -19,6 +19,7 @@ from scaffolding.workers.engine.interpreter import tuned_interpreter
 from scaffolding.workers.engine.request import Request
 from scaffolding.workers.engine.runner.base import ModelRunner, PendingStep
 from scaffolding.workers.engine.runner.sampling_batch import NOT_FINITE
+from scaffolding.workers.engine.scheduler.batch import ForwardBatch
 from scaffolding.workers.engine.scheduler.scheduler import Scheduler
 from scaffolding.workers.engine.scheduler.sequence import Sequence
 from scaffolding.workers.engine.stop_filter import StopFilter
@@ -64,6 +65,8 @@ class Engine:
         self._requests: dict[Sequence, Request] = {}
         self._outputs: Outputs = []
         self._in_flight: PendingStep | None = None  # with overlap, the step that is launched and not yet committed
+        self._scheduled: ForwardBatch | None = None  # the latest step
+        self._rolled_back: set[Sequence] = set()  # sequences whose token in the uncommitted step is to be ignored
         self._streaming: dict[Request, None] = {}
         self._streams = ReportThrottle(self._streaming.keys, seconds_each=_SECONDS_PER_STREAM)
         self._progress = ReportThrottle(
@@ -117,7 +120,7 @@ class Engine:
     def _loop(self) -> None:
         while not self._stopping:
             self._drain_inbox()
-            step = self.scheduler.schedule()
+            step = self._scheduled = self.scheduler.schedule()
             pending = self.runner.launch(step, self._commit_in_flight) if step else None
             if self._overlap:  # commit step k - 1 while the device runs step k
                 pending, self._in_flight = self._in_flight, pending
@@ -175,21 +178,34 @@ class Engine:
         (tokens, logprobs), batch = pending.results(), pending.step.decode_batch
         flagged = self._stop_filter.flagged(tokens, batch.stop_masks)
         flagged[pending.step.exhausted] = True
+        if ignored := self._rolled_back:
+            self._rolled_back = set()
+            flagged |= [sequence in ignored for sequence in batch.sequences]
         # Most tokens cannot end their request. This appends them in a loop that runs in C.
         ordinary = ~flagged
         deque(map(array.append, compress(batch.token_arrays, ordinary.tolist()), tokens[ordinary].tolist()), maxlen=0)
         for index, token in zip(flagged.nonzero()[0].tolist(), tokens[flagged].tolist(), strict=True):
-            request = self._requests.get(batch.sequences[index])
-            if request is None:  # it ended while this step ran
+            sequence = batch.sequences[index]
+            request, params = self._requests.get(sequence), sequence.params
+            if request is None or sequence in ignored:  # it ended, or was rolled back, while this step ran
                 continue
             try:
                 if token == NOT_FINITE:
                     self._reject_not_finite(request)
                 elif request.accept(token, logprobs[index]):
                     self._finish(request, request.take_delta())
+                elif sequence.params is not params:
+                    self._decode_again(sequence, pending.step)
             except WorkerError as error:
                 self._outputs.append((request, request.take_delta()))
                 self._finish(request, error.with_traceback(None))
+
+    def _decode_again(self, sequence: Sequence, committed: ForwardBatch) -> None:
+        """Go on from a sequence's last committed token, since it has gained or lost a grammar at a thought's tag."""
+        if sequence in self.scheduler.running:
+            self.scheduler.roll_back(sequence)
+        if self._scheduled is not None and self._scheduled is not committed:
+            self._rolled_back.add(sequence)
 
     def _reject_not_finite(self, request: Request) -> None:
         """Raise `WorkerError` for a request whose logits were not finite, unless another prompt may be the cause.

@@ -83,6 +83,6 @@ class Sequence:
         """How many positions have final keys and values. The last token is the next decode's input, so it has none."""
         return len(self.tokens) - 1
 
-    def constrain(self, matcher: Matcher) -> None:
-        """Sample only the tokens that `matcher` allows."""
-        self.matcher, self.params = matcher, self.params._replace(has_grammar=True)
+    def constrain(self, matcher: Matcher | None) -> None:
+        """Sample only the tokens that `matcher` allows, or any. The engine notices that `params` is a new object."""
+        self.matcher, self.params = matcher, self.params._replace(has_grammar=matcher is not None)
