@@ -98,14 +98,12 @@ class TorchWorker(EngineWorker):
         prompt, spec = model.tokenizer.encode_prompt(task.prompt, variables), grammar_spec_of(task)
         kind = StructuredRequest if spec or task.prompt.tools else Request
         request = kind(prompt, task, model.tokenizer, model.eos_ids, model.runner.scheduler_config.context)
-        if request.finish_reason:  # the prompt and the turn so far already fill the context
+        if request.finish_reason:  # the turn so far fills the context, or already has its one call
             return request.take_delta()
-        if spec:
+        if spec and isinstance(request, StructuredRequest):
             if self._grammar_compiler is None:
                 raise WorkerLost(f"{self.name} is starting or closing: use it inside a Scaffold, or in `async with`.")
-            request.sequence.constrain(
-                await self._grammar_compiler.matcher(spec, request.sequence.tokens[len(prompt) :].tolist())
-            )
+            await request.constrain(spec, self._grammar_compiler)
         if task.sampling.adapter is None:
             return await self._serve(request, emit)
         async with self._adapter(task.sampling.adapter).current() as request.sequence.namespace:

@@ -1,15 +1,18 @@
 """Builds the grammar for a task's JSON schema, regex or tool choice, in llguidance's dialect of Lark."""
 
 import json
-from collections.abc import Callable
+import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from scaffolding.errors import ConfigError
+from scaffolding.reasoning.formats import ThoughtFormat
 from scaffolding.types.prompt import ToolSpec
 from scaffolding.types.sampling import forces_call
 from scaffolding.types.tasks import GenerateTask
-from scaffolding.workers.common.tool_calls.parser import CLOSE, END_THINK, OPEN, THINK, ToolCallFormat
+from scaffolding.workers.common.tool_calls.call_format import CallFormat, TaggedArguments
+from scaffolding.workers.engine.structured.arguments import DelimitedGrammar, TaggedGrammar
+from scaffolding.workers.engine.structured.lark import Lark, SpecialTokens, escape, literal, regex, without
 from scaffolding.workers.engine.structured.schema import close_objects, drop_maxima_above, loosen
 
 MAX_CALLS = 8  # tool calls in one constrained turn, so that a weak model eventually stops
@@ -30,6 +33,9 @@ _SPACING_OPTIONS: dict[str, dict[str, Any]] = {
 }
 SPACINGS = tuple(_SPACING_OPTIONS)
 
+_BLANKS = r"/[ \t\r\n]{1,8}/"  # beside a thought's tags
+_NO_LEADING_BLANK = r"/([^\s\x1c-\x1f](?s:.*))?/"  # Whitespace after a thought is markup, so no regex can match it.
+
 
 @dataclass(frozen=True)
 class GrammarSpec:
@@ -40,6 +46,10 @@ class GrammarSpec:
     tools: tuple[ToolSpec, ...]  # the tools that may be called; without a schema or a regex, a call is required
     max_calls: int
     spacing: str = SPACINGS[0]
+    thought: ThoughtFormat | None = None  # that of the thought which the turn has, or may have
+    # Where the grammar begins. From the turn's start, it also takes a thought's opener, and ends there.
+    begins_at: Literal["final text", "turn", "closer"] = "final text"
+    blanks_open: bool = False  # Whitespace may come before the opener. A model that writes some then has to think.
 
     @property
     def option(self) -> str:
@@ -55,7 +65,9 @@ def grammar_spec_of(task: GenerateTask) -> GrammarSpec | None:
     if sampling.json_schema is None and sampling.regex is None and calls_are_free:
         return None
     if choice in ("auto", "required"):
-        spec = GrammarSpec(sampling.json_schema, sampling.regex, tools, MAX_CALLS)
+        spec = GrammarSpec(
+            sampling.json_schema, sampling.regex, tools, MAX_CALLS if sampling.parallel_tool_calls else 1
+        )
     else:
         allowed = tuple(tool for tool in tools if tool.name == choice != "none")
         spec = GrammarSpec(sampling.json_schema, sampling.regex, allowed, 1)
@@ -64,58 +76,82 @@ def grammar_spec_of(task: GenerateTask) -> GrammarSpec | None:
     return spec
 
 
-def to_lark(
-    spec: GrammarSpec, dialect: ToolCallFormat, special_id: Callable[[str], int | None], escape: Callable[[str], str]
-) -> str:
-    """The grammar's text.
-
-    `special_id` returns the id of a marker that is a special token, which llguidance matches only by id. `escape`
-    converts a regex to Lark's syntax.
-    """
-
-    def marker(text: str) -> str:
-        return json.dumps(text) if (token := special_id(text)) is None else f"<[{token}]>"
-
-    turns, lines = [], []
+def to_lark(spec: GrammarSpec, call_format: CallFormat, special_tokens: SpecialTokens) -> str:
+    """The grammar's text."""
+    lark, thought = Lark(special_tokens), spec.thought
+    answers = []
     if spec.json_schema:
-        turns.append(_json(spec.json_schema, spec.spacing))
+        answers.append(_json(lark, _steering(spec.json_schema), spec.spacing))
     if spec.regex:
         _check("a regex's length", len(spec.regex), MAX_PATTERN_LENGTH)
-        turns.append(f"/{escape(spec.regex)}/")
-    if spec.tools:
-        key = "arguments" if dialect == "hermes" else "parameters"
-        heads = [json.dumps(f'"{tool.name}", "{key}": ') for tool in spec.tools]
-        lines.append("tool: " + " | ".join(f"{head} arguments{at}" for at, head in enumerate(heads)))
-        lines += [
-            f"arguments{at}: {_json(tool.parameters, spec.spacing, of_object=True)}"
-            for at, tool in enumerate(spec.tools)
-        ]
-        lines.append(r'object: "{\"name\": " tool "}"')
-        if dialect == "hermes":
-            lines.append(rf'call: {marker(OPEN)} "\n" object "\n" {marker(CLOSE)}')
-            turns.append(rf'call ("\n" call){{0,{spec.max_calls - 1}}}' if spec.max_calls > 1 else "call")
-        else:
-            turns.append("object")  # Llama 3 is trained on one call a turn
-    if not turns:  # tool_choice="none": any text that contains no call
-        call = rf"(?s:.*{OPEN}.*)" if dialect == "hermes" else r'(?s:\s*\{.*"(parameters|arguments)".*)'
-        lines.append(f"TEXT: /(?s:.*)/ & ~/{call}/")
-        thoughts = [marker(each) for each in (THINK, END_THINK) if special_id(each) is not None]
-        turns.append(f"TEXT? (({' | '.join(thoughts)}) TEXT?)*" if thoughts else "TEXT?")
-    return "\n".join([f"start: {' | '.join(turns)}", *lines])
+        answers.append(lark.terminal(regex(spec.regex) + (f" & {_NO_LEADING_BLANK}" if thought else "")))
+    calls = [_calls(lark, spec, call_format)] if spec.tools else []
+    if not (answers or calls):  # tool_choice="none"
+        answers.append(_text_without_calls(lark, call_format))
+    if thought is None or spec.begins_at == "final text":
+        return lark.text(" | ".join(answers + calls))
+
+    blanks = f"{lark.terminal(_BLANKS)}?"
+    messages, finals = (calls, answers) if call_format.message_start else ([], answers + calls)
+    if spec.begins_at == "closer":
+        turns = [f"{lark.markup(thought.header)} {blanks} {each}" for each in finals]
+        turns += [f"{lark.markup(call_format.message_start)} {each}" for each in messages]
+        return lark.text(f"{lark.markup(thought.closer)} {lark.rule(*turns)}")
+    # The prompt has written the part of a header that starts a message, so a turn without a thought has only the rest.
+    header = max((tag for tag in thought.tags if thought.header.endswith(tag)), key=len, default="")
+    lead = f"({blanks} {lark.markup(header)} {blanks})?" if header else ""
+    opener = f"{blanks if spec.blanks_open else ''} {lark.markup(thought.opener)}"
+    turns = [opener, *messages, *(f"{lead} {each}" for each in finals)]
+    return lark.text(" | ".join(turns))
 
 
-def _json(text: str, spacing: str, *, of_object: bool = False) -> str:
-    """A `%json` rule for the schema in `text`. With `of_object`, a schema that names no type is for an object."""
-    schema = json.loads(text)
+def _calls(lark: Lark, spec: GrammarSpec, call_format: CallFormat) -> str:
+    before_id, _, after_id = call_format.id_layout.partition("$id")
+    call_id = f"({lark.markup(before_id)} /[A-Za-z0-9]{{9}}/ {lark.markup(after_id)})?" if before_id else ""
+    calls = []
+    for tool in spec.tools:
+        fields = {"$name": literal(tool.name), "$id": call_id, "$arguments": _arguments(lark, tool, spec, call_format)}
+        for layout in call_format.layouts:
+            parts = re.split(r"(\$[a-z]+)", layout)
+            calls.append(" ".join(fields[part] if part in fields else lark.markup(part) for part in parts))
+    call, more = lark.rule(*calls), ""
+    if call_format.separator is not None and spec.max_calls > 1:
+        more = f"({lark.markup(call_format.separator)} {call}){{0,{spec.max_calls - 1}}}"
+    return lark.rule(f"{lark.markup(call_format.before_calls)} {call} {more} {lark.markup(call_format.after_calls)}")
+
+
+def _arguments(lark: Lark, tool: ToolSpec, spec: GrammarSpec, call_format: CallFormat) -> str:
+    schema, syntax = _steering(tool.parameters, of_object=True), call_format.arguments
+    if syntax is None:
+        return _json(lark, schema, spec.spacing)
+    if isinstance(syntax, TaggedArguments):
+        return TaggedGrammar(lark, schema, lambda each: _json(lark, each, spec.spacing)).rule(syntax)
+    return DelimitedGrammar(lark, schema, lambda each: _json(lark, each, spec.spacing)).rule(syntax)
+
+
+def _text_without_calls(lark: Lark, call_format: CallFormat) -> str:
+    calls = [f"{escape(opener)}.*" for opener in call_format.first_openers]
+    calls += [call_format.unmarked.pattern] if call_format.unmarked else []
+    parts = ["/(?s:.*)/", without(*call_format.openers), *("~" + regex(f"(?s:{call})") for call in calls)]
+    return f"{lark.terminal(' & '.join(parts))}?"
+
+
+def _steering(text: str, *, of_object: bool = False) -> dict[str, Any]:
+    """The schema in `text`, as llguidance takes it. With `of_object`, one that names no type is for an object."""
+    schema: dict[str, Any] = json.loads(text)
     drop_maxima_above(schema, MAX_ITEMS)
     _check_sizes(schema)
     if of_object and not schema.keys() & {"$ref", "anyOf", "oneOf", "allOf"}:
         schema.setdefault("type", "object")
     loosen(schema)
     close_objects(schema)
+    return schema
+
+
+def _json(lark: Lark, schema: dict[str, Any], spacing: str) -> str:
     # Our options replace any that the schema has. With these two, llguidance skips the keywords that it cannot enforce.
     options = _SPACING_OPTIONS[spacing] | {"lenient": True, "coerce_one_of": True}
-    return "%json " + json.dumps(schema | {"x-guidance": options})
+    return lark.rule("%json " + json.dumps(schema | {"x-guidance": options}))
 
 
 def _check(what: str, size: object, limit: int) -> None:

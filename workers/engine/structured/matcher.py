@@ -16,7 +16,10 @@ from torch import Tensor
 from scaffolding.errors import ConfigError, PromptError, WorkerError
 from scaffolding.extras import needs_extra
 from scaffolding.workers.common.tokenizer import Tokenizer
+from scaffolding.workers.common.tool_calls.call_format import CallFormat
+from scaffolding.workers.common.tool_calls.hermes import HERMES
 from scaffolding.workers.engine.structured.grammar import MAX_PROPERTIES, SPACINGS, GrammarSpec, to_lark
+from scaffolding.workers.engine.structured.lark import SpecialTokens
 
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher, LLTokenizer
@@ -42,6 +45,12 @@ class GrammarMatcher:
             reason = _error_of(self._state)
             raise WorkerError(f"The grammar of {self._option} failed on the way, so simplify it: {reason}")
 
+    def after(self, tokens: list[int]) -> "GrammarMatcher | None":
+        """A copy that has consumed `tokens`, or None if the grammar rejects them."""
+        state = self._state.deep_copy()
+        fits = state.try_consume_tokens(tokens) == len(tokens)
+        return GrammarMatcher(self._compiler, state, self._option) if fits else None
+
     def token_bitmask(self, matchers: list["GrammarMatcher"], *, pinned: bool) -> Tensor:
         return self._compiler.token_bitmask([matcher._state for matcher in matchers], pinned=pinned)
 
@@ -58,7 +67,7 @@ class GrammarCompiler:
         self._compiled: dict[GrammarSpec, LLMatcher | str] = {}
         # Indexing the vocabulary holds the GIL for up to a second, so it is done now and not while requests run.
         with suppress(ConfigError):
-            _ = self._ll_tokenizer
+            _ = self._ll_tokenizer, self._special_tokens, self._byte_tokens
 
     def close(self) -> None:
         self._compiler.shutdown(wait=False)
@@ -84,8 +93,19 @@ class GrammarCompiler:
         good, bad = self._decode(prefix[:count])[-40:], self._decode(prefix[count:])[:40]
         raise PromptError(
             f"The text to continue does not fit {spec.option}: {bad!r} cannot follow {good!r}. "
-            "A grammar holds for the whole turn, so append only what it allows."
+            "A grammar holds for all of the final text, so append only what it allows."
         )
+
+    def spell(self, markup: str, text: bytes = b"") -> list[int]:
+        """Tokens that take a grammar through `markup`, whose tags may be special tokens, and then through `text`."""
+        tokens: list[int] = []
+        for part in *self._special_tokens.split(markup), text:
+            if isinstance(part, int):
+                tokens.append(part)
+            else:  # No grammar takes the end token in the place of a byte that the vocabulary lacks.
+                data = part if isinstance(part, bytes) else part.encode()
+                tokens += [self._byte_tokens.get(byte, self.eos_ids[0]) for byte in data]
+        return tokens
 
     def token_bitmask(self, states: list["LLMatcher"], *, pinned: bool) -> Tensor:
         """Compute the bitmasks of a batch on a pool of threads, in the layout of `Matcher.token_bitmask`."""
@@ -114,6 +134,15 @@ class GrammarCompiler:
         except ValueError as error:
             raise ConfigError(f"llguidance cannot read this model's tokenizer: {error}") from error
 
+    @cached_property
+    def _special_tokens(self) -> SpecialTokens:
+        added, is_special = self._hf_tokenizer.added_tokens_encoder, self._ll_tokenizer.is_special_token
+        return SpecialTokens({text: token for text, token in added.items() if is_special(token)})
+
+    @cached_property
+    def _byte_tokens(self) -> dict[int, int]:
+        return {piece[0]: token for token, piece in enumerate(self._tokenizer.pieces) if len(piece) == 1}
+
     def _compile_once(self, spec: GrammarSpec) -> "LLMatcher | str":
         if spec not in self._compiled:
             self._compiled[spec] = self._compile(spec)
@@ -122,13 +151,19 @@ class GrammarCompiler:
         return self._compiled[spec]
 
     def _compile(self, spec: GrammarSpec) -> "LLMatcher | str":
+        call_format = self._tokenizer.chat.tools.format
+        # Only JSON's grammar finds out that a schema is malformed, or that no arguments fit it.
+        needs_check = spec.tools and call_format.arguments and spec.begins_at == "final text"
+        if needs_check and isinstance(refusal := self._compile_for(spec, HERMES), str):
+            return refusal
+        return self._compile_for(spec, call_format)
+
+    def _compile_for(self, spec: GrammarSpec, call_format: CallFormat) -> "LLMatcher | str":
         index = self._ll_tokenizer
-        from llguidance import LLMatcher, LLParserLimits, regex_to_lark
+        from llguidance import LLMatcher, LLParserLimits
 
         try:
-            grammar = to_lark(
-                spec, self._tokenizer.chat.tools.dialect, self._special_id, lambda r: regex_to_lark(r, "d")
-            )
+            grammar = to_lark(spec, call_format, self._special_tokens)
         except (ValueError, RecursionError) as error:
             reason = str(error)
         else:
@@ -141,15 +176,11 @@ class GrammarCompiler:
             reason = _error_of(matcher)
         if len(spec.tools) > 1 or (spec.tools and spec.option != "tool_choice"):  # find the tool that causes the error
             for tool in spec.tools:
-                if isinstance(refusal := self._compile(GrammarSpec(None, None, (tool,), 1)), str):
+                if isinstance(refusal := self._compile_for(GrammarSpec(None, None, (tool,), 1), call_format), str):
                     return refusal
         alone = len(spec.tools) == 1 and spec.option == "tool_choice"
         subject = f"the parameters of the tool {spec.tools[0].name!r}" if alone else f"this {spec.option}"
         return f"The engine cannot enforce {subject}: {reason}"
-
-    def _special_id(self, marker: str) -> int | None:
-        token: int | None = self._hf_tokenizer.added_tokens_encoder.get(marker)
-        return token if token is not None and self._ll_tokenizer.is_special_token(token) else None
 
     def _decode(self, tokens: Sequence[int]) -> str:
         return b"".join(self._tokenizer.pieces[token] for token in tokens).decode(errors="replace")

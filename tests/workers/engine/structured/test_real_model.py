@@ -85,3 +85,24 @@ async def test_each_of_three_turns_prefills_only_its_new_tokens(worker):
                 assert (call.name, turn.text, turn.answer, turn.finish_reason) == ("add", "", None, "tool")
                 seen = usage.prompt_tokens + usage.completion_tokens - 1  # the end token was never fed
                 prompt = turn.reply(str(42 + number), role="tool", tool_call_id=call.id)
+
+
+async def test_a_model_thinks_freely_in_a_prefilled_thought_and_then_follows_the_grammar(worker):
+    """SmolLM2 never learned to close a thought, so it gets out of this one only by trying to end its turn."""
+    schema = object_of(sum=AGE)
+    tools = [ToolSpec("report", "Report the sum.", schema)]
+    async with Scaffold(worker) as scaffold:
+        for options in {"json_schema": schema}, {"regex": r"\d{1,3}"}, {"tool_choice": "report"}:
+            prompt = Prompt("What is 17 + 25?", tools=tools if "tool_choice" in options else ())
+            start = Candidate(prompt=prompt).append("<think>The sum of 17 and 25 is")
+            sampling = Sampling(temperature=0, max_tokens=120)
+            free = (await scaffold.run(Sample(), start, sampling=sampling)).candidates[0]
+            result = await scaffold.run(Sample(), start, sampling=Sampling(temperature=0, max_tokens=120, **options))
+            (turn,) = result.candidates
+            assert not result.errors and turn.thought_closed and turn.thought == free.thought
+            if "regex" in options:
+                assert re.fullmatch(options["regex"], turn.final_text)
+            else:
+                jsonschema.validate(
+                    json.loads(turn.tool_calls[0].arguments if prompt.tools else turn.final_text), schema
+                )
