@@ -100,6 +100,21 @@ def _short_id(given: str, *place: int) -> str:
     return given if NINE_CHARACTER_ID.fullmatch(given) else hashlib.blake2b(str(place).encode()).hexdigest()[:9]
 
 
+def with_last_preamble_as_thought(messages: list[Message]) -> list[Message]:
+    """If the chat ends with results, move the text beside their calls into that turn's thought."""
+    at = max((at for at, message in enumerate(messages) if message.role != "tool"), default=0)
+    if at == len(messages) - 1 or not (turn := messages[at]).tool_calls:
+        return messages
+    return [*messages[:at], turn.model_copy(update={"content": _all_as_thought(turn.content)}), *messages[at + 1 :]]
+
+
+def _all_as_thought(content: str) -> str:
+    """Any format's tags will do, since a template gets the thought without them."""
+    turn = parse_turn(content)
+    text = "\n\n".join(filter(None, (turn.thought, turn.final.strip())))
+    return text and HARMONY.opener + text + HARMONY.closer
+
+
 def as_harmony_messages(messages: Sequence[Message]) -> list[Message]:
     """gpt-oss's template shows one call a message, and takes a result to answer the message just before it."""
     chat: list[Message] = []
@@ -121,9 +136,7 @@ def as_harmony_messages(messages: Sequence[Message]) -> list[Message]:
             unanswered = list(message.tool_calls) if message else []
         if message and message.tool_calls:
             # The template shows a preamble as a thought, and refuses a message that has both.
-            turn = parse_turn(message.content)
-            text = "\n\n".join(filter(None, (turn.thought, turn.final)))
-            thought = text and HARMONY.opener + text + HARMONY.closer
+            thought = _all_as_thought(message.content)
         elif message:
             chat.append(message)
     return chat

@@ -69,7 +69,9 @@ class ToolTemplate:
         if native in (HERMES, LLAMA):
             return [m if self._can_render(m) else history.with_calls_as_text(m, native) for m in messages], tools
         messages = history.with_matching_ids(list(map(history.with_object_arguments, messages)))
-        return history.as_harmony_messages(messages) if native is HARMONY_CALLS else messages, tools
+        if native is HARMONY_CALLS:
+            return history.as_harmony_messages(messages), tools
+        return history.with_last_preamble_as_thought(messages) if self._preamble_ends_turn else messages, tools
 
     def mark(self, pieces: list[bytes]) -> list[bytes]:
         """A copy of each token's bytes for the parser, which must see the markers even if they are special tokens."""
@@ -156,6 +158,13 @@ class ToolTemplate:
             turn.content
         )
         return bool(found) and _PROBE_RESULT.content in after and self._probe.endswith(after)
+
+    @cached_property
+    def _preamble_ends_turn(self) -> bool:
+        """Gemma 4's template puts the text beside a call after the result, ends the turn, and opens no other."""
+        turn = Message(role="assistant", content="The turn.", tool_calls=(_PROBE_CALL,))
+        text = self._try_render([_PROBE_QUESTION, turn, _PROBE_RESULT], [_PROBE_TOOL])
+        return turn.content in text.partition(_PROBE_RESULT.content)[2]
 
     @cached_property
     def _supports_system_role(self) -> bool:

@@ -4,6 +4,7 @@ Like the JSON grammar, it only steers the model. The runtime checks each finishe
 """
 
 import json
+import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -15,9 +16,11 @@ from scaffolding.workers.common.tool_calls.schemas import (
     other_members_schema,
 )
 from scaffolding.workers.engine.structured.lark import Lark, escape, literal, regex, without
+from scaffolding.workers.engine.structured.schema import has_room
 
 Schema: TypeAlias = dict[str, Any]
 
+_MAX_COUNTED = 200  # characters of a bare string. Each count multiplies the lexer's states, of which there is a limit.
 _DATE = r"[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
 _TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]{1,9})?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
 _OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
@@ -39,6 +42,9 @@ class _Arguments:
     def __init__(self, lark: Lark, root: Schema, json_rule: Callable[[Schema], str]) -> None:
         self._lark, self._root, self._json_rule = lark, root, json_rule
 
+    def _branches(self, schema: object) -> list[Schema]:
+        return list(filter(has_room, alternatives(schema, self._root)))
+
     def _objects(self) -> list[Schema]:
         return [each for each in alternatives(self._root, self._root) if each.get("type") in ("object", None)]
 
@@ -58,10 +64,11 @@ class _Arguments:
         if "enum" in branch:
             text = " | ".join(map(literal, branch["enum"]))
         else:
-            patterns = [f"(?s:.{{{branch.get('minLength', 0)},{branch.get('maxLength', '')}}})"]
+            least, most = min(branch.get("minLength", 0), _MAX_COUNTED), branch.get("maxLength", math.inf)
+            patterns = [f"(?s:.{{{least},{most if most <= _MAX_COUNTED else ''}}})"]
             patterns += [_whole(branch["pattern"])] if "pattern" in branch else []
             patterns += [_FORMATS[branch["format"]]] if branch.get("format") in _FORMATS else []
-            text = " & ".join([*map(regex, patterns), without(closer)])
+            text = " & ".join([*(regex(each, "dw") for each in patterns), without(closer)])
         terminal = self._lark.terminal(f"({text}) {literal(closing) if closing else ''}")
         return f"{terminal} {self._lark.markup(end.removeprefix(closing))}"
 
@@ -72,12 +79,13 @@ class _Arguments:
         keys = sorted(keys, key=str.lower) if sort else keys
         # `first` matches the members from some key on, and `rest` matches them if one has come before.
         first = rest = ""
-        if other_key := self._other_key(branch, keys):
+        least, most = (0, None) if keys else (branch.get("minProperties", 0), branch.get("maxProperties"))
+        if most != 0 and (other_key := self._other_key(branch, keys)):
             other = lark.rule(member(other_key, other_members_schema(branch)))
-            rest = lark.rule(f"({separator} {other})*")
-            first = lark.rule(f"{other} {rest}", "")
+            rest = lark.rule(_repeated(f"{separator} {other}", least, most, written=1))
+            first = lark.rule(f"{other} {rest}", *([] if least else [""]))
         for key in reversed(keys):
-            if not alternatives(schema := member_schema(branch, key), self._root):
+            if not self._branches(schema := member_schema(branch, key)):
                 continue
             one = lark.rule(member(literal(key), schema))
             first = lark.rule(f"{one} {rest}", *([] if key in required else [first]))
@@ -100,7 +108,7 @@ class TaggedGrammar(_Arguments):
         lark = self._lark
 
         def member(key: str, schema: object) -> str:
-            value = lark.rule(*(self._value(each, tags.after_value) for each in alternatives(schema, self._root)))
+            value = lark.rule(*(self._value(each, tags.after_value) for each in self._branches(schema)))
             return f"{lark.markup(tags.before_key)} {key} {lark.markup(tags.before_value)} {value}"
 
         return lark.rule(*(self._members(each, member, "", sort=False) for each in self._objects()))
@@ -120,7 +128,7 @@ class DelimitedGrammar(_Arguments):
     def _value(self, schema: object) -> str:
         if (key := json.dumps(schema)) not in self._rules:
             self._rules[key] = self._lark.reserve()
-            branches = alternatives(schema, self._root)
+            branches = self._branches(schema)
             branches = branches if all(branches) else [{"type": name} for name in JSON_TYPES.values()]
             self._lark.define(self._rules[key], self._lark.rule(*map(self._typed, branches)))
         return self._rules[key]
@@ -146,14 +154,20 @@ class DelimitedGrammar(_Arguments):
         leading = leading[:most]
         rest = ""  # the items from some index on, each after a comma unless it is the first
         if most is None or most > len(leading):
-            item, written = self._value(items), max(1, len(leading))
-            repeats = f"{{{max(0, least - written)},{'' if most is None else most - written}}}"
-            rest = f'("," {item}){repeats}' if most != written else ""
+            item = self._value(items)
+            rest = _repeated(f'"," {item}', least, most, written=max(1, len(leading)))
             rest = rest if leading else f"({item} {rest}){'' if least else '?'}"
         for at, schema in reversed(list(enumerate(leading))):
             comma = '","' if at else ""
             rest = self._lark.rule(f"({comma} {self._value(schema)} {rest}){'' if at < least else '?'}")
         return f'"[" {rest} "]"'
+
+
+def _repeated(expression: str, least: int, most: int | None, *, written: int) -> str:
+    """The repeats that bring a count from `written` to between `least` and `most`."""
+    if most == written:
+        return ""
+    return f"({expression}){{{max(0, least - written)},{'' if most is None else most - written}}}"
 
 
 def _words(branch: Schema) -> str:

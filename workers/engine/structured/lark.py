@@ -68,10 +68,10 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-def regex(pattern: str) -> str:
+def regex(pattern: str, ascii_classes: str = "d") -> str:
     from llguidance import regex_to_lark
 
-    return f"/{regex_to_lark(pattern, 'd')}/"
+    return f"/{regex_to_lark(pattern, ascii_classes)}/"
 
 
 def escape(text: str) -> str:

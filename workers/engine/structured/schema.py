@@ -72,6 +72,12 @@ def loosen(schema: dict[str, Any]) -> None:
             node["additionalProperties"] = {"anyOf": [*patterns.values(), node.get("additionalProperties", True)]}
 
 
+def has_room(schema: dict[str, Any]) -> bool:
+    """Whether any value lies within the schema's own bounds."""
+    bounds = {key: schema[key] for key in (*_BOUNDS, *_COUNTS) if key in schema}
+    return len(bounds) < 2 or _compiles(bounds | {"type": schema["type"]})
+
+
 def close_objects(schema: dict[str, Any]) -> None:
     """Set `additionalProperties` to false on objects that list their keys, or a model invents more.
 

@@ -107,6 +107,7 @@ def test_a_clients_history_is_shown_whole(name):
     [
         ("qwen3_5_think", "<think>Plan.</think>Wait.", "<think>\nPlan.\n</think>\n\nWait.\n\n<tool_call>"),
         ("gemma4", "<|channel>thought\nPlan.<channel|>", "<|channel>thought\nPlan.\n<channel|><|tool_call>"),
+        ("gemma4", "Wait.", "<|channel>thought\nWait.\n<channel|><|tool_call>"),
         (
             "gptoss",
             "<|channel|>analysis<|message|>Plan.<|end|><|start|>assistant<|channel|>commentary<|message|>Wait.<|end|>",

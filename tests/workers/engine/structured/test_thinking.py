@@ -151,3 +151,10 @@ async def test_overlap_and_preemption_change_no_thinking_sample(runner, make_wor
         candidates, preemptions = await turns(cache_tokens=cache_tokens)
         assert [turn.token_ids for turn in candidates] == [turn.token_ids for turn in expected]
         assert bool(preemptions) == (cache_tokens == 400)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
+async def test_every_runner_decodes_a_position_again(runner, reciting, monkeypatch):
+    set_overlap(monkeypatch, True)
+    async with reciting("{{ messages[0].content }}{# <think> #}", "<think>ab", {"added": TAGS}) as scaffold:
+        assert re.fullmatch(r"<think>ab</think>\s*1", (await sample(scaffold, regex="1")).text)
