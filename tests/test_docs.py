@@ -22,6 +22,7 @@ PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 GUIDES = sorted([ROOT / "docs/quickstart.md", *ROOT.glob("docs/guides/*.md")])
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+THINKING_MODEL = "Qwen/Qwen3-4B"
 READY = {"serve": "Serving", "join": "Joined"}  # These commands keep running, and print this when they can be used.
 EXTRAS = {  # A page needs the module if its code matches.
     "aiohttp": "http:",
@@ -87,6 +88,14 @@ def with_servers(text, folder, stack):
     return re.sub(r"(?<=--port )8000|(?<=127.0.0.1:)8000", str(free_port()), text)
 
 
+def thinking_model(folder):
+    from tests.support.reciter import save_reciter
+    from tests.support.templates import SWITCHED
+
+    reply = "<think>\nIs it \\boxed{9}? No, I missed 29.\n</think>\n\n10"
+    return save_reciter(folder, reply, template=SWITCHED, added=["<think>", "</think>"])
+
+
 def run_commands(text, folder, stack):
     fenced = FENCED.findall(text)
     for (language, block), (following, shown) in zip(fenced, [*fenced[1:], ("", "")], strict=True):
@@ -109,6 +118,8 @@ def run_commands(text, folder, stack):
 def test_examples_run(page, tmp_path):
     """The commands run in order, and then the Python blocks, while any server that the page started is still up."""
     text = page.read_text().replace(DEFAULT_MODEL, SMOL)
+    if THINKING_MODEL in text:
+        text = text.replace(THINKING_MODEL, str(thinking_model(tmp_path / "thinker")))
     for module, sign in EXTRAS.items():
         if re.search(sign, code_of(page)):
             need_module(module)
