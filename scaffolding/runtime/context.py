@@ -51,6 +51,7 @@ class Context:
         self._path = path  # the launch number at each level of the call tree
         self._branch_index = branch_index
         self._fan_out = 1
+        self._continued: tuple[str, ...] = ()  # the roles whose turns this controller, or one around it, will continue
         self._span: int | None = None
         self._launched = 0
         self._callers = Callers()
@@ -180,6 +181,8 @@ class Context:
         """Raise `ConfigError` now if `role` could not serve such a generation later, so that no work is wasted."""
         for worker in self._run.scheduler.pool(self._resolve(role)).workers:
             check_supported(worker, self._sampling_for(role, sampling), continues=continues, prompt=prompt)
+        if continues:
+            self._continued += (self._resolve(role),)
 
     def _sampling_for(self, role: str | None, overrides: dict[str, Any]) -> Sampling:
         """Our options with `overrides`. An adapter belongs to one model, so another role does not inherit it."""
@@ -209,6 +212,7 @@ class Context:
             prefix=start.text,
             prefix_ids=start.token_ids,
             thought_opener=start.thought_opener,
+            will_continue=bool(self._continued) and self._resolve(role) in self._continued,
             stream=stream,
             path=path,
         )
@@ -222,6 +226,7 @@ class Context:
         path = self._next_path()
         branch_index = self._branch_index * self._fan_out + path[-1]
         child = Context(self._run, sampling, limits, self._resolve(role), path, branch_index)
+        child._continued = self._continued
         return child, x if isinstance(x, Candidate) else self._run.empty_turn(x).prompt
 
     def _resolve(self, role: str | None) -> str:

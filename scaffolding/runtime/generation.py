@@ -7,6 +7,7 @@ from scaffolding.answers.kinds import Kind, answer_of_tool_calls, extract_answer
 from scaffolding.tracing.span import Span
 from scaffolding.types.candidate import Candidate, FinishReason
 from scaffolding.types.origin import Origin
+from scaffolding.types.prompt import ToolCall
 from scaffolding.types.tasks import Delta, GenerateTask
 
 
@@ -56,13 +57,22 @@ class Generation:
             logprobs=tuple(chain(start.logprobs or (), *logprobs)) if logprobs else None,
             confidences=tuple(chain(start.confidences or (), *confidences)) if confidences else None,
         )
-        if finish_reason == "tool" and kind is not None:
-            calls = self.deltas[-1].tool_calls
-            candidate = candidate.model_copy(update={"tool_calls": calls, "answer": answer_of_tool_calls(kind, calls)})
+        if self.deltas and (calls := self.deltas[-1].tool_calls):
+            candidate = self._with_calls(candidate, calls, kind)
         span = self.span
         origin = start._origin if span is None else Origin(span, span.id, text, len(start.text))
         object.__setattr__(candidate, "_origin", origin)  # This skips pydantic's slow `__setattr__`.
         return candidate
+
+    def _with_calls(self, candidate: Candidate, calls: tuple[ToolCall, ...], kind: Kind | None) -> Candidate:
+        """A turn that was cut off keeps the calls that it completed. If it may make only one, that ends it."""
+        is_whole = candidate.finish_reason == "tool"
+        if not self.task.sampling.parallel_tool_calls:
+            calls, is_whole = calls[:1], True
+        if not is_whole:
+            return candidate.model_copy(update={"tool_calls": calls})
+        answer = None if kind is None else answer_of_tool_calls(kind, calls)
+        return candidate.model_copy(update={"tool_calls": calls, "finish_reason": "tool", "answer": answer})
 
 
 def answer_of(kind: Kind, text: str, finish_reason: FinishReason) -> str | None:

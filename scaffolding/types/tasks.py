@@ -24,6 +24,9 @@ class GenerateTask(_Wire):
     # have written them.
     prefix_ids: tuple[int, ...] | None = None
     thought_opener: str = ""  # that of the candidate which is being continued, for a worker that cannot tell by itself
+    will_continue: bool = (
+        False  # The turn may be continued later, so a worker that could not do that should refuse now.
+    )
     stream: bool = False  # A reader is waiting, so the worker should emit text as it comes.
     path: tuple[int, ...] = ()  # the task's place in its run's call tree, which no timing can change
 
@@ -45,7 +48,7 @@ class Delta(_Wire):
     # On the first piece: the tag with which the prompt ends, if the chat template has opened the turn's thought.
     thought_opener: str = ""
     finish_reason: FinishReason | None = None  # on the last piece, where None means "end"
-    tool_calls: tuple[ToolCall, ...] = ()  # all the turn's calls, whole, on a last piece that finishes with "tool"
+    tool_calls: tuple[ToolCall, ...] = ()  # on the last piece: all the calls that the turn completed
 
 
 def call_id(task: GenerateTask, index: int) -> str:

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from scaffolding import Capabilities, ConfigError, Prompt, Sampling, WorkerError
+from scaffolding import Capabilities, ConfigError, Delta, Prompt, Sampling, ToolCall, ToolSpec, WorkerError
 from scaffolding.controllers import BeamSearch, BestOfN, BudgetForcing, Dynasor, MajorityVote, Refine, Sample
 from scaffolding.reasoning.formats import FORMATS, HARMONY
 from scaffolding.testing import ScriptedWorker
@@ -154,3 +154,23 @@ async def test_a_method_that_continues_is_refused_before_it_spends(method):
     with pytest.raises(ConfigError, match="cannot continue"):
         await run(method, worker)
     assert not worker.tasks
+
+
+async def test_a_worker_is_told_of_the_turns_that_a_method_will_continue():
+    async def search_then_sample(ctx, prompt):
+        await ctx.run(BeamSearch(BestOfN(n=1), n=1), prompt)
+        return await ctx.generate(prompt)
+
+    await run(search_then_sample, worker := ScriptedWorker("4"))
+    assert [task.will_continue for task in worker.tasks] == [True, False]
+
+
+@pytest.mark.parametrize(("parallel", "reason", "count"), [(True, "length", 2), (False, "tool", 1)])
+async def test_calls_that_were_complete_before_a_cut_off_are_kept(parallel, reason, count):
+    class CutOff(ScriptedWorker):
+        async def generate(self, task, emit):
+            return Delta(finish_reason="length", tool_calls=[ToolCall(name="f", arguments="{}")] * 2)
+
+    prompt, sampling = Prompt("Q?", tools=[ToolSpec("f")]), Sampling(parallel_tool_calls=parallel)
+    turn = (await run(Sample(), CutOff("-"), prompt=prompt, sampling=sampling)).candidate
+    assert (turn.finish_reason, len(turn.tool_calls)) == (reason, count)
