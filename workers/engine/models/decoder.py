@@ -13,6 +13,7 @@ from scaffolding.workers.common.checkpoint import Weights
 from scaffolding.workers.engine.models.config import ModelConfig, MoEConfig
 from scaffolding.workers.engine.models.interface import Experts, Ops
 from scaffolding.workers.engine.models.linear import Linear, LinearFactory, split_k
+from scaffolding.workers.engine.models.linear_loader import LinearLoader
 
 
 @dataclass(frozen=True)
@@ -49,18 +50,11 @@ class Decoder:
         self.device, self.dtype = self.embedding.device, self.embedding.dtype
         # Gemma was trained with this scale rounded to the model's dtype.
         self._embedding_scale = torch.tensor(config.hidden_size**0.5).to(self.dtype).item()
-        loader = _LayerLoader(config, weights, make_linear)
+        linears = LinearLoader(weights, make_linear)
+        loader = _LayerLoader(config, weights, linears)
         self.layers = [loader.layer(f"model.layers.{index}", index) for index in range(config.num_layers)]
         self.final_norm = loader.norm_weight("model.norm", config.hidden_size)
-        tied = config.tied_head and "lm_head.weight" not in weights
-        self._head = reward_head or make_linear(
-            {
-                "lm_head": self.embedding
-                if tied
-                else weights.take("lm_head.weight", config.vocab_size, config.hidden_size)
-            },
-            None,
-        )
+        self._head = reward_head or linears.lm_head(self.embedding, config.tied_head)
 
     def hidden_states(self, tokens: Tensor, ops: Ops) -> Tensor:
         def normed(output: Tensor, norm_weight: Tensor | None) -> Tensor:
@@ -91,7 +85,7 @@ class _LayerLoader:
 
     config: ModelConfig
     weights: Weights
-    make_linear: LinearFactory
+    linears: LinearLoader
 
     def layer(self, name: str, index: int) -> Layer:
         config, attention = self.config, f"{name}.self_attn"
@@ -126,28 +120,10 @@ class _LayerLoader:
         return Mlp(gate_up, down if self.config.gemma else split_k(down))
 
     def _experts(self, layer: str, moe: MoEConfig) -> Experts:
-        """Load one MoE block. Published checkpoints have a tensor for each expert; transformers can also stack them."""
-        take, count, hidden, inner = self.weights.take, moe.num_experts, self.config.hidden_size, moe.intermediate_size
-        mixtral = f"{layer}.block_sparse_moe.gate.weight" in self.weights
+        hidden, mixtral = self.config.hidden_size, f"{layer}.block_sparse_moe.gate.weight" in self.weights
         name = f"{layer}.block_sparse_moe" if mixtral else f"{layer}.mlp"
-        router = self._fused(name, hidden, gate=count)
-        if f"{name}.experts.gate_up_proj" in self.weights:
-            gate_up = take(f"{name}.experts.gate_up_proj", count, 2 * inner, hidden)
-            return Experts(router, gate_up, take(f"{name}.experts.down_proj", count, hidden, inner))
-
-        def stacked(parts: list[str], *size: int) -> Tensor:
-            tensors = [take(f"{name}.experts.{index}.{part}.weight", *size) for index in range(count) for part in parts]
-            return torch.cat(tensors).view(count, -1, size[1])
-
-        gate, up, down = ("w1", "w3", "w2") if mixtral else ("gate_proj", "up_proj", "down_proj")
-        return Experts(router, stacked([gate, up], inner, hidden), stacked([down], hidden, inner))
+        router = self._fused(name, hidden, gate=moe.num_experts)
+        return self.linears.experts(f"{name}.experts", router, moe.num_experts, hidden, moe.intermediate_size)
 
     def _fused(self, block: str, inputs: int, **outputs: int) -> Linear:
-        """One linear layer for several projections of the same input. `outputs` maps their names to their widths."""
-        take = self.weights.take
-        parts = {f"{block}.{name}": take(f"{block}.{name}.weight", size, inputs) for name, size in outputs.items()}
-        if self.config.biased.isdisjoint(outputs):
-            return self.make_linear(parts, None)
-        return self.make_linear(
-            parts, torch.cat([take(f"{block}.{name}.bias", size) for name, size in outputs.items()])
-        )
+        return self.linears.fused(block, inputs, self.config.biased, **outputs)
