@@ -33,6 +33,18 @@ class PrefillChunk(NamedTuple):
     size: int
 
 
+class StatePlan(NamedTuple):
+    """The recurrent states that a step reads and writes, by their slots. See state_cache.py.
+
+    Each item reads the state in `source`, applies that slot's pending update if `pending` is 1, and writes to `target`,
+    which may be the same slot. At position 0 it starts from zeros instead. The runs go first and in order, since a run
+    or a decode may read what an earlier run wrote.
+    """
+
+    runs: Ints  # [R, 5] first token, size, source, pending, target: the chunks, cut wherever a state is kept
+    decodes: Ints  # [B, 3] source, pending, target
+
+
 @dataclass(eq=False)
 class DecodeBatch:
     """The sequences that decode together, ordered so that those with a common prefix are adjacent.
@@ -97,6 +109,7 @@ class ForwardBatch:
     slots: Ints  # [T] the slot mapping: where each token's keys and values are written
     new_rows: list[tuple[int, Ints]]  # rows of the slot table to fill first, each with its prefix's slots
     exhausted: list[int]  # indices into `decode_batch` of the sequences that reach `max_length` in this step
+    states: StatePlan | None = None  # only for a model with recurrent layers
 
     def spans(self, window: int | None) -> list[SharedSpan]:
         """Split all that the decodes attend to into spans, shared ones first.

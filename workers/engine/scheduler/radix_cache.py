@@ -5,7 +5,7 @@ the tokens that they have in common, and a fork never copies a partly filled pag
 """
 
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from operator import eq, indexOf
 
@@ -56,10 +56,12 @@ class RadixCache:
 
     `match_prefix` and `extend` return a referenced node. Its whole path stays in memory until the caller passes it to
     `release` or `insert`. Unreferenced paths stay too, until `allocate` evicts them, least recently used first.
+    `on_evict` is called with each node that loses its last token.
     """
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, on_evict: Callable[[Node], None] | None = None) -> None:
         self.capacity = capacity
+        self._on_evict = on_evict
         self.root = Node(None, token_array(), np.empty(0, np.int32), 0, None)
         self._allocator = SlotAllocator(np.arange(SCRATCH_SLOT + 1, capacity + 1, dtype=np.int32))
         # Unreferenced nodes in LRU order. `release` goes from leaf to root, so the first of them is always a leaf.
@@ -104,10 +106,11 @@ class RadixCache:
                 self._evictable[held] = None
                 self._evictable_slots += len(held.tokens)
 
-    def insert(self, node: Node, tokens: Tokens, slots: Ints, namespace: Hashable = None) -> None:
+    def insert(self, node: Node, tokens: Tokens, slots: Ints, namespace: Hashable = None) -> Node:
         """Cache the positions that follow `node`, which were computed into `slots`, and release `node`.
 
-        `tokens` is the whole sequence from position 0, and must have a token for each of those slots.
+        `tokens` is the whole sequence from position 0, and must have a token for each of those slots. This
+        returns the node at which they end, without a reference.
         """
         stop = node.end + len(slots)
         assert stop <= len(tokens)
@@ -117,6 +120,7 @@ class RadixCache:
         if known.end < stop:
             known = self.extend(known, tokens[known.end : stop], slots[duplicates:], namespace)
         self.release(known)
+        return known
 
     def invalidate(self, tokens: Tokens, namespace: Hashable = None) -> None:
         """Stop matching every cached prefix that starts as `tokens` does.
@@ -127,11 +131,17 @@ class RadixCache:
             branch.key = object()
             self.root.children[branch.key] = branch
 
-    def audit(self, held: list[Node], owned: list[int]) -> None:
-        """Assert every invariant, given all references and all slots that callers own."""
+    def nodes(self) -> list[Node]:
+        """Every node but the root."""
         nodes = list(self.root.children.values())
         for node in nodes:
             nodes.extend(node.children.values())
+        return nodes
+
+    def audit(self, held: list[Node], owned: list[int]) -> None:
+        """Assert every invariant, given all references and all slots that callers own."""
+        nodes = self.nodes()
+        for node in nodes:
             assert node.parent is not None and node.parent.children[node.key] is node
             assert len(node.tokens) == len(node.slots) == node.end - node.parent.end, "a node's tokens and slots differ"
         slots = np.concatenate([self._allocator.all(), owned, *(node.slots for node in nodes)])
@@ -173,6 +183,8 @@ class RadixCache:
         """Free up to `wanted` slots from the tail of the least recently used leaf. Its head can still be matched."""
         leaf = next(iter(self._evictable))
         assert leaf.parent is not None and not leaf.children
+        if self._on_evict:
+            self._on_evict(leaf)
         count = min(wanted, len(leaf.tokens))
         self.free(leaf.slots[-count:])
         self._evictable_slots -= count

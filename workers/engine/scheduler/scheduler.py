@@ -17,6 +17,7 @@ from scaffolding.workers.engine.scheduler.radix_cache import Ints, Node, RadixCa
 from scaffolding.workers.engine.scheduler.request_table import RequestTable
 from scaffolding.workers.engine.scheduler.sequence import Sequence
 from scaffolding.workers.engine.scheduler.shared_prefix import group_by_prefix
+from scaffolding.workers.engine.scheduler.state_cache import SPARE_STATES, StateCache
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class SchedulerConfig:
     context: int  # the most tokens in one sequence (max_model_len in vLLM); at most `cache_tokens`
     max_batch: int  # the most sequences that run at once (max_num_seqs)
     prefill_tokens: int  # the most prompt tokens in one step (max_num_batched_tokens, or chunked_prefill_size)
+    states: int = 0  # slots for recurrent states, if the model has such layers; at least `max_batch + SPARE_STATES`
 
 
 @dataclass
@@ -33,15 +35,16 @@ class SchedulerStats:
     prefilled_tokens: int = 0
     decoded_tokens: int = 0
     preemptions: int = 0
-    recomputed_tokens: int = 0  # the part of `prefilled_tokens` that preemption caused
+    recomputed_tokens: int = 0  # the part of `prefilled_tokens` that preemption or a missing recurrent state caused
     peak_cache_tokens: int = 0  # the most slots that running sequences have held at once
+    peak_states: int = 0  # the most recurrent states that a step has used
 
 
 class _Prefill(NamedTuple):
     sequence: Sequence
     row: int
-    node: Node  # the new radix node, whose tokens this step computes
-    tokens: Tokens  # a copy of the node's tokens, since a later match in the same step may split the node
+    node: Node  # the radix node at which the chunk ends
+    tokens: Tokens  # a copy of the chunk's tokens, since a later match in the same step may split the node
     slots: Ints
 
 
@@ -53,11 +56,14 @@ class Scheduler:
     A prefill chunk enters the radix cache when it is scheduled, before it is computed. Siblings that arrive together
     therefore find it there, and the rest of a long prompt is an ordinary cache miss in the next step. Decoded positions
     enter the cache when their sequence stops running, and only if they were committed.
+
+    A model with recurrent layers also needs a state to go on from (see state_cache.py). Cached tokens that lie past
+    the last state on their path are computed again, into the KV slots that they have.
     """
 
     def __init__(self, config: SchedulerConfig) -> None:
         self.config = config
-        self.cache = RadixCache(config.cache_tokens)
+        self.cache, self.states = _empty_caches(config)
         self.stats = SchedulerStats()
         self.waiting: deque[Sequence] = deque()
         self.running: dict[Sequence, None] = {}  # an ordered set, oldest first
@@ -73,6 +79,10 @@ class Scheduler:
         assert 0 < len(sequence.tokens) < sequence.max_length <= self.config.context
         if not self.enable_prefix_caching:
             sequence.namespace = object()
+        if self.states:  # mark its state as used, or those who are admitted before it could evict that
+            node = self.cache.match_prefix(sequence.tokens, sequence.num_committed, sequence.namespace)
+            self.states.resume_point(node)
+            self.cache.release(node)
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence, *, aborted: bool = False) -> None:
@@ -90,9 +100,10 @@ class Scheduler:
         A step in flight may still write those slots. That is safe, because the device runs steps in order.
 
         A sequence that keeps running decodes again from its last committed token. The caller must then ignore what
-        steps in flight sample for it.
+        steps in flight sample for it. A recurrent state can go back by one position only.
         """
-        self.cache.free(self._table.roll_back(sequence))
+        undone = self._undo(sequence)
+        assert undone <= 1 or not self.states
         if sequence in self.running and len(sequence.tokens) < sequence.max_length:
             # A runner's attention plan assumes that positions only grow while a batch lasts, so start a new batch.
             self._decoding[sequence] = self._batch = None
@@ -117,24 +128,36 @@ class Scheduler:
     def reset_prefix_cache(self) -> None:
         """Empty the cache. Benchmarks call this between jobs."""
         assert not self.running and not self.waiting
-        self.cache = RadixCache(self.config.cache_tokens)
+        self.cache, self.states = _empty_caches(self.config)
 
     def audit(self) -> None:
-        """Assert that every slot, row and reference count is accounted for. This is slow, and meant for tests."""
+        """Assert that every slot, state, row and reference count is accounted for. It is slow, and meant for tests."""
         held = [sequence.node for sequence in self.running if sequence.node]
         self.cache.audit(held, [slot for sequence in self.running for slot in self._table.slots(sequence.row)])
         rows = [*self._table.free, *(sequence.row for sequence in self.running)]
         assert sorted(rows) == list(range(self.config.max_batch)), "a row is lost or doubled"
         scheduled = self._table.num_scheduled
         assert all(each.num_committed <= scheduled[each.row] for each in self.running), "a position has no slot"
+        if self.states:
+            self.states.audit([sequence.row for sequence in self.running], self.cache.nodes())
+
+    def _undo(self, sequence: Sequence) -> int:
+        """Free a sequence's uncommitted positions, and return how many there were."""
+        slots = self._table.roll_back(sequence)
+        self.cache.free(slots)
+        if self.states and len(slots):
+            self.states.roll_back(sequence.row)
+        return len(slots)
 
     def _release(self, sequence: Sequence) -> None:
         """Stop running a sequence. Finishing, failing, aborting and preemption all come through here."""
         assert sequence.node is not None
         del self.running[sequence]
         self._decoding.pop(sequence, None)
-        self.roll_back(sequence)
-        self.cache.insert(sequence.node, sequence.tokens, self._table.slots(sequence.row), sequence.namespace)
+        undone = self._undo(sequence)
+        end = self.cache.insert(sequence.node, sequence.tokens, self._table.slots(sequence.row), sequence.namespace)
+        if self.states:
+            self.states.release(sequence.row, end if undone <= 1 else None)
         self._table.free.append(sequence.row)
         sequence.node = None
 
@@ -148,39 +171,53 @@ class Scheduler:
 
         If the last prompt needs more chunks, this returns its node, which the caller must release.
         """
-        budget = self.config.prefill_tokens
+        budget, states = self.config.prefill_tokens, self.states
         estimator = AdmissionEstimator(self._lengths.typical(), self._decoding, self._table.num_scheduled.tolist())
         path_slots = cache(Node.path_slots)  # siblings get the same array, which the runner then uploads once
-        while self.waiting and self._table.free:
+
+        def prefill(start: Node, end: Node, slots: Ints) -> None:
+            nonlocal budget
+            prefills.append(_Prefill(sequence, row, end, sequence.tokens[start.end : end.end], slots))
+            budget -= len(slots)
+            if states:
+                states.prefill(start, end, slots)
+
+        while self.waiting and self._table.free and (not states or states.available > SPARE_STATES):
             sequence, row = self.waiting[0], self._table.free[-1]
             length = sequence.num_committed
             node = self.cache.match_prefix(sequence.tokens, length, sequence.namespace)
-            missing = length - node.end
+            start, missing = states.resume_point(node) if states else node, length - node.end
             estimator.add(sequence, length, unshared=missing)
-            if (missing and not budget) or not estimator.fits(self.cache.available - missing):
+            if (start.end < length and not budget) or not estimator.fits(self.cache.available - missing):
                 self.cache.release(node)
                 return None
+            if count := min(node.end - start.end, budget):
+                # This is a chunk of its own, so that a NaN in the new tokens cannot reach slots that others read.
+                matched, node = node, self.cache.match_prefix(sequence.tokens, start.end + count, sequence.namespace)
+                self.cache.release(matched)
+                prefill(start, node, path_slots(node)[start.end :])
+                self._count_prefill(sequence, count, again=True)
             if count := min(missing, budget):
-                tokens = sequence.tokens[node.end : node.end + count]
-                slots = self.cache.allocate(count, contiguous=True)
-                node = self.cache.extend(node, tokens[:], slots, sequence.namespace)
-                prefills.append(_Prefill(sequence, row, node, tokens, slots))
-                budget -= count
-                self._count_prefill(sequence, count)
+                start, slots = node, self.cache.allocate(count, contiguous=True)
+                node = self.cache.extend(node, sequence.tokens[node.end : node.end + count], slots, sequence.namespace)
+                prefill(start, node, slots)
+                self._count_prefill(sequence, count, again=sequence.started)
             new_rows.append((row, path_slots(node)))
-            if count < missing:
+            if node.end < length:
                 return node
+            if states:
+                states.take(row, node)
             sequence.node, sequence.row, sequence.started = node, self._table.take(sequence), True
             self.running[sequence] = self._decoding[sequence] = None
             self.waiting.popleft()
             self._batch = None
         return None
 
-    def _count_prefill(self, sequence: Sequence, count: int) -> None:
+    def _count_prefill(self, sequence: Sequence, count: int, *, again: bool) -> None:
         self.stats.prefilled_tokens += count
-        if sequence.started:
+        if again:
             self.stats.recomputed_tokens += count
-        else:
+        if not sequence.started:
             sequence.prefilled += count
 
     def _build_step(self, prefills: list[_Prefill], new_rows: list[tuple[int, Ints]]) -> ForwardBatch:
@@ -201,7 +238,15 @@ class Scheduler:
         step = ForwardBatch(batch, [], [], tokens, batch.rows, positions, slots, new_rows, exhausted)
         if prefills:
             _add_chunks(step, prefills)
+        if self.states:
+            self.stats.peak_states = max(self.stats.peak_states, self.states.capacity - self.states.available)
+            step.states = self.states.plan(batch.rows)
         return step
+
+
+def _empty_caches(config: SchedulerConfig) -> tuple[RadixCache, StateCache | None]:
+    states = StateCache(config.states, config.max_batch) if config.states else None
+    return RadixCache(config.cache_tokens, states.forget if states else None), states
 
 
 def _add_chunks(step: ForwardBatch, prefills: list[_Prefill]) -> None:

@@ -23,7 +23,7 @@ def following(prefix):
 
 class Device:
     def __init__(self):
-        self.table, self.keys, self.last = {}, {}, {}
+        self.table, self.keys, self.last, self.states = {}, {}, {}, {}
 
     def run(self, step):
         for row, slots in step.new_rows:
@@ -36,6 +36,8 @@ class Device:
             self.table[row][position] = slot
             before = self.keys[self.table[row][position - 1]] if position else ()
             self.keys[slot] = (*before, self.last[row] if token == ON_DEVICE else token)
+        if step.states:
+            self.run_states(step)
 
         sampled = []
         for sequence, row, position in zip(
@@ -49,6 +51,29 @@ class Device:
             sampled.append((sequence, self.last[row]))
         self.check_tiles(step)
         return sampled
+
+    def run_states(self, step):
+        """A state is the prefix that it sums up, with the token whose update is pending."""
+        prefixes = [self.keys[slot] for slot in step.slots.tolist()]
+        runs, decodes = step.states.runs.tolist(), step.states.decodes.tolist()
+
+        def check(token, source, pending):
+            if step.positions[token]:
+                state, update = self.states[source]
+                assert ((*state, update) if pending else state) == prefixes[token][:-1]
+
+        covered = [token for first, size, *_ in runs for token in range(first, first + size)]
+        assert covered == list(range(len(decodes), len(prefixes)))
+        for first, size, source, pending, target in runs:
+            check(first, source, pending)
+            assert prefixes[first + size - 1][: len(prefixes[first])] == prefixes[first]
+            self.states[target] = prefixes[first + size - 1], None
+        targets = [target for *_, target in decodes]
+        for token, (source, pending, target) in enumerate(decodes):
+            check(token, source, pending)
+            assert targets.count(target) == 1
+            assert source == target or source not in targets or not step.positions[token], "decodes run in parallel"
+            self.states[target] = prefixes[token][:-1], prefixes[token][-1]
 
     def check_tiles(self, step):
         """Each query must read each of its positions once, and from its own slots."""
@@ -71,14 +96,15 @@ class Device:
 
 
 @pytest.mark.parametrize("overlapped", [False, True])
-@pytest.mark.parametrize("seed", range(12))
-def test_random_submit_fork_reject_cancel_and_evict(seed, overlapped, monkeypatch):
+@pytest.mark.parametrize(
+    ("seed", "states"), [*((seed, 0) for seed in range(12)), *enumerate([9, 9, 12, 12, 40, 40, 200, 200])]
+)
+def test_random_submit_fork_reject_cancel_and_evict(seed, states, overlapped, monkeypatch):
     if seed % 2:
         admit_greedily(monkeypatch)
     rng = random.Random(seed)
-    sizes = SchedulerConfig(
-        cache_tokens=rng.choice([130, 200, 500]), context=128, max_batch=6, prefill_tokens=rng.choice([7, 64])
-    )
+    cache_tokens, prefill_tokens = rng.choice([130, 200, 500]), rng.choice([7, 64])
+    sizes = SchedulerConfig(cache_tokens, context=128, max_batch=6, prefill_tokens=prefill_tokens, states=states)
     scheduler, device = Scheduler(sizes), Device()
     live, known, in_flight, submitted, finished = [], [[0]], [], 0, 0
     for _ in range(5000):
