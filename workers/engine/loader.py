@@ -20,7 +20,7 @@ from scaffolding.workers.common.tokenizer import Tokenizer
 from scaffolding.workers.engine.lora.manager import LoRAManager
 from scaffolding.workers.engine.lora.peft import read_adapter
 from scaffolding.workers.engine.models.config import ModelConfig, Unsupported
-from scaffolding.workers.engine.models.decoder import Decoder
+from scaffolding.workers.engine.models.decoder import Decoder, LayerLoader
 from scaffolding.workers.engine.models.interface import Model
 from scaffolding.workers.engine.models.linear import Linear, LinearFactory
 from scaffolding.workers.engine.registry import check_tokenizer, resolve_model_impl
@@ -92,7 +92,7 @@ def load(args: EngineArgs, reservation: MemoryReservation, reward_head: RewardHe
                     name,
                 )
             if impl.native:
-                model = _native(planner, folder, lora_manager.make_linear, load_head)
+                model = _native(planner, folder, lora_manager.make_linear, impl.layer_loader, load_head)
             else:
                 assert load_head is None
                 model = _transformers(planner, folder, lora_manager.make_linear)
@@ -130,9 +130,16 @@ def _half_parameters(config: ModelConfig, hf_config: Any) -> int:
     return config.num_parameters - rows * config.hidden_size
 
 
-def _native(planner: MemoryPlanner, folder: Path, make_linear: LinearFactory, load_head: HeadLoader | None) -> Model:
+def _native(
+    planner: MemoryPlanner,
+    folder: Path,
+    make_linear: LinearFactory,
+    layer_loader: type[LayerLoader],
+    load_head: HeadLoader | None,
+) -> Model:
     weights = Weights(folder, planner.name, planner.device, planner.dtype)
-    decoder = Decoder(planner.config, weights, make_linear, load_head(planner.config, weights) if load_head else None)
+    head = load_head(planner.config, weights) if load_head else None
+    decoder = Decoder(planner.config, weights, make_linear, layer_loader, head)
     weights.check_all_taken()
     return decoder
 

@@ -12,6 +12,7 @@ from scaffolding.errors import ConfigError
 from scaffolding.workers.common import hub
 from scaffolding.workers.common.detokenizer import token_decoder_of
 from scaffolding.workers.engine.models.config import ModelConfig, Unsupported
+from scaffolding.workers.engine.models.decoder import LayerLoader
 from scaffolding.workers.engine.models.hf_config import FAMILIES, model_config_of
 
 # Results of `inspect_model` by name and config. It takes seconds, and `connect` and the worker both need its result.
@@ -22,6 +23,7 @@ _inspected: dict[tuple[str, str], ModelConfig] = {}
 class ModelImpl:
     config: ModelConfig
     native: bool  # True for the native `Decoder`, and False for transformers' code
+    layer_loader: type[LayerLoader] = LayerLoader  # builds the native decoder's layers
 
 
 def resolve_model_impl(hf_config: Any, name: str, *, generates: bool = True) -> ModelImpl:

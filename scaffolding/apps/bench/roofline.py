@@ -12,7 +12,7 @@ from itertools import pairwise
 import torch
 
 from scaffolding.apps.bench.workloads import BenchRequest
-from scaffolding.workers.engine.models.decoder import Decoder, Mlp
+from scaffolding.workers.engine.models.decoder import Attention, Decoder, Mlp
 from scaffolding.workers.engine.runner.base import ModelRunner
 
 
@@ -43,8 +43,9 @@ def roofline_seconds(runner: ModelRunner, questions: list[BenchRequest], samples
 
     def matmuls() -> None:
         for layer in decoder.layers:
-            assert isinstance(layer.mlp, Mlp)
-            layer.qkv(x), layer.out(attention_output), layer.mlp.gate_up(x), layer.mlp.down(inner)
+            attention, mlp = layer.attention, layer.mlp
+            assert isinstance(attention, Attention) and isinstance(mlp, Mlp)
+            attention.qkv(x), attention.out(attention_output), mlp.gate_up(x), mlp.down(inner)
         decoder.head(x)
 
     side = 8192 if runner.asynchronous else 1024

@@ -3,7 +3,9 @@
 The letters in shapes are defined in interface.py.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -15,22 +17,45 @@ from scaffolding.workers.engine.models.interface import Experts, Ops
 from scaffolding.workers.engine.models.linear import Linear, LinearFactory, split_k
 from scaffolding.workers.engine.models.linear_loader import LinearLoader
 
+# One half of a layer. It maps the normalized hidden states [T, E] to an update for `Ops.add_rms_norm`.
+Block: TypeAlias = Callable[[Tensor, Ops], Tensor]
+
+
+@dataclass(frozen=True)
+class Attention:
+    index: int  # in `ModelConfig.attention_specs`, and in the KV cache
+    qkv: Linear
+    qk_norms: tuple[Tensor, ...]  # the QK-norm weights of the queries and of the keys, or empty
+    out: Linear
+
+    def __call__(self, x: Tensor, ops: Ops) -> Tensor:
+        return self.out(ops.project_and_attend(self.index, self.qkv, x, self.qk_norms))
+
 
 @dataclass(frozen=True)
 class Mlp:
     gate_up: Linear
     down: Linear
 
+    def __call__(self, x: Tensor, ops: Ops) -> Tensor:
+        return self.down(ops.project_and_gate(self.gate_up, x))
+
+
+@dataclass(frozen=True)
+class MoE:
+    experts: Experts
+
+    def __call__(self, x: Tensor, ops: Ops) -> Tensor:
+        return ops.fused_moe(self.experts, x)
+
 
 @dataclass(frozen=True)
 class Layer:
     attention_norm: Tensor
-    qkv: Linear
-    qk_norms: tuple[Tensor, ...]  # the QK-norm weights of the queries and of the keys, or empty
-    out: Linear
+    attention: Block
     attention_output_norm: Tensor | None
     mlp_norm: Tensor
-    mlp: Mlp | Experts
+    mlp: Block
     mlp_output_norm: Tensor | None
 
 
@@ -40,7 +65,12 @@ class Decoder:
     capturable = True
 
     def __init__(
-        self, config: ModelConfig, weights: Weights, make_linear: LinearFactory, reward_head: Linear | None = None
+        self,
+        config: ModelConfig,
+        weights: Weights,
+        make_linear: LinearFactory,
+        layer_loader: type["LayerLoader"],
+        reward_head: Linear | None = None,
     ) -> None:
         self.config, self.is_reward_model = config, reward_head is not None
         embedding = "model.embed_tokens.weight"
@@ -51,7 +81,7 @@ class Decoder:
         # Gemma was trained with this scale rounded to the model's dtype.
         self._embedding_scale = torch.tensor(config.hidden_size**0.5).to(self.dtype).item()
         linears = LinearLoader(weights, make_linear)
-        loader = _LayerLoader(config, weights, linears)
+        loader = layer_loader(config, weights, linears)
         self.layers = [loader.layer(f"model.layers.{index}", index) for index in range(config.num_layers)]
         self.final_norm = loader.norm_weight("model.norm", config.hidden_size)
         self._head = reward_head or linears.lm_head(self.embedding, config.tied_head)
@@ -63,15 +93,11 @@ class Decoder:
         residual, update = F.embedding(tokens, self.embedding), None
         if self.config.gemma:
             residual *= self._embedding_scale
-        for index, layer in enumerate(self.layers):
+        for layer in self.layers:
             x = ops.add_rms_norm(residual, update, layer.attention_norm)
-            attended = ops.project_and_attend(index, layer.qkv, x, layer.qk_norms)
-            update = normed(layer.out(attended), layer.attention_output_norm)
-            x, mlp = ops.add_rms_norm(residual, update, layer.mlp_norm), layer.mlp
-            update = (
-                ops.fused_moe(mlp, x) if isinstance(mlp, Experts) else mlp.down(ops.project_and_gate(mlp.gate_up, x))
-            )
-            update = normed(update, layer.mlp_output_norm)
+            update = normed(layer.attention(x, ops), layer.attention_output_norm)
+            x = ops.add_rms_norm(residual, update, layer.mlp_norm)
+            update = normed(layer.mlp(x, ops), layer.mlp_output_norm)
         return ops.add_rms_norm(residual, update, self.final_norm)
 
     def head(self, hidden: Tensor) -> Tensor:
@@ -80,50 +106,58 @@ class Decoder:
 
 
 @dataclass(frozen=True)
-class _LayerLoader:
-    """Builds layers from a checkpoint's tensors, by their Hugging Face names."""
+class LayerLoader:
+    """Builds layers from a checkpoint's tensors, by their Hugging Face names.
+
+    A family with blocks of its own subclasses this in families/.
+    """
 
     config: ModelConfig
     weights: Weights
     linears: LinearLoader
 
     def layer(self, name: str, index: int) -> Layer:
-        config, attention = self.config, f"{name}.self_attn"
-        q, kv = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
-        qk_norms = ("q_norm", "k_norm") if config.qk_norm else ()
+        config = self.config
 
         def norm(role: str) -> Tensor:
             return self.norm_weight(f"{name}.{role}_layernorm", config.hidden_size)
 
         return Layer(
             attention_norm=norm("input"),
-            qkv=self._fused(attention, config.hidden_size, q_proj=q, k_proj=kv, v_proj=kv),
-            qk_norms=tuple(self.norm_weight(f"{attention}.{each}", config.head_dim) for each in qk_norms),
-            out=self._fused(attention, q, o_proj=config.hidden_size),
+            attention=self.attention(name, index),
             attention_output_norm=norm("post_attention") if config.gemma else None,
             mlp_norm=norm("pre_feedforward" if config.gemma else "post_attention"),
-            mlp=self._experts(name, config.moe)
-            if config.moe and index in config.moe.layers
-            else self._mlp(f"{name}.mlp"),
+            mlp=self.moe(name, config.moe) if config.moe and index in config.moe.layers else self.mlp(name),
             mlp_output_norm=norm("post_feedforward") if config.gemma else None,
         )
 
     def norm_weight(self, name: str, size: int) -> Tensor:
         return self.weights.take(f"{name}.weight", size).float() + float(self.config.gemma)
 
-    def _mlp(self, name: str) -> Mlp:
-        hidden, inner = self.config.hidden_size, self.config.intermediate_size
+    def attention(self, layer: str, index: int) -> Block:
+        config, name = self.config, f"{layer}.self_attn"
+        q, kv = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
+        qk_norms = ("q_norm", "k_norm") if config.qk_norm else ()
+        return Attention(
+            index,
+            qkv=self._fused(name, config.hidden_size, q_proj=q, k_proj=kv, v_proj=kv),
+            qk_norms=tuple(self.norm_weight(f"{name}.{each}", config.head_dim) for each in qk_norms),
+            out=self._fused(name, q, o_proj=config.hidden_size),
+        )
+
+    def mlp(self, layer: str) -> Block:
+        name, hidden, inner = f"{layer}.mlp", self.config.hidden_size, self.config.intermediate_size
         gate_up, down = (
             self._fused(name, hidden, gate_proj=inner, up_proj=inner),
             self._fused(name, inner, down_proj=hidden),
         )
         return Mlp(gate_up, down if self.config.gemma else split_k(down))
 
-    def _experts(self, layer: str, moe: MoEConfig) -> Experts:
+    def moe(self, layer: str, moe: MoEConfig) -> Block:
         hidden, mixtral = self.config.hidden_size, f"{layer}.block_sparse_moe.gate.weight" in self.weights
         name = f"{layer}.block_sparse_moe" if mixtral else f"{layer}.mlp"
         router = self._fused(name, hidden, gate=moe.num_experts)
-        return self.linears.experts(f"{name}.experts", router, moe.num_experts, hidden, moe.intermediate_size)
+        return MoE(self.linears.experts(f"{name}.experts", router, moe.num_experts, hidden, moe.intermediate_size))
 
     def _fused(self, block: str, inputs: int, **outputs: int) -> Linear:
         return self.linears.fused(block, inputs, self.config.biased, **outputs)
