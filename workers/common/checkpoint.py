@@ -15,11 +15,12 @@ from scaffolding.errors import ConfigError
 from scaffolding.workers.common.hub import first_line, named_weights
 
 _WEIGHT_FILES = "model.safetensors", "pytorch_model.bin"
-# Gemma 3's vision weights, which text generation never uses.
-VISION_WEIGHTS = re.compile(r"^(model\.)?(vision_tower|multi_modal_projector)\.")
+# Gemma 3's and Qwen3.5's vision weights, which text generation never uses.
+VISION_WEIGHTS = re.compile(r"^(model\.)?(vision_tower|visual|multi_modal_projector)\.")
 # Buffers that old checkpoints saved with their weights, and that models now compute.
 LEGACY_BUFFERS = re.compile(r"\.(attn|attention)\.(bias|masked_bias|causal_mask)$|\.inv_freq$")
-_UNUSED_OK = re.compile(rf"(rotary_emb\.inv_freq|lm_head\.weight)$|{VISION_WEIGHTS.pattern}")
+# "mtp" is a draft head, for speculative decoding.
+_UNUSED_OK = re.compile(rf"(rotary_emb\.inv_freq|lm_head\.weight)$|^mtp\.|{VISION_WEIGHTS.pattern}")
 
 
 class Weights:

@@ -164,6 +164,8 @@ def _runner_type(config: ModelConfig, device: torch.device, dtype: torch.dtype) 
         unsupported_reason = "Triton is not installed (the extra 'gpu' has it)"
     elif config.head_dim not in (16, 32, 64, 128, 256):
         unsupported_reason = f"the kernels lack a head size of {config.head_dim}"
+    elif (delta := config.recurrent) and not {delta.key_dim, delta.value_dim} <= {16, 32, 64, 128}:
+        unsupported_reason = f"the kernels lack recurrent heads of {delta.key_dim} by {delta.value_dim}"
     elif torch.cuda.get_device_capability(device) < (8, 0):
         unsupported_reason = "the kernels need an Ampere GPU or a newer one"
     else:

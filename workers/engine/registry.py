@@ -1,7 +1,7 @@
 """The model registry: decides from a checkpoint's config which implementation runs it, before weights are fetched.
 
-A family in `models/hf_config.py` runs on the native `Decoder`. Any other runs on transformers' own modelling code with
-the engine's attention (`models/hf`), provided that it passes `inspect_model`.
+A family in `models/hf_config.py` or `models/families/` runs on the native `Decoder`. Any other runs on transformers'
+own modelling code with the engine's attention (`models/hf`), provided that it passes `inspect_model`.
 """
 
 import copy
@@ -13,8 +13,10 @@ from scaffolding.workers.common import hub
 from scaffolding.workers.common.detokenizer import token_decoder_of
 from scaffolding.workers.engine.models.config import ModelConfig, Unsupported
 from scaffolding.workers.engine.models.decoder import LayerLoader
+from scaffolding.workers.engine.models.families import qwen3_5
 from scaffolding.workers.engine.models.hf_config import FAMILIES, model_config_of
 
+_CLASSES = FAMILIES | qwen3_5.CLASSES
 # Results of `inspect_model` by name and config. It takes seconds, and `connect` and the worker both need its result.
 _inspected: dict[tuple[str, str], ModelConfig] = {}
 
@@ -41,13 +43,13 @@ def resolve_model_impl(hf_config: Any, name: str, *, generates: bool = True) -> 
         text = copy.copy(hf_config.text_config)  # the LM head is the outer model's, which has no logit softcap
         text.final_logit_softcapping, text.tie_word_embeddings = None, hf_config.tie_word_embeddings
         return ModelImpl(model_config_of(text), native=True)
-    if generates and hf_config.architectures and hf_config.model_type in FAMILIES:
+    if generates and hf_config.architectures and hf_config.model_type in _CLASSES:
         _check_class(hf_config.architectures[0], hf_config.model_type, name)
     try:
-        config = model_config_of(hf_config)
+        config, layer_loader = _native(hf_config)
         # A reward model does not load the LM head.
         unused = 0 if generates or config.tied_head else config.vocab_size * config.hidden_size
-        return ModelImpl(replace(config, num_parameters=config.num_parameters - unused), native=True)
+        return ModelImpl(replace(config, num_parameters=config.num_parameters - unused), True, layer_loader)
     except Unsupported:
         if not generates:
             raise
@@ -58,12 +60,18 @@ def resolve_model_impl(hf_config: Any, name: str, *, generates: bool = True) -> 
     return ModelImpl(_inspected[key], native=False)
 
 
+def _native(hf_config: Any) -> tuple[ModelConfig, type[LayerLoader]]:
+    if hf_config.model_type in qwen3_5.CLASSES:
+        return qwen3_5.model_config_of(hf_config), qwen3_5.Qwen35LayerLoader
+    return model_config_of(hf_config), LayerLoader
+
+
 def _check_class(declared: str, family: str, name: str) -> None:
     """Refuse a config whose `architectures` names another class than its family's causal LM.
 
     Training with FSDP prefixes the name with "FSDP". Ministral declares Mistral's class (see `hub.load_config`).
     """
-    usual = [FAMILIES[family], *[FAMILIES["mistral"]] * (family == "ministral")]
+    usual = [_CLASSES[family], *[FAMILIES["mistral"]] * (family == "ministral")]
     if declared.removeprefix("FSDP").casefold() in map(str.casefold, usual):
         return
     if not declared.endswith(("ForCausalLM", "ForConditionalGeneration")):

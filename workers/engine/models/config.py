@@ -7,6 +7,8 @@ import torch
 
 from scaffolding.errors import ConfigError
 
+L2_NORM_EPS = 1e-6  # is added to the squared length of Gated DeltaNet's queries and keys
+
 
 class Unsupported(ConfigError):
     """The engine cannot run this model correctly. `reason` is a clause, such as "its weights are quantized"."""
@@ -29,7 +31,7 @@ class Rope(NamedTuple):
     """A rotary position embedding."""
 
     frequencies: torch.Tensor  # [head_dim / 2] inverse frequencies, in radians per position; zeros rotate nothing
-    attention_factor: float = 1.0  # scales the cosines and sines, as YaRN does
+    attention_factor: float = 1.0  # scales the dimensions that rotate, as YaRN does
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,32 @@ class MoEConfig:
 
 
 @dataclass(frozen=True)
+class GatedDeltaConfig:
+    """The Gated DeltaNet blocks that replace attention in the layers whose indices are in `layers`."""
+
+    layers: tuple[int, ...]
+    key_heads: int  # for queries and keys; neighbouring value heads share one
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int
+
+    @property
+    def output_size(self) -> int:
+        return self.value_heads * self.value_dim
+
+    @property
+    def channels(self) -> int:
+        """The width of a token's queries, keys and values, which pass the convolution."""
+        return 2 * self.key_heads * self.key_dim + self.output_size
+
+    @property
+    def projected(self) -> int:
+        """The width of the input projection: the channels, the output's gate z, and b and a for each value head."""
+        return self.channels + self.output_size + 2 * self.value_heads
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     hidden_size: int
     intermediate_size: int
@@ -52,9 +80,10 @@ class ModelConfig:
     head_dim: int
     vocab_size: int
     context: int  # the longest sequence that the model supports
-    attention_specs: tuple[AttentionSpec, ...]  # one for each layer
+    attention_specs: tuple[AttentionSpec, ...]  # one for each attention layer
     ropes: tuple[Rope, ...]
     num_parameters: int
+    recurrent: GatedDeltaConfig | None = None
 
     # Only the native `Decoder` reads the remaining fields.
     norm_eps: float = 0.0
@@ -69,7 +98,7 @@ class ModelConfig:
 
     @property
     def num_layers(self) -> int:
-        return len(self.attention_specs)
+        return len(self.attention_specs) + (len(self.recurrent.layers) if self.recurrent else 0)
 
     @property
     def group_size(self) -> int:
@@ -78,4 +107,11 @@ class ModelConfig:
 
     def kv_bytes(self, dtype: torch.dtype) -> int:
         """The bytes that one token takes in the KV cache, over all layers."""
-        return 2 * self.num_layers * self.num_kv_heads * self.head_dim * dtype.itemsize
+        return 2 * len(self.attention_specs) * self.num_kv_heads * self.head_dim * dtype.itemsize
+
+    def state_bytes(self, dtype: torch.dtype) -> int:
+        """The bytes of one sequence's recurrent state, over all layers. runner/state_pool.py has its parts."""
+        if (delta := self.recurrent) is None:
+            return 0
+        floats = delta.value_heads * (delta.key_dim + 1) * (delta.value_dim + 1)
+        return len(delta.layers) * (4 * floats + delta.conv_width * delta.channels * dtype.itemsize)

@@ -1,6 +1,6 @@
 """Translates Hugging Face configs of the natively supported families into a `ModelConfig`.
 
-A new family for the native decoder starts here. A config with any feature that the decoder lacks raises `Unsupported`.
+These have Llama's layers, and the others are in families/. A feature that the decoder lacks raises `Unsupported`.
 """
 
 from dataclasses import replace
@@ -54,7 +54,7 @@ def model_config_of(hf_config: Any) -> ModelConfig:
         num_kv_heads=hf_config.num_key_value_heads,
         head_dim=head_dim,
         vocab_size=hf_config.vocab_size,
-        context=_context(hf_config),
+        context=context_of(hf_config),
         attention_specs=tuple(
             AttentionSpec(
                 scale=(hf_config.query_pre_attn_scalar if gemma else head_dim) ** -0.5,
@@ -64,18 +64,18 @@ def model_config_of(hf_config: Any) -> ModelConfig:
             )
             for kind in kinds
         ),
-        ropes=tuple(_rope(hf_config, head_dim, kind) for kind in rope_kinds),
+        ropes=tuple(_whole_rope(hf_config, head_dim, kind) for kind in rope_kinds),
         num_parameters=0,
         norm_eps=hf_config.rms_norm_eps,
         tied_head=hf_config.tie_word_embeddings,
         qk_norm=family in ("qwen3", "qwen3_moe", "gemma3_text"),
-        biased=_biased(hf_config),
+        biased=biased_projections(hf_config),
         gelu=_GELU[activation],
         gemma=gemma,
         logit_softcap=hf_config.final_logit_softcapping if gemma else None,
         moe=_moe_config(hf_config),
     )
-    return replace(config, num_parameters=_parameters(config))
+    return replace(config, num_parameters=count_parameters(config))
 
 
 def _layer_kinds(hf_config: Any) -> list[str]:
@@ -96,18 +96,24 @@ def _layer_kinds(hf_config: Any) -> list[str]:
     return kinds
 
 
-def _rope(hf_config: Any, head_dim: int, kind: str | None) -> Rope:
+def _whole_rope(hf_config: Any, head_dim: int, kind: str | None) -> Rope:
+    rope = hf_config.rope_parameters[kind] if kind else hf_config.rope_parameters
+    if rope.get("partial_rotary_factor", 1.0) != 1.0:
+        raise Unsupported("it rotates only a part of each head")
+    return rope_of(hf_config, head_dim, kind)
+
+
+def rope_of(hf_config: Any, size: int, kind: str | None = None) -> Rope:
+    """The RoPE of one kind of layer, for the `size` dimensions of a head that rotate."""
     rope = hf_config.rope_parameters[kind] if kind else hf_config.rope_parameters
     if (rope_type := rope.get("rope_type", "default")) not in _ROPE_TYPES:
         raise Unsupported(f"it uses the rope scaling {rope_type!r}")
-    if rope.get("partial_rotary_factor", 1.0) != 1.0:
-        raise Unsupported("it rotates only a part of each head")
     if rope_type == "default":
-        return Rope(1.0 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim))
+        return Rope(1.0 / rope["rope_theta"] ** (torch.arange(0, size, 2).float() / size))
     return Rope(*ROPE_INIT_FUNCTIONS[rope_type](hf_config, layer_type=kind))
 
 
-def _context(hf_config: Any) -> int:
+def context_of(hf_config: Any) -> int:
     context, rope = int(hf_config.max_position_embeddings), hf_config.rope_parameters
     # Qwen tells users to add YaRN to a config without raising its `max_position_embeddings`.
     if rope.get("rope_type") == "yarn":
@@ -115,7 +121,7 @@ def _context(hf_config: Any) -> int:
     return context
 
 
-def _biased(hf_config: Any) -> frozenset[str]:
+def biased_projections(hf_config: Any) -> frozenset[str]:
     """The names of the projections that have a bias."""
     if hf_config.model_type == "qwen2":
         return frozenset({"q_proj", "k_proj", "v_proj"})
@@ -136,12 +142,11 @@ def _moe_config(hf_config: Any) -> MoEConfig | None:
     return None
 
 
-def _parameters(config: ModelConfig) -> int:
+def count_parameters(config: ModelConfig) -> int:
     """The number of parameters, without the norm weights and biases, which are a thousandth or less."""
     rows = config.vocab_size * (1 if config.tied_head else 2)  # counted in rows of `hidden_size`
-    rows += config.num_layers * (
-        2 * (config.num_heads + config.num_kv_heads) * config.head_dim + 3 * config.intermediate_size
-    )
+    rows += len(config.attention_specs) * 2 * (config.num_heads + config.num_kv_heads) * config.head_dim
+    rows += config.num_layers * 3 * config.intermediate_size
     if moe := config.moe:
         rows += len(moe.layers) * (moe.num_experts * (3 * moe.intermediate_size + 1) - 3 * config.intermediate_size)
     return rows * config.hidden_size

@@ -5,7 +5,7 @@ heads, KV key-value heads, D the head size, and V the vocabulary's size.
 """
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -21,6 +21,15 @@ class Experts:
     router: Linear  # from [T, E] to [T, N]
     gate_up: Tensor  # [N, 2 I, E]
     down: Tensor  # [N, E, I]
+
+
+class GatedDeltaWeights(NamedTuple):
+    """The float32 weights of a Gated DeltaNet block, apart from its two projections."""
+
+    conv: Tensor  # [width, channels]; the last row multiplies the current token
+    decay_rate: Tensor  # [value heads] exp(A_log)
+    dt_bias: Tensor  # [value heads]
+    norm: Tensor  # [value_dim]
 
 
 class Ops(Protocol):
@@ -47,6 +56,13 @@ class Ops(Protocol):
     def project_and_attend(self, layer: int, qkv: Linear, x: Tensor, qk_norms: tuple[Tensor, ...]) -> Tensor:
         """The QKV projection and then `attend`. A runner overrides this to fuse the projection with RoPE."""
         return self.attend(layer, qkv(x), *qk_norms)
+
+    def gated_delta(self, layer: int, projected: Tensor, weights: GatedDeltaWeights) -> Tensor:
+        """Gated DeltaNet between its projections: the convolution, the delta rule and the gated norm.
+
+        `layer` counts only the recurrent layers, as that of `attend` counts only the attention layers. The widths of
+        `projected` and of the result are in `GatedDeltaConfig`.
+        """
 
     def act_and_mul(self, gate_up: Tensor) -> Tensor:
         """The gated activation (SwiGLU or GeGLU): the activation of each row's first half, times its second half."""

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from scaffolding.workers.engine.models.config import ModelConfig, Rope
+from scaffolding.workers.engine.runner.state_pool import empty_pool
 from scaffolding.workers.engine.scheduler.batch import ON_DEVICE
 from scaffolding.workers.engine.scheduler.radix_cache import SCRATCH_SLOT
 from scaffolding.workers.engine.scheduler.scheduler import SchedulerConfig
@@ -12,9 +13,9 @@ from scaffolding.workers.engine.scheduler.scheduler import SchedulerConfig
 class KVCache:
     """The engine's state on the device. Only steps write to it, and they run in order.
 
-    `keys` and `values` are [layers, slots, KV, D]. `table` is the block table for pages of one token: it maps a
-    sequence's row and a position to a slot, as SGLang's `req_to_token` does. The scheduler decides which slots are
-    used for what.
+    `keys` and `values` are [attention layers, slots, KV, D]. `table` is the block table for pages of one token: it maps
+    a sequence's row and a position to a slot, as SGLang's `req_to_token` does. `states` has a pool for each recurrent
+    layer. The scheduler decides which slots are used for what.
     """
 
     def __init__(
@@ -23,9 +24,11 @@ class KVCache:
         slots = scheduler_config.cache_tokens + 1
         # The cache is not zeroed, so on a CPU only the pages that are used take memory.
         self.keys, self.values = torch.empty(
-            (2, config.num_layers, slots, config.num_kv_heads, config.head_dim), dtype=dtype, device=device
+            (2, len(config.attention_specs), slots, config.num_kv_heads, config.head_dim), dtype=dtype, device=device
         )
         self.keys[:, SCRATCH_SLOT] = self.values[:, SCRATCH_SLOT] = 0
+        delta = config.recurrent
+        self.states = [empty_pool(delta, scheduler_config.states, device, dtype) for _ in delta.layers] if delta else []
         self.scratch_row = scheduler_config.max_batch  # the row of padding tokens
         self.table = torch.zeros(
             (scheduler_config.max_batch + 1, scheduler_config.context), dtype=torch.int32, device=device
@@ -55,5 +58,7 @@ class KVCache:
 
 def _cos_sin(rope: Rope, context: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """RoPE's cosines and sines, each [context, D / 2]."""
-    angles = torch.outer(torch.arange(context, device=device).float(), rope.frequencies.to(device))
-    return angles.cos() * rope.attention_factor, angles.sin() * rope.attention_factor
+    frequencies = rope.frequencies.to(device)
+    angles = torch.outer(torch.arange(context, device=device).float(), frequencies)
+    factors = torch.where(frequencies == 0, 1.0, rope.attention_factor)
+    return angles.cos() * factors, angles.sin() * factors

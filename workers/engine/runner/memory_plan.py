@@ -10,8 +10,13 @@ from scaffolding.workers.common import devices
 from scaffolding.workers.common.memory_check import Footprint, gib, plan_log
 from scaffolding.workers.engine.models.config import ModelConfig
 from scaffolding.workers.engine.scheduler.scheduler import SchedulerConfig
+from scaffolding.workers.engine.scheduler.state_cache import SPARE_STATES
 
 _LEAST_CACHE_TOKENS = 256
+# A recurrent state is as large as the keys and values of about 2,000 tokens, so states get most of a hybrid's memory.
+_STATE_SHARE = 2 / 3
+_RUNNING_SHARE = 4 / 5  # of the states, at most; the rest keep the prompts and steps that a search goes on from
+_KEPT_STATES = 32  # if there is room, a full batch leaves this many states and one more for each sequence
 
 
 @dataclass(frozen=True)
@@ -49,18 +54,24 @@ class MemoryPlanner:
             2 * half_parameters + self.dtype.itemsize * (parameters - half_parameters),
         )
         scheduler_config = self._within(devices.cache_bytes(device, free - weights))
+        states = scheduler_config.states * config.state_bytes(self.dtype)
+        most = devices.max_cache_bytes(device, free - weights)
+        if states and self.limits.max_batch and weights < free and (states > most or self._too_small(scheduler_config)):
+            raise ConfigError(
+                f"max_batch={self.limits.max_batch} takes {gib(states)} of recurrent states, which leaves {self.name} "
+                f"no room for its cache on {device}: lower it, or leave it out."
+            )
         if weights > free or self._too_small(scheduler_config):
             raise footprint.refusal(self.name, device, weights, free)
-        if (cache := scheduler_config.cache_tokens * footprint.token_bytes) > devices.max_cache_bytes(
-            device, free - weights
-        ):
+        if (cache := scheduler_config.cache_tokens * footprint.token_bytes) > most - states:
             raise ConfigError(
                 f"cache_tokens={scheduler_config.cache_tokens} takes {gib(cache)}, and {self.name} leaves "
-                f"{gib(free - weights)} on {device}: lower it, or leave it out."
+                f"{gib(free - weights - states)} on {device}: lower it, or leave it out."
             )
+        also = f" and {scheduler_config.states:,} recurrent states" if states else ""
         plan_log.info(
             f"{self.name}: {gib(weights)} of weights, of {gib(free)} free on {device}; "
-            f"the cache can hold up to {scheduler_config.cache_tokens:,} tokens."
+            f"the cache can hold up to {scheduler_config.cache_tokens:,} tokens{also}."
         )
         return scheduler_config
 
@@ -95,5 +106,12 @@ class MemoryPlanner:
                 * (6 * config.intermediate_size + 24 * config.hidden_size + picks)
                 * width  # activations
             )
-        cache_tokens = limits.cache_tokens or min(memory // config.kv_bytes(self.dtype), batch * context, 2**30)
-        return SchedulerConfig(cache_tokens, min(context, cache_tokens), batch, prefill)
+        token_bytes, state_bytes, states = config.kv_bytes(self.dtype), config.state_bytes(self.dtype), 0
+        if state_bytes:
+            share = memory - limits.cache_tokens * token_bytes if limits.cache_tokens else int(memory * _STATE_SHARE)
+            room = share // state_bytes - SPARE_STATES
+            batch = limits.max_batch or max(1, min(batch, int(room * _RUNNING_SHARE)))
+            states = SPARE_STATES + max(batch, min(room, 2 * batch + _KEPT_STATES))
+            memory -= states * state_bytes
+        cache_tokens = limits.cache_tokens or min(memory // token_bytes, batch * context, 2**30)
+        return SchedulerConfig(cache_tokens, min(context, cache_tokens), batch, prefill, states)

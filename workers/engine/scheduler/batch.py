@@ -44,6 +44,15 @@ class StatePlan(NamedTuple):
     runs: Ints  # [R, 5] first token, size, source, pending, target: the chunks, cut wherever a state is kept
     decodes: Ints  # [B, 3] source, pending, target
 
+    def blocks(self, most: int) -> Ints:
+        """The runs, cut into runs of at most `most` tokens. Each piece but the first goes on from its own target."""
+        pieces = [
+            (first + done, min(most, size - done), *((target, 0) if done else (source, pending)), target)
+            for first, size, source, pending, target in self.runs.tolist()
+            for done in range(0, size, most)
+        ]
+        return np.array(pieces, np.int32).reshape(-1, 5)
+
 
 @dataclass(eq=False)
 class DecodeBatch:

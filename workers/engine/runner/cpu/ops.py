@@ -4,11 +4,12 @@ import torch
 from torch import Tensor
 
 from scaffolding.workers.engine.models.config import AttentionSpec, ModelConfig
-from scaffolding.workers.engine.models.interface import Experts, Ops
+from scaffolding.workers.engine.models.interface import Experts, GatedDeltaWeights, Ops
 from scaffolding.workers.engine.runner.cpu.attention_plan import AttentionPlan
 from scaffolding.workers.engine.runner.cpu.bindings import CpuKernels, address, has_amx, is_bf16
 from scaffolding.workers.engine.runner.kv_cache import KVCache
 from scaffolding.workers.engine.runner.reference.attention import PrefillAttention
+from scaffolding.workers.engine.runner.reference.gated_delta import ReferenceGatedDelta
 from scaffolding.workers.engine.runner.reference.ops import fused_moe
 from scaffolding.workers.engine.scheduler.batch import ForwardBatch
 
@@ -23,6 +24,7 @@ class CpuOps(Ops):
         self._library, self._config, self._kv_cache = kernels.library, config, kv_cache
         self._tokens, self._bf16, self._threads = len(step.tokens), is_bf16(kv_cache.keys), torch.get_num_threads()
         self._plans = {spec: self._plan(step, spec) for spec in set(config.attention_specs)}
+        self._gated_delta = ReferenceGatedDelta(step, config, kv_cache.states) if config.recurrent else None
         self._caches = kv_cache.keys.data_ptr(), kv_cache.values.data_ptr(), kv_cache.keys[0].nbytes
         self._normed: Tensor = kv_cache.keys.new_empty((self._tokens, config.hidden_size))
         self._attended: Tensor = kv_cache.keys.new_empty((self._tokens, config.num_heads * config.head_dim))
@@ -48,6 +50,10 @@ class CpuOps(Ops):
             chunks = torch.cat(prefill(q, self._kv_cache.keys[layer], self._kv_cache.values[layer]))
             self._attended[-len(chunks) :] = chunks.flatten(1)
         return self._attended
+
+    def gated_delta(self, layer: int, projected: Tensor, weights: GatedDeltaWeights) -> Tensor:
+        assert self._gated_delta is not None
+        return self._gated_delta(layer, projected, weights)
 
     def act_and_mul(self, gate_up: Tensor) -> Tensor:
         config, tensors = self._config, (self._activated.data_ptr(), address(gate_up))

@@ -3,10 +3,11 @@
 from torch import Tensor
 
 from scaffolding.workers.engine.models.config import ModelConfig
-from scaffolding.workers.engine.models.interface import Experts, Ops
+from scaffolding.workers.engine.models.interface import Experts, GatedDeltaWeights, Ops
 from scaffolding.workers.engine.models.linear import Linear
 from scaffolding.workers.engine.runner.cuda.kernels import elementwise, qkv_rope, swiglu
 from scaffolding.workers.engine.runner.cuda.kernels.attention import AttentionMetadata, TritonAttention
+from scaffolding.workers.engine.runner.cuda.kernels.gated_delta.layer import TritonGatedDelta
 from scaffolding.workers.engine.runner.cuda.kernels.linear import CublasLinear
 from scaffolding.workers.engine.runner.cuda.kernels.moe import fused_moe
 from scaffolding.workers.engine.runner.cuda.kernels.rope import rotate_and_cache
@@ -14,12 +15,23 @@ from scaffolding.workers.engine.runner.kv_cache import KVCache
 
 
 class CudaOps(Ops):
-    """Built for one padded step size, and used while that size's graph is captured."""
+    """Built for one padded step size, and used while that size's graph is captured.
+
+    Without `prefills`, the step has only decodes.
+    """
 
     def __init__(
-        self, config: ModelConfig, kv_cache: KVCache, attention: TritonAttention, meta: AttentionMetadata
+        self,
+        config: ModelConfig,
+        kv_cache: KVCache,
+        attention: TritonAttention,
+        meta: AttentionMetadata,
+        gated_delta: TritonGatedDelta | None,
+        *,
+        prefills: bool,
     ) -> None:
         self.positions = meta.positions
+        self._gated_delta, self._prefills = gated_delta, prefills
         self._config, self._kv_cache, self._attention, self._metadata = config, kv_cache, attention, meta
 
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, norm_weight: Tensor) -> Tensor:
@@ -37,6 +49,10 @@ class CudaOps(Ops):
             qkv, x, layer, q_norm, k_norm, self._config, self._kv_cache, meta.positions, meta.slots
         )
         return self._attention(queries, layer, meta)
+
+    def gated_delta(self, layer: int, projected: Tensor, weights: GatedDeltaWeights) -> Tensor:
+        assert self._gated_delta is not None
+        return self._gated_delta(layer, projected, weights, self.positions, prefills=self._prefills)
 
     def act_and_mul(self, gate_up: Tensor) -> Tensor:
         return elementwise.act_and_mul(gate_up, self._config.gelu)

@@ -1,6 +1,7 @@
 """`CudaRunner`: runs a step as one upload and two CUDA graphs, one for the forward pass and one for sampling."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
@@ -17,6 +18,7 @@ from scaffolding.workers.engine.runner.cuda.attention_plan import FIELDS, Decode
 from scaffolding.workers.engine.runner.cuda.graphs import CudaGraphs, padded_sizes
 from scaffolding.workers.engine.runner.cuda.kernels import elementwise, sampling
 from scaffolding.workers.engine.runner.cuda.kernels.attention import AttentionMetadata, TritonAttention
+from scaffolding.workers.engine.runner.cuda.kernels.gated_delta.layer import TritonGatedDelta
 from scaffolding.workers.engine.runner.cuda.kernels.linear import CublasLinear
 from scaffolding.workers.engine.runner.cuda.kernels.lora import FusedLoRALinear
 from scaffolding.workers.engine.runner.cuda.ops import CudaOps
@@ -39,6 +41,10 @@ class CudaRunner(ModelRunner):
         super().__init__(model, lora_manager, scheduler_config)
         self._attention = TritonAttention(self.config, self.kv_cache, scheduler_config)
         self._graphs = CudaGraphs[Tensor](self.max_tokens)
+        recurrent = self.config.recurrent is not None
+        self._gated_delta = TritonGatedDelta(self.config, self.kv_cache.states, scheduler_config) if recurrent else None
+        # A recurrent layer has four kernels for prefill, so steps without chunks get graphs that leave them out.
+        self._decode_graphs = CudaGraphs[Tensor](scheduler_config.max_batch) if recurrent else None
         # Every graph reads its inputs from the start of this one buffer.
         length = _tiles_offset(self.max_tokens) + self._attention.max_tiles * FIELDS
         self._inputs = torch.zeros(length, dtype=torch.int32, device=self.device)
@@ -67,6 +73,10 @@ class CudaRunner(ModelRunner):
         plan = self._decode_plan(step)
         tiles = np.concatenate([plan_prefill(step, self._attention.tiling), plan.tiles]) if step.chunks else plan.tiles
         self._write(size, tiles, step.positions, step.tokens, step.rows, step.slots, plan.suffix_start, plan.parts)
+        if self._gated_delta and step.states:
+            self._gated_delta.write(step.states, self.stage)
+        if self._decode_graphs and not step.chunks:
+            return self._decode_graphs.run(partial(self._run, prefills=False), size), self._positions
         return self._graphs.run(self._run, size), self._positions
 
     def sample(
@@ -143,19 +153,22 @@ class CudaRunner(ModelRunner):
         joined[offset:] = tiles.reshape(-1)
         self._inputs[: len(joined)].copy_(self.stage(joined), non_blocking=True)
 
-    def _run(self, size: int) -> Tensor:
+    def _run(self, size: int, *, prefills: bool = True) -> Tensor:
         """The forward pass, which is what a graph captures."""
         meta = self._metadata[size]
         tokens = elementwise.prepare_inputs(self.kv_cache, meta.tokens, meta.rows, meta.positions, meta.slots)
         self._attention.prepare(meta)
-        ops = CudaOps(self.config, self.kv_cache, self._attention, meta)
+        ops = CudaOps(self.config, self.kv_cache, self._attention, meta, self._gated_delta, prefills=prefills)
         return self._sampler_graph.keep(self.model.hidden_states(tokens, ops))
 
     @torch.inference_mode()
     def _capture(self) -> None:
         pool = torch.cuda.graph_pool_handle()
+        all_padding = partial(self._write, tiles=np.empty((0, FIELDS), np.int32))
         with torch.cuda.stream(self.stream):
-            self._graphs.capture(self._run, pool, lambda size: self._write(size, np.empty((0, FIELDS), np.int32)))
+            self._graphs.capture(self._run, pool, all_padding)
+            if self._decode_graphs:
+                self._decode_graphs.capture(partial(self._run, prefills=False), pool, all_padding)
             self._sampler_graph.capture(pool)
         self.uses_cuda_graphs = True
 

@@ -5,9 +5,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from scaffolding.workers.engine.models.config import ModelConfig
-from scaffolding.workers.engine.models.interface import Experts, Ops
+from scaffolding.workers.engine.models.interface import Experts, GatedDeltaWeights, Ops
 from scaffolding.workers.engine.runner.kv_cache import KVCache
 from scaffolding.workers.engine.runner.reference.attention import ReferenceAttention
+from scaffolding.workers.engine.runner.reference.gated_delta import ReferenceGatedDelta
 from scaffolding.workers.engine.runner.sampling_batch import Upload
 from scaffolding.workers.engine.scheduler.batch import ForwardBatch
 
@@ -27,6 +28,7 @@ class ReferenceOps(Ops):
         self.positions = positions
         self._config, self._kv_cache = config, kv_cache
         self._slots = slots.long()
+        self._gated_delta = ReferenceGatedDelta(step, config, kv_cache.states) if config.recurrent else None
         halves = [(cos[positions, None], sin[positions, None]) for cos, sin in kv_cache.cos_sin]
         self._cos_sin = [(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)) for cos, sin in halves]  # [T, 1, D]
         self._attention = {
@@ -51,6 +53,10 @@ class ReferenceOps(Ops):
         keys.index_copy_(0, self._slots, qk[:, heads:])
         values.index_copy_(0, self._slots, v)
         return self._attention[spec](qk[:, :heads], keys, values).flatten(1)
+
+    def gated_delta(self, layer: int, projected: Tensor, weights: GatedDeltaWeights) -> Tensor:
+        assert self._gated_delta is not None
+        return self._gated_delta(layer, projected, weights)
 
     def act_and_mul(self, gate_up: Tensor) -> Tensor:
         return _act_and_mul(self._config, gate_up)

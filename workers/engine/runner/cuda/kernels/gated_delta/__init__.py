@@ -1,0 +1,1 @@
+"""Gated DeltaNet in Triton: `layer.py` launches the kernels of `prefill.py` and `decode.py`."""
