@@ -72,8 +72,9 @@ class EngineWorker(Worker):
         self._model = await in_thread(partial(load, self._args, reservation, self._reward_head))
         runner = self._model.runner
         scheduler = Scheduler(runner.scheduler_config)
+        scheduler.scores = runner.model.is_reward_model
         # A reward model decodes only once, which would not repay planning shared-prefix attention.
-        scheduler.share_attention = not runner.model.is_reward_model
+        scheduler.share_attention = not scheduler.scores
         self._engine = Engine(scheduler, runner, self._model.stop_filter, self._deliver, overlap=runner.asynchronous)
         self.capacity = runner.scheduler_config.max_batch
 

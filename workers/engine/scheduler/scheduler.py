@@ -69,6 +69,7 @@ class Scheduler:
         self.running: dict[Sequence, None] = {}  # an ordered set, oldest first
         # Benchmarks switch these off between jobs, to measure what each is worth.
         self.share_attention = self.enable_prefix_caching = True
+        self.scores = False  # each sequence is a reward model's score, which is one decode
         self._table = RequestTable(config.max_batch, config.context)
         self._decoding: dict[Sequence, None] = {}  # the running sequences that still have a decode to schedule
         # The last step's batch, which may still list sequences that have left. It is None when it must be rebuilt.
@@ -158,6 +159,8 @@ class Scheduler:
         end = self.cache.insert(sequence.node, sequence.tokens, self._table.slots(sequence.row), sequence.namespace)
         if self.states:
             self.states.release(sequence.row, end if undone <= 1 else None)
+            if self.scores:  # a longer path goes on from `end`, and nothing from the token before it
+                self.states.demote(sequence.node)
         self._table.free.append(sequence.row)
         sequence.node = None
 

@@ -86,6 +86,11 @@ class StateCache:
         self._pinned, self._indices, self._sources, self._targets = {}, {}, {}, {}
         return StatePlan(np.array(runs, np.int32).reshape(-1, 5), decodes)
 
+    def demote(self, node: Node) -> None:
+        """Make a node's state the first to be evicted, if it has one."""
+        if node in self._kept:
+            self._kept.move_to_end(node, last=False)
+
     def roll_back(self, row: int) -> None:
         """Undo the row's last decode. Earlier ones cannot be undone."""
         assert self._rows[row, _PENDING]
