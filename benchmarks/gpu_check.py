@@ -10,9 +10,10 @@ from collections import defaultdict
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, Qwen2Config
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, Qwen2Config
 
 from scaffolding import Prompt, Sampling, Scaffold
+from scaffolding.apps.bench.shapes import SHAPES
 from scaffolding.controllers import BeamSearch, MajorityVote
 from scaffolding.workers import TorchWorker
 
@@ -24,6 +25,7 @@ CONFIG = Qwen2Config(  # Qwen2.5-1.5B
     num_key_value_heads=2,
     vocab_size=151936,
 )
+HYBRID = AutoConfig.for_model(**SHAPES["9B"] | {"num_hidden_layers": 8})  # a quarter of Qwen3.5-9B's layers
 
 
 def relative_error(ours: torch.Tensor, exact: torch.Tensor) -> float:
@@ -75,14 +77,18 @@ async def run_methods(scaffold: Scaffold, questions: list[str]) -> None:
         print(f"{type(controller).__name__} on {len(results)} questions: {time.perf_counter() - began:.2f} s, {totals}")
 
 
-async def main(tokenizer: str, questions: list[str]) -> None:
+async def main(tokenizer: str, questions: list[str], hybrid: bool) -> None:
     torch.manual_seed(0)
     with torch.device("cuda"):
-        model = AutoModelForCausalLM.from_config(CONFIG, dtype=torch.bfloat16).eval()
+        model = AutoModelForCausalLM.from_config(HYBRID if hybrid else CONFIG, dtype=torch.bfloat16).eval()
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):  # A new model's states forget within a token or two, which would hide their errors.
+            weight.data.uniform_(-8, 0)
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
-        worker = TorchWorker(folder, cache_tokens=500_000)  # leaves room for the reference
+        # These limits leave room for the reference.
+        worker = TorchWorker(folder, cache_tokens=500_000, max_batch=256 if hybrid else None)
         async with Scaffold(worker) as scaffold:
             runner = worker.engine.runner
             print(
@@ -98,6 +104,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("questions", type=Path, help="GSM8K as gzipped JSON Lines")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--hybrid", action="store_true", help="check Qwen3.5's layers instead of Qwen2.5's")
     arguments = parser.parse_args()
     rows = gzip.decompress(arguments.questions.read_bytes()).splitlines()[:16]
-    asyncio.run(main(arguments.tokenizer, [json.loads(row)["question"] for row in rows]))
+    asyncio.run(main(arguments.tokenizer, [json.loads(row)["question"] for row in rows], arguments.hybrid))

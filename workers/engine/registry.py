@@ -103,3 +103,10 @@ def unsupported_reason(model: str, revision: str | None = None, *, text_only: bo
         except Unsupported as error:
             return error.reason
     return None
+
+
+def is_mostly_for_text(model: str, revision: str | None = None) -> bool:
+    """Whether the engine can run this checkpoint's text model, in a family that is published only with vision."""
+    with hub.load_lock:
+        family = hub.load_config(hub.fetch(model, revision), model).model_type
+    return family in qwen3_5.CLASSES and unsupported_reason(model, revision, text_only=True) is None

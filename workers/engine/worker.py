@@ -24,7 +24,7 @@ from scaffolding.workers.engine.structured.request import StructuredRequest
 
 
 class TorchWorker(EngineWorker):
-    """Generates in this process with an attention-only language model: a hub id or a folder.
+    """Generates in this process with an attention-only or Qwen3.5 language model: a hub id or a folder.
 
     By default it takes the GPU if there is one, computes in bfloat16 where the hardware does, and sizes the rest from
     the free memory: `max_batch` sequences at once, `max_context` tokens in each, `cache_tokens` in the KV cache, and

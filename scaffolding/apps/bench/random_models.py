@@ -66,4 +66,8 @@ def _tokenizer(size: int) -> PreTrainedTokenizerFast:
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(_SPECIAL)
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=_SPECIAL[1], chat_template=_TEMPLATE)
+    # For some model types, transformers builds the family's own tokenizer instead, unless the files have an auto_map.
+    own_class = {"AutoTokenizer": [None, "PreTrainedTokenizerFast"]}
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token=_SPECIAL[1], chat_template=_TEMPLATE, auto_map=own_class
+    )

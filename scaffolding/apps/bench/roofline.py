@@ -1,7 +1,8 @@
 """The roofline for `--compare floor`: a lower bound on a workload's time with this device's matrix multiplications.
 
 It is the sum of each decode step's matmuls, one read per step of every distinct KV cache byte at the memory bandwidth,
-and one prefill of each prompt at peak FLOP/s. The matmul time, the bandwidth and the peak are measured here.
+one read and one write per step of each sequence's recurrent state, and one prefill of each prompt at peak FLOP/s. The
+matmul time, the bandwidth and the peak are measured here.
 """
 
 import statistics
@@ -13,6 +14,7 @@ import torch
 
 from scaffolding.apps.bench.workloads import BenchRequest
 from scaffolding.workers.engine.models.decoder import Attention, Decoder, Mlp
+from scaffolding.workers.engine.models.families.qwen3_5 import GatedAttention, GatedDeltaNet
 from scaffolding.workers.engine.runner.base import ModelRunner
 
 
@@ -40,12 +42,14 @@ def roofline_seconds(runner: ModelRunner, questions: list[BenchRequest], samples
         random(batch, width)
         for width in (config.hidden_size, config.num_heads * config.head_dim, config.intermediate_size)
     )
+    recurrent_output = random(batch, config.recurrent.output_size if config.recurrent else 0)
 
     def matmuls() -> None:
         for layer in decoder.layers:
             attention, mlp = layer.attention, layer.mlp
-            assert isinstance(attention, Attention) and isinstance(mlp, Mlp)
-            attention.qkv(x), attention.out(attention_output), mlp.gate_up(x), mlp.down(inner)
+            assert isinstance(attention, Attention | GatedAttention | GatedDeltaNet) and isinstance(mlp, Mlp)
+            output = recurrent_output if isinstance(attention, GatedDeltaNet) else attention_output
+            attention.qkv(x), attention.out(output), mlp.gate_up(x), mlp.down(inner)
         decoder.head(x)
 
     side = 8192 if runner.asynchronous else 1024
@@ -55,11 +59,12 @@ def roofline_seconds(runner: ModelRunner, questions: list[BenchRequest], samples
     linear = runner.linear_method()(square.bfloat16().to(runner.dtype), None)
     peak_flops = 2 * side**3 / _seconds(lambda: linear(square), runner)
 
-    projections = (2 * config.num_heads + 2 * config.num_kv_heads) * config.head_dim + 3 * config.intermediate_size
-    prefill = 2 * config.num_layers * config.hidden_size * projections * prompt_tokens / peak_flops
+    embeddings = config.vocab_size * config.hidden_size * (1 if config.tied_head else 2)
+    prefill = 2 * (config.num_parameters - embeddings) * prompt_tokens / peak_flops
     # The KV cache's mean size over the steps.
     kv_bytes = (prompt_tokens + batch * steps / 2) * config.kv_bytes(runner.dtype)
-    return prefill + steps * (_seconds(matmuls, runner) + kv_bytes / bandwidth)
+    state_bytes = 2 * batch * sum(pool.matrices[0].nbytes for pool in runner.kv_cache.states)
+    return prefill + steps * (_seconds(matmuls, runner) + (kv_bytes + state_bytes) / bandwidth)
 
 
 def _seconds(work: Callable[[], object], runner: ModelRunner) -> float:

@@ -85,6 +85,7 @@ class Bench:
         stats = scheduler.stats = type(scheduler.stats)()
         timing = await self._time(workload)
         peak = stats.peak_cache_tokens * runner.config.kv_bytes(runner.dtype)
+        peak += stats.peak_states * runner.config.state_bytes(runner.dtype)
         return timing, {"recomputed_tokens": stats.recomputed_tokens, "peak_cache_bytes": peak}
 
     async def _median(self, workload: Workload, *, best_of_n: bool = False) -> float:

@@ -2,6 +2,15 @@
 
 from typing import Any
 
+_QWEN3_5 = {  # Three Gated DeltaNet layers precede each attention layer.
+    "num_attention_heads": 16,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "vocab_size": 248320,
+}
 SHAPES: dict[str, dict[str, Any]] = {
     "135M": {  # SmolLM2-135M
         "hidden_size": 576,
@@ -40,5 +49,24 @@ SHAPES: dict[str, dict[str, Any]] = {
         "moe_intermediate_size": 768,
         "norm_topk_prob": True,
         "vocab_size": 151936,
+    },
+    "9B": {  # Qwen3.5-9B
+        **_QWEN3_5,
+        "model_type": "qwen3_5_text",
+        "hidden_size": 4096,
+        "intermediate_size": 12288,
+        "num_hidden_layers": 32,
+        "num_key_value_heads": 4,
+    },
+    "35B-A3B": {  # Qwen3.6-35B-A3B
+        **_QWEN3_5,
+        "model_type": "qwen3_5_moe_text",
+        "hidden_size": 2048,
+        "num_hidden_layers": 40,
+        "num_key_value_heads": 2,
+        "num_experts": 256,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
     },
 }

@@ -87,6 +87,19 @@ def test_experts_with_fewer_layers_and_adapters(bench, monkeypatch, steps):
     assert len({sequence.sampling.adapter for step in steps for sequence in step.decode_batch.sequences} - {None}) == 8
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", ["9B", "35B-A3B"])
+def test_a_beam_search_on_a_hybrid_computes_each_token_once(shape, bench, monkeypatch):
+    heads = {"head_dim": 16, "linear_key_head_dim": 16, "linear_value_head_dim": 16, "num_experts": 8}
+    monkeypatch.setitem(SHAPES, shape, SHAPES[shape] | TINY | {key: heads[key] for key in heads.keys() & SHAPES[shape]})
+    flags = "--workload", "vote", "tree", "--json"
+    vote, tree = bench(*flags, "--shape", shape, "--layers", 4, "--compare", "floor")["measurements"]
+    _, dense = bench(*flags)["measurements"]
+    assert bool(vote["compared"]["floor"]) == (shape == "9B")
+    assert vote["recomputed_tokens"] == tree["recomputed_tokens"] == 0
+    assert tree["usage"]["cached_tokens"] == dense["usage"]["cached_tokens"]
+
+
 def test_each_comparison_loads_only_once_the_engine_before_it_is_freed(bench, monkeypatch):
     alive, counts, start, load = weakref.WeakSet(), [], ModelRunner.__init__, AutoModelForCausalLM.from_pretrained
     monkeypatch.setattr(

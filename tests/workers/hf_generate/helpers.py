@@ -112,9 +112,18 @@ def save_vision(folder, family):
         vision = {"depth": 1, "embed_dim": 16, "hidden_size": 96, "num_heads": 2, "patch_size": 4}
         text = small_config("qwen2_vl_text", rope_parameters=rotary).to_dict()
         config = hf.Qwen2VLConfig(text_config=text, vision_config=vision, **ids)
+        kind = hf.Qwen2VLProcessor
+        if family == "qwen3_5":
+            rotary |= {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}
+            layers = {"layer_types": ["linear_attention", "full_attention"], "rope_parameters": rotary}
+            heads = {f"linear_{part}_head_dim": 8 for part in ("key", "value")}
+            text = small_config("qwen3_5_text", **layers, **heads).to_dict()
+            vision = {"depth": 1, "hidden_size": 16, "out_hidden_size": 96, "num_heads": 2, "patch_size": 4}
+            ids["vision_end_token_id"], kind = token("<|vision_end|>"), hf.Qwen3VLProcessor
+            config = hf.Qwen3_5Config(text_config=text, vision_config=vision, **ids)
         pixels = hf.Qwen2VLImageProcessorPil(patch_size=4, size={"shortest_edge": 64, "longest_edge": 1024})
         template = _template("<|vision_start|><|image_pad|>")
-        processor = without_video(hf.Qwen2VLProcessor)(pixels, tokenizer, chat_template=template)
+        processor = without_video(kind)(pixels, tokenizer, chat_template=template)
     save_random(folder, config, hf.AutoModelForImageTextToText)
     processor.save_pretrained(folder)
     return hf.AutoModelForImageTextToText.from_pretrained(folder), processor

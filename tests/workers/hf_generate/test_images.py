@@ -9,7 +9,7 @@ import pytest
 
 from scaffolding import ConfigError, Image, Prompt, PromptError, PromptTooLong, Sampling, Scaffold
 from scaffolding.controllers import MajorityVote
-from scaffolding.workers import TransformersWorker
+from scaffolding.workers import TransformersWorker, connect
 from scaffolding.workers.hf_generate import batching_checks
 
 from tests.workers.hf_generate.helpers import (
@@ -107,6 +107,22 @@ async def test_a_message_cannot_inject_a_placeholder_or_a_turn(checkpoint, worke
         assert [token for token in second if token in added] == [token for token in first if token in added]
         assert forged in processor.tokenizer.decode(second)
         assert (await answer(worker, spelled)).completion_tokens == 1
+
+
+async def test_connect_gives_qwen3_5_text_to_the_engine_and_images_to_generate(tmp_path):
+    model, processor = save_vision(tmp_path, "qwen3_5")
+    pictured = picture(0), "The sea?"
+    async with connect(str(tmp_path), device="cpu", dtype="float32") as worker:
+        assert worker.capabilities.images and worker.capabilities.tools
+        assert_matches_generate(model, [5, 6, 7], await answer(worker, task([5, 6, 7])))
+        decoded = worker.engine.scheduler.stats.decoded_tokens
+        assert decoded and worker._fallback._loop is None
+        for got in await together(worker, [task(asked(*pictured))] * 2):
+            assert_matches_generate(model, inputs_for(processor, pictured), got)
+        assert worker.engine.scheduler.stats.decoded_tokens == decoded
+        with pytest.raises(ConfigError, match="regex"):
+            await answer(worker, task(asked(*pictured), regex="a"))
+    assert worker._fallback._loop is None
 
 
 async def test_bad_images_fail_alone(llava, tmp_path):

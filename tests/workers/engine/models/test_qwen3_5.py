@@ -1,13 +1,25 @@
 """Qwen3.5's hybrid of Gated DeltaNet and attention on every runner, against transformers."""
 
+import asyncio
+import re
+
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
-from scaffolding import WorkerError
+from scaffolding import Candidate, ConfigError, Prompt, Sampling, Scaffold, ScoreTask, WorkerError
+from scaffolding.apps.bench.shapes import SHAPES
+from scaffolding.controllers import BeamSearch
+from scaffolding.testing import check_worker
+from scaffolding.workers import ProcessRewardWorker
 from scaffolding.workers.engine.models.families.qwen3_5 import model_config_of
+from scaffolding.workers.engine.request import Request
+from scaffolding.workers.engine.runner.memory_plan import EngineLimits, MemoryPlanner
+from scaffolding.workers.engine.runner.state_pool import empty_pool
+from scaffolding.workers.engine.scheduler.state_cache import SPARE_STATES
 
+from tests.support import need_module
 from tests.support.models import (
     admit_greedily,
     assert_follows,
@@ -18,11 +30,15 @@ from tests.support.models import (
     make_embedding_nan,
     on_each_runner,
     random_ids,
+    reference_logits,
+    save_adapter,
     save_random,
+    set_overlap,
     small_config,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")  # about the garbage in padding rows
+# The interpreter computes with NumPy, which remarks on the garbage in padding rows and unused states.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton", "ignore::RuntimeWarning:numpy")
 
 LINEAR, FULL = "linear_attention", "full_attention"
 ROPE = {"rope_theta": 1e3, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1], "mrope_interleaved": True}
@@ -168,6 +184,95 @@ async def test_a_nan_fails_its_task_and_stays_in_no_state(runner, make_worker, t
             await complete(worker, [[*start, 1, 2]], max_tokens=1)
         for prompt in start, [7]:
             assert_matches(model, prompt, (await complete(worker, [prompt], max_tokens=1)).candidate)
+
+
+async def test_a_beam_search_computes_each_token_once(overlap, make_worker, hybrid):
+    prompt, sampling = random_ids(30, 1), Sampling(temperature=1, max_tokens=12, ignore_eos=True, logprobs=True)
+    search, worker = BeamSearch(n=6, branching=3, step=None, step_tokens=4), make_worker(hybrid[0])
+    async with Scaffold(worker, reward=lambda path: sum(path.logprobs)) as scaffold:
+        result = await scaffold.run(search, Prompt(token_ids=prompt), sampling=sampling, seed=0)
+        stats = worker.engine.scheduler.stats
+        assert (stats.prefilled_tokens, stats.decoded_tokens) == (29, 6 * 12)
+    for candidate in result.candidates:
+        assert_matches(hybrid[1], prompt, candidate, greedy=False)
+
+
+async def test_a_grammar_holds_and_changes_no_state(overlap, make_worker, hybrid):
+    need_module("llguidance")
+    prompt = random_ids(9, 1)
+    result = await complete(make_worker(hybrid[0]), [prompt] * 2, regex="[a-c]{5}", temperature=1, ignore_eos=False)
+    for candidate in result.candidates:
+        assert re.fullmatch("[a-c]{5}", candidate.text)
+        assert_matches(hybrid[1], prompt, candidate, greedy=False)
+
+
+async def test_a_running_sequence_is_rolled_back_to_the_right_state(runner, make_worker, hybrid, monkeypatch):
+    """This happens when a grammar starts at the end of a thought. Here it does after every token."""
+    accept = Request.accept
+
+    def accept_and_switch(self, *token):
+        self.sequence.constrain(None)
+        return accept(self, *token)
+
+    set_overlap(monkeypatch, True)
+    monkeypatch.setattr(Request, "accept", accept_and_switch)
+    prompt = random_ids(5, 1)
+    async with make_worker(hybrid[0]) as worker:
+        assert_matches(hybrid[1], prompt, (await complete(worker, [prompt], max_tokens=4)).candidate)
+        assert worker.engine.scheduler.stats.decoded_tokens > 4
+
+
+async def test_the_worker_contract_with_its_cancellations(overlap, make_worker, hybrid):
+    async with make_worker(hybrid[0]) as worker:
+        await check_worker(worker)
+        assert_idle(worker)
+
+
+async def test_an_adapter_on_every_projection_has_states_of_its_own(runner, make_worker, hybrid, tmp_path):
+    need_module("peft")
+    adapted = save_adapter(tmp_path, hybrid[0], r=4, lora_alpha=2, target_modules="all-linear")
+    prompt = random_ids(9, 1)
+    async with make_worker(hybrid[0], adapters={"tuned": tmp_path}) as worker:
+        results = await asyncio.gather(
+            *(complete(worker, [prompt], max_tokens=few(runner, 5), adapter=name) for name in ("tuned", None))
+        )
+    for model, result in zip((adapted, hybrid[1]), results, strict=True):
+        assert_matches(model, prompt, result.candidate)
+
+
+async def test_a_process_reward_model_reads_each_step_once(overlap, hybrid):
+    tokenizer, steps = AutoTokenizer.from_pretrained(hybrid[0]), ["The boat came home.", "Then the storm came.", "Yes."]
+    async with ProcessRewardWorker(hybrid[0], convention="math-shepherd", dtype="float32") as worker:
+        for count in 1, 2, 3:
+            path = Candidate(prompt=Prompt("Was it calm?"), text="\n\n".join(steps[:count]))
+            score = await worker.score(ScoreTask(candidate=path))
+            ids = tokenizer.encode("Was it calm? " + "\n\n".join(f"{step} ки" for step in steps[:count]))
+            logits = reference_logits(hybrid[1], ids, [0])[0, tokenizer.convert_tokens_to_ids(["+", "-"])]
+            assert score.value == pytest.approx(logits.softmax(0)[0].item(), abs=1e-3)
+        stats = worker.engine.scheduler.stats
+        assert stats.prefilled_tokens + stats.decoded_tokens == len(ids)
+
+
+def test_states_count_in_the_memory_plan():
+    config = model_config_of(AutoConfig.for_model(**SHAPES["9B"]))
+    token, state = config.kv_bytes(torch.bfloat16), config.state_bytes(torch.bfloat16)
+    pool = empty_pool(config.recurrent, 1, torch.device("meta"), torch.bfloat16)
+    assert (token, state) == (32 * 1024, 24 * sum(part.nbytes for part in pool))
+
+    def planner(**limits):
+        return MemoryPlanner("9B", config, EngineLimits(**limits), torch.device("cpu"), torch.bfloat16, 0)
+
+    for limits in {}, {"max_batch": 4}, {"max_batch": 70}, {"cache_tokens": 10**5}:
+        plan = planner(**limits).finalize(2**32)
+        assert plan.cache_tokens * token + plan.states * state <= 2**32
+        assert plan.states >= plan.max_batch + SPARE_STATES
+    with pytest.raises(ConfigError, match="no room for its cache"):
+        planner(max_batch=100).finalize(2**32)
+
+
+async def test_too_many_states_are_refused_by_name(make_worker, hybrid):
+    with pytest.raises(ConfigError, match=r"max_batch=10000000000 takes .* GiB of recurrent states"):
+        await make_worker(hybrid[0], max_batch=10**10).start()
 
 
 @pytest.mark.parametrize("name", VARIANTS)

@@ -82,12 +82,12 @@ def model_config_of(hf_config: Any) -> ModelConfig:
 @dataclass(frozen=True)
 class GatedDeltaNet:
     index: int  # among the recurrent layers
-    project: Linear
+    qkv: Linear  # it also gives z, b and a
     weights: GatedDeltaWeights
     out: Linear
 
     def __call__(self, x: Tensor, ops: Ops) -> Tensor:
-        return self.out(ops.gated_delta(self.index, self.project(x), self.weights))
+        return self.out(ops.gated_delta(self.index, self.qkv(x), self.weights))
 
 
 @dataclass(frozen=True)
@@ -95,14 +95,14 @@ class GatedAttention:
     """`q_proj` gives each head a query and then a gate, whose sigmoid multiplies that head's output."""
 
     index: int  # among the attention layers
-    project: Linear
+    qkv: Linear
     columns: Tensor  # picks the queries, keys and values from the projection, in the order that `Ops.attend` takes
     qk_norms: tuple[Tensor, ...]
     heads: int
     out: Linear
 
     def __call__(self, x: Tensor, ops: Ops) -> Tensor:
-        projected = self.project(x)
+        projected = self.qkv(x)
         attended = ops.attend(self.index, projected.gather(1, self.columns.expand(len(x), -1)), *self.qk_norms)
         gates = projected[:, : 2 * attended.shape[1]].unflatten(1, (self.heads, 2, -1))[:, :, 1]
         return self.out(attended.mul_(gates.sigmoid().flatten(1)))
@@ -147,8 +147,8 @@ class Qwen35LayerLoader(LayerLoader):
             dt_bias=take(f"{name}.dt_bias", heads).float(),
             norm=take(f"{name}.norm.weight", recurrent.value_dim).float(),  # unlike the others, this gain is w itself
         )
-        project = self._fused(name, hidden, in_proj_qkv=channels, in_proj_z=inner, in_proj_b=heads, in_proj_a=heads)
-        return GatedDeltaNet(index, project, weights, self._fused(name, inner, out_proj=hidden))
+        qkv = self._fused(name, hidden, in_proj_qkv=channels, in_proj_z=inner, in_proj_b=heads, in_proj_a=heads)
+        return GatedDeltaNet(index, qkv, weights, self._fused(name, inner, out_proj=hidden))
 
     def _gated_attention(self, name: str, index: int) -> Block:
         config, size = self.config, self.config.head_dim
@@ -161,6 +161,6 @@ class Qwen35LayerLoader(LayerLoader):
         heads = torch.cat([torch.arange(0, 2 * q, 2 * size), torch.arange(2 * q, 2 * q + kv, size)])
         columns = torch.cat([(heads[:, None] + order).flatten(), 2 * q + kv + torch.arange(kv)])
         norms = tuple(self.norm_weight(f"{name}.{each}", size)[order] for each in ("q_norm", "k_norm"))
-        project = self._fused(name, config.hidden_size, q_proj=2 * q, k_proj=kv, v_proj=kv)
+        qkv = self._fused(name, config.hidden_size, q_proj=2 * q, k_proj=kv, v_proj=kv)
         out = self._fused(name, q, o_proj=config.hidden_size)
-        return GatedAttention(index, project, columns.to(norms[0].device), norms, config.num_heads, out)
+        return GatedAttention(index, qkv, columns.to(norms[0].device), norms, config.num_heads, out)
