@@ -34,20 +34,29 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._unread
 
-    def take(self, name: str, *shape: int) -> Tensor:
-        """Read a tensor, check its shape, and return it on the model's device and in the model's dtype."""
-        if name not in self._unread:
-            raise ConfigError(f"{self._name} lacks the tensor {name}, which its config calls for.")
-        tensor = self._unread.pop(name)()
-        _check_floating_point(tensor, name, self._name)
-        if tensor.shape != shape:
-            raise ConfigError(f"{self._name} has {name} as {tuple(tensor.shape)}, and its config calls for {shape}.")
-        return tensor.to(self._device, self._dtype)
+    def take(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """Read a tensor, check its shape, and return it on the model's device and by default in its dtype."""
+        tensor = self._pop(name)
+        self._check_dtype(tensor, name)
+        self._check_shape(tensor, name, shape)
+        return tensor.to(self._device, dtype or self._dtype)
 
     def check_all_taken(self) -> None:
         """Raise for an unused tensor, since it means that the model has a part that we would not compute."""
         if unexpected := sorted(name for name in self._unread if not _UNUSED_OK.search(name)):
             raise ConfigError(f"{self._name} has tensors that its config does not call for, such as {unexpected[0]}.")
+
+    def _pop(self, name: str) -> Tensor:
+        if name not in self._unread:
+            raise ConfigError(f"{self._name} lacks the tensor {name}, which its config calls for.")
+        return self._unread.pop(name)()
+
+    def _check_dtype(self, tensor: Tensor, name: str) -> None:
+        _check_floating_point(tensor, name, self._name)
+
+    def _check_shape(self, tensor: Tensor, name: str, shape: tuple[int, ...]) -> None:
+        if tensor.shape != shape:
+            raise ConfigError(f"{self._name} has {name} as {tuple(tensor.shape)}, and its config calls for {shape}.")
 
 
 def read_tensors(folder: Path, name: str, files: Sequence[str]) -> dict[str, Callable[[], Tensor]]:

@@ -3,7 +3,7 @@
 import importlib.util
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -22,7 +22,10 @@ from scaffolding.workers.engine.lora.peft import read_adapter
 from scaffolding.workers.engine.models.config import ModelConfig, Unsupported
 from scaffolding.workers.engine.models.decoder import Decoder, LayerLoader
 from scaffolding.workers.engine.models.interface import Model
-from scaffolding.workers.engine.models.linear import Linear, LinearFactory
+from scaffolding.workers.engine.models.linear import Linear, LinearFactory, LinearMethods
+from scaffolding.workers.engine.models.quantization.checkpoint import QuantizedCheckpoint
+from scaffolding.workers.engine.models.quantization.config import QuantizationConfig, quantization_config_of
+from scaffolding.workers.engine.models.quantization.footprint import narrow_weights
 from scaffolding.workers.engine.registry import check_tokenizer, resolve_model_impl
 from scaffolding.workers.engine.runner.base import ModelRunner
 from scaffolding.workers.engine.runner.cpu.bindings import DTYPES
@@ -74,16 +77,20 @@ def load(args: EngineArgs, reservation: MemoryReservation, reward_head: RewardHe
             hf_config = hub.load_config(folder, name)
             impl = resolve_model_impl(hf_config, name, generates=reward_head is None)
             dtype = args.dtype or pick_dtype(device, hf_config.model_type)
-            # transformers first loads every weight in `dtype`, so its code saves nothing by 16-bit storage.
-            half_parameters = _half_parameters(impl.config, hf_config) if impl.native else 0
+            quantization = quantization_config_of(hf_config)
+            # transformers' code first loads every weight in `dtype`, and widened weights need all of its bits.
+            half_parameters = _half_parameters(impl.config, hf_config) if impl.native and not quantization else 0
             adapters = {adapter: read_adapter(source) for adapter, source in args.adapters.items()}
             planner = MemoryPlanner(name, impl.config, args.limits, device, dtype, half_parameters)
+            if quantization and device.type == "cuda" and not _lack_of_gpu_kernels(impl.config, device):
+                planner = replace(planner, narrow=narrow_weights(hf_config, quantization))
             planner.estimate(sum(adapter.parameters for adapter in adapters.values()))
             hf_tokenizer = hub.load_tokenizer(folder, name)
             check_tokenizer(hf_tokenizer)
             load_head = reward_head(hf_config, hf_tokenizer) if reward_head else None
             runner_type = _runner_type(impl.config, device, planner.dtype)
-            lora_manager = LoRAManager(adapters, runner_type.linear_method(), runner_type.lora_linear)
+            methods = LinearMethods(runner_type.linear_method(), runner_type.quantized_linear)
+            lora_manager = LoRAManager(adapters, methods, runner_type.lora_linear)
             folder = hub.fetch(name, args.revision, weights=True)
             if (folder / hub.ADAPTER_CONFIG).is_file() and name not in args.adapters.values():
                 log.warning(
@@ -92,7 +99,8 @@ def load(args: EngineArgs, reservation: MemoryReservation, reward_head: RewardHe
                     name,
                 )
             if impl.native:
-                model = _native(planner, folder, lora_manager.make_linear, impl.layer_loader, load_head)
+                weights = _weights(planner, folder, quantization, widen=methods.quantized is None)
+                model = _native(impl.config, weights, lora_manager.make_linear, impl.layer_loader, load_head)
             else:
                 assert load_head is None
                 model = _transformers(planner, folder, lora_manager.make_linear)
@@ -130,16 +138,20 @@ def _half_parameters(config: ModelConfig, hf_config: Any) -> int:
     return config.num_parameters - rows * config.hidden_size
 
 
+def _weights(planner: MemoryPlanner, folder: Path, quantization: QuantizationConfig | None, widen: bool) -> Weights:
+    source = folder, planner.name, planner.device, planner.dtype
+    return QuantizedCheckpoint(*source, quantization, widen) if quantization else Weights(*source)
+
+
 def _native(
-    planner: MemoryPlanner,
-    folder: Path,
+    config: ModelConfig,
+    weights: Weights,
     make_linear: LinearFactory,
     layer_loader: type[LayerLoader],
     load_head: HeadLoader | None,
 ) -> Model:
-    weights = Weights(folder, planner.name, planner.device, planner.dtype)
-    head = load_head(planner.config, weights) if load_head else None
-    decoder = Decoder(planner.config, weights, make_linear, layer_loader, head)
+    head = load_head(config, weights) if load_head else None
+    decoder = Decoder(config, weights, make_linear, layer_loader, head)
     weights.check_all_taken()
     return decoder
 
@@ -160,17 +172,24 @@ def _runner_type(config: ModelConfig, device: torch.device, dtype: torch.dtype) 
             unsupported_reason = f"the CPU kernels lack {dtype}"
         except KernelsUnavailable as error:
             unsupported_reason = str(error)
-    elif importlib.util.find_spec("triton") is None:
-        unsupported_reason = "Triton is not installed (the extra 'gpu' has it)"
-    elif config.head_dim not in (16, 32, 64, 128, 256):
-        unsupported_reason = f"the kernels lack a head size of {config.head_dim}"
-    elif (delta := config.recurrent) and not {delta.key_dim, delta.value_dim} <= {16, 32, 64, 128}:
-        unsupported_reason = f"the kernels lack recurrent heads of {delta.key_dim} by {delta.value_dim}"
-    elif torch.cuda.get_device_capability(device) < (8, 0):
-        unsupported_reason = "the kernels need an Ampere GPU or a newer one"
+    elif lack := _lack_of_gpu_kernels(config, device):
+        unsupported_reason = lack
     else:
         from scaffolding.workers.engine.runner.cuda.runner import CudaRunner
 
         return CudaRunner
     log.warning("Running on plain torch, which is slower, since %s.", unsupported_reason)
     return ReferenceRunner
+
+
+def _lack_of_gpu_kernels(config: ModelConfig, device: torch.device) -> str | None:
+    """Why the CUDA runner cannot be used on this GPU, or None if it can."""
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed (the extra 'gpu' has it)"
+    if config.head_dim not in (16, 32, 64, 128, 256):
+        return f"the kernels lack a head size of {config.head_dim}"
+    if (delta := config.recurrent) and not {delta.key_dim, delta.value_dim} <= {16, 32, 64, 128}:
+        return f"the kernels lack recurrent heads of {delta.key_dim} by {delta.value_dim}"
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return "the kernels need an Ampere GPU or a newer one"
+    return None

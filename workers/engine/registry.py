@@ -15,6 +15,7 @@ from scaffolding.workers.engine.models.config import ModelConfig, Unsupported
 from scaffolding.workers.engine.models.decoder import LayerLoader
 from scaffolding.workers.engine.models.families import qwen3_5
 from scaffolding.workers.engine.models.hf_config import FAMILIES, model_config_of
+from scaffolding.workers.engine.models.quantization.config import quantization_config_of
 
 _CLASSES = FAMILIES | qwen3_5.CLASSES
 # Results of `inspect_model` by name and config. It takes seconds, and `connect` and the worker both need its result.
@@ -37,8 +38,7 @@ def resolve_model_impl(hf_config: Any, name: str, *, generates: bool = True) -> 
         raise ConfigError(f"{name} is a classifier and cannot generate: use it as a reward, with ClassifierWorker.")
     if generates:
         hub.check_no_remote_code(hf_config, name)
-    if getattr(hf_config, "quantization_config", None):
-        raise Unsupported("its weights are quantized")
+    quantization = quantization_config_of(hf_config)
     if hf_config.model_type == "gemma3":  # a vision-language checkpoint, of which the engine runs the text model
         text = copy.copy(hf_config.text_config)  # the LM head is the outer model's, which has no logit softcap
         text.final_logit_softcapping, text.tie_word_embeddings = None, hf_config.tie_word_embeddings
@@ -50,7 +50,9 @@ def resolve_model_impl(hf_config: Any, name: str, *, generates: bool = True) -> 
         # A reward model does not load the LM head.
         unused = 0 if generates or config.tied_head else config.vocab_size * config.hidden_size
         return ModelImpl(replace(config, num_parameters=config.num_parameters - unused), True, layer_loader)
-    except Unsupported:
+    except Unsupported as error:
+        if quantization:  # only the native decoder reads quantized weights
+            raise Unsupported(f"its weights are quantized, and {error.reason}") from None
         if not generates:
             raise
     from scaffolding.workers.engine.models.hf.inspection import inspect_model

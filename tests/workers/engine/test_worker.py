@@ -60,7 +60,7 @@ def edit(path, **fields):
         ({"model_type": "mamba", "architectures": None}, "cannot run.*use TransformersWorker"),
         ({"model_type": "mystery"}, "model type 'mystery'"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "use it as a reward"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantized with hqq"),
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
         ({"num_hidden_layers": 1}, "does not call for, such as model.layers.1"),
         ({"intermediate_size": 64}, r"as \(80, 96\)"),

@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from scaffolding.workers.engine.models.linear import LinearMethod, concat_weights
+from scaffolding.workers.engine.models.linear import LinearMethods
+from scaffolding.workers.engine.models.quantization.weight import Weight
 
 NO_ADAPTER = -1  # the adapter index of a token that uses the base model
 PADDING_RANK = -2  # the owner of a rank that only pads K, which no token matches
@@ -28,21 +29,21 @@ class LoRALinear:
 
     def __init__(
         self,
-        parts: list[Tensor],
+        parts: list[Weight],
         bias: Tensor | None,
         owners: Tensor,
         mapping: LoRAMapping,
-        linear_method: LinearMethod,
+        methods: LinearMethods,
     ) -> None:
         self.sizes = [len(part) for part in parts]
         self.owners, self._mapping = owners, mapping  # `owners` is [P, K]: the adapter index of each rank
-        self.lora_b = parts[0].new_zeros(sum(self.sizes), owners.shape[1])  # [outputs, K]
-        self.lora_a = self._init_weights(parts, bias, linear_method)  # [P K, inputs]
+        self.lora_b = owners.new_zeros((sum(self.sizes), owners.shape[1]), dtype=parts[0].dtype)  # [outputs, K]
+        self.lora_a = self._init_weights(parts, bias, methods)  # [P K, inputs]
 
-    def _init_weights(self, parts: list[Tensor], bias: Tensor | None, linear_method: LinearMethod) -> Tensor:
+    def _init_weights(self, parts: list[Weight], bias: Tensor | None, methods: LinearMethods) -> Tensor:
         """Set up the base layer, and return the zeroed storage for `lora_a`."""
-        self._base = linear_method(concat_weights(parts), bias)
-        return parts[0].new_zeros(self.owners.numel(), parts[0].shape[1])
+        self._base = methods.fuse(parts, bias)
+        return self.lora_b.new_zeros(self.owners.numel(), parts[0].shape[1])
 
     def __call__(self, x: Tensor) -> Tensor:
         out = self._base(x)

@@ -11,7 +11,8 @@ from torch import Tensor
 from scaffolding.errors import ConfigError
 from scaffolding.workers.engine.lora.layer import NO_ADAPTER, PADDING_RANK, LoRALinear, LoRAMapping
 from scaffolding.workers.engine.lora.peft import Adapter, LoRAWeights
-from scaffolding.workers.engine.models.linear import Linear, LinearMethod, concat_weights
+from scaffolding.workers.engine.models.linear import Linear, LinearMethods
+from scaffolding.workers.engine.models.quantization.weight import Weight, widened
 from scaffolding.workers.engine.scheduler.batch import DecodeBatch, ForwardBatch
 
 _RANK_MULTIPLE = 16  # `tl.dot` needs at least 16 along each dimension
@@ -20,11 +21,9 @@ _RANK_MULTIPLE = 16  # `tl.dot` needs at least 16 along each dimension
 class LoRAManager:
     """Every model builds its linear layers through `make_linear`, whether it has adapters or not."""
 
-    def __init__(
-        self, adapters: Mapping[str, Adapter], linear_method: LinearMethod, lora_linear: type[LoRALinear]
-    ) -> None:
+    def __init__(self, adapters: Mapping[str, Adapter], methods: LinearMethods, lora_linear: type[LoRALinear]) -> None:
         self._unplaced = dict(adapters)
-        self._linear_method, self._lora_linear = linear_method, lora_linear
+        self._methods, self._lora_linear = methods, lora_linear
         self._indices: dict[str | None, int] = {None: NO_ADAPTER} | {name: index for index, name in enumerate(adapters)}
         # For each adapter and module, views into the layer's weights.
         self._views: dict[str, dict[str, LoRAWeights]] = {name: {} for name in adapters}
@@ -32,7 +31,7 @@ class LoRAManager:
         self._mapping = LoRAMapping(torch.empty(0))
         self._mapped_batch: DecodeBatch | None = None
 
-    def make_linear(self, parts: dict[str, Tensor], bias: Tensor | None) -> Linear:
+    def make_linear(self, parts: Mapping[str, Weight], bias: Tensor | None) -> Linear:
         """The model's `LinearFactory`.
 
         A layer that some adapter targets gets room for the ranks of all such adapters.
@@ -42,10 +41,10 @@ class LoRAManager:
             for module in parts
         ]
         if not any(ranks):
-            return self._linear_method(concat_weights(parts.values()), bias)
+            return self._methods.fuse(list(parts.values()), bias)
         weights, width = list(parts.values()), max(sum(each.values()) for each in ranks)
         owners = torch.full((len(parts), width + -width % _RANK_MULTIPLE), PADDING_RANK, dtype=torch.int32)
-        layer = self._lora_linear(weights, bias, owners.to(weights[0].device), self._mapping, self._linear_method)
+        layer = self._lora_linear(weights, bias, owners.to(weights[0].device), self._mapping, self._methods)
         a_matrices, b_matrices = layer.lora_a.chunk(len(parts)), layer.lora_b.split(layer.sizes)
         for part, (module, weight) in enumerate(parts.items()):
             start = 0
@@ -53,7 +52,8 @@ class LoRAManager:
                 own, start = slice(start, start + rank), start + rank
                 layer.owners[part, own] = self._indices[name]
                 self._views[name][module] = LoRAWeights(a_matrices[part][own], b_matrices[part][:, own])
-                if (base := self._bases[name].get(module)) is not None and not torch.equal(base.to(weight), weight):
+                base = self._bases[name].get(module)
+                if base is not None and not torch.equal(base.to(layer.lora_b), widened(weight)):
                     raise ConfigError(f"The adapter {name!r} has its own {module}: merge it into its model instead.")
         return layer
 

@@ -11,7 +11,7 @@ L2_NORM_EPS = 1e-6  # is added to the squared length of Gated DeltaNet's queries
 
 
 class Unsupported(ConfigError):
-    """The engine cannot run this model correctly. `reason` is a clause, such as "its weights are quantized"."""
+    """The engine cannot run this model correctly. `reason` is a clause, such as "its attention is bidirectional"."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(reason)
@@ -43,6 +43,9 @@ class MoEConfig:
     top_k: int  # experts that each token is routed to
     intermediate_size: int  # of one expert
     norm_topk_prob: bool  # the chosen experts' weights are scaled to add up to 1
+    # gpt-oss clamps its gates from above and its up projections on both sides, and computes
+    # gate * sigmoid(1.702 gate) * (up + 1).
+    swiglu_limit: float | None = None
 
 
 @dataclass(frozen=True)

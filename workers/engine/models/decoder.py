@@ -154,7 +154,7 @@ class LayerLoader:
         return Mlp(gate_up, down if self.config.gemma else split_k(down))
 
     def moe(self, layer: str, moe: MoEConfig) -> Block:
-        hidden, mixtral = self.config.hidden_size, f"{layer}.block_sparse_moe.gate.weight" in self.weights
+        hidden, mixtral = self.config.hidden_size, self.linears.has(f"{layer}.block_sparse_moe.gate")
         name = f"{layer}.block_sparse_moe" if mixtral else f"{layer}.mlp"
         router = self._fused(name, hidden, gate=moe.num_experts)
         return MoE(self.linears.experts(f"{name}.experts", router, moe.num_experts, hidden, moe.intermediate_size))

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from scaffolding.workers.engine.models.config import ModelConfig
 from scaffolding.workers.engine.models.linear import Linear
+from scaffolding.workers.engine.models.quantization.packing import PackedWeight
 
 
 @dataclass(frozen=True)
@@ -19,8 +20,10 @@ class Experts:
     """The weights of one mixture-of-experts block, with N experts of intermediate size I."""
 
     router: Linear  # from [T, E] to [T, N]
-    gate_up: Tensor  # [N, 2 I, E]
-    down: Tensor  # [N, E, I]
+    gate_up: Tensor | PackedWeight  # [N, 2 I, E]; packed only for a runner that has quantized kernels
+    down: Tensor | PackedWeight  # [N, E, I]
+    gate_up_bias: Tensor | None = None  # [N, 2 I]
+    down_bias: Tensor | None = None  # [N, E]
 
 
 class GatedDeltaWeights(NamedTuple):

@@ -1,20 +1,25 @@
 """Linear layers: the types that models are built from, and the default implementation on torch's libraries."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
+from itertools import pairwise
 from typing import TypeAlias
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from scaffolding.workers.engine.models.quantization.weight import QuantizedWeight, Weight, can_concat, concat_weights
+
 Linear: TypeAlias = Callable[[Tensor], Tensor]
 # A runner's way to make a `Linear` from a weight [outputs, inputs] and a bias. It may repack the weight.
 LinearMethod: TypeAlias = Callable[[Tensor, Tensor | None], Linear]
+QuantizedMethod: TypeAlias = Callable[[QuantizedWeight, Tensor | None], Linear]
 # Makes one fused `Linear` for several projections of the same input, from their weights by module name and their
 # concatenated bias. The names let `LoRAManager.make_linear` attach adapters.
-LinearFactory: TypeAlias = Callable[[dict[str, Tensor], Tensor | None], Linear]
+LinearFactory: TypeAlias = Callable[[Mapping[str, Weight], Tensor | None], Linear]
 
 
 def split_k(product: Linear) -> Linear:
@@ -22,10 +27,26 @@ def split_k(product: Linear) -> Linear:
     return getattr(product, "split_k", product)
 
 
-def concat_weights(weights: Iterable[Tensor]) -> Tensor:
-    """Concatenate weights along their outputs. A single one is not copied, since it may be tied to the embedding."""
-    first, *others = weights
-    return torch.cat([first, *others]) if others else first
+@dataclass(frozen=True)
+class LinearMethods:
+    """A runner's ways to make a `Linear`. One that has no `quantized` method is given only plain tensors."""
+
+    plain: LinearMethod
+    quantized: QuantizedMethod | None = None
+
+    def fuse(self, parts: Sequence[Weight], bias: Tensor | None) -> Linear:
+        """One layer whose outputs are those of `parts` side by side. Neighbours of one format share a product."""
+        starts = [index for index, part in enumerate(parts) if index == 0 or not can_concat(parts[index - 1], part)]
+        weights = [concat_weights(parts[start:stop]) for start, stop in pairwise([*starts, len(parts)])]
+        biases = [None] * len(weights) if bias is None else bias.split([len(weight) for weight in weights])
+        layers = [self._single(weight, bias) for weight, bias in zip(weights, biases, strict=True)]
+        return layers[0] if len(layers) == 1 else lambda x: torch.cat([layer(x) for layer in layers], 1)
+
+    def _single(self, weight: Weight, bias: Tensor | None) -> Linear:
+        if isinstance(weight, Tensor):
+            return self.plain(weight, bias)
+        assert self.quantized is not None
+        return self.quantized(weight, bias)
 
 
 def linear(weight: Tensor, bias: Tensor | None = None) -> Linear:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from scaffolding.types.sampling import CONFIDENCE_TOKENS
 from scaffolding.workers.engine.lora.layer import LoRALinear
 from scaffolding.workers.engine.lora.manager import LoRAManager
 from scaffolding.workers.engine.models.interface import Model
-from scaffolding.workers.engine.models.linear import LinearMethod, linear
+from scaffolding.workers.engine.models.linear import LinearMethod, QuantizedMethod, linear
 from scaffolding.workers.engine.runner.kv_cache import KVCache
 from scaffolding.workers.engine.runner.sampling_batch import NOT_FINITE, SamplingBatch
 from scaffolding.workers.engine.scheduler.batch import ForwardBatch
@@ -65,6 +65,7 @@ class ModelRunner(ABC):
     """
 
     lora_linear: type[LoRALinear] = LoRALinear  # the class for linear layers that have adapters
+    quantized_linear: ClassVar[QuantizedMethod | None] = None  # without one, quantized weights are widened at load
     uses_cuda_graphs = False  # if so, launching a step takes the host very little time
 
     def __init__(self, model: Model, lora_manager: LoRAManager, scheduler_config: SchedulerConfig) -> None:

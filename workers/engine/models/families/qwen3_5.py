@@ -143,7 +143,7 @@ class Qwen35LayerLoader(LayerLoader):
         channels, inner, heads = recurrent.channels, recurrent.output_size, recurrent.value_heads
         weights = GatedDeltaWeights(
             conv=take(f"{name}.conv1d.weight", channels, 1, recurrent.conv_width)[:, 0].T.float().contiguous(),
-            decay_rate=take(f"{name}.A_log", heads).float().exp(),
+            decay_rate=take(f"{name}.A_log", heads, dtype=torch.float32).exp(),
             dt_bias=take(f"{name}.dt_bias", heads).float(),
             norm=take(f"{name}.norm.weight", recurrent.value_dim).float(),  # unlike the others, this gain is w itself
         )

@@ -10,6 +10,7 @@ from scaffolding.workers.engine.runner.cuda.kernels.attention import AttentionMe
 from scaffolding.workers.engine.runner.cuda.kernels.gated_delta.layer import TritonGatedDelta
 from scaffolding.workers.engine.runner.cuda.kernels.linear import CublasLinear
 from scaffolding.workers.engine.runner.cuda.kernels.moe import fused_moe
+from scaffolding.workers.engine.runner.cuda.kernels.quantized.linear import QuantizedLinear
 from scaffolding.workers.engine.runner.cuda.kernels.rope import rotate_and_cache
 from scaffolding.workers.engine.runner.kv_cache import KVCache
 
@@ -55,11 +56,13 @@ class CudaOps(Ops):
         return self._gated_delta(layer, projected, weights, self.positions, prefills=self._prefills)
 
     def act_and_mul(self, gate_up: Tensor) -> Tensor:
-        return elementwise.act_and_mul(gate_up, self._config.gelu)
+        return elementwise.act_and_mul(gate_up[None], self._config.gelu, gate_up.dtype)
 
     def project_and_gate(self, gate_up: Linear, x: Tensor) -> Tensor:
         if isinstance(gate_up, CublasLinear) and gate_up.bias is None and swiglu.is_faster(x, gate_up.weight):
             return swiglu.fused_swiglu(x, gate_up.weight, self._config.gelu)
+        if isinstance(gate_up, QuantizedLinear):
+            return elementwise.act_and_mul(gate_up.split_k(x), self._config.gelu, x.dtype)
         return super().project_and_gate(gate_up, x)
 
     def fused_moe(self, experts: Experts, x: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ from scaffolding.workers.engine.runner.cuda.kernels.attention import AttentionMe
 from scaffolding.workers.engine.runner.cuda.kernels.gated_delta.layer import TritonGatedDelta
 from scaffolding.workers.engine.runner.cuda.kernels.linear import CublasLinear
 from scaffolding.workers.engine.runner.cuda.kernels.lora import FusedLoRALinear
+from scaffolding.workers.engine.runner.cuda.kernels.quantized.linear import QuantizedLinear
 from scaffolding.workers.engine.runner.cuda.ops import CudaOps
 from scaffolding.workers.engine.runner.cuda.sampler_graph import SamplerGraph
 from scaffolding.workers.engine.runner.sampling_batch import SamplingBatch
@@ -36,6 +37,7 @@ class CudaRunner(ModelRunner):
     """Pads each step to one of a few sizes, each with a graph. Prefill chunks run in the same graph as the decodes."""
 
     lora_linear = FusedLoRALinear
+    quantized_linear = QuantizedLinear
 
     def __init__(self, model: Model, lora_manager: LoRAManager, scheduler_config: SchedulerConfig) -> None:
         super().__init__(model, lora_manager, scheduler_config)

@@ -77,13 +77,23 @@ def fused_moe(config: ModelConfig, experts: Experts, x: Tensor) -> Tensor:
         weights /= weights.sum(1, keepdim=True)
     order = chosen.view(-1).argsort()
     groups = x[order // active].split(chosen.view(-1).bincount().tolist())
-    outputs = [
-        F.linear(_act_and_mul(config, F.linear(tokens, experts.gate_up[expert])), experts.down[expert])
-        for expert, tokens in enumerate(groups)
-        if len(tokens)
-    ]
+    outputs = [_expert(config, experts, index, tokens) for index, tokens in enumerate(groups) if len(tokens)]
     by_token = torch.cat(outputs)[order.argsort()].view(len(x), active, -1)
     return (by_token * weights[:, :, None]).sum(1).to(x.dtype)
+
+
+def _expert(config: ModelConfig, experts: Experts, index: int, x: Tensor) -> Tensor:
+    assert config.moe is not None and isinstance(experts.gate_up, Tensor) and isinstance(experts.down, Tensor)
+    gate_up_bias, down_bias = (
+        None if each is None else each[index] for each in (experts.gate_up_bias, experts.down_bias)
+    )
+    gate_up = F.linear(x, experts.gate_up[index], gate_up_bias)
+    if (limit := config.moe.swiglu_limit) is None:
+        inner = _act_and_mul(config, gate_up)
+    else:
+        gate, up = gate_up.clamp_(max=limit).chunk(2, 1)
+        inner = gate * (1.702 * gate).sigmoid() * (up.clamp(min=-limit) + 1)
+    return F.linear(inner, experts.down[index], down_bias)
 
 
 def _act_and_mul(config: ModelConfig, gate_up: Tensor) -> Tensor:

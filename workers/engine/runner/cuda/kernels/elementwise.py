@@ -70,10 +70,12 @@ def _add_rms_norm(
     tl.store(out + at, wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps) * scale, inside)
 
 
-def act_and_mul(gate_up: Tensor, gelu: bool) -> Tensor:
-    tokens, width = len(gate_up), gate_up.shape[1] // 2
-    out, block = gate_up.new_empty(tokens, width), 1024
-    _act_and_mul[(tokens, triton.cdiv(width, block))](gate_up, out, gelu, width, block, **pdl_options(out.device))
+def act_and_mul(gate_up: Tensor, gelu: bool, dtype: torch.dtype) -> Tensor:
+    """`Ops.act_and_mul`, of a stack of split-K partial sums [splits, T, 2 I]."""
+    splits, tokens, width = len(gate_up), gate_up.shape[1], gate_up.shape[2] // 2
+    out, block = gate_up.new_empty((tokens, width), dtype=dtype), 1024
+    grid = tokens, triton.cdiv(width, block)
+    _act_and_mul[grid](gate_up, out, gelu, splits, width, block, **pdl_options(out.device))
     return out
 
 
@@ -88,6 +90,7 @@ def _act_and_mul(
     gate_up: tl.tensor,
     out: tl.tensor,
     GELU: tl.constexpr,
+    SPLITS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     USE_PDL: tl.constexpr,
@@ -95,8 +98,11 @@ def _act_and_mul(
     pdl_wait(USE_PDL)
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < WIDTH
-    gate = tl.load(gate_up + token * 2 * WIDTH + column, inside).to(tl.float32)
-    up = tl.load(gate_up + token * 2 * WIDTH + WIDTH + column, inside).to(tl.float32)
+    gate, up = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+    for split in tl.static_range(SPLITS):
+        at = gate_up + (split * tl.num_programs(0) + token) * 2 * WIDTH + column
+        gate += tl.load(at, inside).to(tl.float32)
+        up += tl.load(at + WIDTH, inside).to(tl.float32)
     tl.store(out + token * WIDTH + column, activation(gate, GELU) * up, inside)
 
 

@@ -1,10 +1,9 @@
 """`FusedLoRALinear`: multi-LoRA at the cost of one extra kernel for each linear layer.
 
 Every adapter's `lora_a` is appended to the base weight as further rows, so the base GEMM also does the shrink step. The
-expand kernel then keeps each token's own ranks, multiplies them by `lora_b`, and adds the base output.
+expand kernel then keeps each token's own ranks, multiplies them by `lora_b`, and adds the base output. A
+quantized base weight cannot take such rows, so there the shrink step is a GEMM of its own.
 """
-
-from itertools import accumulate
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +12,8 @@ import triton.language as tl
 from torch import Tensor
 
 from scaffolding.workers.engine.lora.layer import PADDING_RANK, LoRALinear
-from scaffolding.workers.engine.models.linear import LinearMethod
+from scaffolding.workers.engine.models.linear import LinearMethods
+from scaffolding.workers.engine.models.quantization.weight import Weight
 from scaffolding.workers.engine.runner.cuda.kernels.linear import CublasLinear
 from scaffolding.workers.engine.runner.cuda.kernels.pdl import pdl_options, pdl_wait
 
@@ -22,24 +22,27 @@ _ALIGNMENT = 16  # the widened GEMM's output width is padded to a multiple of th
 
 
 class FusedLoRALinear(LoRALinear):
-    def _init_weights(self, parts: list[Tensor], bias: Tensor | None, linear_method: LinearMethod) -> Tensor:
+    def _init_weights(self, parts: list[Weight], bias: Tensor | None, methods: LinearMethods) -> Tensor:
         outputs, ranks = len(self.lora_b), self.owners.numel()
-        added = ranks + -outputs % _ALIGNMENT
-        weight = torch.cat([*parts, parts[0].new_zeros(added, parts[0].shape[1])])
-        self._widened = CublasLinear(weight, None if bias is None else F.pad(bias, (0, added)))
+        added = self.lora_b.new_zeros(ranks + -outputs % _ALIGNMENT, parts[0].shape[1])
+        plain = [part for part in parts if isinstance(part, Tensor)]
+        if len(plain) < len(parts):
+            base = methods.fuse(parts, bias)
+            self._base_and_shrink = lambda x: torch.cat([base(x), F.linear(x, added)], 1)[None]
+            return added[-ranks:]
+        weight = torch.cat([*plain, added])
+        self._base_and_shrink = CublasLinear(weight, None if bias is None else F.pad(bias, (0, len(added)))).split_k
         return weight[-ranks:]
 
     def __call__(self, x: Tensor) -> Tensor:
-        wide, out = self._widened.split_k(x), x.new_empty(len(x), len(self.lora_b))
+        wide, out = self._base_and_shrink(x), x.new_empty(len(x), len(self.lora_b))
         assert len(x) <= len(self._mapping.adapters)
         rows, columns = (16, 64) if len(x) <= 32 else (64, 128)
         ranks = self.owners.shape[1]
         block_k = min(256 // x.itemsize, triton.next_power_of_2(ranks))
-        # The output columns at which the second and third of the fused projections start.
-        _, second, third, *_ = accumulate([*self.sizes, 0], initial=0)
         _expand[(sum(triton.cdiv(size, columns) for size in self.sizes), triton.cdiv(len(x), rows))](
             wide, self.lora_b, self.owners, self._mapping.adapters, out, len(x),
-            second, third, len(self.lora_b), len(wide), wide.shape[2], len(self.sizes), ranks,
+            tuple(self.sizes), len(self.lora_b), len(wide), wide.shape[2], len(self.sizes), ranks,
             rows, columns, block_k, num_stages=2, **pdl_options(x.device),
         )  # fmt: skip
         return out
@@ -56,15 +59,21 @@ def _summed(at: tl.tensor, wanted: tl.tensor, stride: int, SPLITS: tl.constexpr)
 @triton.jit(do_not_specialize=["tokens"])
 def _expand(
     wide: tl.tensor, lora_b: tl.tensor, owners: tl.tensor, adapters: tl.tensor, out: tl.tensor, tokens: int,
-    SECOND: tl.constexpr, THIRD: tl.constexpr, OUTPUTS: tl.constexpr, SPLITS: tl.constexpr, WIDTH: tl.constexpr,
+    SIZES: tl.constexpr, OUTPUTS: tl.constexpr, SPLITS: tl.constexpr, WIDTH: tl.constexpr,
     P: tl.constexpr, K: tl.constexpr, M: tl.constexpr, N: tl.constexpr, BLOCK_K: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program computes M tokens by N outputs, all within one of the layer's P fused projections (at most three)."""
-    block, FIRSTS, SECONDS = tl.program_id(0), tl.cdiv(SECOND, N), tl.cdiv(THIRD - SECOND, N)
-    past_first, past_second = (block >= FIRSTS).to(tl.int32), (block >= FIRSTS + SECONDS).to(tl.int32)
-    start = block * N + past_first * (SECOND - FIRSTS * N) + past_second * (THIRD - SECOND - SECONDS * N)
-    stop = SECOND + past_first * (THIRD - SECOND) + past_second * (OUTPUTS - THIRD)
-    part, column = past_first + past_second, start + tl.arange(0, N)
+    """A program computes M tokens by N outputs, all within one of the layer's P fused projections.
+
+    SIZES has the width of each.
+    """
+    start, stop, part = tl.program_id(0) * N, tl.full([], SIZES[0], tl.int32), tl.full([], 0, tl.int32)
+    for later in tl.static_range(1, P):
+        # Each projection starts a new block, so a program that is past one steps back over its last block's padding.
+        past = (start >= stop).to(tl.int32)
+        start -= past * (-SIZES[later - 1] % N)
+        stop += past * SIZES[later]
+        part += past
+    column = start + tl.arange(0, N)
     token = tl.program_id(1).to(tl.int64) * M + tl.arange(0, M)[:, None]
     live, inside = token < tokens, (column < stop)[None, :]
     pdl_wait(USE_PDL)

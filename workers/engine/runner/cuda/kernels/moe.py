@@ -13,50 +13,68 @@ from torch import Tensor
 
 from scaffolding.workers.engine.models.config import ModelConfig
 from scaffolding.workers.engine.models.interface import Experts
+from scaffolding.workers.engine.models.quantization.packing import PackedWeight
 from scaffolding.workers.engine.runner.cuda.kernels.elementwise import activation
 from scaffolding.workers.engine.runner.cuda.kernels.pdl import pdl_options, pdl_wait
+from scaffolding.workers.engine.runner.cuda.kernels.quantized.activations import can_quantize, quantize_activations
+from scaffolding.workers.engine.runner.cuda.kernels.quantized.mainloop import CHUNK, fp8_product, widening_product
 from scaffolding.workers.engine.scheduler.radix_cache import SCRATCH_SLOT
 
 _SCRATCH_SLOT = tl.constexpr(SCRATCH_SLOT)
+_FEW_PICKS = 8  # for each expert, on average
 
 
 def fused_moe(config: ModelConfig, experts: Experts, x: Tensor, slots: Tensor) -> Tensor:
     """`Ops.fused_moe`. Padding tokens, which have the scratch slot, pick no expert, so they cause no weight reads."""
-    assert config.moe is not None
-    tokens, count, active, pdl = len(x), config.moe.num_experts, config.moe.top_k, pdl_options(x.device)
+    moe = config.moe
+    assert moe is not None
+    tokens, count, active, pdl = len(x), moe.num_experts, moe.top_k, pdl_options(x.device)
     picks, lanes = tokens * active, triton.next_power_of_2(count)
     lengths = torch.zeros(count, dtype=torch.int32, device=x.device)
     lists = torch.empty((count, tokens), dtype=torch.int32, device=x.device)
     weights = torch.empty(picks, dtype=torch.float32, device=x.device)
     _route[(tokens,)](
         experts.router(x), slots, lengths, lists, weights, tokens,
-        count, lanes, active, config.moe.norm_topk_prob, num_warps=1, **pdl,
+        count, lanes, active, moe.norm_topk_prob, num_warps=1, **pdl,
     )  # fmt: skip
 
-    def product(inputs: Tensor, matrices: Tensor, outputs: int, *, gated: bool) -> Tensor:
-        out, launch = x.new_empty(picks, outputs), _launch(picks / count, x, gated)
+    def product(inputs: Tensor, matrices: Tensor | PackedWeight, bias: Tensor | None, *, gated: bool) -> Tensor:
+        outputs = moe.intermediate_size if gated else config.hidden_size
+        out, launch = x.new_empty(picks, outputs), _launch(picks / count, x, gated, matrices)
         tiles = (picks + min(picks, count) * (launch["M"] - 1)) // launch["M"]
+        input_scales = None
+        weight: tuple[object, ...] = matrices, None, None, None, None, 0
+        if isinstance(matrices, PackedWeight):
+            packed = matrices
+            weight = packed.codes, packed.scales, packed.row_scales, packed.order, packed.kind, packed.scale_words
+            if picks / count > _FEW_PICKS and can_quantize(x, packed):
+                inputs, input_scales = quantize_activations(inputs)
         _product[(triton.cdiv(outputs, launch["N"]), tiles)](
-            inputs, matrices, out, lengths, lists, tokens,
-            count, lanes, active, inputs.shape[1], outputs, gated, config.gelu, **launch, **pdl,
+            inputs, input_scales, bias, out, lengths, lists, tokens, *weight, count, lanes, active, inputs.shape[1],
+            outputs, gated, config.gelu, moe.swiglu_limit, STAGES=launch["num_stages"], **launch, **pdl,
         )  # fmt: skip
         return out
 
-    inner = product(x, experts.gate_up, config.moe.intermediate_size, gated=True)
-    by_pick, out = product(inner, experts.down, config.hidden_size, gated=False), torch.empty_like(x)
+    inner = product(x, experts.gate_up, experts.gate_up_bias, gated=True)
+    by_pick, out = product(inner, experts.down, experts.down_bias, gated=False), torch.empty_like(x)
     _add_up[(tokens, triton.cdiv(config.hidden_size, 512))](
         by_pick, weights, out, active, config.hidden_size, 512, **pdl
     )
     return out
 
 
-def _launch(picks_each: float, x: Tensor, gated: bool) -> dict[str, int]:
+def _launch(picks_each: float, x: Tensor, gated: bool, matrices: Tensor | PackedWeight) -> dict[str, int]:
     """The tile sizes.
 
     With few picks per expert a GEMM is bound by reading weights, which many small programs do best.
     """
     block_k = 256 // x.itemsize
-    if picks_each <= 8:
+    if isinstance(matrices, PackedWeight):
+        few = picks_each <= _FEW_PICKS or x.itemsize == 4
+        rows = 64 if x.itemsize == 4 or (few and matrices.kind == "fp8") else 128
+        stages = 2 if x.itemsize == 4 else 4 if few else 3
+        return {"M": 16 if few else 64, "N": rows // (1 + gated), "BLOCK_K": 0, "num_warps": 4, "num_stages": stages}
+    if picks_each <= _FEW_PICKS:
         return {"M": 16, "N": 32 if gated else 64, "BLOCK_K": block_k, "num_warps": 4, "num_stages": 4}
     return {"M": 64, "N": 64 if gated else 128, "BLOCK_K": block_k // 2, "num_warps": 4, "num_stages": 4}
 
@@ -84,15 +102,18 @@ def _route(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _product(
-    inputs: tl.tensor, matrices: tl.tensor, out: tl.tensor, lengths: tl.tensor, lists: tl.tensor, tokens: int,
+    inputs: tl.tensor, input_scales: tl.tensor, bias: tl.tensor, out: tl.tensor,
+    lengths: tl.tensor, lists: tl.tensor, tokens: int, matrices: tl.tensor,
+    scales: tl.tensor, row_scales: tl.tensor, order: tl.tensor, KIND: tl.constexpr, SCALES: tl.constexpr,
     EXPERTS: tl.constexpr, LANES: tl.constexpr, K: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
-    GATED: tl.constexpr, GELU: tl.constexpr, M: tl.constexpr, N: tl.constexpr, BLOCK_K: tl.constexpr,
-    USE_PDL: tl.constexpr,
+    GATED: tl.constexpr, GELU: tl.constexpr, LIMIT: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+    BLOCK_K: tl.constexpr, STAGES: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """The grouped GEMM. A program computes M picks of one expert by N outputs.
 
     With GATED it is the gate and up projection with the activation, and has an input row for each token. Otherwise it
-    is the down projection, and has one for each pick.
+    is the down projection, and has one for each pick. With a KIND, `matrices` and the next arguments are the fields of
+    a `PackedWeight`.
     """
     pdl_wait(USE_PDL)
     lane, tile = tl.arange(0, LANES), tl.program_id(1)
@@ -103,22 +124,60 @@ def _product(
         place = (tile - tl.sum(tl.where(earlier, tiles, 0))) * M + tl.arange(0, M)
         live = place < tl.load(lengths + expert)
         pick = tl.load(lists + expert * tokens + place, live, other=0)
-        column, i = tl.program_id(0) * N + tl.arange(0, N), tl.arange(0, BLOCK_K)
-        rows = inputs + (pick // K if GATED else pick).to(tl.int64)[:, None] * INPUTS + i[None, :]
-        first_column = expert.to(tl.int64) * (2 * OUTPUTS if GATED else OUTPUTS)
-        columns = matrices + (first_column + tl.minimum(column, OUTPUTS - 1))[None, :] * INPUTS + i[:, None]
-        result, up = tl.zeros([M, N], tl.float32), tl.zeros([M, N], tl.float32)
-        for at in range(0, INPUTS, BLOCK_K):
-            inside = at + i < INPUTS
-            x = tl.load(rows + at, live[:, None] & inside[None, :], other=0.0)
-            result = tl.dot(x, tl.load(columns + at, inside[:, None], other=0.0), result, input_precision="ieee")
+        column, source = tl.program_id(0) * N + tl.arange(0, N), (pick // K if GATED else pick).to(tl.int64)
+        ROWS: tl.constexpr = 2 * OUTPUTS if GATED else OUTPUTS
+        first_row, row = expert.to(tl.int64) * ROWS, tl.minimum(column, OUTPUTS - 1)
+        if KIND is None:
+            i = tl.arange(0, BLOCK_K)
+            rows = inputs + source[:, None] * INPUTS + i[None, :]
+            columns = matrices + (first_row + row)[None, :] * INPUTS + i[:, None]
+            result, up = tl.zeros([M, N], tl.float32), tl.zeros([M, N], tl.float32)
+            for at in range(0, INPUTS, BLOCK_K):
+                inside = at + i < INPUTS
+                x = tl.load(rows + at, live[:, None] & inside[None, :], other=0.0)
+                result = tl.dot(x, tl.load(columns + at, inside[:, None], other=0.0), result, input_precision="ieee")
+                if GATED:
+                    matrix = tl.load(columns + OUTPUTS * INPUTS + at, inside[:, None], other=0.0)
+                    up = tl.dot(x, matrix, up, input_precision="ieee")
+        else:
+            # With GATED, one product takes N gate rows and then their N up rows.
+            CHUNKS: tl.constexpr = (INPUTS + CHUNK - 1) // CHUNK
+            both = tl.arange(0, 2 * N if GATED else N)
+            both = tl.minimum(tl.program_id(0) * N + both % N, OUTPUTS - 1) + both // N * OUTPUTS
+            codes = matrices + first_row * (CHUNKS * CHUNK // (2 if KIND == "fp8" else 4))
+            own_scales, x = scales + first_row * (CHUNKS * SCALES), inputs + source * INPUTS
+            if input_scales is not None:
+                total = fp8_product(x, live, codes, own_scales, both, ROWS, 0, CHUNKS, STAGES)
+                total *= tl.load(input_scales + source)[None, :]
+            else:
+                if order is not None:
+                    order += expert * INPUTS
+                total = widening_product(x, live, codes, own_scales, order, both, ROWS, INPUTS, 0, CHUNKS, KIND, SCALES)
+            if row_scales is not None:
+                total *= tl.load(row_scales + first_row + both)[:, None]
             if GATED:
-                matrix = tl.load(columns + OUTPUTS * INPUTS + at, inside[:, None], other=0.0)
-                up = tl.dot(x, matrix, up, input_precision="ieee")
+                result, up = total.reshape(2, N, M).permute(2, 1, 0).split()
+            else:
+                result = total.T
+        if bias is not None:
+            result += tl.load(bias + first_row + row).to(tl.float32)[None, :]
+            if GATED:
+                up += tl.load(bias + first_row + OUTPUTS + row).to(tl.float32)[None, :]
         if GATED:
-            result = activation(result, GELU) * up
+            result = _gated(result, up, GELU, LIMIT)
         target = out + pick.to(tl.int64)[:, None] * OUTPUTS + column[None, :]
         tl.store(target, result, live[:, None] & (column < OUTPUTS)[None, :])
+
+
+@triton.jit
+def _gated(gate: tl.tensor, up: tl.tensor, GELU: tl.constexpr, LIMIT: tl.constexpr) -> tl.tensor:
+    """LIMIT is `MoEConfig.swiglu_limit`."""
+    if LIMIT is None:
+        gate = activation(gate, GELU)
+    else:
+        gate, up = tl.minimum(gate, LIMIT), tl.maximum(tl.minimum(up, LIMIT), -LIMIT) + 1
+        gate *= tl.sigmoid(1.702 * gate)
+    return gate * up
 
 
 @triton.jit

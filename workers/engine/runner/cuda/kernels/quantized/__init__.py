@@ -1,0 +1,1 @@
+"""Matrix products whose weights stay quantized in GPU memory."""
