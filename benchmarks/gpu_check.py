@@ -2,20 +2,24 @@
 
 import argparse
 import asyncio
+import copy
 import gzip
 import json
 import tempfile
 import time
 from collections import defaultdict
 from pathlib import Path
+from unittest import mock
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, Qwen2Config
 
 from scaffolding import Prompt, Sampling, Scaffold
+from scaffolding.apps.bench.quantize import save_quantized
 from scaffolding.apps.bench.shapes import SHAPES
 from scaffolding.controllers import BeamSearch, MajorityVote
 from scaffolding.workers import TorchWorker
+from scaffolding.workers.engine.runner.cuda.kernels.quantized import activations
 
 CONFIG = Qwen2Config(  # Qwen2.5-1.5B
     hidden_size=1536,
@@ -32,8 +36,8 @@ def relative_error(ours: torch.Tensor, exact: torch.Tensor) -> float:
     return float((ours.float() - exact).norm() / exact.norm())
 
 
-async def logits_agree(scaffold: Scaffold, worker: TorchWorker, model: PreTrainedModel) -> bool:
-    """Ours must be as close to transformers in float32 as transformers in bfloat16 is."""
+async def error_ratio(scaffold: Scaffold, worker: TorchWorker, model: PreTrainedModel) -> float:
+    """Our distance from `model`, which is in float32, as a multiple of that of transformers in bfloat16."""
     runner, seen = worker.engine.runner, defaultdict(list)
     sample = runner.sample
 
@@ -51,16 +55,17 @@ async def logits_agree(scaffold: Scaffold, worker: TorchWorker, model: PreTraine
     logits = torch.stack([by_tokens[candidate.token_ids] for candidate in result.candidates])
 
     ids = torch.tensor([[*prompt, *candidate.token_ids] for candidate in result.candidates], device="cuda")
+    narrowed = copy.deepcopy(model)
+    for weight in narrowed.parameters():  # RoPE's frequencies are buffers, and stay in float32
+        weight.data = weight.data.bfloat16()
     with torch.no_grad():
-        half = model(ids[:, :-1], logits_to_keep=24).logits
-        exact = model.float()(ids[:, :-1], logits_to_keep=24).logits
-    model.bfloat16()
+        half, exact = (each(ids[:, :-1], logits_to_keep=24).logits for each in (narrowed, model))
     ours, theirs = relative_error(logits, exact), relative_error(half, exact)
     print(f"logits, relative error against float32: ours {ours:.4f}, transformers in bfloat16 {theirs:.4f}")
     logprobs = torch.tensor([candidate.logprobs for candidate in result.candidates], device="cuda")
     expected = exact.log_softmax(2).gather(2, ids[:, -24:, None])[:, :, 0]
     print(f"log-probabilities, largest difference: {(logprobs - expected).abs().max():.4f}")
-    return ours <= 1.25 * theirs
+    return ours / theirs
 
 
 async def run_methods(scaffold: Scaffold, questions: list[str]) -> None:
@@ -77,7 +82,18 @@ async def run_methods(scaffold: Scaffold, questions: list[str]) -> None:
         print(f"{type(controller).__name__} on {len(results)} questions: {time.perf_counter() - began:.2f} s, {totals}")
 
 
-async def main(tokenizer: str, questions: list[str], hybrid: bool) -> None:
+async def check(folder: str, model: PreTrainedModel, questions: list[str], **limits: int | None) -> float:
+    worker = TorchWorker(folder, cache_tokens=500_000, **limits)  # leaves room for the reference
+    async with Scaffold(worker) as scaffold:
+        runner = worker.engine.runner
+        print(f"{torch.cuda.get_device_name()}: {type(runner).__name__} with CUDA graphs: {runner.uses_cuda_graphs}")
+        ratio = await error_ratio(scaffold, worker, model)
+        if questions:
+            await run_methods(scaffold, questions)
+    return ratio
+
+
+async def main(tokenizer: str, questions: list[str], hybrid: bool, quantization: str | None) -> None:
     torch.manual_seed(0)
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(HYBRID if hybrid else CONFIG, dtype=torch.bfloat16).eval()
@@ -85,26 +101,28 @@ async def main(tokenizer: str, questions: list[str], hybrid: bool) -> None:
         if name.endswith("A_log"):  # A new model's states forget within a token or two, which would hide their errors.
             weight.data.uniform_(-8, 0)
     with tempfile.TemporaryDirectory() as folder:
-        model.save_pretrained(folder)
+        if quantization:  # The reference gets the quantized weights, widened exactly.
+            save_quantized(model.float(), Path(folder), quantization)
+        else:
+            model.save_pretrained(folder)
         AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
-        # These limits leave room for the reference.
-        worker = TorchWorker(folder, cache_tokens=500_000, max_batch=256 if hybrid else None)
-        async with Scaffold(worker) as scaffold:
-            runner = worker.engine.runner
-            print(
-                f"{torch.cuda.get_device_name()}: {type(runner).__name__} with CUDA graphs: {runner.uses_cuda_graphs}"
-            )
-            agree = await logits_agree(scaffold, worker, model)
-            await run_methods(scaffold, questions)
-    if not agree:
+        limits = {"max_batch": 256 if hybrid else None} if questions else {"max_batch": 16, "prefill_tokens": 768}
+        with mock.patch.object(activations, "has_fp8_tensor_cores", return_value=False):
+            ratio = await check(folder, model.float(), questions, **limits)
+        if quantization == "fp8" and activations.has_fp8_tensor_cores(model.device):
+            print("With FP8 activations in the prefill, as by default:")
+            await check(folder, model, questions, **limits)
+    if not ratio <= (1.5 if quantization else 1.25):
         raise SystemExit("The logits are further from float32 than bfloat16 explains.")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("questions", type=Path, help="GSM8K as gzipped JSON Lines")
+    parser.add_argument("questions", type=Path, nargs="?", help="GSM8K as gzipped JSON Lines (default: only logits)")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--hybrid", action="store_true", help="check Qwen3.5's layers instead of Qwen2.5's")
+    parser.add_argument("--quantization", choices=["fp8", "int4", "nvfp4"])
     arguments = parser.parse_args()
-    rows = gzip.decompress(arguments.questions.read_bytes()).splitlines()[:16]
-    asyncio.run(main(arguments.tokenizer, [json.loads(row)["question"] for row in rows], arguments.hybrid))
+    rows = gzip.decompress(arguments.questions.read_bytes()).splitlines()[:16] if arguments.questions else []
+    questions = [json.loads(row)["question"] for row in rows]
+    asyncio.run(main(arguments.tokenizer, questions, arguments.hybrid, arguments.quantization))

@@ -13,6 +13,8 @@ import torch
 from safetensors.torch import load
 from transformers import AutoModelForCausalLM, FineGrainedFP8Config
 
+from scaffolding.apps.bench import quantize as bench
+
 from tests.support import ROOT, need_module
 from tests.support.models import edit_weights, save_random, small_config
 
@@ -184,6 +186,16 @@ def quantize(folder, format, writers=None, kind=AutoModelForCausalLM):
     edit_weights(twin, lambda tensors: tensors.update(widened))
     set_quantization(folder, format.fields)
     return kind.from_pretrained(twin).eval()
+
+
+def save_as_benchmark(folder, config, quantization):
+    """A checkpoint from the benchmark's own writer. Returns the model, whose weights that writer has rounded."""
+    model = save_random(folder, config)
+    (folder / "model.safetensors").unlink()
+    for weight in model.parameters():
+        weight.data = weight.data.bfloat16().float()
+    bench.save_quantized(model, folder, quantization)
+    return model
 
 
 def set_quantization(folder, fields):

@@ -9,11 +9,14 @@ from typing import Any
 import torch
 
 from scaffolding.errors import ConfigError
+from scaffolding.extras import needs_extra
 from scaffolding.workers.common import hub
 from scaffolding.workers.common.checkpoint import LEGACY_BUFFERS, check_unquantized
 from scaffolding.workers.common.hub_view import view
 
 log = logging.getLogger("scaffolding")
+
+_WITH_HUB_KERNELS = ("fp8", "mxfp4")
 
 
 def model_class(config: Any, name: str) -> tuple[Any, bool]:
@@ -41,15 +44,43 @@ def quantization_of(config: Any) -> dict[str, Any] | None:
     )
 
 
+def is_widened(quantization: dict[str, Any], device: torch.device) -> bool:
+    """Whether transformers holds these weights in the model's dtype.
+
+    Its kernels for FP8 and MXFP4 come from the hub through the package `kernels`, and we use them only on a GPU.
+    """
+    if quantization.get("quant_method") in _WITH_HUB_KERNELS:
+        return device.type != "cuda" or importlib.util.find_spec("kernels") is None
+    return quantization.get("quant_method") == "compressed-tensors"
+
+
+def required_dtype(config: Any, name: str, asked: torch.dtype | None) -> torch.dtype | None:
+    """`asked`, except that compressed-tensors widens its FP4 formats only to bfloat16."""
+    fields = quantization_of(config) or {}
+    if fields.get("quant_method") != "compressed-tensors":
+        return asked
+    formats = [each.get("format") for each in (fields, *(fields.get("config_groups") or {}).values())]
+    if not any("fp4" in str(each) for each in formats):
+        return asked
+    if asked not in (None, torch.bfloat16):
+        raise ConfigError(f"{name} is quantized to FP4, which transformers runs only in bfloat16: drop the dtype.")
+    return torch.bfloat16
+
+
 def check_quantization(config: Any, name: str, device: torch.device) -> bool:
-    """Return whether the checkpoint is quantized. Raise if its quantization method cannot run here."""
+    """Return whether the checkpoint is quantized. Raise if its quantization method cannot run here.
+
+    Where transformers has to widen the weights, this tells it so in `config`.
+    """
     from transformers.quantizers.auto import AutoHfQuantizer
 
     if not (fields := quantization_of(config)):
         return False
     method = fields.get("quant_method", "bitsandbytes" if "load_in_8bit" in fields else "an unnamed method")
-    if importlib.util.find_spec("accelerate") is None:
-        raise ConfigError(f"{name} is quantized with {method}, and loading it needs accelerate: pip install accelerate")
+    with needs_extra("quantized", f"{name} is quantized with {method}, and loading it"):
+        importlib.import_module("accelerate")
+    if method in _WITH_HUB_KERNELS and is_widened(fields, device):
+        fields["dequantize"] = True
     try:
         # `from_pretrained` would skip a method that it does not know, and read the weights as unquantized.
         AutoHfQuantizer.from_config(dict(fields), pre_quantized=True).validate_environment(device_map={"": device})

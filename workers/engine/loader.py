@@ -78,12 +78,12 @@ def load(args: EngineArgs, reservation: MemoryReservation, reward_head: RewardHe
             impl = resolve_model_impl(hf_config, name, generates=reward_head is None)
             dtype = args.dtype or pick_dtype(device, hf_config.model_type)
             quantization = quantization_config_of(hf_config)
+            if quantization and device.type == "cuda" and not _lack_of_gpu_kernels(impl.config, device):
+                impl = replace(impl, config=replace(impl.config, narrow=narrow_weights(hf_config, quantization)))
             # transformers' code first loads every weight in `dtype`, and widened weights need all of its bits.
             half_parameters = _half_parameters(impl.config, hf_config) if impl.native and not quantization else 0
             adapters = {adapter: read_adapter(source) for adapter, source in args.adapters.items()}
             planner = MemoryPlanner(name, impl.config, args.limits, device, dtype, half_parameters)
-            if quantization and device.type == "cuda" and not _lack_of_gpu_kernels(impl.config, device):
-                planner = replace(planner, narrow=narrow_weights(hf_config, quantization))
             planner.estimate(sum(adapter.parameters for adapter in adapters.values()))
             hf_tokenizer = hub.load_tokenizer(folder, name)
             check_tokenizer(hf_tokenizer)

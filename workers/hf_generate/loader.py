@@ -14,7 +14,7 @@ from scaffolding.workers.common import hub
 from scaffolding.workers.common.adapter_advice import takes_no_adapter
 from scaffolding.workers.common.detokenizer import token_decoder_of
 from scaffolding.workers.common.devices import MemoryReservation, pick_dtype
-from scaffolding.workers.common.pretrained import check_quantization, load_model, model_class
+from scaffolding.workers.common.pretrained import check_quantization, load_model, model_class, required_dtype
 from scaffolding.workers.common.sampling_defaults import checkpoint_defaults
 from scaffolding.workers.common.thinking import Thinking
 from scaffolding.workers.common.tokenizer import Tokenizer
@@ -52,7 +52,7 @@ class LoadedCheckpoint:
             config = hub.load_config(folder, name)
             model_cls, takes_images = model_class(config, name)
             quantized = check_quantization(config, name, device)
-            dtype = options.dtype or pick_dtype(device, config.model_type)
+            dtype = required_dtype(config, name, options.dtype) or pick_dtype(device, config.model_type)
             check_fit(model_cls, config, name, device, dtype)
             hf_tokenizer = hub.load_tokenizer(folder, name)
             processor = load_processor(folder, config, name, options.image_options) if takes_images else None

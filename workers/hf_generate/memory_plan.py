@@ -8,7 +8,7 @@ import torch
 from scaffolding.errors import ConfigError
 from scaffolding.workers.common import devices, hub
 from scaffolding.workers.common.memory_check import Footprint, gib, plan_log
-from scaffolding.workers.common.pretrained import quantization_of
+from scaffolding.workers.common.pretrained import is_widened, quantization_of
 
 
 def check_fit(model_cls: Any, config: Any, name: str, device: torch.device, dtype: torch.dtype) -> None:
@@ -16,6 +16,8 @@ def check_fit(model_cls: Any, config: Any, name: str, device: torch.device, dtyp
     if (parameters := _count_parameters(model_cls, config)) is None:
         return
     free, quantization = devices.free_bytes(device), quantization_of(config)
+    if quantization and is_widened(quantization, device):
+        quantization = None
     weights = parameters * _min_bits_per_weight(quantization) // 8 if quantization else parameters * dtype.itemsize
     size = f"at least {gib(weights)} of quantized weights" if quantization else f"{gib(weights)} of weights"
     if weights <= free:

@@ -7,16 +7,19 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.utils.import_utils import is_accelerate_available
 
 from scaffolding.apps.bench.job import SAMPLING
+from scaffolding.apps.bench.random_models import random_model
 from scaffolding.apps.bench.workloads import Workload
 
 
 class HFBaseline:
-    def __init__(self, model: str, device: torch.device, dtype: torch.dtype) -> None:
-        self._name, self._device, self._dtype = model, device, dtype
+    """With `rebuilt`, it takes only the checkpoint's shape, and makes unquantized random weights on the device."""
+
+    def __init__(self, model: str, device: torch.device, dtype: torch.dtype, rebuilt: bool = False) -> None:
+        self._name, self._device, self._dtype, self._rebuilt = model, device, dtype, rebuilt
 
     @cached_property
     def _model(self) -> Any:
@@ -25,9 +28,14 @@ class HFBaseline:
         torch.cuda.empty_cache()
         # cuDNN attention builds a new plan for every sequence length, which would make the baseline unfairly slow.
         torch.backends.cuda.enable_cudnn_sdp(False)
-        # Without accelerate, the weights pass through host memory and must fit there.
-        placement = {"device_map": self._device} if is_accelerate_available() else {}
-        model: Any = AutoModelForCausalLM.from_pretrained(self._name, dtype=self._dtype, **placement)
+        if self._rebuilt:
+            config = AutoConfig.from_pretrained(self._name)
+            del config.quantization_config
+            model = random_model(config, self._device, self._dtype).eval()
+        else:
+            # Without accelerate, the weights pass through host memory and must fit there.
+            placement = {"device_map": self._device} if is_accelerate_available() else {}
+            model = AutoModelForCausalLM.from_pretrained(self._name, dtype=self._dtype, **placement)
         model.generation_config = GenerationConfig()  # This drops the checkpoint's EOS token and sampling defaults.
         return model.to(self._device)
 

@@ -3,12 +3,14 @@
 import gc
 import shutil
 from pathlib import Path
+from typing import Any
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 from transformers.utils import logging
 
+from scaffolding.apps.bench.quantize import save_quantized
 from scaffolding.apps.bench.shapes import SHAPES
 from scaffolding.apps.bench.workloads import word
 from scaffolding.errors import ConfigError
@@ -22,29 +24,36 @@ _STEP_INTERVAL = 64  # One token id in this many ends with a blank line, so that
 
 
 def random_checkpoint(
-    root: Path, shape: str, layers: int | None, device: torch.device, *, reward: bool = False
+    root: Path,
+    shape: str,
+    layers: int | None,
+    device: torch.device,
+    *,
+    reward: bool = False,
+    quantization: str | None = None,
 ) -> Path:
     """Write a language model, or a PRM in Qwen's format if `reward`. One that is already under `root` is reused."""
     folder = root / f"random-{shape}{f'-{layers}-layers' if layers else ''}{'-reward' * reward}"
+    folder = folder.with_name(f"{folder.name}-{quantization}") if quantization else folder
     if folder.exists():
         return folder
     fields = {"model_type": "llama", **SHAPES[shape], **({"num_hidden_layers": layers} if layers else {})}
     config = AutoConfig.for_model(**fields, max_position_embeddings=8192, bos_token_id=0, eos_token_id=1)
+    if quantization == "mxfp4" and not any("experts" in field for field in fields):
+        raise ConfigError(f"mxfp4 is a format for experts, and the {shape} shape has none: use another --quantization.")
     torch.manual_seed(int(reward))
-    with device:
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        # With the default small embeddings, all tokens' hidden states become alike and the router picks the same few
-        # experts. That would understate the memory traffic.
-        if "num_experts" in fields:
-            torch.nn.init.normal_(model.get_input_embeddings().weight, std=8)
-        if reward:
-            width = config.hidden_size
+    model = random_model(config, device, torch.bfloat16)
+    if reward:
+        width = config.hidden_size
+        with device:
             model.score = torch.nn.Sequential(torch.nn.Linear(width, width), torch.nn.ReLU(), torch.nn.Linear(width, 2))
     partial_folder = folder.with_name(f"{folder.name}.partial")
     logging.disable_progress_bar()
     try:
-        # The experts' weights stay stacked in one tensor.
-        model.save_pretrained(partial_folder, max_shard_size="4GB", save_original_format=False)
+        if quantization:
+            save_quantized(model, partial_folder, quantization)
+        else:  # The experts' weights stay stacked in one tensor.
+            model.save_pretrained(partial_folder, max_shard_size="4GB", save_original_format=False)
         if reward:
             config.architectures = ["Qwen2ForProcessRewardModel"]
             config.save_pretrained(partial_folder)
@@ -55,7 +64,20 @@ def random_checkpoint(
         raise ConfigError(f"Cannot write a checkpoint under {root} ({error}): pass another --weights-dir.") from error
     del model
     gc.collect()  # The engine needs this memory next.
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
     return folder
+
+
+def random_model(config: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    with device:
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+    # With the default small embeddings, all tokens' hidden states become alike and the router picks the same few
+    # experts. That would understate the memory traffic.
+    if any(".experts." in name for name, _ in model.named_parameters()):
+        torch.nn.init.normal_(model.get_input_embeddings().weight, std=8)
+    return model
 
 
 def _tokenizer(size: int) -> PreTrainedTokenizerFast:

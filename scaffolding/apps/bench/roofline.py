@@ -2,7 +2,8 @@
 
 It is the sum of each decode step's matmuls, one read per step of every distinct KV cache byte at the memory bandwidth,
 one read and one write per step of each sequence's recurrent state, and one prefill of each prompt at peak FLOP/s. The
-matmul time, the bandwidth and the peak are measured here.
+matmul time, the bandwidth and the peak are measured here. Quantized matmuls are our own kernels, whose time is no
+bound, so they count as one read of the narrow weights or as their FLOPs at the peak, whichever takes longer.
 """
 
 import statistics
@@ -60,11 +61,18 @@ def roofline_seconds(runner: ModelRunner, questions: list[BenchRequest], samples
     peak_flops = 2 * side**3 / _seconds(lambda: linear(square), runner)
 
     embeddings = config.vocab_size * config.hidden_size * (1 if config.tied_head else 2)
+    if narrow := config.narrow:
+        peak_flops *= 2 if narrow.fp8_activations else 1  # FP8 tensor cores are twice as fast
+        multiplied = config.num_parameters - embeddings + config.vocab_size * config.hidden_size
+        weight_bytes = narrow.nbytes + (multiplied - narrow.parameters) * runner.dtype.itemsize
+        matmul_seconds = max(weight_bytes / bandwidth, 2 * multiplied * batch / peak_flops)
+    else:
+        matmul_seconds = _seconds(matmuls, runner)
     prefill = 2 * (config.num_parameters - embeddings) * prompt_tokens / peak_flops
     # The KV cache's mean size over the steps.
     kv_bytes = (prompt_tokens + batch * steps / 2) * config.kv_bytes(runner.dtype)
     state_bytes = 2 * batch * sum(pool.matrices[0].nbytes for pool in runner.kv_cache.states)
-    return prefill + steps * (_seconds(matmuls, runner) + (kv_bytes + state_bytes) / bandwidth)
+    return prefill + steps * (matmul_seconds + (kv_bytes + state_bytes) / bandwidth)
 
 
 def _seconds(work: Callable[[], object], runner: ModelRunner) -> float:

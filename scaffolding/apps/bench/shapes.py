@@ -2,6 +2,8 @@
 
 from typing import Any
 
+QUANTIZATIONS = ("fp8", "int4", "mxfp4", "nvfp4")
+
 _QWEN3_5 = {  # Three Gated DeltaNet layers precede each attention layer.
     "num_attention_heads": 16,
     "head_dim": 256,

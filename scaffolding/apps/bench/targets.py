@@ -29,6 +29,7 @@ class TargetOptions:
     comparisons: list[str]
     shape: str | None
     layers: int | None
+    quantization: str | None
     weights_dir: Path
 
 
@@ -61,6 +62,7 @@ class EngineTarget(Target):
     """One `TorchWorker`. Everything but `default_workloads` needs it to be running."""
 
     on_gpu: bool
+    random_quantized: bool  # the weights are random, and the baseline needs unquantized ones
 
     @property
     def default_workloads(self) -> list[str]:
@@ -98,7 +100,7 @@ class EngineTarget(Target):
         from scaffolding.apps.bench.hf_baseline import HFBaseline
 
         runner = self.engines()[0].runner
-        return HFBaseline(self.models.generators[0].name, runner.device, runner.dtype)
+        return HFBaseline(self.models.generators[0].name, runner.device, runner.dtype, self.random_quantized)
 
 
 def choose(options: TargetOptions, connect: Callable[[list[str], str | None], Models]) -> Target:
@@ -121,7 +123,8 @@ def choose(options: TargetOptions, connect: Callable[[list[str], str | None], Mo
     else:
         shape, root = options.shape or ("1.5B" if on_gpu else "135M"), options.weights_dir
         say(f"Preparing random weights of the {shape} shape")
-        name, specs = f"random {shape}", [str(random_checkpoint(root, shape, options.layers, device))]
+        specs = [str(random_checkpoint(root, shape, options.layers, device, quantization=options.quantization))]
+        name = f"random {shape}" + (f" in {options.quantization}" if options.quantization else "")
         name += f" with {options.layers} layers" if options.layers else ""
         if options.needs_reward and reward is None:
             reward = str(random_checkpoint(root, shape, options.layers, device, reward=True))
@@ -132,7 +135,7 @@ def choose(options: TargetOptions, connect: Callable[[list[str], str | None], Mo
     if options.cache_tokens:
         sized = workers.TorchWorker(specs[0], device=device, dtype=dtype, cache_tokens=options.cache_tokens)
         models = Models([sized], models.reward)
-    return EngineTarget(models, name, on_gpu)
+    return EngineTarget(models, name, on_gpu, options.quantization is not None)
 
 
 def _refuse_engine_flags(options: TargetOptions, advice: str) -> None:

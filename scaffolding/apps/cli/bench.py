@@ -10,7 +10,7 @@ from scaffolding import ConfigError, Sampling
 from scaffolding.apps import options
 from scaffolding.apps.bench import report, targets
 from scaffolding.apps.bench.runner import Bench
-from scaffolding.apps.bench.shapes import SHAPES
+from scaffolding.apps.bench.shapes import QUANTIZATIONS, SHAPES
 from scaffolding.apps.bench.workloads import WORKLOADS, Workload, from_file, probe
 from scaffolding.apps.cli import process
 from scaffolding.apps.terminal import say, write_json
@@ -46,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dataset", type=Path, metavar="FILE", help="a job in trtllm-bench's format")
     add("--shape", choices=SHAPES, help="of the random weights (default: 1.5B; on a CPU, 135M)")
     add("--layers", type=int, metavar="N", help="of the random weights, for a smaller memory (default: the shape's)")
+    add("--quantization", choices=QUANTIZATIONS, help="of the random weights (default: none)")
     ways = "; ".join(f"{name}: {meaning}" for name, meaning in _COMPARISONS.items())
     add("--compare", nargs="+", action="extend", default=[], choices=_COMPARISONS, metavar="WAY", help=ways)
     add("--repeats", type=int, default=3, metavar="N", help="runs of each job; the median counts (default: 3)")
@@ -63,8 +64,10 @@ def run(args: argparse.Namespace, out: TextIO) -> None:
         check_count("--cache-tokens", args.cache_tokens, least=2)
     if args.layers is not None:
         check_count("--layers", args.layers)
-    if args.worker and (args.shape or args.layers or args.weights_dir):
-        raise ConfigError("--shape, --layers and --weights-dir are for random weights: drop them, or drop --worker.")
+    if args.worker and (args.shape or args.layers or args.quantization or args.weights_dir):
+        raise ConfigError(
+            "--shape, --layers, --quantization and --weights-dir are for random weights: drop them, or drop --worker."
+        )
     workloads = [WORKLOADS[name] for name in dict.fromkeys(args.workload or ())]
     workloads += [from_file(args.dataset)] if args.dataset else []
     with process.temporary_folder("scaffolding-bench-") as scratch:
@@ -86,6 +89,7 @@ def _benchmark(args: argparse.Namespace, workloads: list[Workload], scratch: Pat
         comparisons=args.compare,
         shape=args.shape,
         layers=args.layers,
+        quantization=args.quantization,
         weights_dir=args.weights_dir or scratch,
     )
     target = targets.choose(target_options, partial(connect_models, flags=vars(args)))

@@ -100,6 +100,13 @@ def test_a_beam_search_on_a_hybrid_computes_each_token_once(shape, bench, monkey
     assert tree["usage"]["cached_tokens"] == dense["usage"]["cached_tokens"]
 
 
+@pytest.mark.slow
+def test_quantized_weights_beside_an_unquantized_baseline(bench):
+    report = bench("--workload", "vote", "--quantization", "int4", "--compare", "floor", "generate", "--json")
+    assert report["model"] == "random 135M in int4" and all(report["measurements"][0]["compared"].values())
+    assert "the 135M shape has none" in bench("--quantization", "mxfp4", status=2)
+
+
 def test_each_comparison_loads_only_once_the_engine_before_it_is_freed(bench, monkeypatch):
     alive, counts, start, load = weakref.WeakSet(), [], ModelRunner.__init__, AutoModelForCausalLM.from_pretrained
     monkeypatch.setattr(

@@ -203,6 +203,30 @@ def test_a_quantized_model_is_refused_only_if_it_cannot_fit(quantization, free_g
         assert f"of quantized weights, of {free_gib}.0 GiB free" in caplog.text
 
 
+_INT4 = {"targets": ["Linear"], "weights": {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 128}}
+_PACKED = {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": {"group_0": _INT4}}
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "quantization", "weights"),
+    [  # The 70B has 68.45 billion parameters in projections, of which 12.08 in attention, and 2.10 in embeddings.
+        (TorchWorker, "Llama-3.1-70B", {"quant_method": "fp8", "weight_block_size": [128, 128]}, "69.7"),
+        (TorchWorker, "Llama-3.1-70B", {"quant_method": "awq", "group_size": 64}, "39.8"),
+        (TorchWorker, "Llama-3.1-70B", {"quant_method": "awq", "modules_to_not_convert": ["self_attn"]}, "54.3"),
+        (TorchWorker, "Llama-3.1-70B", _PACKED | {"ignore": ["lm_head", "re:.*self_attn.*"]}, "54.3"),
+        (TorchWorker, "Qwen3-235B-A22B", {"quant_method": "gptq", "bits": 4}, "118.1"),
+        (TransformersWorker, "Llama-3.1-70B", _PACKED, "131.4"),  # which widens them
+    ],
+)
+async def test_the_check_counts_narrow_weights(kind, name, quantization, weights, gpu, fetched, monkeypatch, tmp_path):
+    gpu(24)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    AutoConfig.for_model(**CONFIGS[name], quantization_config=quantization).save_pretrained(tmp_path)
+    with pytest.raises(ConfigError, match=f"has {weights} GiB of weights"):
+        await kind(tmp_path, device=GPU, dtype="bfloat16").start()
+    assert not fetched
+
+
 @pytest.mark.parametrize(
     ("capability", "family", "dtype"),
     [

@@ -14,7 +14,8 @@ from scaffolding import ConfigError
 from scaffolding.testing import check_worker
 from scaffolding.workers import TorchWorker, TransformersWorker, connect
 
-from tests.support.models import VOCAB, random_ids, save_adapter, save_random, small_config
+from tests.support.models import VOCAB, assert_matches, complete, random_ids, save_adapter, save_random, small_config
+from tests.support.quantized import FORMATS, compressed, save_as_benchmark, save_quantized
 from tests.workers.hf_generate.helpers import (
     answer,
     assert_matches_generate,
@@ -119,10 +120,33 @@ async def test_an_fp8_checkpoint_computes_with_its_scales(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("family", "format", "tolerance"),
+    [
+        ("qwen3", lambda: compressed("W8A16", "pack-quantized"), 1e-3),
+        ("olmo2", FORMATS["int4"], 1e-3),
+        ("olmo2", lambda: compressed("NVFP4A16", "nvfp4-pack-quantized"), 0.1),  # which runs only in bfloat16
+    ],
+)
+async def test_a_format_or_family_that_the_engine_lacks_falls_back(family, format, tolerance, tmp_path):
+    model = save_quantized(tmp_path / "model", format(), family)
+    worker = connect(str(tmp_path / "model"), device="cpu")
+    assert isinstance(worker, TransformersWorker)
+    assert_matches(model, PROMPT, (await complete(worker, [PROMPT])).candidate, greedy=False, tolerance=tolerance)
+
+
+async def test_mxfp4_on_a_cpu_fetches_no_kernels(tmp_path):
+    config = small_config("gpt_oss", intermediate_size=64, num_local_experts=3, num_experts_per_tok=2)
+    model = save_as_benchmark(tmp_path, config, "mxfp4")
+    result = await complete(TransformersWorker(tmp_path, device="cpu", dtype="float32"), [PROMPT])
+    assert_matches(model, PROMPT, result.candidate)
+
+
+@pytest.mark.parametrize(
     ("fields", "library", "message"),
     [
         ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "bitsandbytes", "pip install.*bitsandbytes"),
         ({"quant_method": "awq", "bits": 4}, "gptqmodel", "gptqmodel"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "modelopt", "quantized with modelopt"),
         ({"quant_method": "homemade"}, "homemade", "quantized with homemade"),
     ],
 )

@@ -34,6 +34,14 @@ class Rope(NamedTuple):
     attention_factor: float = 1.0  # scales the dimensions that rotate, as YaRN does
 
 
+class NarrowWeights(NamedTuple):
+    """The parameters that stay quantized in a GPU's memory, and their size with their scales."""
+
+    parameters: int
+    nbytes: int
+    fp8_activations: bool  # some of them may be multiplied on FP8 tensor cores
+
+
 @dataclass(frozen=True)
 class MoEConfig:
     """The mixture-of-experts blocks that replace the MLP in the layers whose indices are in `layers`."""
@@ -86,6 +94,7 @@ class ModelConfig:
     attention_specs: tuple[AttentionSpec, ...]  # one for each attention layer
     ropes: tuple[Rope, ...]
     num_parameters: int
+    narrow: NarrowWeights | None = field(default=None, kw_only=True)
     recurrent: GatedDeltaConfig | None = None
 
     # Only the native `Decoder` reads the remaining fields.

@@ -1,6 +1,6 @@
 """`MemoryPlanner`: sizes the KV cache and the batch. It estimates from the config, and finalizes after loading."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 
@@ -9,7 +9,6 @@ from scaffolding.types.base import check_count
 from scaffolding.workers.common import devices
 from scaffolding.workers.common.memory_check import Footprint, gib, plan_log
 from scaffolding.workers.engine.models.config import ModelConfig
-from scaffolding.workers.engine.models.quantization.footprint import NarrowWeights
 from scaffolding.workers.engine.models.quantization.packing import MAX_WIDENED
 from scaffolding.workers.engine.scheduler.scheduler import SchedulerConfig
 from scaffolding.workers.engine.scheduler.state_cache import SPARE_STATES
@@ -44,7 +43,6 @@ class MemoryPlanner:
     device: torch.device
     dtype: torch.dtype
     half_parameters: int  # parameters that a CPU stores in 16 bits even when it computes in float32
-    narrow: NarrowWeights = field(default_factory=NarrowWeights)
 
     def estimate(self, adapter_parameters: int) -> SchedulerConfig:
         """Log what fits if no other model loads beside this one. Raises `ConfigError` if the model does not fit."""
@@ -52,8 +50,10 @@ class MemoryPlanner:
         parameters = config.num_parameters + adapter_parameters
         footprint = Footprint(parameters, config.kv_bytes(self.dtype), config.num_heads, config.num_kv_heads)
         half_parameters = self.half_parameters if device.type == "cpu" else 0
-        wide_parameters, free = parameters - half_parameters - self.narrow.parameters, devices.free_bytes(device)
-        weights = self.narrow.nbytes + 2 * half_parameters + self.dtype.itemsize * wide_parameters
+        weights = 2 * half_parameters + self.dtype.itemsize * (parameters - half_parameters)
+        if narrow := config.narrow:
+            weights += narrow.nbytes - self.dtype.itemsize * narrow.parameters
+        free = devices.free_bytes(device)
         scheduler_config = self._within(devices.cache_bytes(device, free - weights))
         states = scheduler_config.states * config.state_bytes(self.dtype)
         most = devices.max_cache_bytes(device, free - weights)
@@ -107,7 +107,7 @@ class MemoryPlanner:
                 * (6 * config.intermediate_size + 24 * config.hidden_size + picks)
                 * width  # activations
             )
-        if self.narrow.parameters:  # a long prefill widens one weight at a time
+        if config.narrow:  # a long prefill widens one weight at a time
             largest = max(2 * config.intermediate_size, 8 * config.hidden_size) * config.hidden_size
             memory -= min(largest, MAX_WIDENED) * width
         token_bytes, state_bytes, states = config.kv_bytes(self.dtype), config.state_bytes(self.dtype), 0

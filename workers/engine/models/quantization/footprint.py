@@ -1,20 +1,14 @@
 """Estimates from a config how much GPU memory quantized weights take."""
 
 import copy
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from scaffolding.workers.common import hub
+from scaffolding.workers.engine.models.config import NarrowWeights
 from scaffolding.workers.engine.models.quantization.config import QuantizationConfig
 from scaffolding.workers.engine.models.quantization.packing import CHUNK, bits_per_weight
-
-
-class NarrowWeights(NamedTuple):
-    """The parameters that stay quantized in memory, and their size with their scales."""
-
-    parameters: int = 0
-    nbytes: int = 0
 
 
 def narrow_weights(hf_config: Any, quantization: QuantizationConfig) -> NarrowWeights:
@@ -39,4 +33,4 @@ def narrow_weights(hf_config: Any, quantization: QuantizationConfig) -> NarrowWe
             inputs = weight.shape[-1]
             padded = weight.numel() // inputs * (inputs + -inputs % CHUNK)
             parameters, bits = parameters + weight.numel(), bits + padded * bits_per_weight(scheme.kind, scheme.group)
-    return NarrowWeights(parameters, int(bits / 8))
+    return NarrowWeights(parameters, int(bits / 8), any(each.fp8_activations for each in quantization.schemes))

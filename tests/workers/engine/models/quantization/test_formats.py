@@ -6,15 +6,17 @@ from dataclasses import replace
 import pytest
 import torch
 from safetensors.torch import save_file
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from scaffolding import ConfigError
+from scaffolding.apps.bench.shapes import QUANTIZATIONS
 from scaffolding.workers.common.checkpoint import Weights
 from scaffolding.workers.engine.models.config import MoEConfig
 from scaffolding.workers.engine.models.hf_config import model_config_of
 from scaffolding.workers.engine.models.linear_loader import LinearLoader
 from scaffolding.workers.engine.models.quantization.checkpoint import QuantizedCheckpoint
 from scaffolding.workers.engine.models.quantization.config import quantization_config_of
+from scaffolding.workers.engine.registry import unsupported_reason
 from scaffolding.workers.engine.runner.reference.ops import fused_moe
 
 from tests.support.models import (
@@ -24,9 +26,10 @@ from tests.support.models import (
     edit_weights,
     random_ids,
     save_adapter,
+    save_random,
     small_config,
 )
-from tests.support.quantized import FORMATS, save_quantized, set_quantization
+from tests.support.quantized import FORMATS, quantize, save_as_benchmark, save_quantized, set_quantization
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
 ON_GPU = torch.cuda.is_available()
@@ -48,7 +51,7 @@ async def assert_answers(worker, model, **sampling):
     assert_matches(model, PROMPT, result.candidate)
 
 
-@on_runners(FORMATS, interpreted=["block fp8", "nvfp4", "gptq desc_act"])
+@on_runners(FORMATS, interpreted=["modelopt nvfp4", "gptq desc_act"])
 async def test_a_dense_layer_and_experts(name, runner, make_worker, tmp_path):
     format = FORMATS[name]()
     fields = experts(format) | {"num_hidden_layers": 2, "mlp_only_layers": [0]}
@@ -75,7 +78,7 @@ async def test_parts_of_one_layer_differ_in_format_under_an_adapter(name, runner
         await assert_answers(worker, adapted, adapter="a")
 
 
-@on_runners(["block fp8"], interpreted=["block fp8"])
+@on_runners(["awq"], interpreted=["awq"])
 async def test_experts_that_differ_in_format(name, runner, make_worker, tmp_path, caplog):
     format = FORMATS[name]()
     model = save_quantized(tmp_path / "model", format, "qwen3_moe", {r"experts\.1\.up": None}, **experts(format))
@@ -97,6 +100,59 @@ async def test_stacked_experts_under_a_wrappers_prefix(make_worker, tmp_path):
 
     edit_weights(tmp_path / "model", stack)
     await assert_answers(make_worker(tmp_path / "model"), model)
+
+
+@pytest.mark.parametrize("name", ["block fp8", "int4 asymmetric"])
+async def test_a_hybrid_mixture_in_its_published_layout(name, make_worker, tmp_path):
+    """Gated DeltaNet's two small projections stay unquantized, in a layer with two that are not."""
+    format, sizes = FORMATS[name](), {"num_hidden_layers": 2, "shared_expert_intermediate_size": 128}
+    sizes |= {"linear_num_key_heads": 4, "linear_num_value_heads": 4, "linear_key_head_dim": 32}
+    sizes |= {"linear_value_head_dim": 32, "layer_types": ["linear_attention", "full_attention"]}
+    text = small_config("qwen3_5_moe_text", **format.shape | experts(format) | sizes)
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 128}
+    config = AutoConfig.for_model("qwen3_5_moe", text_config=text.to_dict(), vision_config=vision)
+    save_random(tmp_path / "model", config, AutoModelForImageTextToText)
+    model = quantize(tmp_path / "model", format, {"in_proj_[ab]": None}, AutoModelForImageTextToText)
+    await assert_answers(make_worker(tmp_path / "model"), model)
+
+
+@pytest.mark.parametrize("quantization", QUANTIZATIONS)
+async def test_the_benchmarks_checkpoints_hold_their_models_weights(quantization, make_worker, tmp_path):
+    config = small_config("qwen3_moe", num_experts=3, num_experts_per_tok=2, moe_intermediate_size=160)
+    model = save_as_benchmark(tmp_path, config, quantization)
+    before = save_random(tmp_path / "unquantized", config).model.layers[0].mlp.experts.down_proj
+    assert 0.01 < (model.model.layers[0].mlp.experts.down_proj - before).norm() / before.norm() < 0.13
+    await assert_answers(make_worker(tmp_path), model)
+
+
+def _compressed(format="pack-quantized", targets=("Linear",), **weights):
+    group = {"targets": targets, "weights": {"num_bits": 4, "strategy": "group", "group_size": 128} | weights}
+    return {"quant_method": "compressed-tensors", "format": format, "config_groups": {"group_0": group}}
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [
+        ({"quant_method": "bitsandbytes"}, "quantized with bitsandbytes"),
+        ({"quant_method": "fp8", "weight_block_size": [1, 32]}, "fp8, in blocks of 1 by 32"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "with fmt set to 'e5m2'"),
+        ({"quant_method": "awq", "version": "GEMV"}, "awq, with version set to 'GEMV'"),
+        ({"quant_method": "gptq", "bits": 8}, "gptq, with bits set to 8"),
+        ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "checkpoint_format set to 'marlin'"),
+        ({"quant_method": "gptq", "bits": 4, "dynamic": {"+:.*mlp.*": {"bits": 2}}}, "with bits set to 2"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "quant_algo set to 'NVFP4_AWQ'"),
+        (_compressed("int-quantized", num_bits=8), "as int8 by group in the format int-quantized"),
+        (_compressed(group_size=48), "in groups of 48"),
+        (_compressed(targets=["Embedding"]), "embeddings included"),
+        (_compressed() | {"transform_config": {"config_groups": {}}}, "after a transform"),
+        (_compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
+        (_compressed() | {"ignore": ["re:("]}, "not laid out as compressed-tensors's are"),
+        ({"quant_method": "compressed-tensors"}, "not laid out as compressed-tensors's are"),
+    ],
+)
+def test_an_unknown_variant_is_named_from_the_config_alone(fields, reason, tmp_path):
+    small_config(quantization_config=fields).save_pretrained(tmp_path)
+    assert reason in unsupported_reason(str(tmp_path))
 
 
 async def test_what_exporters_add_beside_the_weights(make_worker, tmp_path):
