@@ -85,6 +85,7 @@ def main(kinds, sizes, seconds):
     print(f"{torch.cuda.get_device_name()}; a launch is {', '.join(Launch._fields)}")
     print(" " * 32, *(f"{name:>8}" for name in (*SHAPES, "sum")))
     for tokens in sizes:
+        torch.cuda.empty_cache()  # only this frees the memory of the earlier graphs
         xs = [torch.randn(tokens, inputs, dtype=torch.bfloat16) for _, inputs in SHAPES.values()]
         report(f"bfloat16 {tokens}", base := [microseconds(F.linear, *each) for each in zip(xs, plain, strict=True)])
         for kind, weights in packed.items():

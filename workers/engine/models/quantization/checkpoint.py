@@ -108,7 +108,7 @@ class QuantizedCheckpoint(Weights):
         codes = _nibbles(self._read(f"{name}_packed", (outputs, _chunks(inputs, 8)), torch.int32))[:, :inputs]
         scales = self._read(f"{name}_scale", None, *_FLOATS)
         self._unread.pop(f"{name}_shape", None)
-        if f"{name}_zero_point" in self:
+        if f"{name}_zero_point" in self or not any(scheme.symmetric for scheme in self._config.schemes):
             packed = self._read(f"{name}_zero_point", (_chunks(outputs, 8), scales.shape[-1]), torch.int32)
             zeros = _nibbles(packed.T)[:, :outputs].T
         else:
@@ -119,13 +119,14 @@ class QuantizedCheckpoint(Weights):
         """Both store the transposed matrix. AWQ packs it along the outputs, and GPTQ along the inputs."""
         qweight, qzeros, scale_name = (_beside(name, each) for each in ("qweight", "qzeros", "scales"))
         scales = self._read(scale_name, None, *_FLOATS)
-        zeros = _nibbles(self._read(qzeros, (len(scales), outputs // 8), torch.int32))
+        # The offset is added to whole words, since writers subtract it so, and a zero point of 0 borrows from the next.
+        packed_zeros = self._read(qzeros, (len(scales), outputs // 8), torch.int32)
+        zeros = _nibbles(packed_zeros + self._config.zero_offset * 0x11111111)
         if self._config.method == "awq":
             codes = _nibbles(self._read(qweight, (inputs, outputs // 8), torch.int32))
             codes, zeros = (each.unflatten(1, (-1, 8))[..., _AWQ_NIBBLES].flatten(1) for each in (codes, zeros))
             return self._int4(codes.T, scales.mT, zeros.T, scale_name, _beside(name, "g_idx"))
         codes = _nibbles(self._read(qweight, (inputs // 8, outputs), torch.int32).T)
-        zeros = (zeros + self._config.zero_offset) & 0xF
         return self._int4(codes, scales.mT, zeros.T, scale_name, _beside(name, "g_idx"))
 
     def _int4(self, codes: Tensor, scales: Tensor, zeros: Tensor, scale_name: str, g_idx: str) -> QuantizedWeight:

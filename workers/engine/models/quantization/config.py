@@ -34,6 +34,7 @@ class Scheme:
     targets: tuple[str, ...] = (_ALL,)  # regular expressions that match the start of a module's name
     block: tuple[int, int] | None = None  # block FP8 has a scale for this many outputs by inputs
     fp8_activations: bool = False
+    symmetric: bool = True  # compressed-tensors stores zero points only if not
 
 
 @dataclass(frozen=True)
@@ -121,7 +122,7 @@ def _compressed_tensors(fields: dict[str, Any]) -> QuantizationConfig:
                 rounds = (inputs.get("type"), inputs.get("num_bits")) == ("float", 8)
                 return Scheme("fp8", MAX_GROUP, targets, _block(weights.get("block_structure")), rounds)
             case "int", 4, "group" | "channel" if layout in ("pack-quantized", "mixed-precision"):
-                return Scheme("int4", _group(size), targets)
+                return Scheme("int4", _group(size), targets, symmetric=weights.get("symmetric", True))
             case "float", 4, "tensor_group" if size == 16:
                 return Scheme("nvfp4", size, targets)
             case "float", 4, "group" if size == 32:

@@ -181,6 +181,7 @@ async def test_what_exporters_add_beside_the_weights(make_worker, tmp_path):
         ("block fp8", "weight_scale_inv", lambda each: each.repeat(1, 3), "6 scales in .*up_proj.weight_scale_inv"),
         ("block fp8", "weight", lambda each: each.float(), "as float32, and its config calls for float8_e4m3fn"),
         ("awq", "qweight", lambda each: each[:32].clone(), r"qweight as \(32, 12\)"),
+        ("int4 asymmetric", "weight_zero_point", None, "lacks the tensor .*up_proj.weight_zero_point"),
         ("gptq", "qzeros", None, "lacks the tensor .*up_proj.qzeros"),
         ("gptq", "g_idx", torch.zeros_like, "groups of unequal sizes"),
     ],
