@@ -80,6 +80,6 @@ class TritonGatedDelta:
         )  # fmt: skip
         prefill.scan[(config.value_dim // columns, heads)](
             mixed, inverses, scores, totals, *pool[:-1], *blocks, positions, out,
-            COLUMNS=columns, num_warps=8, **options,
+            COLUMNS=columns, num_warps=4, **options,
         )  # fmt: skip
         prefill.gated_norm[parallel](projected, weights.norm, *blocks, out, self._eps, num_warps=8, **options)
