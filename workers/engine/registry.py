@@ -74,6 +74,8 @@ def _check_class(declared: str, family: str, name: str) -> None:
     Training with FSDP prefixes the name with "FSDP". Ministral declares Mistral's class (see `hub.load_config`).
     """
     usual = [_CLASSES[family], *[FAMILIES["mistral"]] * (family == "ministral")]
+    if family in qwen3_5.CLASSES:  # a text model that was saved without its wrapper may keep the wrapper's class
+        usual += qwen3_5.CLASSES.values()
     if declared.removeprefix("FSDP").casefold() in map(str.casefold, usual):
         return
     if not declared.endswith(("ForCausalLM", "ForConditionalGeneration")):

@@ -163,7 +163,8 @@ async def test_of_two_models_that_fit_only_alone_the_second_is_refused(gpu, fetc
     loaded = []
     monkeypatch.setattr(devices, "free_bytes", lambda _: (23 - 15 * len(loaded)) * GIB)
     monkeypatch.setattr(hub, "load_tokenizer", lambda *_: small_tokenizer())
-    monkeypatch.setattr(loader, "_native", lambda planner, *_: loaded.append(planner.name))
+    monkeypatch.setattr(loader, "_weights", lambda planner, *_, widen: loaded.append(planner.name))
+    monkeypatch.setattr(loader, "_native", lambda *_: None)
     monkeypatch.setattr(loader, "_runner_type", lambda *_: loader.ReferenceRunner)
     monkeypatch.setattr(devices.MemoryReservation, "share", lambda reservation: reservation._group.loaded.wait() and 0)
     first, second = (

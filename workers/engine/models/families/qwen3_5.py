@@ -4,6 +4,7 @@ Their multimodal RoPE gives a text token the same position on all three axes, so
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -139,13 +140,13 @@ class Qwen35LayerLoader(LayerLoader):
         )
 
     def _gated_delta_net(self, name: str, index: int, recurrent: GatedDeltaConfig) -> Block:
-        take, hidden = self.weights.take, self.config.hidden_size
+        take, hidden = partial(self.weights.take, dtype=torch.float32), self.config.hidden_size
         channels, inner, heads = recurrent.channels, recurrent.output_size, recurrent.value_heads
         weights = GatedDeltaWeights(
-            conv=take(f"{name}.conv1d.weight", channels, 1, recurrent.conv_width)[:, 0].T.float().contiguous(),
-            decay_rate=take(f"{name}.A_log", heads, dtype=torch.float32).exp(),
-            dt_bias=take(f"{name}.dt_bias", heads).float(),
-            norm=take(f"{name}.norm.weight", recurrent.value_dim).float(),  # unlike the others, this gain is w itself
+            conv=take(f"{name}.conv1d.weight", channels, 1, recurrent.conv_width)[:, 0].T.contiguous(),
+            decay_rate=take(f"{name}.A_log", heads).exp(),
+            dt_bias=take(f"{name}.dt_bias", heads),
+            norm=take(f"{name}.norm.weight", recurrent.value_dim),  # unlike the others, this gain is w itself
         )
         qkv = self._fused(name, hidden, in_proj_qkv=channels, in_proj_z=inner, in_proj_b=heads, in_proj_a=heads)
         return GatedDeltaNet(index, qkv, weights, self._fused(name, inner, out_proj=hidden))
