@@ -89,7 +89,7 @@ def load(args: EngineArgs, reservation: MemoryReservation, reward_head: RewardHe
             check_tokenizer(hf_tokenizer)
             load_head = reward_head(hf_config, hf_tokenizer) if reward_head else None
             runner_type = _runner_type(impl.config, device, planner.dtype)
-            methods = LinearMethods(runner_type.linear_method(), runner_type.quantized_linear)
+            methods = LinearMethods(runner_type.linear_method(), runner_type.quantized_method())
             lora_manager = LoRAManager(adapters, methods, runner_type.lora_linear)
             folder = hub.fetch(name, args.revision, weights=True)
             if (folder / hub.ADAPTER_CONFIG).is_file() and name not in args.adapters.values():

@@ -134,7 +134,7 @@ def _fp4(groups: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _groups(weight: Tensor, size: int) -> Tensor:
-    return F.pad(weight, (0, -weight.shape[-1] % size)).unflatten(-1, (-1, size))
+    return torch.unflatten(F.pad(weight, (0, -weight.shape[-1] % size)), -1, (-1, size))
 
 
 def _packed(codes: Tensor) -> Tensor:

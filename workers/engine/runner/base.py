@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -65,7 +65,6 @@ class ModelRunner(ABC):
     """
 
     lora_linear: type[LoRALinear] = LoRALinear  # the class for linear layers that have adapters
-    quantized_linear: ClassVar[QuantizedMethod | None] = None  # without one, quantized weights are widened at load
     uses_cuda_graphs = False  # if so, launching a step takes the host very little time
 
     def __init__(self, model: Model, lora_manager: LoRAManager, scheduler_config: SchedulerConfig) -> None:
@@ -92,6 +91,11 @@ class ModelRunner(ABC):
     def linear_method() -> LinearMethod:
         """How this runner lays out and multiplies a model's weights."""
         return linear
+
+    @staticmethod
+    def quantized_method() -> QuantizedMethod | None:
+        """The same for quantized weights. If there is none, they are widened as they load."""
+        return None
 
     @abstractmethod
     def forward(self, step: ForwardBatch) -> tuple[Tensor, Tensor]:

@@ -65,7 +65,7 @@ def pack(weight: QuantizedWeight) -> PackedWeight:
     def chunked(tensor: Tensor, size: int) -> Tensor:
         """From [..., N, about chunks * size] to [..., chunks, N, size]."""
         padding = chunks * size - tensor.shape[-1]
-        return (F.pad(tensor, (0, padding)) if padding else tensor).unflatten(-1, (chunks, size)).transpose(-2, -3)
+        return torch.unflatten(F.pad(tensor, (0, padding)) if padding else tensor, -1, (chunks, size)).transpose(-2, -3)
 
     fields = chunked(weight.codes, CHUNK).chunk(2 if kind == "fp8" else 4, -1)
     low, high = fields if kind == "fp8" else (fields[0] | fields[1] << 4, fields[2] | fields[3] << 4)

@@ -12,7 +12,7 @@ from scaffolding.types.sampling import Sampling
 from scaffolding.workers.common.token_array import token_array
 from scaffolding.workers.engine.lora.manager import LoRAManager
 from scaffolding.workers.engine.models.interface import Model
-from scaffolding.workers.engine.models.linear import LinearMethod
+from scaffolding.workers.engine.models.linear import LinearMethod, QuantizedMethod
 from scaffolding.workers.engine.runner.base import ModelRunner, SamplerOutput
 from scaffolding.workers.engine.runner.cuda.attention_plan import FIELDS, DecodePlan, plan_decode, plan_prefill
 from scaffolding.workers.engine.runner.cuda.graphs import CudaGraphs, padded_sizes
@@ -37,7 +37,6 @@ class CudaRunner(ModelRunner):
     """Pads each step to one of a few sizes, each with a graph. Prefill chunks run in the same graph as the decodes."""
 
     lora_linear = FusedLoRALinear
-    quantized_linear = QuantizedLinear
 
     def __init__(self, model: Model, lora_manager: LoRAManager, scheduler_config: SchedulerConfig) -> None:
         super().__init__(model, lora_manager, scheduler_config)
@@ -69,6 +68,10 @@ class CudaRunner(ModelRunner):
     @staticmethod
     def linear_method() -> LinearMethod:
         return CublasLinear
+
+    @staticmethod
+    def quantized_method() -> QuantizedMethod:
+        return QuantizedLinear
 
     def forward(self, step: ForwardBatch) -> tuple[Tensor, Tensor]:
         size = self._graphs.padded(len(step.tokens))

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from scaffolding.workers.engine.lora.layer import PADDING_RANK, LoRALinear
-from scaffolding.workers.engine.models.linear import LinearMethods
+from scaffolding.workers.engine.models.linear import Linear, LinearMethods
 from scaffolding.workers.engine.models.quantization.weight import Weight
 from scaffolding.workers.engine.runner.cuda.kernels.linear import CublasLinear
 from scaffolding.workers.engine.runner.cuda.kernels.pdl import pdl_options, pdl_wait
@@ -22,6 +22,8 @@ _ALIGNMENT = 16  # the widened GEMM's output width is padded to a multiple of th
 
 
 class FusedLoRALinear(LoRALinear):
+    _base_and_shrink: Linear  # gives partial sums of the base outputs, padding, and the ranks
+
     def _init_weights(self, parts: list[Weight], bias: Tensor | None, methods: LinearMethods) -> Tensor:
         outputs, ranks = len(self.lora_b), self.owners.numel()
         added = self.lora_b.new_zeros(ranks + -outputs % _ALIGNMENT, parts[0].shape[1])
