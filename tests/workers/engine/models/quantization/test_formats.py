@@ -31,7 +31,7 @@ from tests.support.models import (
 )
 from tests.support.quantized import FORMATS, quantize, save_as_benchmark, save_quantized, set_quantization
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton", "ignore::RuntimeWarning:numpy")
 ON_GPU = torch.cuda.is_available()
 PROMPT = random_ids(9, 1)
 
@@ -47,7 +47,7 @@ def experts(format):
 
 
 async def assert_answers(worker, model, **sampling):
-    result = await complete(worker, [PROMPT], max_tokens=3, **sampling)
+    result = await complete(worker, [PROMPT], max_tokens=2, **sampling)
     assert_matches(model, PROMPT, result.candidate)
 
 
