@@ -75,9 +75,15 @@ def _tensors(model: Any, quantization: str) -> Iterator[tuple[str, Tensor]]:
                 for part, matrix in zip(parts, expert.chunk(len(parts)), strict=True)
             }
         for matrix_name, matrix in matrices.items():
-            tensors, rounded = _ROUNDERS[quantization](matrix.float())
-            matrix.copy_(rounded)
-            yield from ((matrix_name + suffix, tensor) for suffix, tensor in tensors.items())
+            # A few experts at a time, since the model may leave little memory for float32 temporaries.
+            pieces = [_round(each, quantization) for each in (matrix.split(32) if matrix.ndim == 3 else [matrix])]
+            yield from ((matrix_name + suffix, torch.cat([each[suffix] for each in pieces])) for suffix in pieces[0])
+
+
+def _round(weight: Tensor, quantization: str) -> dict[str, Tensor]:
+    tensors, rounded = _ROUNDERS[quantization](weight.float())
+    weight.copy_(rounded)
+    return tensors
 
 
 def _shards(tensors: Iterator[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:

@@ -138,7 +138,7 @@ async def test_mxfp4_on_a_cpu_fetches_no_kernels(tmp_path):
     config = small_config("gpt_oss", intermediate_size=64, num_local_experts=3, num_experts_per_tok=2)
     model = save_as_benchmark(tmp_path, config, "mxfp4")
     result = await complete(TransformersWorker(tmp_path, device="cpu", dtype="float32"), [PROMPT])
-    assert_matches(model, PROMPT, result.candidate)
+    assert_matches(model, PROMPT, result.candidate, greedy=False, tolerance=0.03)  # 5.17's experts are bfloat16
 
 
 @pytest.mark.parametrize(
