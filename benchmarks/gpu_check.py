@@ -29,7 +29,7 @@ CONFIG = Qwen2Config(  # Qwen2.5-1.5B
     num_key_value_heads=2,
     vocab_size=151936,
 )
-HYBRID = AutoConfig.for_model(**SHAPES["9B"] | {"num_hidden_layers": 8})  # a quarter of Qwen3.5-9B's layers
+LAYERS = {"9B": 8, "20B": 4}  # enough of each of the benchmark's shapes to have every kind of layer
 
 
 def relative_error(ours: torch.Tensor, exact: torch.Tensor) -> float:
@@ -93,20 +93,23 @@ async def check(folder: str, model: PreTrainedModel, questions: list[str], **lim
     return ratio
 
 
-async def main(tokenizer: str, questions: list[str], hybrid: bool, quantization: str | None) -> None:
+async def main(tokenizer: str, questions: list[str], shape: str | None, quantization: str | None) -> None:
     torch.manual_seed(0)
+    config = AutoConfig.for_model(**SHAPES[shape] | {"num_hidden_layers": LAYERS[shape]}) if shape else CONFIG
     with torch.device("cuda"):
-        model = AutoModelForCausalLM.from_config(HYBRID if hybrid else CONFIG, dtype=torch.bfloat16).eval()
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     for name, weight in model.named_parameters():
         if name.endswith("A_log"):  # A new model's states forget within a token or two, which would hide their errors.
             weight.data.uniform_(-8, 0)
+        if name.endswith("sinks"):  # Its sinks would get almost no weight beside 700 keys.
+            weight.data.uniform_(4, 8)
     with tempfile.TemporaryDirectory() as folder:
         if quantization:  # The reference gets the quantized weights, widened exactly.
             save_quantized(model.float(), Path(folder), quantization)
         else:
             model.save_pretrained(folder)
         AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
-        limits = {"max_batch": 256 if hybrid else None} if questions else {"max_batch": 16, "prefill_tokens": 768}
+        limits = {"max_batch": 256 if shape else None} if questions else {"max_batch": 16, "prefill_tokens": 768}
         with mock.patch.object(activations, "has_fp8_tensor_cores", return_value=False):
             ratio = await check(folder, model.float(), questions, **limits)
         if quantization == "fp8" and activations.has_fp8_tensor_cores(model.device):
@@ -120,9 +123,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("questions", type=Path, nargs="?", help="GSM8K as gzipped JSON Lines (default: only logits)")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--hybrid", action="store_true", help="check Qwen3.5's layers instead of Qwen2.5's")
-    parser.add_argument("--quantization", choices=["fp8", "int4", "nvfp4"])
+    parser.add_argument("--shape", choices=LAYERS, help="check a few layers of this `scaffolding bench` shape instead")
+    parser.add_argument("--quantization", choices=["fp8", "int4", "mxfp4", "nvfp4"])
     arguments = parser.parse_args()
     rows = gzip.decompress(arguments.questions.read_bytes()).splitlines()[:16] if arguments.questions else []
     questions = [json.loads(row)["question"] for row in rows]
-    asyncio.run(main(arguments.tokenizer, questions, arguments.hybrid, arguments.quantization))
+    asyncio.run(main(arguments.tokenizer, questions, arguments.shape, arguments.quantization))

@@ -13,6 +13,8 @@ from scaffolding.workers.engine import client
 from scaffolding.workers.engine.engine import Engine
 from scaffolding.workers.engine.scheduler.admission import AdmissionEstimator
 
+from tests.support import need_module
+
 CORPUS = ["The sea was calm, and the boat came home.\n\nThen the storm came, and the sea was not calm. Yes."] * 4
 TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
@@ -30,6 +32,11 @@ def on_each_runner(argument, values, *, interpreted):
     on_triton = values if torch.cuda.is_available() else interpreted
     cases += [pytest.param(value, "triton", marks=pytest.mark.slow) for value in on_triton]
     return pytest.mark.parametrize((argument, "runner"), cases, indirect=["runner"])
+
+
+def few(runner, usual):
+    """How many tokens to generate. Triton's interpreter is slow."""
+    return 2 if runner == "triton" and not torch.cuda.is_available() else usual
 
 
 def small_tokenizer():
@@ -174,3 +181,32 @@ async def assert_follows(worker, model, tokens=16):
     assert len(result.candidate.token_ids) == 2 * tokens
     assert_matches(model, [*trunk, 7], result.candidate)
     assert result.usage.prompt_tokens - result.usage.cached_tokens == 2, "each part should compute one token of input"
+
+
+async def assert_forks_and_survives_preemption(make_worker, folder, model, monkeypatch):
+    """Two answers that outgrow the cache, and then forks from the middle of the later one, are transformers'."""
+    admit_greedily(monkeypatch)
+    trunk = random_ids(24, 1)
+    prompts = [[*trunk, 5], [*trunk, 6, 7]]
+    async with make_worker(folder, cache_tokens=30) as worker:
+        first = await complete(worker, prompts, max_tokens=3)
+        assert worker.engine.scheduler.stats.preemptions
+        forks = [[*prompts[1], first.candidates[1].token_ids[0], last] for last in (8, 9)]
+        second = await complete(worker, forks, max_tokens=1)
+        assert second.usage.cached_tokens >= 2 * len(trunk)
+        assert_idle(worker)
+    for prompt, candidate in zip(prompts + forks, [*first.candidates, *second.candidates], strict=True):
+        assert_matches(model, prompt, candidate)
+
+
+async def assert_adapts(make_worker, folder, model, adapter_folder):
+    """An adapter on every linear layer gives PEFT's tokens, in one batch with the base model."""
+    need_module("peft")
+    adapted = save_adapter(adapter_folder, folder, r=4, lora_alpha=2, target_modules="all-linear")
+    prompt = random_ids(5, 1)
+    async with make_worker(folder, adapters={"tuned": adapter_folder}) as worker:
+        results = await asyncio.gather(
+            *(complete(worker, [prompt], max_tokens=2, adapter=name) for name in ("tuned", None))
+        )
+    for reference, result in zip((adapted, model), results, strict=True):
+        assert_matches(reference, prompt, result.candidate)

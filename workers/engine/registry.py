@@ -13,11 +13,11 @@ from scaffolding.workers.common import hub
 from scaffolding.workers.common.detokenizer import token_decoder_of
 from scaffolding.workers.engine.models.config import ModelConfig, Unsupported
 from scaffolding.workers.engine.models.decoder import LayerLoader
-from scaffolding.workers.engine.models.families import qwen3_5
+from scaffolding.workers.engine.models.families import gpt_oss, qwen3_5
 from scaffolding.workers.engine.models.hf_config import FAMILIES, model_config_of
 from scaffolding.workers.engine.models.quantization.config import quantization_config_of
 
-_CLASSES = FAMILIES | qwen3_5.CLASSES
+_CLASSES = FAMILIES | gpt_oss.CLASSES | qwen3_5.CLASSES
 # Results of `inspect_model` by name and config. It takes seconds, and `connect` and the worker both need its result.
 _inspected: dict[tuple[str, str], ModelConfig] = {}
 
@@ -65,6 +65,8 @@ def resolve_model_impl(hf_config: Any, name: str, *, generates: bool = True) -> 
 def _native(hf_config: Any) -> tuple[ModelConfig, type[LayerLoader]]:
     if hf_config.model_type in qwen3_5.CLASSES:
         return qwen3_5.model_config_of(hf_config), qwen3_5.Qwen35LayerLoader
+    if hf_config.model_type in gpt_oss.CLASSES:
+        return gpt_oss.model_config_of(hf_config), gpt_oss.GptOssLayerLoader
     return model_config_of(hf_config), LayerLoader
 
 

@@ -27,9 +27,10 @@ class Attention:
     qkv: Linear
     qk_norms: tuple[Tensor, ...]  # the QK-norm weights of the queries and of the keys, or empty
     out: Linear
+    sinks: Tensor | None = None
 
     def __call__(self, x: Tensor, ops: Ops) -> Tensor:
-        return self.out(ops.project_and_attend(self.index, self.qkv, x, self.qk_norms))
+        return self.out(ops.project_and_attend(self.index, self.qkv, x, self.qk_norms, self.sinks))
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ FAMILIES = {
 # "dynamic" scaling has no effect up to the trained length, and the engine never goes past that.
 _ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3")
 _GELU = {"silu": False, "swish": False, "gelu_pytorch_tanh": True, "gelu_new": True}
-_FULL, _SLIDING = "full_attention", "sliding_attention"
+FULL, SLIDING = "full_attention", "sliding_attention"
 
 
 def model_config_of(hf_config: Any) -> ModelConfig:
@@ -40,11 +40,10 @@ def model_config_of(hf_config: Any) -> ModelConfig:
     activation = hf_config.hidden_activation if gemma else hf_config.hidden_act
     if activation not in _GELU:
         raise Unsupported(f"it uses the activation {activation!r}")
-    if getattr(hf_config, "use_bidirectional_attention", False) or not getattr(hf_config, "is_causal", True):
-        raise Unsupported("its attention is bidirectional")
+    check_causal(hf_config)
 
     head_dim = getattr(hf_config, "head_dim", None) or hf_config.hidden_size // hf_config.num_attention_heads
-    kinds = _layer_kinds(hf_config)
+    kinds = layer_kinds(hf_config)
     # Gemma 3 has one RoPE for each kind of layer.
     rope_kinds: list[str | None] = [*sorted(set(kinds))] if family == "gemma3_text" else [None]
     config = ModelConfig(
@@ -58,13 +57,13 @@ def model_config_of(hf_config: Any) -> ModelConfig:
         attention_specs=tuple(
             AttentionSpec(
                 scale=(hf_config.query_pre_attn_scalar if gemma else head_dim) ** -0.5,
-                window=hf_config.sliding_window if kind == _SLIDING else None,
+                window=hf_config.sliding_window if kind == SLIDING else None,
                 softcap=hf_config.attn_logit_softcapping if family == "gemma2" else None,  # Gemma 3 ignores the field
                 rope=rope_kinds.index(kind) if kind in rope_kinds else 0,
             )
             for kind in kinds
         ),
-        ropes=tuple(_whole_rope(hf_config, head_dim, kind) for kind in rope_kinds),
+        ropes=tuple(whole_rope(hf_config, head_dim, kind) for kind in rope_kinds),
         num_parameters=0,
         norm_eps=hf_config.rms_norm_eps,
         tied_head=hf_config.tie_word_embeddings,
@@ -78,11 +77,16 @@ def model_config_of(hf_config: Any) -> ModelConfig:
     return replace(config, num_parameters=count_parameters(config))
 
 
-def _layer_kinds(hf_config: Any) -> list[str]:
+def check_causal(hf_config: Any) -> None:
+    if getattr(hf_config, "use_bidirectional_attention", False) or not getattr(hf_config, "is_causal", True):
+        raise Unsupported("its attention is bidirectional")
+
+
+def layer_kinds(hf_config: Any) -> list[str]:
     """Whether each layer has full or sliding attention. This follows what transformers' code for the family reads."""
     layers = hf_config.num_hidden_layers
     if hf_config.model_type in ("llama", "mistral", "mixtral", "qwen3_moe"):
-        kind = _SLIDING if hf_config.model_type != "llama" and hf_config.sliding_window else _FULL
+        kind = SLIDING if hf_config.model_type != "llama" and hf_config.sliding_window else FULL
         if set(getattr(hf_config, "layer_types", None) or ()) - {kind}:
             # This is not `Unsupported`, since `TransformersWorker` would ignore the field too.
             raise ConfigError(
@@ -91,12 +95,12 @@ def _layer_kinds(hf_config: Any) -> list[str]:
             )
         return [kind] * layers
     kinds = list(hf_config.layer_types[:layers])
-    if len(kinds) < layers or not set(kinds) <= ({_FULL, _SLIDING} if hf_config.sliding_window else {_FULL}):
+    if len(kinds) < layers or not set(kinds) <= ({FULL, SLIDING} if hf_config.sliding_window else {FULL}):
         raise Unsupported("its layer_types name other layers than full and sliding attention")
     return kinds
 
 
-def _whole_rope(hf_config: Any, head_dim: int, kind: str | None) -> Rope:
+def whole_rope(hf_config: Any, head_dim: int, kind: str | None = None) -> Rope:
     rope = hf_config.rope_parameters[kind] if kind else hf_config.rope_parameters
     if rope.get("partial_rotary_factor", 1.0) != 1.0:
         raise Unsupported("it rotates only a part of each head")

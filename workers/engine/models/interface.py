@@ -50,15 +50,26 @@ class Ops(Protocol):
         All are [T, E], except that an `update` from a `split_k` layer is a stack of partial sums.
         """
 
-    def attend(self, layer: int, qkv: Tensor, q_norm: Tensor | None = None, k_norm: Tensor | None = None) -> Tensor:
+    def attend(
+        self,
+        layer: int,
+        qkv: Tensor,
+        q_norm: Tensor | None = None,
+        k_norm: Tensor | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         """Apply QK-norm and RoPE, write the KV cache, and attend. `qkv` is [T, (H + 2 KV) D], and the result [T, H D].
 
-        `qkv` may be overwritten.
+        `qkv` may be overwritten. The attention `sinks` are [H] float32: each is one more score in its head's softmax,
+        which has no value.
         """
 
-    def project_and_attend(self, layer: int, qkv: Linear, x: Tensor, qk_norms: tuple[Tensor, ...]) -> Tensor:
+    def project_and_attend(
+        self, layer: int, qkv: Linear, x: Tensor, qk_norms: tuple[Tensor, ...], sinks: Tensor | None
+    ) -> Tensor:
         """The QKV projection and then `attend`. A runner overrides this to fuse the projection with RoPE."""
-        return self.attend(layer, qkv(x), *qk_norms)
+        q_norm, k_norm = qk_norms or (None, None)
+        return self.attend(layer, qkv(x), q_norm, k_norm, sinks)
 
     def gated_delta(self, layer: int, projected: Tensor, weights: GatedDeltaWeights) -> Tensor:
         """Gated DeltaNet between its projections: the convolution, the delta rule and the gated norm.

@@ -158,7 +158,7 @@ REFUSED = [
     ("bloom", {}, "bypasses"),
     ("falcon", {"alibi": True}, "bias|bypasses"),  # by the version of transformers
     ("doge", DENSE, "mask or a bias"),
-    ("gpt_oss", DENSE | {"num_local_experts": 4}, "sinks"),
+    ("gpt_oss", DENSE | {"num_local_experts": 4, "swiglu_alpha": 1.0}, "sinks"),
     ("llama4_text", LLAMA4 | {"attention_chunk_size": 32}, "chunks"),
     ("llama4_text", LLAMA4 | {"attention_chunk_size": 256}, "position_ids"),  # it scales queries from row 8192 on
     ("roberta", {"is_decoder": True}, "positions do not count from 0"),

@@ -27,6 +27,7 @@ from tests.support.models import (
     assert_matches,
     complete,
     edit_weights,
+    few,
     make_embedding_nan,
     on_each_runner,
     random_ids,
@@ -105,11 +106,6 @@ def save_published(folder, name="dense", **options):
 def hybrid(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hybrid")
     return folder, save_hybrid(folder, text_config())
-
-
-def few(runner, usual):
-    """How many tokens to generate. Triton's interpreter is slow."""
-    return 2 if runner == "triton" and not torch.cuda.is_available() else usual
 
 
 @on_each_runner("name", VARIANTS, interpreted=["mixture"])

@@ -20,7 +20,7 @@ _SIGNATURES: dict[str, list[type]] = {
     "add_rms_norm": [*[c_void_p] * 4, c_long, c_long, c_float, c_bool],
     "act_and_mul": [c_void_p, c_void_p, c_long, c_long, c_bool, c_bool],
     "rotate_and_cache": [*[c_void_p] * 6, c_float],
-    "attend": [c_void_p] * 5,
+    "attend": [c_void_p] * 6,
     "top_k": [c_void_p, c_void_p, *[c_long] * 3, c_bool],
     "sample": [*[c_void_p] * 7, c_long, c_long, c_bool],
 }

@@ -38,16 +38,23 @@ class CpuOps(Ops):
         )
         return self._normed
 
-    def attend(self, layer: int, qkv: Tensor, q_norm: Tensor | None = None, k_norm: Tensor | None = None) -> Tensor:
+    def attend(
+        self,
+        layer: int,
+        qkv: Tensor,
+        q_norm: Tensor | None = None,
+        k_norm: Tensor | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         keys, values, layer_bytes = self._caches
         plan, prefill = self._plans[self._config.attention_specs[layer]]
         tensors = address(qkv), keys + layer * layer_bytes, values + layer * layer_bytes
         norm_weights, metadata = (address(q_norm), address(k_norm)), plan.metadata
         self._library.rotate_and_cache(*tensors, *norm_weights, metadata, self._config.norm_eps, self._threads)
-        self._library.attend(self._attended.data_ptr(), *tensors, metadata, self._threads)
+        self._library.attend(self._attended.data_ptr(), *tensors, address(sinks), metadata, self._threads)
         if prefill:
             q = qkv.view(self._tokens, -1, self._config.head_dim)[:, : self._config.num_heads]
-            chunks = torch.cat(prefill(q, self._kv_cache.keys[layer], self._kv_cache.values[layer]))
+            chunks = torch.cat(prefill(q, self._kv_cache.keys[layer], self._kv_cache.values[layer], sinks))
             self._attended[-len(chunks) :] = chunks.flatten(1)
         return self._attended
 

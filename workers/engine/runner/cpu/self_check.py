@@ -85,10 +85,12 @@ def _trials(kernels: CpuKernels, config: ModelConfig, dtype: torch.dtype) -> Ite
     weight, bias = random(37, config.hidden_size), random(37)
     yield "products", kernels.product(weight, bias)(x), F.linear(x.float(), weight.float(), bias.float())
 
-    norm_weights = random(2, config.head_dim).float().tanh()
+    q_norm, k_norm = random(2, config.head_dim).float().tanh()
     for layer in range(config.num_layers):
         qkv = random(len(tokens), (config.num_heads + 2 * config.num_kv_heads) * config.head_dim)
-        yield "attention", ours.attend(layer, qkv.clone(), *norm_weights), plain.attend(layer, qkv, *norm_weights)
+        for sinks in None, 3 + random(config.num_heads).float():
+            weights = q_norm, k_norm, sinks
+            yield "attention", ours.attend(layer, qkv.clone(), *weights), plain.attend(layer, qkv, *weights)
 
     temperature_top_p_min_p = torch.tensor([[0, 1, 0], [1, 1, 0], [0.7, 0.5, 0], [2, 1, 0.3]], dtype=torch.float32)
     draws = (

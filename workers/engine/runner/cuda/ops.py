@@ -38,18 +38,27 @@ class CudaOps(Ops):
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, norm_weight: Tensor) -> Tensor:
         return elementwise.add_rms_norm(residual, update, norm_weight, self._config.norm_eps)
 
-    def attend(self, layer: int, qkv: Tensor, q_norm: Tensor | None = None, k_norm: Tensor | None = None) -> Tensor:
+    def attend(
+        self,
+        layer: int,
+        qkv: Tensor,
+        q_norm: Tensor | None = None,
+        k_norm: Tensor | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         rotate_and_cache(qkv, layer, q_norm, k_norm, self._config, self._kv_cache, self.positions, self._metadata.slots)
-        return self._attention(qkv, layer, self._metadata)
+        return self._attention(qkv, layer, self._metadata, sinks)
 
-    def project_and_attend(self, layer: int, qkv: Linear, x: Tensor, qk_norms: tuple[Tensor, ...]) -> Tensor:
+    def project_and_attend(
+        self, layer: int, qkv: Linear, x: Tensor, qk_norms: tuple[Tensor, ...], sinks: Tensor | None
+    ) -> Tensor:
         if not (isinstance(qkv, CublasLinear) and qkv_rope.is_faster(x, self._config)):
-            return super().project_and_attend(layer, qkv, x, qk_norms)
+            return super().project_and_attend(layer, qkv, x, qk_norms, sinks)
         (q_norm, k_norm), meta = qk_norms or (None, None), self._metadata
         queries = qkv_rope.project_and_cache(
             qkv, x, layer, q_norm, k_norm, self._config, self._kv_cache, meta.positions, meta.slots
         )
-        return self._attention(queries, layer, meta)
+        return self._attention(queries, layer, meta, sinks)
 
     def gated_delta(self, layer: int, projected: Tensor, weights: GatedDeltaWeights) -> Tensor:
         assert self._gated_delta is not None

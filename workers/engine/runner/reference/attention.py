@@ -1,10 +1,11 @@
 """Shared-prefix attention with batched matmuls.
 
 A span that several sequences share is gathered once, and multiplied by all of their queries. Each sequence's own tokens
-form one more span. A query's partial results are then merged by their log-sum-exp.
+form one more span. A query's partial results are then merged by their log-sum-exp, and a sink counts once, there.
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
@@ -46,25 +47,35 @@ class PrefillAttention:
             window = min(spec.window or stop, stop)
             slots = table[int(step.rows[first]), max(0, stop - length - window + 1) : stop]
             earlier, visible = len(slots) - length, None
-            if earlier or window < length or spec.softcap:
+            if earlier or window < length:
                 visible = torch.ones(length, len(slots), dtype=torch.bool, device=table.device)
                 visible.tril_(earlier).triu_(earlier - window + 1)
             self._chunks.append((slice(first, first + length), slots, visible))
 
-    def __call__(self, q: Tensor, keys: Tensor, values: Tensor) -> list[Tensor]:
+    def __call__(self, q: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None) -> list[Tensor]:
         """Takes the queries of the whole step, and returns each chunk's output."""
         outputs = []
         for queries, slots, visible in self._chunks:
             qs, ks, vs = (x.transpose(0, 1)[None] for x in (q[queries], keys[slots], values[slots]))
-            if self._spec.softcap and visible is not None:  # torch's SDPA has no softcap
-                grouped, mask = qs[0].unflatten(0, (keys.shape[1], -1)), torch.where(visible, 0.0, -torch.inf)
-                out = _attend(grouped, ks.transpose(0, 1), vs.transpose(0, 1), mask, self._spec)[0].to(q.dtype)
+            if self._spec.softcap or sinks is not None:  # torch's SDPA has neither
+                out = self._without_sdpa(qs, ks, vs, visible, sinks)
             else:
                 out = F.scaled_dot_product_attention(
                     qs, ks, vs, visible, is_causal=visible is None, scale=self._spec.scale, enable_gqa=True
                 )
             outputs.append(out.flatten(0, 1).transpose(0, 1))
         return outputs
+
+    def _without_sdpa(self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, sinks: Tensor | None) -> Tensor:
+        """From queries [1, H, L, D] to outputs [KV, G, L, D]."""
+        if visible is None:
+            visible = torch.ones(q.shape[2], q.shape[2], dtype=torch.bool, device=q.device).tril_()
+        grouped, mask = q[0].unflatten(0, (k.shape[1], -1)), torch.where(visible, 0.0, -torch.inf)
+        attend = _best_attend(self._spec, q.device, q.dtype)
+        out, log_sum = attend(grouped, k.transpose(0, 1), v.transpose(0, 1), mask, self._spec)
+        if sinks is not None:
+            out = out * _share_of_keys(log_sum, sinks.view(len(grouped), -1, 1))
+        return out.to(q.dtype)
 
 
 class ReferenceAttention:
@@ -89,16 +100,15 @@ class ReferenceAttention:
         self._stacks = [self._stack(spans, step, table, upload) for spans in alike.values()]
         if size:
             self._parts = self._find_parts(upload)
-        fused = table.device.type == "cpu" and not spec.softcap and _fused_works(dtype)
-        self._attend = _attend_fused if fused else _attend
+        self._attend = _best_attend(spec, table.device, dtype)
         self._prefill = PrefillAttention(step, spec, table)
 
-    def __call__(self, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def __call__(self, q: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None) -> Tensor:
         """Attend with the queries [T, H, D] to one layer's keys and values, each [slots, KV, D]."""
-        decoded = [self._decode(q[: self._size], keys, values)] if self._size else []
-        return torch.cat([*decoded, *self._prefill(q, keys, values)])
+        decoded = [self._decode(q[: self._size], keys, values, sinks)] if self._size else []
+        return torch.cat([*decoded, *self._prefill(q, keys, values, sinks)])
 
-    def _decode(self, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def _decode(self, q: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None) -> Tensor:
         size, kv_heads = self._config.head_dim, self._config.num_kv_heads
         flat, partials, sums = q.reshape(-1, size), [], []
         for stack in self._stacks:
@@ -111,7 +121,10 @@ class ReferenceAttention:
             partials.append(partial.reshape(-1, size))
             sums.append(log_sum.reshape(-1))
         parts, absent = self._parts
-        shares = torch.cat(sums).take(parts).add_(absent).softmax(1)  # [B H, P]
+        log_sums = torch.cat(sums).take(parts).add_(absent)  # [B H, P]
+        shares = log_sums.softmax(1)
+        if sinks is not None:
+            shares *= _share_of_keys(log_sums.logsumexp(1), sinks.repeat(len(q)))
         outputs = torch.cat(partials).index_select(0, parts.view(-1)).view(len(flat), -1, size)
         return (outputs * shares[:, :, None]).sum(1).view(q.shape).to(q.dtype)
 
@@ -145,6 +158,15 @@ class ReferenceAttention:
         return _SpanStack(upload(queries.reshape(-1)), targets.reshape(-1), slots.view(-1), (k, v), mask)
 
 
+def _share_of_keys(log_sum: Tensor, sinks: Tensor) -> Tensor:
+    """The part of a softmax that the sink leaves to the keys, given the log-sum-exp of their scores."""
+    return (log_sum - sinks).sigmoid()[..., None]
+
+
+def _best_attend(spec: AttentionSpec, device: torch.device, dtype: torch.dtype) -> Callable[..., tuple[Tensor, Tensor]]:
+    return _attend_fused if device.type == "cpu" and not spec.softcap and _fused_works(dtype) else _attend
+
+
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, spec: AttentionSpec) -> tuple[Tensor, Tensor]:
     """Returns attention's output and the log-sum-exp of its scores."""
     scores = (q.float() @ k.float().mT) * spec.scale
@@ -157,6 +179,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, spec: AttentionSpec) 
 def _attend_fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, spec: AttentionSpec) -> tuple[Tensor, Tensor]:
     """Like `_attend`, but in one call of the private operator behind `scaled_dot_product_attention` on a CPU."""
     attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+    k, v = (each.expand(-1, q.shape[1], -1, -1) for each in (k, v))
     out, log_sum = attend(q, k, v, attn_mask=mask, scale=spec.scale)
     return out, log_sum
 

@@ -41,7 +41,14 @@ class ReferenceOps(Ops):
             residual += update
         return self._norm(residual, norm_weight)
 
-    def attend(self, layer: int, qkv: Tensor, q_norm: Tensor | None = None, k_norm: Tensor | None = None) -> Tensor:
+    def attend(
+        self,
+        layer: int,
+        qkv: Tensor,
+        q_norm: Tensor | None = None,
+        k_norm: Tensor | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         heads, kv_heads, size = self._config.num_heads, self._config.num_kv_heads, self._config.head_dim
         spec = self._config.attention_specs[layer]
         qk, v = qkv.view(len(qkv), -1, size).split([heads + kv_heads, kv_heads], 1)
@@ -52,7 +59,7 @@ class ReferenceOps(Ops):
         keys, values = self._kv_cache.keys[layer], self._kv_cache.values[layer]
         keys.index_copy_(0, self._slots, qk[:, heads:])
         values.index_copy_(0, self._slots, v)
-        return self._attention[spec](qk[:, :heads], keys, values).flatten(1)
+        return self._attention[spec](qk[:, :heads], keys, values, sinks).flatten(1)
 
     def gated_delta(self, layer: int, projected: Tensor, weights: GatedDeltaWeights) -> Tensor:
         assert self._gated_delta is not None

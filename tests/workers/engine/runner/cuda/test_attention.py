@@ -41,7 +41,7 @@ def check(request):
     dtype, size, tolerance = request.param
     torch.manual_seed(0)
 
-    def check(slots, tokens=12, outlier=0, shared=False):
+    def check(slots, tokens=12, outlier=0, shared=False, sinks=None):
         length, scale, slots = len(slots), size**-0.5, slots.to(DEVICE)
         config = ModelConfig(
             size, size, HEADS, KV_HEADS, size, 2, length, (AttentionSpec(scale),), (Rope(torch.zeros(size // 2)),), 0
@@ -66,13 +66,14 @@ def check(request):
         meta = AttentionMetadata(*(torch.tensor(column, dtype=torch.int32, device=DEVICE) for column in columns))
         attention = TritonAttention(config, kv_cache, sizes)
         attention.prepare(meta)
-        out = attention(qkv.flatten(1), 0, meta).view(tokens, HEADS, size)
+        out = attention(qkv.flatten(1), 0, meta, sinks).view(tokens, HEADS, size)
 
         k, v = (each.double().repeat_interleave(HEADS // KV_HEADS, 1) for each in (k, v))
         for query, ours, position in zip(qkv[:, :HEADS].double(), out, positions, strict=True):
-            weights = (scale * torch.einsum("hd,nhd->hn", query, k[: position + 1])).softmax(1)
+            scores = scale * torch.einsum("hd,nhd->hn", query, k[: position + 1])
+            weights = scores.softmax(1) if sinks is None else torch.column_stack([scores, sinks]).softmax(1)[:, :-1]
             expected = torch.einsum("hn,nhd->hd", weights, v[: position + 1])
-            assert ((ours - expected).norm(dim=1) <= tolerance * expected.norm(dim=1)).all()
+            assert ((ours - expected).norm(dim=1) <= tolerance * expected.norm(dim=1) + 1e-30).all()
             if dtype == torch.float32:
                 torch.testing.assert_close(ours, expected.float(), atol=1e-4, rtol=0)
 
@@ -83,6 +84,12 @@ def check(request):
 @pytest.mark.parametrize(("length", "layout"), RANGES)
 def test_a_range_reads_its_own_slots_and_no_others(length, layout, shared, check):
     check(LAYOUTS[layout](length), shared=shared)
+
+
+@pytest.mark.parametrize(("tokens", "shared"), [(3, False), (3, True), (12, True)], ids=["prefill", "few", "many"])
+def test_a_sink_counts_once_however_many_parts_are_merged(tokens, shared, check):
+    sinks = torch.tensor([5, 6, 4, 0, -200, 200], dtype=torch.float32, device=DEVICE)
+    check(LAYOUTS["in a row"](130), tokens, shared=shared, sinks=sinks)
 
 
 @pytest.mark.parametrize("layout", ["in a row", "scattered"])

@@ -224,8 +224,8 @@ static void attend_many(const Job *job) {
     }
 }
 
-// Merges the partial results of one token and head by their log-sum-exp.
-static void merge(void *out, const AttentionMetadata *m, long token, long head) {
+// Merges the partial results of one token and head by their log-sum-exp. The sink is a part with no values.
+static void merge(void *out, const float *sinks, const AttentionMetadata *m, long token, long head) {
     const int32_t *parts = m->parts + m->bounds[token];
     long count = m->bounds[token + 1] - m->bounds[token], size = m->size;
     float shares[count], top = LOWEST, sum = 0;
@@ -234,6 +234,7 @@ static void merge(void *out, const AttentionMetadata *m, long token, long head) 
         top = shares[p] > top ? shares[p] : top;
     }
     for (long p = 0; p < count; p++) sum += shares[p] = expf(shares[p] - top);
+    if (sinks) sum += expf(sinks[head] - top);  // if this overflows, the output is rightly 0
     for (long i = 0; i < size; i += LANES) {
         vec mix = {0};
         for (long p = 0; p < count; p++)
@@ -249,9 +250,9 @@ INLINE Job job_at(long index, const void *qkv, const void *keys, const void *val
     return (Job){meta, qkv, keys, values, tile, index % meta->kv_heads, group, tile.size * group, width, slots};
 }
 
-// Computes out [T, H D] for the rotated queries in `qkv`, against one layer's cache.
-void attend(void *out, const void *qkv, const void *keys, const void *values, const AttentionMetadata *meta,
-            long threads) {
+// Computes out [T, H D] for the rotated queries in `qkv`, against one layer's cache. `sinks` is [H] or null.
+void attend(void *out, const void *qkv, const void *keys, const void *values, const float *sinks,
+            const AttentionMetadata *meta, long threads) {
     long jobs = meta->tile_count * meta->kv_heads;
 #pragma omp parallel num_threads(threads)
     {
@@ -269,6 +270,6 @@ void attend(void *out, const void *qkv, const void *keys, const void *values, co
         }
 #pragma omp for nowait
         for (long token = 0; token < meta->attending; token++)
-            for (long head = 0; head < meta->heads; head++) merge(out, meta, token, head);
+            for (long head = 0; head < meta->heads; head++) merge(out, sinks, meta, token, head);
     }
 }

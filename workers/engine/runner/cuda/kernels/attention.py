@@ -7,7 +7,7 @@ graph serves any prefix tree.
 
 A program serves one KV head. Its M rows are (token, query head) pairs, and it reads N keys at a time. G is the number
 of query heads for each KV head. All layers use the same tiles, and a sliding-window layer skips the positions before
-its window.
+its window. A sink is added only where a final output is written, so it counts once.
 """
 
 import math
@@ -34,6 +34,7 @@ from scaffolding.workers.engine.runner.kv_cache import KVCache
 from scaffolding.workers.engine.scheduler.scheduler import SchedulerConfig
 
 _FIELDS = tl.constexpr(layout.FIELDS)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _WHOLE = tl.constexpr(layout.WHOLE)
 _MAX_PARTS = tl.constexpr(layout.MAX_PARTS + 1)  # one more, for a sequence's unshared tokens
 
@@ -104,11 +105,11 @@ class TritonAttention:
         if has_tma(table.device):
             find_runs(table, meta.rows, meta.tiles, meta.tile_count, self._runs, group=group, shortest=block)
 
-    def __call__(self, qkv: Tensor, layer: int, meta: AttentionMetadata) -> Tensor:
+    def __call__(self, qkv: Tensor, layer: int, meta: AttentionMetadata, sinks: Tensor | None = None) -> Tensor:
         config, kv_cache, tokens = self._config, self._kv_cache, len(qkv)
         out = qkv.new_empty(tokens, config.num_heads * config.head_dim)
         tensors = (qkv, kv_cache.keys[layer], kv_cache.values[layer], kv_cache.table, meta.rows, meta.positions)
-        results = (out, self._partials, self._lse)
+        results = (out, self._partials, self._lse, sinks)
         spec = config.attention_specs[layer]
         scale, window, cap = spec.scale, spec.window, spec.softcap
         # 0 means no softcap, or no window.
@@ -132,7 +133,7 @@ class TritonAttention:
 def _attend_tiles(
     qkv: tl.tensor, keys: tl.tensor, values: tl.tensor, table: tl.tensor, rows: tl.tensor, positions: tl.tensor,
     key_desc: tl.tensor, value_desc: tl.tensor, tiles: tl.tensor, tile_count: tl.tensor, runs: tl.tensor,
-    out: tl.tensor, partials: tl.tensor, lse: tl.tensor,
+    out: tl.tensor, partials: tl.tensor, lse: tl.tensor, sinks: tl.tensor,
     SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr, CONTEXT: tl.constexpr,
     H: tl.constexpr, KV: tl.constexpr, D: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
     STAGES: tl.constexpr, FIXED_MAX: tl.constexpr, USE_PDL: tl.constexpr,
@@ -160,6 +161,8 @@ def _attend_tiles(
             row_max, total, acc = online_softmax(
                 q, keys, values, slots, start, stop, own, SCALE, CAP, WINDOW, KV, D, M, N
             )
+        if sinks is not None:
+            total += tl.where(part == _WHOLE, _sink_weight(sinks, head, live, row_max), 0.0)
         result = normalize(acc, total).to(q.dtype)
         if part == _WHOLE:
             tl.store(out + (token * H + head)[:, None] * D + d, result, live[:, None])
@@ -173,7 +176,8 @@ def _attend_tiles(
 @triton.jit
 def _attend_suffix(
     qkv: tl.tensor, keys: tl.tensor, values: tl.tensor, table: tl.tensor, rows: tl.tensor, positions: tl.tensor,
-    suffix_start: tl.tensor, parts: tl.tensor, tickets: tl.tensor, out: tl.tensor, partials: tl.tensor, lse: tl.tensor,
+    suffix_start: tl.tensor, parts: tl.tensor, tickets: tl.tensor,
+    out: tl.tensor, partials: tl.tensor, lse: tl.tensor, sinks: tl.tensor,
     SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr, CONTEXT: tl.constexpr,
     H: tl.constexpr, KV: tl.constexpr, D: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
     R: tl.constexpr, PAIRED: tl.constexpr, USE_PDL: tl.constexpr,
@@ -204,7 +208,7 @@ def _attend_suffix(
             tl.store(lse + at, row_max + tl.log2(total), live)
         else:
             pdl_wait(USE_PDL)
-            _merge(row_max, total, acc, part_count, out, partials, lse, H, KV, D, M)
+            _merge(row_max, total, acc, part_count, out, partials, lse, sinks, H, KV, D, M)
     else:
         pdl_wait(USE_PDL)
     if relayed:
@@ -212,14 +216,14 @@ def _attend_suffix(
         if tl.atomic_add(tickets + tl.program_id(0), 1) & 1:
             pdl_wait(USE_PDL)
             # Every part is read from memory, so the rounding does not depend on which program merges.
-            none = tl.zeros([R], tl.float32)
-            _merge(none + LOWEST, none, tl.zeros([R, D], tl.float32), part_count + 1, out, partials, lse, H, KV, D, R)
+            none, nothing = tl.zeros([R], tl.float32), tl.zeros([R, D], tl.float32)
+            _merge(none + LOWEST, none, nothing, part_count + 1, out, partials, lse, sinks, H, KV, D, R)
 
 
 @triton.jit
 def _merge(
     row_max: tl.tensor, total: tl.tensor, acc: tl.tensor, part_count: int, out: tl.tensor, partials: tl.tensor,
-    lse: tl.tensor, H: tl.constexpr, KV: tl.constexpr, D: tl.constexpr, M: tl.constexpr,
+    lse: tl.tensor, sinks: tl.tensor, H: tl.constexpr, KV: tl.constexpr, D: tl.constexpr, M: tl.constexpr,
 ) -> None:  # fmt: skip
     """Merge the stored partial results into an online-softmax state, and write the program's final output."""
     token, m, d = tl.program_id(0) // KV, tl.arange(0, M), tl.arange(0, D)[None, :]
@@ -232,4 +236,12 @@ def _merge(
         weight, rescale = tl.exp2(log_sum - new_max), tl.exp2(row_max - new_max)
         acc = acc * rescale[:, None] + partial * weight[:, None]
         row_max, total = new_max, total * rescale + weight
+    if sinks is not None:
+        total += _sink_weight(sinks, head, live, row_max)
     tl.store(out + (token * H + head)[:, None] * D + d, normalize(acc, total), live[:, None])
+
+
+@triton.jit
+def _sink_weight(sinks: tl.tensor, head: tl.tensor, live: tl.tensor, row_max: tl.tensor) -> tl.tensor:
+    """The weight of each row's sink, relative to `row_max`. If it overflows, the output is rightly 0."""
+    return tl.exp2(tl.load(sinks + head, live, other=0.0) * _LOG2_E - row_max)
