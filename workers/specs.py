@@ -91,15 +91,11 @@ def _local_worker(model: str, options: dict[str, Any]) -> Worker:
         from scaffolding.workers.rewards.classifier import ClassifierWorker
 
         return ClassifierWorker(model, **options)
-    from scaffolding.workers.engine.registry import is_mostly_for_text, unsupported_reason
+    from scaffolding.workers.engine.registry import unsupported_reason
     from scaffolding.workers.engine.worker import TorchWorker
 
     if (reason := unsupported_reason(model, options.get("revision"))) is None:
         return TorchWorker(model, **options)
-    if is_mostly_for_text(model, options.get("revision")):
-        from scaffolding.workers.hf_generate.image_fallback import ImageFallbackWorker
-
-        return ImageFallbackWorker(model, **options)
     if options.get("adapters") and unsupported_reason(model, options.get("revision"), text_only=True) is None:
         log.warning("%s takes no images here, since adapters need the engine, which runs only its text model.", model)
         return TorchWorker(model, **options)

@@ -15,8 +15,8 @@ from scaffolding.errors import ConfigError
 from scaffolding.workers.common.hub import first_line, named_weights
 
 _WEIGHT_FILES = "model.safetensors", "pytorch_model.bin"
-# Gemma 3's and Qwen3.5's vision weights, which text generation never uses.
-VISION_WEIGHTS = re.compile(r"^(model\.)?(vision_tower|visual|multi_modal_projector)\.")
+# A vision-language model's tower and projector, which text never uses.
+VISION_WEIGHTS = re.compile(r"^(model\.)?(vision_tower|vision_model|visual|connector|multi_modal_projector)\.")
 # Buffers that old checkpoints saved with their weights, and that models now compute.
 LEGACY_BUFFERS = re.compile(r"\.(attn|attention)\.(bias|masked_bias|causal_mask)$|\.inv_freq$")
 # "mtp" is a draft head, for speculative decoding.
@@ -90,8 +90,8 @@ def _check_floating_point(tensor: Tensor, key: str, name: str) -> None:
 
 
 def strip_language_model_prefix(name: str) -> str:
-    """Strip the `language_model` prefix that multimodal Gemma 3 checkpoints put on text weights, in either layout."""
-    return name.removeprefix("language_model.").replace("model.language_model.", "model.")
+    """Strip the prefix that vision-language checkpoints put on text weights, in any of their layouts."""
+    return re.sub(r"model\.(language|text)_model\.", "model.", name.removeprefix("language_model."))
 
 
 def _files(folder: Path) -> Sequence[str]:

@@ -79,11 +79,13 @@ class EngineWorker(Worker):
         self.capacity = runner.scheduler_config.max_batch
 
     async def close(self) -> None:
-        engine, self._engine, self._model = self._engine, None, None
+        engine, model, self._engine, self._model = self._engine, self._model, None, None
         if engine:
             # `in_thread` would use a daemon thread. This call may free the weights, and a daemon thread that is doing
             # so at exit aborts Python.
             await asyncio.to_thread(engine.stop)
+        if model and model.image_encoder:
+            await asyncio.to_thread(model.image_encoder.close)
 
     @property
     def engine(self) -> Engine:

@@ -3,7 +3,7 @@
 import importlib.util
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -35,6 +35,9 @@ from scaffolding.workers.engine.runner.cpu.self_check import checked_kernels
 from scaffolding.workers.engine.runner.memory_plan import EngineLimits, MemoryPlanner
 from scaffolding.workers.engine.runner.reference.runner import ReferenceRunner
 from scaffolding.workers.engine.stop_filter import StopFilter
+from scaffolding.workers.engine.vision.encoder import ImageEncoder
+from scaffolding.workers.engine.vision.loader import find_tower
+from scaffolding.workers.engine.vision.template import use_multimodal_template
 
 log = logging.getLogger("scaffolding")
 
@@ -53,6 +56,7 @@ class EngineArgs:
     dtype: torch.dtype | None
     limits: EngineLimits
     adapters: Mapping[str, str]  # a folder or a hub id for each name
+    image_options: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,8 @@ class LoadedModel:
     eos_ids: frozenset[int]
     stop_filter: StopFilter
     defaults: Sampling
+    image_encoder: ImageEncoder | None
+    image_error: str | None  # why a model that would take images cannot, such as a missing library
 
 
 def load(args: EngineArgs, reservation: MemoryReservation, reward_head: RewardHead | None) -> LoadedModel:
@@ -83,10 +89,17 @@ def load(args: EngineArgs, reservation: MemoryReservation, reward_head: RewardHe
             # transformers' code first loads every weight in `dtype`, and widened weights need all of its bits.
             half_parameters = _half_parameters(impl.config, hf_config) if impl.native and not quantization else 0
             adapters = {adapter: read_adapter(source) for adapter, source in args.adapters.items()}
-            planner = MemoryPlanner(name, impl.config, args.limits, device, dtype, half_parameters)
-            planner.estimate(sum(adapter.parameters for adapter in adapters.values()))
             hf_tokenizer = hub.load_tokenizer(folder, name)
             check_tokenizer(hf_tokenizer)
+            tower, image_error = None, None
+            if reward_head is None:
+                if getattr(hf_config, "vision_config", None) is not None:
+                    use_multimodal_template(hf_tokenizer, hf_config, folder, name)
+                tower, image_error = find_tower(folder, hf_config, hf_tokenizer, name, args.image_options, dtype)
+            if tower:
+                impl = replace(impl, config=replace(impl.config, vision=tower.config))
+            planner = MemoryPlanner(name, impl.config, args.limits, device, dtype, half_parameters)
+            planner.estimate(sum(adapter.parameters for adapter in adapters.values()))
             load_head = reward_head(hf_config, hf_tokenizer) if reward_head else None
             runner_type = _runner_type(impl.config, device, planner.dtype)
             methods = LinearMethods(runner_type.linear_method(), runner_type.quantized_method())
@@ -100,6 +113,8 @@ def load(args: EngineArgs, reservation: MemoryReservation, reward_head: RewardHe
                 )
             if impl.native:
                 weights = _weights(planner, folder, quantization, widen=methods.quantized is None)
+                if tower:
+                    tower.load(weights, device)
                 model = _native(impl.config, weights, lora_manager.make_linear, impl.layer_loader, load_head)
             else:
                 assert load_head is None
@@ -122,7 +137,8 @@ def load(args: EngineArgs, reservation: MemoryReservation, reward_head: RewardHe
         StopFilter(tokenizer.pieces, tokenizer.eos_ids),
         checkpoint_defaults(folder, thinking.thinks),
     )
-    return LoadedModel(runner, hf_tokenizer, tokenizer, tokenizer.eos_ids, stop_filter, defaults)
+    encoder = ImageEncoder(tower, scheduler_config.context) if tower else None
+    return LoadedModel(runner, hf_tokenizer, tokenizer, tokenizer.eos_ids, stop_filter, defaults, encoder, image_error)
 
 
 def _half_parameters(config: ModelConfig, hf_config: Any) -> int:

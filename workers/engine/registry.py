@@ -16,6 +16,7 @@ from scaffolding.workers.engine.models.decoder import LayerLoader
 from scaffolding.workers.engine.models.families import gpt_oss, qwen3_5
 from scaffolding.workers.engine.models.hf_config import FAMILIES, model_config_of
 from scaffolding.workers.engine.models.quantization.config import quantization_config_of
+from scaffolding.workers.engine.vision.families import VISION_FAMILIES
 
 _CLASSES = FAMILIES | gpt_oss.CLASSES | qwen3_5.CLASSES
 # Results of `inspect_model` by name and config. It takes seconds, and `connect` and the worker both need its result.
@@ -39,7 +40,7 @@ def resolve_model_impl(hf_config: Any, name: str, *, generates: bool = True) -> 
     if generates:
         hub.check_no_remote_code(hf_config, name)
     quantization = quantization_config_of(hf_config)
-    if hf_config.model_type == "gemma3":  # a vision-language checkpoint, of which the engine runs the text model
+    if hf_config.model_type in ("gemma3", "idefics3"):  # vision-language checkpoints, whose text model is native
         text = copy.copy(hf_config.text_config)  # the LM head is the outer model's, which has no logit softcap
         text.final_logit_softcapping, text.tie_word_embeddings = None, hf_config.tie_word_embeddings
         return ModelImpl(model_config_of(text), native=True)
@@ -96,11 +97,12 @@ def check_tokenizer(tokenizer: Any) -> None:
 def unsupported_reason(model: str, revision: str | None = None, *, text_only: bool = False) -> str | None:
     """Why the engine cannot serve this checkpoint, as a clause to follow "since", or None if it can.
 
-    A vision-language model counts as unsupported unless `text_only` is set.
+    A vision-language model whose images the engine cannot take counts as unsupported, unless `text_only` is set.
     """
     with hub.load_lock:
         hf_config = hub.load_config(folder := hub.fetch(model, revision), model)
-        if getattr(hf_config, "vision_config", None) is not None and not text_only:
+        has_vision = getattr(hf_config, "vision_config", None) is not None
+        if has_vision and hf_config.model_type not in VISION_FAMILIES and not text_only:
             return "it is a vision-language model"
         try:
             # A tokenizer is slow to load, and those of the native families are known to work.
@@ -109,10 +111,3 @@ def unsupported_reason(model: str, revision: str | None = None, *, text_only: bo
         except Unsupported as error:
             return error.reason
     return None
-
-
-def is_mostly_for_text(model: str, revision: str | None = None) -> bool:
-    """Whether the engine can run this checkpoint's text model, in a family that is published only with vision."""
-    with hub.load_lock:
-        family = hub.load_config(hub.fetch(model, revision), model).model_type
-    return family in qwen3_5.CLASSES and unsupported_reason(model, revision, text_only=True) is None

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -21,6 +22,9 @@ from scaffolding.workers.engine.request import Request
 from scaffolding.workers.engine.structured.grammar import grammar_spec_of
 from scaffolding.workers.engine.structured.matcher import GrammarCompiler
 from scaffolding.workers.engine.structured.request import StructuredRequest
+from scaffolding.workers.engine.vision.encoder import ImagePrompt
+from scaffolding.workers.engine.vision.processor import parse_image_options
+from scaffolding.workers.engine.vision.template import with_marks
 
 
 class TorchWorker(EngineWorker):
@@ -31,6 +35,8 @@ class TorchWorker(EngineWorker):
     `prefill_tokens` of prompts in one step.
 
     `adapters` maps names to PEFT LoRA adapters, each a hub id or a folder. A task picks one by `Sampling.adapter`.
+
+    Qwen3.5 and SmolVLM also take images, and `image_options` go to their image processor.
     """
 
     capabilities = Capabilities(generate=True, continuation=True, tools=True, sampling=frozenset(Sampling.model_fields))
@@ -48,6 +54,7 @@ class TorchWorker(EngineWorker):
         cache_tokens: int | None = None,
         prefill_tokens: int | None = None,
         adapters: Mapping[str, str | os.PathLike[str]] | None = None,
+        image_options: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(
             model,
@@ -65,7 +72,8 @@ class TorchWorker(EngineWorker):
             for name, source in adapters.items()
         ):
             raise ConfigError(f"adapters must map names to folders or hub ids, got {adapters!r:.60}")
-        self._args = replace(self._args, adapters={name: os.fspath(each) for name, each in adapters.items()})
+        sources = {name: os.fspath(each) for name, each in adapters.items()}
+        self._args = replace(self._args, adapters=sources, image_options=parse_image_options(image_options))
         self.capabilities = self.capabilities.model_copy(update={"adapters": tuple(adapters)})
         self._versions: dict[str, AdapterVersions] = {}
 
@@ -74,7 +82,8 @@ class TorchWorker(EngineWorker):
             self._versions = {name: AdapterVersions() for name in self._args.adapters}
         await super().start()
         model, _ = self._running
-        learned = {"thinks": model.tokenizer.thinking.thinks, "defaults": model.defaults}
+        images = bool(model.image_encoder or model.image_error)  # `generate` raises the error, which says what to do
+        learned = {"thinks": model.tokenizer.thinking.thinks, "defaults": model.defaults, "images": images}
         self.capabilities = self.capabilities.model_copy(update=learned)
         on_cpu = model.runner.device.type == "cpu"
         self._grammar_compiler = self._grammar_compiler or await in_thread(
@@ -95,11 +104,15 @@ class TorchWorker(EngineWorker):
     async def generate(self, task: GenerateTask, emit: Emit) -> Delta:
         model, _ = self._running
         task, variables = task_with_defaults(task, model.defaults), model.tokenizer.thinking.variables(task.sampling)
-        prompt, spec = model.tokenizer.encode_prompt(task.prompt, variables), grammar_spec_of(task)
+        spec = grammar_spec_of(task)
+        with_images = await self._encode_with_images(task, variables) if task.prompt.images else None
+        prompt = with_images.tokens if with_images else model.tokenizer.encode_prompt(task.prompt, variables)
         kind = StructuredRequest if spec or task.prompt.tools else Request
         request = kind(prompt, task, model.tokenizer, model.eos_ids, model.runner.scheduler_config.context)
         if request.finish_reason:  # the turn so far fills the context, or already has its one call
             return request.take_delta()
+        if with_images:
+            request.sequence.tokens[: len(prompt)], request.sequence.images = with_images.cache_keys, with_images.images
         if spec and isinstance(request, StructuredRequest):
             if self._grammar_compiler is None:
                 raise WorkerLost(f"{self.name} is starting or closing: use it inside a Scaffold, or in `async with`.")
@@ -107,6 +120,11 @@ class TorchWorker(EngineWorker):
         if task.sampling.adapter is None:
             return await self._serve(request, emit)
         async with self._adapter(task.sampling.adapter).current() as request.sequence.namespace:
+            if with_images and model.runner.lora_manager.changes_vision[task.sampling.adapter]:
+                raise ConfigError(
+                    f"The adapter {task.sampling.adapter!r} also changes the vision tower, which the engine cannot "
+                    "apply: for images, merge it into its model."
+                )
             return await self._serve(request, emit)
 
     async def replace_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
@@ -121,6 +139,14 @@ class TorchWorker(EngineWorker):
             # This is synchronous, so that no cancellation can leave the weights half written.
             lora_manager.write(name, adapter)
             self._args = replace(self._args, adapters={**self._args.adapters, name: adapter.source})
+
+    async def _encode_with_images(self, task: GenerateTask, variables: str | None) -> ImagePrompt:
+        model = self._loaded
+        if model.image_encoder is None:
+            advice = "drop them, or use TransformersWorker with a vision-language model"
+            raise ConfigError(model.image_error or f"{self.name} cannot see images on the engine: {advice}.")
+        tokens = model.tokenizer.encode_prompt(with_marks(task.prompt), variables)
+        return await model.image_encoder.expand(tokens, task.prompt.images)
 
     def _adapter(self, name: str) -> AdapterVersions:
         if name not in self._versions:

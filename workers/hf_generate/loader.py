@@ -19,16 +19,12 @@ from scaffolding.workers.common.sampling_defaults import checkpoint_defaults
 from scaffolding.workers.common.thinking import Thinking
 from scaffolding.workers.common.tokenizer import Tokenizer
 from scaffolding.workers.engine.request import Request
+from scaffolding.workers.engine.vision.processor import load_processor, protect_placeholders
 from scaffolding.workers.hf_generate.batch import EncodedPrompt, GenerateRunner
 from scaffolding.workers.hf_generate.batching_checks import check_batching
 from scaffolding.workers.hf_generate.detokenizer import DecodingRequest, DecodingTokenizer
 from scaffolding.workers.hf_generate.memory_plan import check_fit
-from scaffolding.workers.hf_generate.vision import (
-    VisionProcessor,
-    load_processor,
-    protect_placeholders,
-    template_supports_images,
-)
+from scaffolding.workers.hf_generate.vision import VisionProcessor, template_supports_images
 
 _DEFAULT_CONTEXT = 32768  # In tokens, for models that state no limit, such as Mamba, BLOOM and T5.
 
@@ -58,8 +54,8 @@ class LoadedCheckpoint:
             processor = load_processor(folder, config, name, options.image_options) if takes_images else None
             if options.image_options and not processor:
                 raise ConfigError(f"{name} takes no images: drop image_options.")
-            self._placeholders = protect_placeholders(processor, config) if processor else frozenset()
             hf_tokenizer = processor.tokenizer if processor else hf_tokenizer
+            self._placeholders = protect_placeholders(hf_tokenizer, config, processor) if processor else frozenset()
             start = _decoder_start(folder, config, name)
             folder = hub.fetch(name, options.revision, weights=True)
             try:

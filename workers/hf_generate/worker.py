@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from scaffolding.concurrency import in_thread
-from scaffolding.errors import ConfigError, WorkerLost
+from scaffolding.errors import WorkerLost
 from scaffolding.types.prompt import ToolSpec
 from scaffolding.types.sampling import Sampling
 from scaffolding.types.tasks import Delta, GenerateTask
@@ -19,6 +19,7 @@ from scaffolding.workers.common.identical_samples import notices_identical_sampl
 from scaffolding.workers.common.sampling_defaults import task_with_defaults
 from scaffolding.workers.common.thinking import TEMPLATE_OPTIONS
 from scaffolding.workers.engine.runner.memory_plan import EngineLimits
+from scaffolding.workers.engine.vision.processor import parse_image_options
 from scaffolding.workers.hf_generate.loader import LoadedCheckpoint, LoadOptions
 from scaffolding.workers.hf_generate.loop import BatchLoop
 from scaffolding.workers.hf_generate.request import RequestState
@@ -52,10 +53,8 @@ class TransformersWorker(Worker):
         image_options: Mapping[str, Any] | None = None,
     ) -> None:
         limits = EngineLimits(max_batch, max_context)
-        if not isinstance(image_options, Mapping | None):
-            raise ConfigError(f"image_options must be a dict, got {image_options!r:.60}")
         self._options = LoadOptions(
-            os.fspath(model), revision, parse_dtype(dtype), limits.max_context, dict(image_options or {})
+            os.fspath(model), revision, parse_dtype(dtype), limits.max_context, parse_image_options(image_options)
         )
         self._device = parse_device(device)
         self.capacity = limits.max_batch or (64 if self._device.type == "cuda" else 16)

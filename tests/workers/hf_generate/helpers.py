@@ -10,12 +10,12 @@ import pytest
 import torch
 import transformers as hf
 
-from scaffolding import GenerateTask, Prompt, Sampling
+from scaffolding import GenerateTask, Image, Prompt, Sampling
 from scaffolding.workers import TransformersWorker
 from scaffolding.workers.common import hub
 from scaffolding.workers.common.pretrained import model_class
+from scaffolding.workers.engine.vision.processor import without_video
 from scaffolding.workers.hf_generate.memory_plan import _count_parameters
-from scaffolding.workers.hf_generate.vision import without_video
 
 from tests.support.models import VOCAB, save_random, small_config, small_tokenizer
 
@@ -88,7 +88,7 @@ def save_vision(folder, family):
         processor = hf.LlavaProcessor(pixels, tokenizer, chat_template=_template("<image>"), **options)
     elif family == "idefics3":
         tokenizer.pad_token = "</s>"
-        for text in "<fake_token_around_image>", "<global-img>":
+        for text in "<fake_token_around_image>", "<global-img>", "<row_1_col_1>", "<row_1_col_2>", "<row_2_col_1>":
             token(text)
         text = small_config(pad_token_id=1)
         config = hf.Idefics3Config(
@@ -116,9 +116,12 @@ def save_vision(folder, family):
         if family == "qwen3_5":
             rotary |= {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}
             layers = {"layer_types": ["linear_attention", "full_attention"], "rope_parameters": rotary}
-            heads = {f"linear_{part}_head_dim": 8 for part in ("key", "value")}
+            heads = {f"linear_{part}_head_dim": 16 for part in ("key", "value")}
+            heads |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+            heads |= {"num_attention_heads": 2, "num_key_value_heads": 1}
             text = small_config("qwen3_5_text", **layers, **heads).to_dict()
             vision = {"depth": 1, "hidden_size": 16, "out_hidden_size": 96, "num_heads": 2, "patch_size": 4}
+            vision |= {"intermediate_size": 16, "num_position_embeddings": 16}
             ids["vision_end_token_id"], kind = token("<|vision_end|>"), hf.Qwen3VLProcessor
             config = hf.Qwen3_5Config(text_config=text, vision_config=vision, **ids)
         pixels = hf.Qwen2VLImageProcessorPil(patch_size=4, size={"shortest_edge": 64, "longest_edge": 1024})
@@ -132,6 +135,16 @@ def save_vision(folder, family):
 def picture(seed, size=(24, 24)):
     noise = torch.randint(256, (*size, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(seed))
     return PIL.Image.fromarray(noise.numpy())
+
+
+def asked(*parts):
+    return Prompt([{"role": "user", "content": [each if isinstance(each, str) else Image(each) for each in parts]}])
+
+
+def inputs_for(processor, parts):
+    content = [{"type": "text", "text": p} if isinstance(p, str) else {"type": "image", "image": p} for p in parts]
+    chat = [{"role": "user", "content": content}]
+    return processor.apply_chat_template(chat, tokenize=True, return_dict=True, return_tensors="pt")
 
 
 def worker_for(folder, **options):

@@ -9,12 +9,14 @@ import pytest
 
 from scaffolding import ConfigError, Image, Prompt, PromptError, PromptTooLong, Sampling, Scaffold
 from scaffolding.controllers import MajorityVote
-from scaffolding.workers import TransformersWorker, connect
+from scaffolding.workers import TransformersWorker
 from scaffolding.workers.hf_generate import batching_checks
 
 from tests.workers.hf_generate.helpers import (
     answer,
+    asked,
     assert_matches_generate,
+    inputs_for,
     model_of,
     parameters_by_config,
     picture,
@@ -58,16 +60,6 @@ def llava(saved_llava, tmp_path):
     return saved_llava[1:]
 
 
-def asked(*parts):
-    return Prompt([{"role": "user", "content": [each if isinstance(each, str) else Image(each) for each in parts]}])
-
-
-def inputs_for(processor, parts):
-    content = [{"type": "text", "text": p} if isinstance(p, str) else {"type": "image", "image": p} for p in parts]
-    chat = [{"role": "user", "content": content}]
-    return processor.apply_chat_template(chat, tokenize=True, return_dict=True, return_tensors="pt")
-
-
 def test_the_parameter_count_from_the_config_is_that_of_the_loaded_model(checkpoint):
     folder, model, _ = checkpoint
     assert parameters_by_config(folder) == model.num_parameters()
@@ -107,22 +99,6 @@ async def test_a_message_cannot_inject_a_placeholder_or_a_turn(checkpoint, worke
         assert [token for token in second if token in added] == [token for token in first if token in added]
         assert forged in processor.tokenizer.decode(second)
         assert (await answer(worker, spelled)).completion_tokens == 1
-
-
-async def test_connect_gives_qwen3_5_text_to_the_engine_and_images_to_generate(tmp_path):
-    model, processor = save_vision(tmp_path, "qwen3_5")
-    pictured = picture(0), "The sea?"
-    async with connect(str(tmp_path), device="cpu", dtype="float32") as worker:
-        assert worker.capabilities.images and worker.capabilities.tools
-        assert_matches_generate(model, [5, 6, 7], await answer(worker, task([5, 6, 7])))
-        decoded = worker.engine.scheduler.stats.decoded_tokens
-        assert decoded and worker._fallback._loop is None
-        for got in await together(worker, [task(asked(*pictured))] * 2):
-            assert_matches_generate(model, inputs_for(processor, pictured), got)
-        assert worker.engine.scheduler.stats.decoded_tokens == decoded
-        with pytest.raises(ConfigError, match="regex"):
-            await answer(worker, task(asked(*pictured), regex="a"))
-    assert worker._fallback._loop is None
 
 
 async def test_bad_images_fail_alone(llava, tmp_path):

@@ -28,6 +28,7 @@ class LoRAManager:
         # For each adapter and module, views into the layer's weights.
         self._views: dict[str, dict[str, LoRAWeights]] = {name: {} for name in adapters}
         self._bases: dict[str, dict[str, Tensor]] = {name: each.bases for name, each in adapters.items()}
+        self.changes_vision: dict[str, bool] = {}  # by adapter
         self._mapping = LoRAMapping(torch.empty(0))
         self._mapped_batch: DecodeBatch | None = None
 
@@ -86,6 +87,7 @@ class LoRAManager:
         Steps may run meanwhile, provided that none of their tokens uses this adapter.
         """
         self.check(name, adapter)
+        self.changes_vision[name] = adapter.changes_vision
         for module, view in self._views[name].items():
             view.lora_a.zero_(), view.lora_b.zero_()
             if update := adapter.updates.get(module):

@@ -36,6 +36,7 @@ class Adapter:
     updates: dict[str, LoRAWeights]  # by module name
     # Base weights by module name. PEFT saves that of an adapted LM head too, whether it was trained or not.
     bases: dict[str, Tensor]
+    changes_vision: bool  # It also has updates for a vision tower, which the engine cannot apply.
 
     @property
     def parameters(self) -> int:
@@ -70,8 +71,9 @@ def read_adapter(source: str) -> Adapter:
         if not VISION_WEIGHTS.search(m)
     }
     if not updates:
-        raise ConfigError(f"The adapter {source} changes only how images are read, and the engine takes none.")
-    return Adapter(source, updates, {strip_language_model_prefix(module): base for module, base in bases.items()})
+        raise ConfigError(f"The adapter {source} changes only how images are read: merge it into its model.")
+    bases = {strip_language_model_prefix(module): base for module, base in bases.items()}
+    return Adapter(source, updates, bases, any(VISION_WEIGHTS.search(m) and b.any() for m, b in b_matrices.items()))
 
 
 def _check_options(config: dict[str, Any], source: str) -> None:

@@ -42,6 +42,14 @@ class NarrowWeights(NamedTuple):
     fp8_activations: bool  # some of them may be multiplied on FP8 tensor cores
 
 
+class VisionConfig(NamedTuple):
+    """What the memory plan and the runner need to know of a model's vision tower."""
+
+    parameters: int  # beside `ModelConfig.num_parameters`
+    working_bytes: int  # its activations, for the largest image that the processor can give it
+    rope_axes: tuple[int, ...] | None  # with M-RoPE, each frequency's axis: 0 for time, 1 for rows and 2 for columns
+
+
 @dataclass(frozen=True)
 class MoEConfig:
     """The mixture-of-experts blocks that replace the MLP in the layers whose indices are in `layers`."""
@@ -95,6 +103,7 @@ class ModelConfig:
     ropes: tuple[Rope, ...]
     num_parameters: int
     narrow: NarrowWeights | None = field(default=None, kw_only=True)
+    vision: VisionConfig | None = field(default=None, kw_only=True)  # None unless images run on the engine
     recurrent: GatedDeltaConfig | None = None
 
     # Only the native `Decoder` reads the remaining fields.

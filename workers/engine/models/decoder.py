@@ -13,7 +13,7 @@ from torch import Tensor
 
 from scaffolding.workers.common.checkpoint import Weights
 from scaffolding.workers.engine.models.config import ModelConfig, MoEConfig
-from scaffolding.workers.engine.models.interface import Experts, Ops
+from scaffolding.workers.engine.models.interface import Experts, ImageEmbeddings, Ops
 from scaffolding.workers.engine.models.linear import Linear, LinearFactory, split_k
 from scaffolding.workers.engine.models.linear_loader import LinearLoader
 
@@ -87,13 +87,15 @@ class Decoder:
         self.final_norm = loader.norm_weight("model.norm", config.hidden_size)
         self._head = reward_head or linears.lm_head(self.embedding, config.tied_head)
 
-    def hidden_states(self, tokens: Tensor, ops: Ops) -> Tensor:
+    def hidden_states(self, tokens: Tensor, ops: Ops, images: ImageEmbeddings | None = None) -> Tensor:
         def normed(output: Tensor, norm_weight: Tensor | None) -> Tensor:
             return output if norm_weight is None else ops.add_rms_norm(output, None, norm_weight)
 
         residual, update = F.embedding(tokens, self.embedding), None
         if self.config.gemma:
             residual *= self._embedding_scale
+        if images:
+            residual = torch.where(images.mask, images.values, residual)
         for layer in self.layers:
             x = ops.add_rms_norm(residual, update, layer.attention_norm)
             update = normed(layer.attention(x, ops), layer.attention_output_norm)

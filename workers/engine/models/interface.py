@@ -35,6 +35,13 @@ class GatedDeltaWeights(NamedTuple):
     norm: Tensor  # [value_dim]
 
 
+class ImageEmbeddings(NamedTuple):
+    """The vision tower's output, which replaces the embeddings of a step's image tokens."""
+
+    mask: Tensor  # [T, 1] bool
+    values: Tensor  # [T, E]; anything where `mask` is False
+
+
 class Ops(Protocol):
     """The operations between a model's linear layers, for one step. Each runner implements them with its own kernels.
 
@@ -98,10 +105,11 @@ class Model(Protocol):
     is_reward_model: bool  # `head` returns [B] log-probabilities that a step is good, instead of logits
     capturable: bool  # neither method synchronizes with the host, so a CUDA graph can capture them
 
-    def hidden_states(self, tokens: Tensor, ops: Ops) -> Tensor:
+    def hidden_states(self, tokens: Tensor, ops: Ops, images: ImageEmbeddings | None = None) -> Tensor:
         """The forward pass, from [T] int32 to [T, E].
 
-        On a GPU some rows are padding, and may hold anything, even NaN.
+        On a GPU some rows are padding, and may hold anything, even NaN. Only a model with `config.vision` gets
+        `images`.
         """
 
     def head(self, hidden: Tensor, /) -> Tensor:

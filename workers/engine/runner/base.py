@@ -16,6 +16,7 @@ from scaffolding.workers.engine.lora.layer import LoRALinear
 from scaffolding.workers.engine.lora.manager import LoRAManager
 from scaffolding.workers.engine.models.interface import Model
 from scaffolding.workers.engine.models.linear import LinearMethod, QuantizedMethod, linear
+from scaffolding.workers.engine.runner.image_inputs import ImageInputs
 from scaffolding.workers.engine.runner.kv_cache import KVCache
 from scaffolding.workers.engine.runner.sampling_batch import NOT_FINITE, SamplingBatch
 from scaffolding.workers.engine.scheduler.batch import ForwardBatch
@@ -75,6 +76,10 @@ class ModelRunner(ABC):
         self.device, self.dtype = model.device, model.dtype
         self.kv_cache = KVCache(self.config, scheduler_config, self.device, self.dtype)
         lora_manager.reserve(self.max_tokens, self.device)
+        self.images: ImageInputs | None = None
+        if vision := self.config.vision:
+            buffer = torch.empty((self.max_tokens, self.config.hidden_size), dtype=self.dtype, device=self.device)
+            self.images = ImageInputs(vision, self.kv_cache, buffer)
         self.asynchronous = self.device.type == "cuda"
         self._sampling_batch: SamplingBatch | None = None
         # Each runner has its own stream, so that a reward model on the same GPU does not queue behind the generator.
@@ -141,6 +146,8 @@ class ModelRunner(ABC):
         with torch.cuda.stream(self.stream) if self.stream else nullcontext():
             self._fill_rows(step)
             self.lora_manager.set_batch(step, self.stage)
+            if self.images:
+                self.images.write(step.images, self.stage)
             hidden, positions = self.forward(step)
             output = self._sample_or_score(step, hidden, positions, commit_previous)
             on_host = (None if each is None else each.to("cpu", non_blocking=self.asynchronous) for each in output)

@@ -37,7 +37,9 @@ class KVCache:
         self.slot_tokens = torch.zeros(slots, dtype=torch.int32, device=device)
         # The token that each row sampled last, which replaces `ON_DEVICE` in the next step.
         self.last_tokens = torch.zeros(scheduler_config.max_batch + 1, dtype=torch.int32, device=device)
-        self.cos_sin = [_cos_sin(rope, scheduler_config.context, device) for rope in config.ropes]
+        # With M-RoPE, each image token of a step has a row past the context, which `ImageInputs` writes.
+        image_rows = scheduler_config.prefill_tokens if config.vision and config.vision.rope_axes else 0
+        self.cos_sin = [_cos_sin(rope, scheduler_config.context + image_rows, device) for rope in config.ropes]
 
     def prepare_inputs(self, tokens: Tensor, rows: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
         """Record a step's slot mapping in the tables, and return its input ids with `ON_DEVICE` resolved."""

@@ -14,6 +14,7 @@ from scaffolding.workers.engine.scheduler.scheduler import SchedulerConfig
 from scaffolding.workers.engine.scheduler.state_cache import SPARE_STATES
 
 _LEAST_CACHE_TOKENS = 256
+_VISION_SHARE = 1 / 4  # of the memory for caches, at most, is left to the vision tower's activations
 # A recurrent state is as large as the keys and values of about 2,000 tokens, so states get most of a hybrid's memory.
 _STATE_SHARE = 2 / 3
 _RUNNING_SHARE = 4 / 5  # of the states, at most; the rest keep the prompts and steps that a search goes on from
@@ -47,7 +48,7 @@ class MemoryPlanner:
     def estimate(self, adapter_parameters: int) -> SchedulerConfig:
         """Log what fits if no other model loads beside this one. Raises `ConfigError` if the model does not fit."""
         config, device = self.config, self.device
-        parameters = config.num_parameters + adapter_parameters
+        parameters = config.num_parameters + adapter_parameters + (config.vision.parameters if config.vision else 0)
         footprint = Footprint(parameters, config.kv_bytes(self.dtype), config.num_heads, config.num_kv_heads)
         half_parameters = self.half_parameters if device.type == "cpu" else 0
         weights = 2 * half_parameters + self.dtype.itemsize * (parameters - half_parameters)
@@ -107,6 +108,10 @@ class MemoryPlanner:
                 * (6 * config.intermediate_size + 24 * config.hidden_size + picks)
                 * width  # activations
             )
+        if on_gpu and config.vision:
+            # The largest image may take gigabytes, and a card that is nearly full should still serve the usual ones.
+            memory -= min(config.vision.working_bytes, int(max(0, memory) * _VISION_SHARE))
+            memory -= (batch + 2 * prefill) * config.hidden_size * width  # a step's embeddings, and their upload
         if config.narrow:  # a long prefill widens one weight at a time
             largest = max(2 * config.intermediate_size, 8 * config.hidden_size) * config.hidden_size
             memory -= min(largest, MAX_WIDENED) * width
@@ -118,4 +123,4 @@ class MemoryPlanner:
             states = SPARE_STATES + max(batch, min(room, 2 * batch + _KEPT_STATES))
             memory -= states * state_bytes
         cache_tokens = limits.cache_tokens or min(memory // token_bytes, batch * context, 2**30)
-        return SchedulerConfig(cache_tokens, min(context, cache_tokens), batch, prefill, states)
+        return SchedulerConfig(cache_tokens, min(context, cache_tokens), batch, prefill, states, bool(config.vision))

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scaffolding.workers.common.token_array import Tokens
+from scaffolding.workers.engine.scheduler.images import ImagePlan
 from scaffolding.workers.engine.scheduler.radix_cache import Ints
 from scaffolding.workers.engine.scheduler.sequence import Sequence
 
@@ -97,6 +98,12 @@ class DecodeBatch:
         return np.array([sequence.stop_mask for sequence in self.sequences], np.int64)
 
     @cached_property
+    def rope_shifts(self) -> Ints | None:
+        """The `rope_shift` of each sequence's last image, or None if all are 0."""
+        shifts = [each.images[-1].rope_shift if each.images else 0 for each in self.sequences]
+        return np.array(shifts, np.int32) if any(shifts) else None
+
+    @cached_property
     def token_arrays(self) -> list[Tokens]:
         return [sequence.tokens for sequence in self.sequences]
 
@@ -119,6 +126,12 @@ class ForwardBatch:
     new_rows: list[tuple[int, Ints]]  # rows of the slot table to fill first, each with its prefix's slots
     exhausted: list[int]  # indices into `decode_batch` of the sequences that reach `max_length` in this step
     states: StatePlan | None = None  # only for a model with recurrent layers
+    images: ImagePlan | None = None  # None if images change nothing in this step
+
+    @property
+    def rope_positions(self) -> Ints:
+        """[T] each token's row of the RoPE tables."""
+        return self.positions + self.images.rope_shifts if self.images else self.positions
 
     def spans(self, window: int | None) -> list[SharedSpan]:
         """Split all that the decodes attend to into spans, shared ones first.

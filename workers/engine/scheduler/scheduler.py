@@ -13,6 +13,7 @@ import numpy as np
 from scaffolding.workers.common.token_array import Tokens
 from scaffolding.workers.engine.scheduler.admission import AdmissionEstimator, OutputLengths
 from scaffolding.workers.engine.scheduler.batch import DecodeBatch, ForwardBatch, PrefillChunk
+from scaffolding.workers.engine.scheduler.images import plan_images
 from scaffolding.workers.engine.scheduler.radix_cache import Ints, Node, RadixCache
 from scaffolding.workers.engine.scheduler.request_table import RequestTable
 from scaffolding.workers.engine.scheduler.sequence import Sequence
@@ -27,6 +28,7 @@ class SchedulerConfig:
     max_batch: int  # the most sequences that run at once (max_num_seqs)
     prefill_tokens: int  # the most prompt tokens in one step (max_num_batched_tokens, or chunked_prefill_size)
     states: int = 0  # slots for recurrent states, if the model has such layers; at least `max_batch + SPARE_STATES`
+    images: bool = False  # sequences may have images
 
 
 @dataclass
@@ -241,6 +243,9 @@ class Scheduler:
         step = ForwardBatch(batch, [], [], tokens, batch.rows, positions, slots, new_rows, exhausted)
         if prefills:
             _add_chunks(step, prefills)
+        if self.config.images and (batch.rope_shifts is not None or any(each.images for each in step.prefilling)):
+            chunks = zip(step.chunks, [each.images for each in step.prefilling], strict=True)
+            step.images = plan_images(step.tokens, step.positions, batch.rope_shifts, chunks, self.config.context)
         if self.states:
             self.stats.peak_states = max(self.stats.peak_states, self.states.capacity - self.states.available)
             step.states = self.states.plan(batch.rows)

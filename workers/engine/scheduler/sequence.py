@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 from scaffolding.types.sampling import Sampling
 from scaffolding.workers.common.token_array import Tokens
+from scaffolding.workers.engine.scheduler.images import PlacedImage
 from scaffolding.workers.engine.scheduler.radix_cache import Node
 
 if TYPE_CHECKING:
@@ -63,6 +64,7 @@ class Sequence:
     turn_start: int  # the length of the prompt, which the presence and frequency penalties leave out
     stop_mask: int = 0  # flags of the tokens that must go through `Request.accept`; see stop_filter.py
     namespace: Hashable = None  # only sequences with the same namespace share cached prefixes
+    images: tuple[PlacedImage, ...] = ()  # `tokens` has negative ids for them; see images.py
 
     # While the sequence runs, the radix cache holds tokens[: node.end], and its row owns the slots of later positions.
     node: Node | None = None

@@ -1,6 +1,7 @@
 """Qwen3.5, 3.6 and 3.8: Gated DeltaNet and gated attention, with an MLP or with experts and a shared expert.
 
 Their multimodal RoPE gives a text token the same position on all three axes, so for text it is the usual RoPE.
+vision/families.py has what images need.
 """
 
 from dataclasses import dataclass, replace

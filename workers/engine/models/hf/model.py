@@ -17,7 +17,7 @@ from scaffolding.workers.engine.models.hf.backbone import BackboneAndHead
 from scaffolding.workers.engine.models.hf.dispatch_modes import find_host_syncs
 from scaffolding.workers.engine.models.hf.probe import LENGTH, ProbeBatch, probe_tokens, reference_logits, trial_run
 from scaffolding.workers.engine.models.hf.settings import for_inference, skip_checks
-from scaffolding.workers.engine.models.interface import Ops
+from scaffolding.workers.engine.models.interface import ImageEmbeddings, Ops
 from scaffolding.workers.engine.models.linear import LinearFactory
 
 log = logging.getLogger("scaffolding")
@@ -69,7 +69,8 @@ class TransformersModel:
                 config.context,
             )
 
-    def hidden_states(self, tokens: Tensor, ops: Ops) -> Tensor:
+    def hidden_states(self, tokens: Tensor, ops: Ops, images: ImageEmbeddings | None = None) -> Tensor:
+        assert images is None
         return self._parts.hidden_states(tokens, ops.positions, ops.attend)
 
     def head(self, hidden: Tensor, /) -> Tensor:

@@ -15,7 +15,10 @@ from scaffolding.workers.engine.scheduler.batch import ForwardBatch
 _TILE_QUERIES = 96  # the most queries of one KV head in a tile, which keeps them and their outputs on the stack
 _TILE_KEYS = 512  # a decode tile has up to twice this many keys, so a long sequence occupies several threads
 
-_POINTERS = "tiles", "table", "rows", "positions", "slots", "parts", "bounds", "cos", "sin", "partials", "log_sums"
+_POINTERS = (
+    "tiles", "table", "rows", "positions", "slots", "parts", "bounds",
+    "rope_positions", "cos", "sin", "partials", "log_sums",
+)  # fmt: skip
 _NUMBERS = "tile_count", "tokens", "attending", "context", "heads", "kv_heads", "size", "bf16"
 
 
@@ -53,6 +56,7 @@ class AttentionPlan:
             torch.from_numpy(np.column_stack([tiles, part])).int(),
             kv_cache.table,
             *(torch.from_numpy(each).int() for each in (step.rows, step.positions, step.slots, parts, bounds)),
+            torch.from_numpy(step.rope_positions).int(),
             *kv_cache.cos_sin[spec.rope],
             torch.empty((len(parts), config.num_heads, config.head_dim), dtype=torch.float32),
             torch.empty((len(parts), config.num_heads), dtype=torch.float32),

@@ -30,9 +30,10 @@ class CudaOps(Ops):
         gated_delta: TritonGatedDelta | None,
         *,
         prefills: bool,
+        rope_positions: Tensor,
     ) -> None:
         self.positions = meta.positions
-        self._gated_delta, self._prefills = gated_delta, prefills
+        self._gated_delta, self._prefills, self._rope_positions = gated_delta, prefills, rope_positions
         self._config, self._kv_cache, self._attention, self._metadata = config, kv_cache, attention, meta
 
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, norm_weight: Tensor) -> Tensor:
@@ -46,7 +47,8 @@ class CudaOps(Ops):
         k_norm: Tensor | None = None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        rotate_and_cache(qkv, layer, q_norm, k_norm, self._config, self._kv_cache, self.positions, self._metadata.slots)
+        slots = self._metadata.slots
+        rotate_and_cache(qkv, layer, q_norm, k_norm, self._config, self._kv_cache, self._rope_positions, slots)
         return self._attention(qkv, layer, self._metadata, sinks)
 
     def project_and_attend(
@@ -56,7 +58,7 @@ class CudaOps(Ops):
             return super().project_and_attend(layer, qkv, x, qk_norms, sinks)
         (q_norm, k_norm), meta = qk_norms or (None, None), self._metadata
         queries = qkv_rope.project_and_cache(
-            qkv, x, layer, q_norm, k_norm, self._config, self._kv_cache, meta.positions, meta.slots
+            qkv, x, layer, q_norm, k_norm, self._config, self._kv_cache, self._rope_positions, meta.slots
         )
         return self._attention(queries, layer, meta, sinks)
 

@@ -163,8 +163,13 @@ class CudaRunner(ModelRunner):
         meta = self._metadata[size]
         tokens = elementwise.prepare_inputs(self.kv_cache, meta.tokens, meta.rows, meta.positions, meta.slots)
         self._attention.prepare(meta)
-        ops = CudaOps(self.config, self.kv_cache, self._attention, meta, self._gated_delta, prefills=prefills)
-        return self._sampler_graph.keep(self.model.hidden_states(tokens, ops))
+        rope_positions = self.images.rope_positions(meta.positions) if self.images else meta.positions
+        ops = CudaOps(
+            self.config, self.kv_cache, self._attention, meta, self._gated_delta,
+            prefills=prefills, rope_positions=rope_positions,
+        )  # fmt: skip
+        images = self.images.embeddings(size) if self.images and prefills else None
+        return self._sampler_graph.keep(self.model.hidden_states(tokens, ops, images))
 
     @torch.inference_mode()
     def _capture(self) -> None:

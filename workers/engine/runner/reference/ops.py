@@ -29,7 +29,8 @@ class ReferenceOps(Ops):
         self._config, self._kv_cache = config, kv_cache
         self._slots = slots.long()
         self._gated_delta = ReferenceGatedDelta(step, config, kv_cache.states) if config.recurrent else None
-        halves = [(cos[positions, None], sin[positions, None]) for cos, sin in kv_cache.cos_sin]
+        rows = upload(step.rope_positions) if step.images else positions
+        halves = [(cos[rows, None], sin[rows, None]) for cos, sin in kv_cache.cos_sin]
         self._cos_sin = [(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)) for cos, sin in halves]  # [T, 1, D]
         self._attention = {
             spec: ReferenceAttention(step, config, spec, kv_cache.table, kv_cache.keys.dtype, upload)

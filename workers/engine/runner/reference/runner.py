@@ -16,7 +16,8 @@ class ReferenceRunner(ModelRunner):
     def forward(self, step: ForwardBatch) -> tuple[Tensor, Tensor]:
         tokens, rows, positions, slots = map(self.upload, (step.tokens, step.rows, step.positions, step.slots))
         tokens = self.kv_cache.prepare_inputs(tokens, rows, positions, slots)
-        return self.model.hidden_states(tokens, self.ops(step, positions, slots)), positions
+        images = self.images.embeddings(len(tokens)) if self.images and step.images else None
+        return self.model.hidden_states(tokens, self.ops(step, positions, slots), images), positions
 
     def ops(self, step: ForwardBatch, positions: Tensor, slots: Tensor) -> Ops:
         return ReferenceOps(step, self.config, self.kv_cache, positions, slots, self.upload)

@@ -13,6 +13,7 @@ typedef struct {
     const int32_t *table;                    // [rows, context] of slots
     const int32_t *rows, *positions, *slots;  // [T]
     const int32_t *parts, *bounds;           // token t's partial results are parts[bounds[t] : bounds[t + 1]]
+    const int32_t *rope_positions;           // [T] rows of cos and sin
     const float *cos, *sin;                  // [context, D / 2]
     float *partials, *log_sums;              // [parts, H, D] and [parts, H]
     long tile_count, tokens;

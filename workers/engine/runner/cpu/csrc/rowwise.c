@@ -70,7 +70,7 @@ void rotate_and_cache(void *qkv, void *keys, void *values, const float *q_norm, 
 #pragma omp parallel for num_threads(threads) if (meta->tokens * (q_width + 2 * kv_width) > PARALLEL_THRESHOLD)
     for (long token = 0; token < meta->tokens; token++) {
         long q = token * (q_width + 2 * kv_width), k = q + q_width, v = k + kv_width;
-        long slot = meta->slots[token] * kv_width, angles = meta->positions[token] * size / 2;
+        long slot = meta->slots[token] * kv_width, angles = meta->rope_positions[token] * size / 2;
         const float *cos = meta->cos + angles, *sin = meta->sin + angles;
         for (long i = 0; i < q_width; i += size) rotate(qkv, q + i, qkv, q + i, q_norm, cos, sin, size, eps, bf16);
         for (long i = 0; i < kv_width; i += size) rotate(keys, slot + i, qkv, k + i, k_norm, cos, sin, size, eps, bf16);
