@@ -20,7 +20,9 @@ from scaffolding.workers.engine.scheduler.scheduler import SchedulerConfig
 _LEVELS = 6
 _BLOCK = 2**_LEVELS  # tokens
 _ROWS = 16  # of a matrix, which a decode takes at a time
-_COLUMNS = 32  # of a matrix, for each program of the scan: 32 heads of 128 columns then fill most of a large GPU
+_COLUMNS = 16  # of a matrix, for each program of the scan: 32 heads of 128 columns then fill a large GPU
+# With four warps, Triton 3.6 compiles the scan's narrow products to Hopper's wgmma, and the kernel then faults.
+_SCAN_WARPS = 2
 
 
 class TritonGatedDelta:
@@ -80,6 +82,6 @@ class TritonGatedDelta:
         )  # fmt: skip
         prefill.scan[(config.value_dim // columns, heads)](
             mixed, inverses, scores, totals, *pool[:-1], *blocks, positions, out,
-            COLUMNS=columns, num_warps=4, **options,
+            COLUMNS=columns, num_warps=_SCAN_WARPS, **options,
         )  # fmt: skip
         prefill.gated_norm[parallel](projected, weights.norm, *blocks, out, self._eps, num_warps=8, **options)
