@@ -26,7 +26,7 @@ def connect(spec: str, *, reward: bool = False, **options: Any) -> Worker:
     A URL gets an `OpenAIWorker`, or with `reward` a `RemoteRewardWorker`. For a Hugging Face id or a folder, the
     model's config decides: a sequence classifier gets a `ClassifierWorker`, a process reward model a
     `ProcessRewardWorker`, and any other model a `TorchWorker`. If the engine cannot run the model, it gets a
-    `TransformersWorker`, with a warning.
+    `TransformersWorker`, with a warning. If it can run only its text, the worker moves there at the first image.
     """
     if not isinstance(spec, str) or not spec.strip():
         raise ConfigError(f"A worker spec is {_SPEC_FORMS}; got {spec!r}")
@@ -79,7 +79,8 @@ def _local_worker(model: str, options: dict[str, Any]) -> Worker:
     """The worker that runs a Hugging Face id or a folder in this process."""
     from scaffolding.workers.common import hub
 
-    architectures = hub.read_json(hub.fetch(model, options.get("revision")) / "config.json").get("architectures")
+    folder = hub.fetch(model, revision := options.get("revision"))
+    architectures = hub.read_json(folder / "config.json").get("architectures")
     is_prm = "convention" in options or hub.prm_format_of(model, architectures)
     if "adapters" in options and (is_prm or hub.is_classifier(architectures)):
         raise ConfigError(f"{model} is a reward model, and only generators take adapters.")
@@ -91,14 +92,23 @@ def _local_worker(model: str, options: dict[str, Any]) -> Worker:
         from scaffolding.workers.rewards.classifier import ClassifierWorker
 
         return ClassifierWorker(model, **options)
-    from scaffolding.workers.engine.registry import unsupported_reason
+    from scaffolding.workers.engine.registry import TAKES_IMAGES, unsupported_reason
+    from scaffolding.workers.engine.vision.processor import has_processor
     from scaffolding.workers.engine.worker import TorchWorker
 
-    if (reason := unsupported_reason(model, options.get("revision"))) is None:
+    if (reason := unsupported_reason(model, revision)) is None:
         return TorchWorker(model, **options)
-    if options.get("adapters") and unsupported_reason(model, options.get("revision"), text_only=True) is None:
-        log.warning("%s takes no images here, since adapters need the engine, which runs only its text model.", model)
-        return TorchWorker(model, **options)
+    # Whoever gives `image_options` will send images, and would only wait for the engine to load first.
+    for_text = reason == TAKES_IMAGES and not options.get("image_options")
+    if for_text and unsupported_reason(model, revision, text_only=True) is None:
+        if not has_processor(folder):
+            return TorchWorker(model, **options)
+        if options.get("adapters"):
+            log.warning("%s takes no images here, since adapters need the engine, which runs only its text.", model)
+            return TorchWorker(model, **options)
+        from scaffolding.workers.hf_generate.switching import SwitchingWorker
+
+        return SwitchingWorker(model, **options)
     worker = _transformers_worker(model, options, f", since {reason}")
     log.warning("%s runs on transformers' generate, which is slower than the engine, since %s.", model, reason)
     return worker

@@ -4,7 +4,6 @@ A family in `models/hf_config.py` or `models/families/` runs on the native `Deco
 own modelling code with the engine's attention (`models/hf`), provided that it passes `inspect_model`.
 """
 
-import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,8 +15,10 @@ from scaffolding.workers.engine.models.decoder import LayerLoader
 from scaffolding.workers.engine.models.families import gpt_oss, qwen3_5
 from scaffolding.workers.engine.models.hf_config import FAMILIES, model_config_of
 from scaffolding.workers.engine.models.quantization.config import quantization_config_of
+from scaffolding.workers.engine.models.wrappers import WRAPPERS, text_config_of
 from scaffolding.workers.engine.vision.families import VISION_FAMILIES
 
+TAKES_IMAGES = "it is a vision-language model"  # a result of `unsupported_reason`
 _CLASSES = FAMILIES | gpt_oss.CLASSES | qwen3_5.CLASSES
 # Results of `inspect_model` by name and config. It takes seconds, and `connect` and the worker both need its result.
 _inspected: dict[tuple[str, str], ModelConfig] = {}
@@ -40,10 +41,8 @@ def resolve_model_impl(hf_config: Any, name: str, *, generates: bool = True) -> 
     if generates:
         hub.check_no_remote_code(hf_config, name)
     quantization = quantization_config_of(hf_config)
-    if hf_config.model_type in ("gemma3", "idefics3"):  # vision-language checkpoints, whose text model is native
-        text = copy.copy(hf_config.text_config)  # the LM head is the outer model's, which has no logit softcap
-        text.final_logit_softcapping, text.tie_word_embeddings = None, hf_config.tie_word_embeddings
-        return ModelImpl(model_config_of(text), native=True)
+    if hf_config.model_type in WRAPPERS:
+        return ModelImpl(model_config_of(text_config_of(hf_config)), native=True)
     if generates and hf_config.architectures and hf_config.model_type in _CLASSES:
         _check_class(hf_config.architectures[0], hf_config.model_type, name)
     try:
@@ -103,7 +102,7 @@ def unsupported_reason(model: str, revision: str | None = None, *, text_only: bo
         hf_config = hub.load_config(folder := hub.fetch(model, revision), model)
         has_vision = getattr(hf_config, "vision_config", None) is not None
         if has_vision and hf_config.model_type not in VISION_FAMILIES and not text_only:
-            return "it is a vision-language model"
+            return TAKES_IMAGES
         try:
             # A tokenizer is slow to load, and those of the native families are known to work.
             if not resolve_model_impl(hf_config, model).native:

@@ -30,9 +30,19 @@ def use_multimodal_template(hf_tokenizer: Any, hf_config: Any, folder: Path, nam
     """Make a vision-language model's tokenizer render chats as its processor would. This needs no image library."""
     protect_placeholders(hf_tokenizer, hf_config)
     hf_tokenizer.chat_template = _processor_template(folder, name) or hf_tokenizer.chat_template
-    render, reads_strings = hf_tokenizer.apply_chat_template, False
-    with suppress(Exception):  # Some templates take only lists of parts, and fail on a string or drop it.
-        reads_strings = "Why?" in render([{"role": "user", "content": "Why?"}], tokenize=False)
+    render = hf_tokenizer.apply_chat_template
+
+    def rendered(content: Any) -> str:
+        with suppress(Exception):  # Some templates take only lists of parts, and fail on a string or drop it.
+            return str(render([{"role": "user", "content": content}], tokenize=False))
+        return ""
+
+    reads_strings, bos = "Why?" in rendered("Why?"), hf_tokenizer.bos_token
+    sample = rendered("Why?" if reads_strings else [{"type": "text", "text": "Why?"}])
+    # A processor lets the tokenizer add its BOS token if the template writes none, as with LLaVA.
+    adds_bos = bos and hf_tokenizer.encode("a")[:1] == [hf_tokenizer.bos_token_id]
+    if adds_bos and sample and not sample.startswith(bos) and isinstance(hf_tokenizer.chat_template, str):
+        hf_tokenizer.chat_template = "{{ bos_token }}" + hf_tokenizer.chat_template
 
     def with_parts(message: dict[str, Any]) -> dict[str, Any]:
         content = message.get("content")

@@ -9,6 +9,7 @@ from scaffolding.workers.common import hub
 from scaffolding.workers.engine.models.config import NarrowWeights
 from scaffolding.workers.engine.models.quantization.config import QuantizationConfig
 from scaffolding.workers.engine.models.quantization.packing import CHUNK, bits_per_weight
+from scaffolding.workers.engine.models.wrappers import text_config_of
 
 
 def narrow_weights(hf_config: Any, quantization: QuantizationConfig) -> NarrowWeights:
@@ -18,7 +19,7 @@ def narrow_weights(hf_config: Any, quantization: QuantizationConfig) -> NarrowWe
     with hub.quiet(), torch.device("meta"):
         # The kernels are overridden because those that the config names might be downloaded.
         model = AutoModelForCausalLM.from_config(
-            copy.deepcopy(hf_config.get_text_config()), attn_implementation="eager", experts_implementation=None
+            copy.deepcopy(text_config_of(hf_config)), attn_implementation="eager", experts_implementation=None
         )
     parameters, bits = 0, 0.0
     for name, weight in model.named_parameters():
