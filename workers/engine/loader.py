@@ -89,17 +89,17 @@ def load(args: EngineArgs, reservation: MemoryReservation, reward_head: RewardHe
             # transformers' code first loads every weight in `dtype`, and widened weights need all of its bits.
             half_parameters = _half_parameters(impl.config, hf_config) if impl.native and not quantization else 0
             adapters = {adapter: read_adapter(source) for adapter, source in args.adapters.items()}
-            hf_tokenizer = hub.load_tokenizer(folder, name)
-            check_tokenizer(hf_tokenizer)
             tower, image_error = None, None
             if reward_head is None:
-                if getattr(hf_config, "vision_config", None) is not None:
-                    use_multimodal_template(hf_tokenizer, hf_config, folder, name)
-                tower, image_error = find_tower(folder, hf_config, hf_tokenizer, name, args.image_options, dtype)
+                tower, image_error = find_tower(folder, hf_config, name, args.image_options, dtype)
             if tower:
                 impl = replace(impl, config=replace(impl.config, vision=tower.config))
             planner = MemoryPlanner(name, impl.config, args.limits, device, dtype, half_parameters)
             planner.estimate(sum(adapter.parameters for adapter in adapters.values()))
+            hf_tokenizer = hub.load_tokenizer(folder, name)
+            check_tokenizer(hf_tokenizer)
+            if reward_head is None and getattr(hf_config, "vision_config", None) is not None:
+                use_multimodal_template(hf_tokenizer, hf_config, folder, name)
             load_head = reward_head(hf_config, hf_tokenizer) if reward_head else None
             runner_type = _runner_type(impl.config, device, planner.dtype)
             methods = LinearMethods(runner_type.linear_method(), runner_type.quantized_method())
