@@ -101,10 +101,10 @@ def _local_worker(model: str, options: dict[str, Any]) -> Worker:
     # Whoever gives `image_options` will send images, and would only wait for the engine to load first.
     for_text = reason == TAKES_IMAGES and not options.get("image_options")
     if for_text and unsupported_reason(model, revision, text_only=True) is None:
-        if not has_processor(folder):
-            return TorchWorker(model, **options)
         if options.get("adapters"):
             log.warning("%s takes no images here, since adapters need the engine, which runs only its text.", model)
+            return TorchWorker(model, **options)
+        if not has_processor(folder):
             return TorchWorker(model, **options)
         from scaffolding.workers.hf_generate.switching import SwitchingWorker
 
