@@ -29,7 +29,7 @@ CONFIG = Qwen2Config(  # Qwen2.5-1.5B
     num_key_value_heads=2,
     vocab_size=151936,
 )
-LAYERS = {"9B": 8, "20B": 4}  # enough of each of the benchmark's shapes to have every kind of layer
+LAYERS = {"9B": 8, "20B": 4, "26B-A4B": 6}  # enough of each of the benchmark's shapes to have every kind of layer
 
 
 def relative_error(ours: torch.Tensor, exact: torch.Tensor) -> float:
@@ -103,6 +103,8 @@ async def main(tokenizer: str, questions: list[str], shape: str | None, quantiza
             weight.data.uniform_(-8, 0)
         if name.endswith("sinks"):  # Its sinks would get almost no weight beside 700 keys.
             weight.data.uniform_(4, 8)
+        if name.endswith("k_norm.weight") and "gemma4" in config.model_type:  # Gemma 4 has no other scale for scores.
+            weight.data *= len(weight) ** -0.5
     with tempfile.TemporaryDirectory() as folder:
         if quantization:  # The reference gets the quantized weights, widened exactly.
             save_quantized(model.float(), Path(folder), quantization)

@@ -15,8 +15,11 @@ from scaffolding.errors import ConfigError
 from scaffolding.workers.common.hub import first_line, named_weights
 
 _WEIGHT_FILES = "model.safetensors", "pytorch_model.bin"
-# A vision-language model's tower and projector, which text never uses.
-VISION_WEIGHTS = re.compile(r"^(model\.)?(vision_tower|vision_model|visual|connector|multi_modal_projector)\.")
+# A multimodal model's vision and audio towers and their projectors, which text never uses.
+VISION_WEIGHTS = re.compile(
+    r"^(model\.)?(vision_tower|vision_model|vision_embedder|visual|audio_tower"
+    r"|connector|multi_modal_projector|embed_vision|embed_audio)\."
+)
 # Buffers that old checkpoints saved with their weights, and that models now compute.
 LEGACY_BUFFERS = re.compile(r"\.(attn|attention)\.(bias|masked_bias|causal_mask)$|\.inv_freq$")
 # "mtp" is a draft head, for speculative decoding.
@@ -40,6 +43,10 @@ class Weights:
         self._check_dtype(tensor, name)
         self._check_shape(tensor, name, shape)
         return tensor.to(self._device, dtype or self._dtype)
+
+    def discard(self, *prefixes: str) -> None:
+        """Drop any tensors whose names start so, which the model is known not to use."""
+        self._unread = {name: read for name, read in self._unread.items() if not name.startswith(prefixes)}
 
     def check_all_taken(self) -> None:
         """Raise for an unused tensor, since it means that the model has a part that we would not compute."""

@@ -151,7 +151,7 @@ def _half_parameters(config: ModelConfig, hf_config: Any) -> int:
     rows = config.vocab_size  # the widened parameters, in rows of `hidden_size`
     if moe := config.moe:
         rows += len(moe.layers) * moe.num_experts * 3 * moe.intermediate_size
-    return config.num_parameters - rows * config.hidden_size
+    return config.num_parameters - rows * config.hidden_size - config.vocab_size * config.per_layer_width
 
 
 def _weights(planner: MemoryPlanner, folder: Path, quantization: QuantizationConfig | None, widen: bool) -> Weights:
@@ -202,8 +202,8 @@ def _lack_of_gpu_kernels(config: ModelConfig, device: torch.device) -> str | Non
     """Why the CUDA runner cannot be used on this GPU, or None if it can."""
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed (the extra 'gpu' has it)"
-    if config.head_dim not in (16, 32, 64, 128, 256):
-        return f"the kernels lack a head size of {config.head_dim}"
+    if lacking := {shape.size for shape in config.head_shapes} - {16, 32, 64, 128, 256, 512}:
+        return f"the kernels lack a head size of {min(lacking)}"
     if (delta := config.recurrent) and not {delta.key_dim, delta.value_dim} <= {16, 32, 64, 128}:
         return f"the kernels lack recurrent heads of {delta.key_dim} by {delta.value_dim}"
     if torch.cuda.get_device_capability(device) < (8, 0):

@@ -12,14 +12,14 @@ from scaffolding.workers.common import hub
 from scaffolding.workers.common.detokenizer import token_decoder_of
 from scaffolding.workers.engine.models.config import ModelConfig, Unsupported
 from scaffolding.workers.engine.models.decoder import LayerLoader
-from scaffolding.workers.engine.models.families import gpt_oss, qwen3_5
+from scaffolding.workers.engine.models.families import gemma4, gpt_oss, qwen3_5
 from scaffolding.workers.engine.models.hf_config import FAMILIES, model_config_of
 from scaffolding.workers.engine.models.quantization.config import quantization_config_of
 from scaffolding.workers.engine.models.wrappers import WRAPPERS, text_config_of
 from scaffolding.workers.engine.vision.families import VISION_FAMILIES
 
 TAKES_IMAGES = "it is a vision-language model"  # a result of `unsupported_reason`
-_CLASSES = FAMILIES | gpt_oss.CLASSES | qwen3_5.CLASSES
+_CLASSES = FAMILIES | gemma4.CLASSES | gpt_oss.CLASSES | qwen3_5.CLASSES
 # Results of `inspect_model` by name and config. It takes seconds, and `connect` and the worker both need its result.
 _inspected: dict[tuple[str, str], ModelConfig] = {}
 
@@ -65,6 +65,8 @@ def resolve_model_impl(hf_config: Any, name: str, *, generates: bool = True) -> 
 def _native(hf_config: Any) -> tuple[ModelConfig, type[LayerLoader]]:
     if hf_config.model_type in qwen3_5.CLASSES:
         return qwen3_5.model_config_of(hf_config), qwen3_5.Qwen35LayerLoader
+    if hf_config.model_type in gemma4.CLASSES:
+        return gemma4.model_config_of(hf_config), gemma4.Gemma4LayerLoader
     if hf_config.model_type in gpt_oss.CLASSES:
         return gpt_oss.model_config_of(hf_config), gpt_oss.GptOssLayerLoader
     return model_config_of(hf_config), LayerLoader
@@ -76,8 +78,9 @@ def _check_class(declared: str, family: str, name: str) -> None:
     Training with FSDP prefixes the name with "FSDP". Ministral declares Mistral's class (see `hub.load_config`).
     """
     usual = [_CLASSES[family], *[FAMILIES["mistral"]] * (family == "ministral")]
-    if family in qwen3_5.CLASSES:  # a text model that was saved without its wrapper may keep the wrapper's class
-        usual += qwen3_5.CLASSES.values()
+    for classes in gemma4.CLASSES, qwen3_5.CLASSES:
+        if family in classes:  # a text model that was saved without its wrapper may keep the wrapper's class
+            usual += classes.values()
     if declared.removeprefix("FSDP").casefold() in map(str.casefold, usual):
         return
     if not declared.endswith(("ForCausalLM", "ForConditionalGeneration")):

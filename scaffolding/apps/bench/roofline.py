@@ -14,7 +14,7 @@ from itertools import pairwise
 import torch
 
 from scaffolding.apps.bench.workloads import BenchRequest
-from scaffolding.workers.engine.models.decoder import Attention, Decoder, Mlp
+from scaffolding.workers.engine.models.decoder import Attention, Decoder, Mlp, PreNormStack
 from scaffolding.workers.engine.models.families.qwen3_5 import GatedAttention, GatedDeltaNet
 from scaffolding.workers.engine.runner.base import ModelRunner
 
@@ -32,7 +32,9 @@ def roofline_seconds(runner: ModelRunner, questions: list[BenchRequest], samples
     ):
         return None
     decoder = runner.model
-    if not isinstance(decoder, Decoder) or config.moe or any(spec.window for spec in config.attention_specs):
+    if not (isinstance(decoder, Decoder) and isinstance(stack := decoder.stack, PreNormStack)):
+        return None
+    if config.moe or any(spec.window for spec in config.attention_specs):
         return None
     prompt_tokens = sum(len(each.prompt.token_ids or ()) for each in questions)
 
@@ -46,7 +48,7 @@ def roofline_seconds(runner: ModelRunner, questions: list[BenchRequest], samples
     recurrent_output = random(batch, config.recurrent.output_size if config.recurrent else 0)
 
     def matmuls() -> None:
-        for layer in decoder.layers:
+        for layer in stack.layers:
             attention, mlp = layer.attention, layer.mlp
             assert isinstance(attention, Attention | GatedAttention | GatedDeltaNet) and isinstance(mlp, Mlp)
             output = recurrent_output if isinstance(attention, GatedDeltaNet) else attention_output

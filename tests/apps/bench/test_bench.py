@@ -101,6 +101,16 @@ def test_a_beam_search_on_a_hybrid_computes_each_token_once(shape, bench, monkey
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("shape", "flags"), [("20B", ["--quantization", "mxfp4"]), ("26B-A4B", [])])
+def test_the_shapes_with_windows_run_on_the_engine_beside_generate(shape, flags, bench, monkeypatch):
+    sizes = {"head_dim": 16, "global_head_dim": 32, "num_experts": 8, "num_local_experts": 8, "sliding_window": 8}
+    monkeypatch.setitem(SHAPES, shape, SHAPES[shape] | TINY | {key: sizes[key] for key in sizes.keys() & SHAPES[shape]})
+    report = bench("--workload", "vote", "--shape", shape, *flags, "--compare", "generate", "floor", "--json")
+    compared = report["measurements"][0]["compared"]
+    assert compared["generate"] and compared["floor"] is None
+
+
+@pytest.mark.slow
 def test_quantized_weights_beside_an_unquantized_baseline(bench):
     report = bench("--workload", "vote", "--quantization", "int4", "--compare", "floor", "generate", "--json")
     assert report["model"] == "random 135M in int4" and all(report["measurements"][0]["compared"].values())

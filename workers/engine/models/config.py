@@ -18,13 +18,29 @@ class Unsupported(ConfigError):
         self.reason = reason
 
 
+class HeadShape(NamedTuple):
+    """The attention heads of one layer."""
+
+    heads: int
+    kv_heads: int
+    size: int
+
+    @property
+    def group(self) -> int:
+        """The number of query heads for each KV head, in grouped-query attention."""
+        return self.heads // self.kv_heads
+
+
 class AttentionSpec(NamedTuple):
-    """The attention options of one layer."""
+    """The attention options of one layer, and the spec of its KV cache."""
 
     scale: float  # multiplies the dot product of a query and a key
     window: int | None = None  # the sliding window: a token sees this many positions, including its own
     softcap: float | None = None  # a score becomes softcap * tanh(score / softcap)
     rope: int = 0  # an index into `ModelConfig.ropes`
+    heads: HeadShape | None = None  # by default those of the `ModelConfig`
+    kv_source: int | None = None  # KV sharing: the layer has only queries, and reads this earlier layer's cache
+    v_norm: bool = False  # each value head gets an RMSNorm without weights
 
 
 class Rope(NamedTuple):
@@ -116,19 +132,24 @@ class ModelConfig:
     gemma: bool = False
     logit_softcap: float | None = None  # like `AttentionSpec.softcap`, for the final logits
     moe: MoEConfig | None = None
+    per_layer_width: int = 0  # of a token's per-layer embeddings, over all layers
 
     @property
     def num_layers(self) -> int:
         return len(self.attention_specs) + (len(self.recurrent.layers) if self.recurrent else 0)
 
     @property
-    def group_size(self) -> int:
-        """The number of query heads for each KV head, in grouped-query attention."""
-        return self.num_heads // self.num_kv_heads
+    def head_shapes(self) -> list[HeadShape]:
+        """The distinct shapes of the layers' heads."""
+        return sorted(set(map(self.head_shape, self.attention_specs)))
+
+    def head_shape(self, spec: AttentionSpec) -> HeadShape:
+        return spec.heads or HeadShape(self.num_heads, self.num_kv_heads, self.head_dim)
 
     def kv_bytes(self, dtype: torch.dtype) -> int:
         """The bytes that one token takes in the KV cache, over all layers."""
-        return 2 * len(self.attention_specs) * self.num_kv_heads * self.head_dim * dtype.itemsize
+        shapes = (self.head_shape(spec) for spec in self.attention_specs if spec.kv_source is None)
+        return sum(2 * shape.kv_heads * shape.size * dtype.itemsize for shape in shapes)
 
     def state_bytes(self, dtype: torch.dtype) -> int:
         """The bytes of one sequence's recurrent state, over all layers. runner/state_pool.py has its parts."""

@@ -19,6 +19,8 @@ from scaffolding.workers.engine.models.linear_loader import LinearLoader
 
 # One half of a layer. It maps the normalized hidden states [T, E] to an update for `Ops.add_rms_norm`.
 Block: TypeAlias = Callable[[Tensor, Ops], Tensor]
+# All layers and the final norm. It maps tokens [T] and their embeddings [T, E], which it overwrites, to hidden states.
+Stack: TypeAlias = Callable[[Tensor, Tensor, Ops], Tensor]
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class MoE:
     experts: Experts
 
     def __call__(self, x: Tensor, ops: Ops) -> Tensor:
-        return ops.fused_moe(self.experts, x)
+        return ops.fused_moe(self.experts, x, self.experts.router(x))
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,24 @@ class Layer:
     mlp_norm: Tensor
     mlp: Block
     mlp_output_norm: Tensor | None
+
+
+@dataclass(frozen=True)
+class PreNormStack:
+    layers: list[Layer]
+    final_norm: Tensor
+
+    def __call__(self, tokens: Tensor, residual: Tensor, ops: Ops) -> Tensor:
+        def normed(output: Tensor, norm_weight: Tensor | None) -> Tensor:
+            return output if norm_weight is None else ops.add_rms_norm(output, None, norm_weight)
+
+        update = None
+        for layer in self.layers:
+            x = ops.add_rms_norm(residual, update, layer.attention_norm)
+            update = normed(layer.attention(x, ops), layer.attention_output_norm)
+            x = ops.add_rms_norm(residual, update, layer.mlp_norm)
+            update = normed(layer.mlp(x, ops), layer.mlp_output_norm)
+        return ops.add_rms_norm(residual, update, self.final_norm)
 
 
 class Decoder:
@@ -82,26 +102,16 @@ class Decoder:
         # Gemma was trained with this scale rounded to the model's dtype.
         self._embedding_scale = torch.tensor(config.hidden_size**0.5).to(self.dtype).item()
         linears = LinearLoader(weights, make_linear)
-        loader = layer_loader(config, weights, linears)
-        self.layers = [loader.layer(f"model.layers.{index}", index) for index in range(config.num_layers)]
-        self.final_norm = loader.norm_weight("model.norm", config.hidden_size)
+        self.stack = layer_loader(config, weights, linears).stack()
         self._head = reward_head or linears.lm_head(self.embedding, config.tied_head)
 
     def hidden_states(self, tokens: Tensor, ops: Ops, images: ImageEmbeddings | None = None) -> Tensor:
-        def normed(output: Tensor, norm_weight: Tensor | None) -> Tensor:
-            return output if norm_weight is None else ops.add_rms_norm(output, None, norm_weight)
-
-        residual, update = F.embedding(tokens, self.embedding), None
+        residual = F.embedding(tokens, self.embedding)
         if self.config.gemma:
             residual *= self._embedding_scale
         if images:
             residual = torch.where(images.mask, images.values, residual)
-        for layer in self.layers:
-            x = ops.add_rms_norm(residual, update, layer.attention_norm)
-            update = normed(layer.attention(x, ops), layer.attention_output_norm)
-            x = ops.add_rms_norm(residual, update, layer.mlp_norm)
-            update = normed(layer.mlp(x, ops), layer.mlp_output_norm)
-        return ops.add_rms_norm(residual, update, self.final_norm)
+        return self.stack(tokens, residual, ops)
 
     def head(self, hidden: Tensor) -> Tensor:
         logits, cap = self._head(hidden), self.config.logit_softcap
@@ -118,6 +128,10 @@ class LayerLoader:
     config: ModelConfig
     weights: Weights
     linears: LinearLoader
+
+    def stack(self) -> Stack:
+        layers = [self.layer(f"model.layers.{index}", index) for index in range(self.config.num_layers)]
+        return PreNormStack(layers, self.norm_weight("model.norm", self.config.hidden_size))
 
     def layer(self, name: str, index: int) -> Layer:
         config = self.config

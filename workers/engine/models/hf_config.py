@@ -78,7 +78,8 @@ def model_config_of(hf_config: Any) -> ModelConfig:
 
 
 def check_causal(hf_config: Any) -> None:
-    if getattr(hf_config, "use_bidirectional_attention", False) or not getattr(hf_config, "is_causal", True):
+    bidirectional = getattr(hf_config, "use_bidirectional_attention", None)  # "vision" leaves text causal
+    if bidirectional not in (None, False, "vision") or not getattr(hf_config, "is_causal", True):
         raise Unsupported("its attention is bidirectional")
 
 

@@ -24,6 +24,7 @@ class Experts:
     down: Tensor | PackedWeight  # [N, E, I]
     gate_up_bias: Tensor | None = None  # [N, 2 I]
     down_bias: Tensor | None = None  # [N, E]
+    scales: Tensor | None = None  # [N] float32, which multiply the routing weights
 
 
 class GatedDeltaWeights(NamedTuple):
@@ -67,14 +68,17 @@ class Ops(Protocol):
     ) -> Tensor:
         """Apply QK-norm and RoPE, write the KV cache, and attend. `qkv` is [T, (H + 2 KV) D], and the result [T, H D].
 
-        `qkv` may be overwritten. The attention `sinks` are [H] float32: each is one more score in its head's softmax,
-        which has no value.
+        `qkv` may be overwritten, and has only the queries if the layer has a `kv_source`. The attention `sinks` are [H]
+        float32: each is one more score in its head's softmax, which has no value.
         """
 
     def project_and_attend(
         self, layer: int, qkv: Linear, x: Tensor, qk_norms: tuple[Tensor, ...], sinks: Tensor | None
     ) -> Tensor:
-        """The QKV projection and then `attend`. A runner overrides this to fuse the projection with RoPE."""
+        """The QKV projection and then `attend`. A runner overrides this to fuse the projection with RoPE.
+
+        It is not for layers whose spec sets `heads`, `kv_source` or `v_norm`.
+        """
         q_norm, k_norm = qk_norms or (None, None)
         return self.attend(layer, qkv(x), q_norm, k_norm, sinks)
 
@@ -92,8 +96,8 @@ class Ops(Protocol):
         """The gate and up projection and then `act_and_mul`. A runner overrides this to fuse the two."""
         return self.act_and_mul(gate_up(x))
 
-    def fused_moe(self, experts: Experts, x: Tensor) -> Tensor:
-        """Route each token to its experts, and return the weighted sum of their outputs. [T, E] to [T, E]."""
+    def fused_moe(self, experts: Experts, x: Tensor, logits: Tensor) -> Tensor:
+        """Route each token of `x` [T, E] by `logits`, and return the weighted sum of its experts' outputs."""
 
 
 class Model(Protocol):

@@ -13,20 +13,27 @@ from scaffolding.workers.engine.scheduler.scheduler import SchedulerConfig
 class KVCache:
     """The engine's state on the device. Only steps write to it, and they run in order.
 
-    `keys` and `values` are [attention layers, slots, KV, D]. `table` is the block table for pages of one token: it maps
-    a sequence's row and a position to a slot, as SGLang's `req_to_token` does. `states` has a pool for each recurrent
-    layer. The scheduler decides which slots are used for what.
+    `keys` and `values` have a tensor [slots, KV, D] for each attention layer, which is another layer's if it has a
+    `kv_source`. `table` is the block table for pages of one token: it maps a sequence's row and a position to a slot,
+    as SGLang's `req_to_token` does. `states` has a pool for each recurrent layer. The scheduler decides which slots
+    are used for what.
     """
 
     def __init__(
         self, config: ModelConfig, scheduler_config: SchedulerConfig, device: torch.device, dtype: torch.dtype
     ) -> None:
         slots = scheduler_config.cache_tokens + 1
-        # The cache is not zeroed, so on a CPU only the pages that are used take memory.
-        self.keys, self.values = torch.empty(
-            (2, len(config.attention_specs), slots, config.num_kv_heads, config.head_dim), dtype=dtype, device=device
-        )
-        self.keys[:, SCRATCH_SLOT] = self.values[:, SCRATCH_SLOT] = 0
+        self.dtype = dtype
+        pools: list[Tensor] = []
+        for spec in config.attention_specs:
+            if spec.kv_source is None:
+                # The cache is not zeroed, so on a CPU only the pages that are used take memory.
+                _, kv_heads, size = config.head_shape(spec)
+                pools.append(torch.empty((2, slots, kv_heads, size), dtype=dtype, device=device))
+                pools[-1][:, SCRATCH_SLOT] = 0
+            else:
+                pools.append(pools[spec.kv_source])
+        self.keys, self.values = [pool[0] for pool in pools], [pool[1] for pool in pools]
         delta = config.recurrent
         self.states = [empty_pool(delta, scheduler_config.states, device, dtype) for _ in delta.layers] if delta else []
         self.scratch_row = scheduler_config.max_batch  # the row of padding tokens

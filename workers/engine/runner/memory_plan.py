@@ -100,13 +100,14 @@ class MemoryPlanner:
         batch, prefill = limits.max_batch or batch, limits.prefill_tokens or prefill
         picks = config.moe.top_k * 2 * (config.moe.intermediate_size + config.hidden_size) if config.moe else 0
         if on_gpu:
+            reach = min(context, limits.cache_tokens or max(0, memory) // config.kv_bytes(self.dtype))  # of a sequence
+            queries = sum(shape.heads * shape.size for shape in config.head_shapes)
+            activations = 6 * config.intermediate_size + 24 * config.hidden_size + picks + 8 * config.per_layer_width
             memory -= (
                 batch * config.vocab_size * 14  # logits in and outside the graphs, and two float32 copies for penalties
-                + batch
-                * (context * 4 + config.num_heads * config.head_dim * 32 * width)  # the table; partial attention
-                + (batch + prefill)
-                * (6 * config.intermediate_size + 24 * config.hidden_size + picks)
-                * width  # activations
+                + batch * (context * 4 + queries * 32 * width)  # the table; partial attention
+                + reach * 8 * sum(len(rope.frequencies) for rope in config.ropes)  # RoPE's cosines and sines
+                + (batch + prefill) * activations * width
             )
         if on_gpu and config.vision:
             # The largest image may take gigabytes, and a card that is nearly full should still serve the usual ones.

@@ -162,7 +162,7 @@ REFUSED = [
     ("llama4_text", LLAMA4 | {"attention_chunk_size": 32}, "chunks"),
     ("llama4_text", LLAMA4 | {"attention_chunk_size": 256}, "position_ids"),  # it scales queries from row 8192 on
     ("roberta", {"is_decoder": True}, "positions do not count from 0"),
-    ("gemma4_text", WINDOWED | {"head_dim": 16, "global_head_dim": 32}, "layers differ"),
+    ("gemma4_text", WINDOWED | {"head_dim": 16, "global_head_dim": 32, "hidden_activation": "relu"}, "layers differ"),
     ("moshi", {"sliding_window": 24, "ffn_dim": 80}, "cache has a window"),
 ]
 

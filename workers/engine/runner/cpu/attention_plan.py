@@ -19,7 +19,7 @@ _POINTERS = (
     "tiles", "table", "rows", "positions", "slots", "parts", "bounds",
     "rope_positions", "cos", "sin", "partials", "log_sums",
 )  # fmt: skip
-_NUMBERS = "tile_count", "tokens", "attending", "context", "heads", "kv_heads", "size", "bf16"
+_NUMBERS = "tile_count", "tokens", "attending", "context", "heads", "kv_heads", "size", "qkv_heads", "v_norm", "bf16"
 
 
 class AttentionMetadata(ctypes.Structure):
@@ -33,7 +33,7 @@ class AttentionMetadata(ctypes.Structure):
 
 
 class AttentionPlan:
-    """The tiles for one step and one `AttentionSpec`.
+    """The tiles for one step and one `AttentionSpec`, and the buffer `out` for their results.
 
     `metadata` points into tensors that the plan owns, so the plan must outlive every use of it.
     """
@@ -41,7 +41,8 @@ class AttentionPlan:
     def __init__(
         self, step: ForwardBatch, config: ModelConfig, spec: AttentionSpec, kv_cache: KVCache, *, with_chunks: bool
     ) -> None:
-        tile_tokens = max(1, _TILE_QUERIES // config.group_size)
+        shape = config.head_shape(spec)
+        tile_tokens = max(1, _TILE_QUERIES // shape.group)
         chunks = _prefill_tiles(step, tile_tokens) if with_chunks else ()
         spans = [*chunks, *_decode_tiles(step, spec.window, tile_tokens)]
         attending = len(step.tokens if with_chunks else step.decode_batch.sequences)
@@ -58,14 +59,15 @@ class AttentionPlan:
             *(torch.from_numpy(each).int() for each in (step.rows, step.positions, step.slots, parts, bounds)),
             torch.from_numpy(step.rope_positions).int(),
             *kv_cache.cos_sin[spec.rope],
-            torch.empty((len(parts), config.num_heads, config.head_dim), dtype=torch.float32),
-            torch.empty((len(parts), config.num_heads), dtype=torch.float32),
+            torch.empty((len(parts), shape.heads, shape.size), dtype=torch.float32),
+            torch.empty((len(parts), shape.heads), dtype=torch.float32),
         )
+        self.out = torch.empty((len(step.tokens), shape.heads * shape.size), dtype=kv_cache.dtype)
         sizes = len(tiles), len(step.tokens), attending, kv_cache.table.shape[1]
-        heads = config.num_heads, config.num_kv_heads, config.head_dim
+        heads = *shape, shape.heads + (2 * shape.kv_heads if spec.kv_source is None else 0), spec.v_norm
         scores = spec.scale, spec.softcap or 0
         self.metadata = ctypes.byref(
-            AttentionMetadata(*map(address, self._tensors), *sizes, *heads, is_bf16(kv_cache.keys), *scores)
+            AttentionMetadata(*map(address, self._tensors), *sizes, *heads, is_bf16(kv_cache.keys[0]), *scores)
         )
 
 

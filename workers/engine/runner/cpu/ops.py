@@ -22,13 +22,11 @@ class CpuOps(Ops):
     ) -> None:
         self.positions = positions
         self._library, self._config, self._kv_cache = kernels.library, config, kv_cache
-        self._tokens, self._bf16, self._threads = len(step.tokens), is_bf16(kv_cache.keys), torch.get_num_threads()
+        self._tokens, self._bf16, self._threads = len(step.tokens), is_bf16(kv_cache.keys[0]), torch.get_num_threads()
         self._plans = {spec: self._plan(step, spec) for spec in set(config.attention_specs)}
         self._gated_delta = ReferenceGatedDelta(step, config, kv_cache.states) if config.recurrent else None
-        self._caches = kv_cache.keys.data_ptr(), kv_cache.values.data_ptr(), kv_cache.keys[0].nbytes
-        self._normed: Tensor = kv_cache.keys.new_empty((self._tokens, config.hidden_size))
-        self._attended: Tensor = kv_cache.keys.new_empty((self._tokens, config.num_heads * config.head_dim))
-        self._activated: Tensor = kv_cache.keys.new_empty((self._tokens, config.intermediate_size))
+        self._normed = torch.empty((self._tokens, config.hidden_size), dtype=kv_cache.dtype)
+        self._activated = torch.empty((self._tokens, config.intermediate_size), dtype=kv_cache.dtype)
 
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, norm_weight: Tensor) -> Tensor:
         config = self._config
@@ -46,31 +44,31 @@ class CpuOps(Ops):
         k_norm: Tensor | None = None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        keys, values, layer_bytes = self._caches
+        keys, values = self._kv_cache.keys[layer], self._kv_cache.values[layer]
         plan, prefill = self._plans[self._config.attention_specs[layer]]
-        tensors = address(qkv), keys + layer * layer_bytes, values + layer * layer_bytes
+        tensors = address(qkv), keys.data_ptr(), values.data_ptr()
         norm_weights, metadata = (address(q_norm), address(k_norm)), plan.metadata
         self._library.rotate_and_cache(*tensors, *norm_weights, metadata, self._config.norm_eps, self._threads)
-        self._library.attend(self._attended.data_ptr(), *tensors, address(sinks), metadata, self._threads)
+        self._library.attend(plan.out.data_ptr(), *tensors, address(sinks), metadata, self._threads)
         if prefill:
-            q = qkv.view(self._tokens, -1, self._config.head_dim)[:, : self._config.num_heads]
-            chunks = torch.cat(prefill(q, self._kv_cache.keys[layer], self._kv_cache.values[layer], sinks))
-            self._attended[-len(chunks) :] = chunks.flatten(1)
-        return self._attended
+            q = qkv.view(self._tokens, -1, keys.shape[2])[:, : self._config.num_heads]
+            chunks = torch.cat(prefill(q, keys, values, sinks))
+            plan.out[-len(chunks) :] = chunks.flatten(1)
+        return plan.out
 
     def gated_delta(self, layer: int, projected: Tensor, weights: GatedDeltaWeights) -> Tensor:
         assert self._gated_delta is not None
         return self._gated_delta(layer, projected, weights)
 
     def act_and_mul(self, gate_up: Tensor) -> Tensor:
-        config, tensors = self._config, (self._activated.data_ptr(), address(gate_up))
-        self._library.act_and_mul(
-            *tensors, self._tokens, config.intermediate_size, config.gelu, self._bf16, self._threads
-        )
+        if (width := gate_up.shape[1] // 2) != self._activated.shape[1]:  # the layers' MLPs differ in size
+            self._activated = gate_up.new_empty((self._tokens, width))
+        tensors = self._activated.data_ptr(), address(gate_up)
+        self._library.act_and_mul(*tensors, self._tokens, width, self._config.gelu, self._bf16, self._threads)
         return self._activated
 
-    def fused_moe(self, experts: Experts, x: Tensor) -> Tensor:
-        return fused_moe(self._config, experts, x)
+    def fused_moe(self, experts: Experts, x: Tensor, logits: Tensor) -> Tensor:
+        return fused_moe(self._config, experts, x, logits)
 
     def _plan(self, step: ForwardBatch, spec: AttentionSpec) -> tuple[AttentionPlan, PrefillAttention | None]:
         """Prefill chunks go to torch if it can use AMX, or if a sliding window needs a mask that the C tiles lack."""

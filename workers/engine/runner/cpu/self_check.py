@@ -36,7 +36,7 @@ _CONFIG = ModelConfig(
     vocab_size=300,
     context=64,
     norm_eps=1e-5,
-    attention_specs=(AttentionSpec(0.16), AttentionSpec(0.2, window=40, softcap=2.0)),
+    attention_specs=(AttentionSpec(0.16), AttentionSpec(0.2, window=40, softcap=2.0, v_norm=True)),
     ropes=(Rope(0.7 ** torch.arange(19, dtype=torch.float32)),),
     num_parameters=0,
 )

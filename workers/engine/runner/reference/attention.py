@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from scaffolding.workers.engine.models.config import AttentionSpec, ModelConfig
+from scaffolding.workers.engine.models.config import AttentionSpec, HeadShape
 from scaffolding.workers.engine.runner.sampling_batch import Upload
 from scaffolding.workers.engine.scheduler.batch import ForwardBatch, SharedSpan
 from scaffolding.workers.engine.scheduler.radix_cache import SCRATCH_SLOT
@@ -84,13 +84,13 @@ class ReferenceAttention:
     def __init__(
         self,
         step: ForwardBatch,
-        config: ModelConfig,
+        shape: HeadShape,
         spec: AttentionSpec,
         table: Tensor,
         dtype: torch.dtype,
         upload: Upload,
     ) -> None:
-        self._config, self._spec, self._dtype = config, spec, dtype
+        self._shape, self._spec, self._dtype = shape, spec, dtype
         self._size = size = len(step.decode_batch.sequences)
         alike: defaultdict[tuple[int, int], list[SharedSpan]] = defaultdict(list)
         for span in step.spans(spec.window):
@@ -109,7 +109,7 @@ class ReferenceAttention:
         return torch.cat([*decoded, *self._prefill(q, keys, values, sinks)])
 
     def _decode(self, q: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None) -> Tensor:
-        size, kv_heads = self._config.head_dim, self._config.num_kv_heads
+        _, kv_heads, size = self._shape
         flat, partials, sums = q.reshape(-1, size), [], []
         for stack in self._stacks:
             spans, (k, v) = len(stack.mask), stack.gathered
@@ -132,7 +132,7 @@ class ReferenceAttention:
         """For each query, the indices of its P partial results, and a bias of minus infinity on those that only pad."""
         targets, queries = (
             np.concatenate([stack.targets for stack in self._stacks]),
-            self._size * self._config.num_heads,
+            self._size * self._shape.heads,
         )
         order = np.argsort(targets, kind="stable")
         counts = np.bincount(targets, minlength=queries)[:queries, None]
@@ -141,7 +141,7 @@ class ReferenceAttention:
         return upload(parts), upload(np.where(part < counts, 0, -np.inf).astype(np.float32))
 
     def _stack(self, spans: list[SharedSpan], step: ForwardBatch, table: Tensor, upload: Upload) -> _SpanStack:
-        heads, kv_heads = self._config.num_heads, self._config.num_kv_heads
+        heads, kv_heads, _ = self._shape
         first, size, start, stop = np.array(spans).T[:, :, None]  # each [S, 1]
         member = np.arange(size.max())
         head = np.arange(heads).reshape(kv_heads, 1, -1)
@@ -153,7 +153,7 @@ class ReferenceAttention:
         slots = table[upload(step.rows[first]), upload(np.minimum(position, stop - 1))].masked_fill_(
             padding, SCRATCH_SLOT
         )
-        k, v = torch.empty((2, slots.numel(), kv_heads, self._config.head_dim), dtype=self._dtype, device=table.device)
+        k, v = torch.empty((2, slots.numel(), kv_heads, self._shape.size), dtype=self._dtype, device=table.device)
         mask = torch.where(padding, -torch.inf, 0.0)[:, None, None]
         return _SpanStack(upload(queries.reshape(-1)), targets.reshape(-1), slots.view(-1), (k, v), mask)
 

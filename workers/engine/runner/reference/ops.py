@@ -33,7 +33,7 @@ class ReferenceOps(Ops):
         halves = [(cos[rows, None], sin[rows, None]) for cos, sin in kv_cache.cos_sin]
         self._cos_sin = [(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)) for cos, sin in halves]  # [T, 1, D]
         self._attention = {
-            spec: ReferenceAttention(step, config, spec, kv_cache.table, kv_cache.keys.dtype, upload)
+            spec: ReferenceAttention(step, config.head_shape(spec), spec, kv_cache.table, kv_cache.dtype, upload)
             for spec in set(config.attention_specs)
         }
 
@@ -50,16 +50,16 @@ class ReferenceOps(Ops):
         k_norm: Tensor | None = None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        heads, kv_heads, size = self._config.num_heads, self._config.num_kv_heads, self._config.head_dim
         spec = self._config.attention_specs[layer]
-        qk, v = qkv.view(len(qkv), -1, size).split([heads + kv_heads, kv_heads], 1)
+        (heads, kv_heads, size), (cos, sin) = self._config.head_shape(spec), self._cos_sin[spec.rope]
+        qk, v = qkv.view(len(qkv), -1, size).tensor_split([heads + kv_heads], 1)
         if q_norm is not None and k_norm is not None:
             qk = torch.cat([self._norm(qk[:, :heads], q_norm), self._norm(qk[:, heads:], k_norm)], 1)
-        cos, sin = self._cos_sin[spec.rope]
         qk = torch.addcmul(qk * cos, qk.roll(size // 2, -1), sin).to(qkv.dtype)
         keys, values = self._kv_cache.keys[layer], self._kv_cache.values[layer]
-        keys.index_copy_(0, self._slots, qk[:, heads:])
-        values.index_copy_(0, self._slots, v)
+        if spec.kv_source is None:
+            keys.index_copy_(0, self._slots, qk[:, heads:])
+            values.index_copy_(0, self._slots, self._norm(v, None) if spec.v_norm else v)
         return self._attention[spec](qk[:, :heads], keys, values, sinks).flatten(1)
 
     def gated_delta(self, layer: int, projected: Tensor, weights: GatedDeltaWeights) -> Tensor:
@@ -69,20 +69,22 @@ class ReferenceOps(Ops):
     def act_and_mul(self, gate_up: Tensor) -> Tensor:
         return _act_and_mul(self._config, gate_up)
 
-    def fused_moe(self, experts: Experts, x: Tensor) -> Tensor:
-        return fused_moe(self._config, experts, x)
+    def fused_moe(self, experts: Experts, x: Tensor, logits: Tensor) -> Tensor:
+        return fused_moe(self._config, experts, x, logits)
 
-    def _norm(self, x: Tensor, norm_weight: Tensor) -> Tensor:
-        return F.rms_norm(x.float(), norm_weight.shape, norm_weight, self._config.norm_eps).to(x.dtype)
+    def _norm(self, x: Tensor, norm_weight: Tensor | None) -> Tensor:
+        return F.rms_norm(x.float(), x.shape[-1:], norm_weight, self._config.norm_eps).to(x.dtype)
 
 
-def fused_moe(config: ModelConfig, experts: Experts, x: Tensor) -> Tensor:
+def fused_moe(config: ModelConfig, experts: Experts, x: Tensor, logits: Tensor) -> Tensor:
     """Run each chosen expert on its own tokens. The host reads the routing, so a GPU would stall here."""
     assert config.moe is not None
     active = config.moe.top_k
-    weights, chosen = experts.router(x).softmax(1, dtype=torch.float32).topk(active)
+    weights, chosen = logits.softmax(1, dtype=torch.float32).topk(active)
     if config.moe.norm_topk_prob:
         weights /= weights.sum(1, keepdim=True)
+    if experts.scales is not None:
+        weights *= experts.scales[chosen]
     order = chosen.view(-1).argsort()
     groups = x[order // active].split(chosen.view(-1).bincount().tolist())
     outputs = [_expert(config, experts, index, tokens) for index, tokens in enumerate(groups) if len(tokens)]

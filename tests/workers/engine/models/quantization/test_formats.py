@@ -228,10 +228,11 @@ def test_gpt_oss_experts(quantized, runner, tmp_path):
     weights.check_all_taken()
     moe = MoEConfig(frozenset([0]), 3, 2, 96, norm_topk_prob=True, swiglu_limit=7.0)
     config = replace(model_config_of(small_config(hidden_size=160, num_attention_heads=2)), moe=moe)
+    inputs = x.to(device), block.router(x.to(device))
     if runner == "triton":
         from scaffolding.workers.engine.runner.cuda.kernels import moe as kernels
 
-        out = kernels.fused_moe(config, block, x.to(device), torch.arange(1, 6, dtype=torch.int32, device=device))
+        out = kernels.fused_moe(config, block, *inputs, torch.arange(1, 6, dtype=torch.int32, device=device))
     else:
-        out = fused_moe(config, block, x.to(device))
+        out = fused_moe(config, block, *inputs)
     torch.testing.assert_close(out.cpu(), mlp(x[None])[0][0], atol=1e-3, rtol=1e-4)

@@ -92,16 +92,17 @@ def test_attention_over_a_tree(sized, group, size, window, cap, dtype, rtol, mon
     config = dataclasses.replace(self_check._CONFIG, num_heads=2 * group, head_dim=size, **attention)
     sizes = SchedulerConfig(cache_tokens=4000, context=1200, max_batch=40, prefill_tokens=250)
     kv_cache = KVCache(config, sizes, torch.device("cpu"), dtype)
-    kv_cache.keys[:] = kv_cache.values[:] = torch.nan  # reading a slot that is not ours shows
+    (keys,), (values,) = kv_cache.keys, kv_cache.values
+    keys[:] = values[:] = torch.nan  # reading a slot that is not ours shows
     trunk = [0] * 1033  # long enough to be cut in two
     prompts = [trunk + [1] * 70] * 33 + [trunk + [2] * 67] * 4 + [trunk[:65], [3] * 130, [4]]
     for step in steps_of(prompts, kv_cache, sizes):
         qkv = torch.randn(len(step.tokens), config.num_heads + 4, size).to(dtype) * 2
         out = CpuOps(sized, step, config, kv_cache, None).attend(0, qkv.flatten(1).clone())
-        assert torch.equal(torch.cat([kv_cache.keys[0, step.slots], kv_cache.values[0, step.slots]], 1), qkv[:, -4:])
+        assert torch.equal(torch.cat([keys[step.slots], values[step.slots]], 1), qkv[:, -4:])
         for token in [*range(len(step.decode_batch.sequences)), *range(len(qkv) - 1, 0, -13)]:
             slots = kv_cache.table[step.rows[token], : step.positions[token] + 1][-(window or 0) :]
-            k, v = (each[0, slots].double().transpose(0, 1) for each in (kv_cache.keys, kv_cache.values))
+            k, v = (each[slots].double().transpose(0, 1) for each in (keys, values))
             scores = qkv[token, :-4].double().view(2, group, size) @ k.mT / size**0.5
             expected = (cap * (scores / cap).tanh() if cap else scores).softmax(2) @ v
             # Under a window, torch does the chunks, and rounds their weights too.

@@ -16,7 +16,7 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 HEADS, KV_HEADS, CACHE = 6, 2, 4000
 PRECISIONS = [(torch.float32, 16, 1e-4)]
 if DEVICE.type == "cuda":  # the interpreter has no bfloat16 arithmetic
-    PRECISIONS += [(torch.bfloat16, size, 0.01) for size in (64, 128, 256)]
+    PRECISIONS += [(torch.bfloat16, size, 0.01) for size in (64, 128, 256, 512)]
 LAYOUTS = {
     "in a row": lambda length: torch.arange(length) + 7,
     "scattered": lambda length: torch.randperm(CACHE)[:length] + 1,
@@ -53,8 +53,8 @@ def check(request):
         k, v = torch.randn(2, length, KV_HEADS, size).to(DEVICE, dtype)
         if outlier:  # as the score of one query with a key in the middle
             k[length // 2, 0] = qkv[1, 0] * (outlier / (scale * qkv[1, 0].float().square().sum()))
-        for cache, content in (kv_cache.keys, k), (kv_cache.values, v):
-            cache.fill_(torch.nan)[0, slots] = content
+        for cache, content in (kv_cache.keys[0], k), (kv_cache.values[0], v):
+            cache.fill_(torch.nan)[slots] = content
 
         positions, queries = np.arange(length - tokens, length), tokens * HEADS // KV_HEADS
         if shared:  # two pieces, and then each token's own few
@@ -64,7 +64,7 @@ def check(request):
             tiles, suffix_start, parts = [[0, queries, 0, length, WHOLE]], -1, 0
         columns = [positions, *([each] * tokens for each in (0, 0, 0, suffix_start, parts)), [len(tiles)], tiles]
         meta = AttentionMetadata(*(torch.tensor(column, dtype=torch.int32, device=DEVICE) for column in columns))
-        attention = TritonAttention(config, kv_cache, sizes)
+        attention = TritonAttention(config, kv_cache, sizes, *config.head_shapes)
         attention.prepare(meta)
         out = attention(qkv.flatten(1), 0, meta, sinks).view(tokens, HEADS, size)
 

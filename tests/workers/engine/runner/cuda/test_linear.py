@@ -52,7 +52,7 @@ def test_the_rotating_product_against_float64(size, biased, normed, dtype):
     tokens, hidden, heads, kv_heads, rope = 100, 200, 4, 2, Rope(0.9 ** torch.arange(size // 2))
     config = ModelConfig(hidden, 8, heads, kv_heads, size, 2, 300, (AttentionSpec(1.0),), (rope,), 1e-6)
     kv_cache = KVCache(config, SchedulerConfig(500, 300, 4, tokens), DEVICE, dtype)
-    kv_cache.keys.zero_(), kv_cache.values.zero_()
+    kv_cache.keys[0].zero_(), kv_cache.values[0].zero_()
     x, weight = random_product(tokens, hidden, (heads + 2 * kv_heads) * size, dtype)
     bias, norm_weights = torch.randn(len(weight)).to(x) * biased, torch.randn(2, size).to(DEVICE)
     positions, slots = (torch.randperm(limit)[:tokens].int().to(DEVICE) for limit in (300, 500))

@@ -139,6 +139,6 @@ def test_experts(layout, tokens, fp8_activations):
     weights = [replace(random_weight(layout, *shape), fp8_activations=fp8_activations) for shape in shapes]
     x, scores = torch.randn(tokens, 160).to(DEVICE, DTYPE), torch.randn(tokens, 3, device=DEVICE)
     slots = torch.arange(1, tokens + 1, dtype=torch.int32, device=DEVICE)
-    out = fused_moe(config, Experts(lambda _: scores, *map(pack, weights)), x, slots)
-    expected = ops.fused_moe(config, Experts(lambda _: scores, *map(exact, weights)), x.double())
+    out = fused_moe(config, Experts(None, *map(pack, weights)), x, scores, slots)
+    expected = ops.fused_moe(config, Experts(None, *map(exact, weights)), x.double(), scores)
     assert error(out, expected) < (3 * FP8_ROUNDING if fp8_activations else 2 * ROUNDING)

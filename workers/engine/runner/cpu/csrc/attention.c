@@ -33,7 +33,7 @@ INLINE int32_t position_of(const Job *job, long query) {
 
 INLINE void read_query(vec *out, const Job *job, long query) {
     const AttentionMetadata *m = job->meta;
-    long at = ((job->tile.first + query / job->group) * (m->heads + 2 * m->kv_heads) + head_of(job, query)) * m->size;
+    long at = ((job->tile.first + query / job->group) * m->qkv_heads + head_of(job, query)) * m->size;
     float scale = m->scale;
     for (long i = 0; i < job->width; i++) out[i] = load(job->qkv, at + i * LANES, m->size - i * LANES, m->bf16) * scale;
 }

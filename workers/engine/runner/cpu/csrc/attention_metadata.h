@@ -18,6 +18,8 @@ typedef struct {
     float *partials, *log_sums;              // [parts, H, D] and [parts, H]
     long tile_count, tokens;
     long attending;  // the tiles cover this many tokens, from the first
-    long context, heads, kv_heads, size, bf16;  // `size` is D
+    long context, heads, kv_heads, size;  // `size` is D
+    long qkv_heads;  // in a row of qkv: H + 2 KV, or H in a layer that shares another's cache
+    long v_norm, bf16;
     float scale, softcap;  // of the scores; a softcap of 0 means none
 } AttentionMetadata;

@@ -41,20 +41,25 @@ void act_and_mul(void *out, const void *gate_up, long tokens, long size, bool ge
         }
 }
 
-// Applies QK-norm (unless `norm_weight` is null) and RoPE to one head, from qkv[from] to out[to].
-INLINE void rotate(void *out, long to, const void *qkv, long from, const float *norm_weight, const float *cos,
-                   const float *sin, long size, float eps, bool bf16) {
+INLINE float head_inverse_rms(const void *qkv, long from, long size, float eps, bool bf16) {
     vec squares = {0};
-    for (long i = 0; norm_weight && i < size; i += LANES) {
+    for (long i = 0; i < size; i += LANES) {
         vec x = load(qkv, from + i, size - i, bf16);
         squares += x * x;
     }
+    return inverse_rms(squares, size, eps);
+}
+
+// Applies QK-norm (unless `norm_weight` is null) and RoPE to one head, from qkv[from] to out[to].
+INLINE void rotate(void *out, long to, const void *qkv, long from, const float *norm_weight, const float *cos,
+                   const float *sin, long size, float eps, bool bf16) {
+    float scale = norm_weight ? head_inverse_rms(qkv, from, size, eps, bf16) : 1;
     for (long half = size / 2, i = 0; i < half; i += LANES) {
         long left = half - i;
         vec a = load(qkv, from + i, left, bf16), b = load(qkv, from + half + i, left, bf16);
         if (norm_weight) {
-            a *= inverse_rms(squares, size, eps) * load(norm_weight, i, left, false);
-            b *= inverse_rms(squares, size, eps) * load(norm_weight, half + i, left, false);
+            a *= scale * load(norm_weight, i, left, false);
+            b *= scale * load(norm_weight, half + i, left, false);
         }
         vec c = load(cos, i, left, false), s = load(sin, i, left, false);
         store(out, to + i, left, bf16, a * c - b * s);
@@ -62,11 +67,19 @@ INLINE void rotate(void *out, long to, const void *qkv, long from, const float *
     }
 }
 
+// Applies an RMSNorm without weights to one head, from qkv[from] to out[to].
+INLINE void normalize(void *out, long to, const void *qkv, long from, long size, float eps, bool bf16) {
+    float scale = head_inverse_rms(qkv, from, size, eps, bf16);
+    for (long i = 0; i < size; i += LANES)
+        store(out, to + i, size - i, bf16, load(qkv, from + i, size - i, bf16) * scale);
+}
+
 // Rotates the queries in place, and writes the rotated keys and the values to their slots of one layer's cache.
 void rotate_and_cache(void *qkv, void *keys, void *values, const float *q_norm, const float *k_norm,
                       const AttentionMetadata *meta, float eps, long threads) {
     bool bf16 = meta->bf16;
-    long size = meta->size, q_width = meta->heads * size, kv_width = meta->kv_heads * size, bytes = bf16 ? 2 : 4;
+    long size = meta->size, q_width = meta->heads * size, bytes = bf16 ? 2 : 4;
+    long kv_width = (meta->qkv_heads - meta->heads) / 2 * size;  // 0 if the row has only queries
 #pragma omp parallel for num_threads(threads) if (meta->tokens * (q_width + 2 * kv_width) > PARALLEL_THRESHOLD)
     for (long token = 0; token < meta->tokens; token++) {
         long q = token * (q_width + 2 * kv_width), k = q + q_width, v = k + kv_width;
@@ -74,6 +87,9 @@ void rotate_and_cache(void *qkv, void *keys, void *values, const float *q_norm, 
         const float *cos = meta->cos + angles, *sin = meta->sin + angles;
         for (long i = 0; i < q_width; i += size) rotate(qkv, q + i, qkv, q + i, q_norm, cos, sin, size, eps, bf16);
         for (long i = 0; i < kv_width; i += size) rotate(keys, slot + i, qkv, k + i, k_norm, cos, sin, size, eps, bf16);
-        memcpy((char *)values + slot * bytes, (char *)qkv + v * bytes, kv_width * bytes);
+        if (meta->v_norm)
+            for (long i = 0; i < kv_width; i += size) normalize(values, slot + i, qkv, v + i, size, eps, bf16);
+        else
+            memcpy((char *)values + slot * bytes, (char *)qkv + v * bytes, kv_width * bytes);
     }
 }

@@ -6,8 +6,9 @@ and merges in the tiles' partial results by their log-sum-exp. Both read their w
 graph serves any prefix tree.
 
 A program serves one KV head. Its M rows are (token, query head) pairs, and it reads N keys at a time. G is the number
-of query heads for each KV head. All layers use the same tiles, and a sliding-window layer skips the positions before
-its window. A sink is added only where a final output is written, so it counts once.
+of query heads for each KV head. Layers with the same heads use the same tiles, and a sliding-window layer skips the
+positions before its window. A sink is added only where a final output is written, so it counts once. QKV is the
+number of heads in a row of `qkv`.
 """
 
 import math
@@ -19,7 +20,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from scaffolding.workers.engine.models.config import ModelConfig
+from scaffolding.workers.engine.models.config import HeadShape, ModelConfig
 from scaffolding.workers.engine.runner.cuda import attention_plan as layout
 from scaffolding.workers.engine.runner.cuda.kernels.contiguous import NO_RUN, find_runs
 from scaffolding.workers.engine.runner.cuda.kernels.online_softmax import (
@@ -54,76 +55,83 @@ class AttentionMetadata:
 
 
 class TritonAttention:
-    """Owns the buffers for partial results and the launch settings, which all layers and step sizes share."""
+    """Owns the buffers for partial results and the launch settings, for all layers whose heads have one shape."""
 
-    def __init__(self, config: ModelConfig, kv_cache: KVCache, scheduler_config: SchedulerConfig) -> None:
+    def __init__(
+        self, config: ModelConfig, kv_cache: KVCache, scheduler_config: SchedulerConfig, shape: HeadShape
+    ) -> None:
         max_batch = scheduler_config.max_batch
-        self._config, self._kv_cache, self._max_batch = config, kv_cache, max_batch
-        device, dtype = kv_cache.keys.device, kv_cache.keys.dtype
+        self._config, self._kv_cache, self._shape, self._max_batch = config, kv_cache, shape, max_batch
+        device, dtype = kv_cache.table.device, kv_cache.dtype
         self._partials = torch.empty(
-            (max_batch, layout.MAX_PARTS + 1, config.num_heads, config.head_dim), dtype=dtype, device=device
+            (max_batch, layout.MAX_PARTS + 1, shape.heads, shape.size), dtype=dtype, device=device
         )
         self._lse = torch.empty(self._partials.shape[:3], dtype=torch.float32, device=device)
         # Each ticket is incremented twice by a launch that uses it, so it is even whenever a launch begins.
-        self._tickets = torch.zeros(max_batch * config.num_kv_heads, dtype=torch.int32, device=device)
+        self._tickets = torch.zeros(max_batch * shape.kv_heads, dtype=torch.int32, device=device)
 
         gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
         # These settings were the fastest in a sweep on an H200. Smaller GPUs lack the shared memory for a third stage.
-        keys = max(16, min(64, 16384 // (config.head_dim * dtype.itemsize)))
+        keys = max(16, min(64, 16384 // (shape.size * dtype.itemsize)))
         stages = 3 if gpu and gpu.shared_memory_per_multiprocessor > 200_000 else 2
-        heads = triton.next_power_of_2(config.group_size)
-        self._tile_launch = {"M": 64, "N": keys, "num_warps": 4, "num_stages": stages, "STAGES": stages}
+        heads = triton.next_power_of_2(shape.group)
+        rows, warps = 64, 4
+        if shape.size > 256:  # these settings were not timed, but chosen for the fewest register spills
+            rows, warps, keys = 64 // dtype.itemsize, 8, 32 if stages == 3 and dtype.itemsize == 2 else 16
+        self._tile_launch = {"M": rows, "N": keys, "num_warps": warps, "num_stages": stages, "STAGES": stages}
         self._tile_launch |= pdl_options(device)
         own = {"M": max(16, heads), "R": heads, **pdl_options(device)}
         # A small batch is fastest with many threads per program. A large one needs small programs, so that all are
         # resident.
-        self._few_launch = {**own, "N": keys, "num_warps": 4, "num_stages": stages, "PAIRED": False}
+        self._few_launch = {**own, "N": keys, "num_warps": warps, "num_stages": stages, "PAIRED": False}
         self._many_launch = {
             **own,
             "N": max(16, keys // 2),
-            "num_warps": 1 if config.head_dim <= 128 else 2,
+            "num_warps": max(1, shape.size // 128),
             "num_stages": 2,
             "PAIRED": True,
             "maxnreg": 255,  # by default the compiler takes 168 registers, which slows a long loop
         }
-        wave = 2 * (gpu.multi_processor_count if gpu else 4) // config.num_kv_heads
-        self.tiling = layout.Tiling(config.group_size, self._tile_launch["M"], max(1, wave))
+        wave = 2 * (gpu.multi_processor_count if gpu else 4) // shape.kv_heads
+        self.tiling = layout.Tiling(shape.group, self._tile_launch["M"], max(1, wave))
         self.max_tiles = (max_batch * layout.MAX_PARTS + scheduler_config.prefill_tokens) * len(self.tiling.cut(0, 1))
         self._runs = torch.zeros(self.max_tiles, dtype=torch.int32, device=device)
 
         def descriptor(cache: Tensor) -> TensorDescriptor | None:
             tma = has_tma(device)
-            return TensorDescriptor.from_tensor(cache.flatten(1), [keys, config.head_dim]) if tma else None
+            return TensorDescriptor.from_tensor(cache.flatten(1), [keys, shape.size]) if tma else None
 
-        self._descriptors = [
-            (descriptor(k), descriptor(v)) for k, v in zip(kv_cache.keys, kv_cache.values, strict=True)
-        ]
+        self._descriptors = {
+            layer: (descriptor(kv_cache.keys[layer]), descriptor(kv_cache.values[layer]))
+            for layer, spec in enumerate(config.attention_specs)
+            if config.head_shape(spec) == shape
+        }
 
     def prepare(self, meta: AttentionMetadata) -> None:
         """Find the tiles that TMA can load. Call it once a step, after the slot table has been updated."""
-        table, group, block = self._kv_cache.table, self._config.group_size, self._tile_launch["N"]
+        table, group, block = self._kv_cache.table, self._shape.group, self._tile_launch["N"]
         if has_tma(table.device):
             find_runs(table, meta.rows, meta.tiles, meta.tile_count, self._runs, group=group, shortest=block)
 
     def __call__(self, qkv: Tensor, layer: int, meta: AttentionMetadata, sinks: Tensor | None = None) -> Tensor:
-        config, kv_cache, tokens = self._config, self._kv_cache, len(qkv)
-        out = qkv.new_empty(tokens, config.num_heads * config.head_dim)
+        shape, kv_cache, tokens = self._shape, self._kv_cache, len(qkv)
+        out = qkv.new_empty(tokens, shape.heads * shape.size)
         tensors = (qkv, kv_cache.keys[layer], kv_cache.values[layer], kv_cache.table, meta.rows, meta.positions)
         results = (out, self._partials, self._lse, sinks)
-        spec = config.attention_specs[layer]
+        spec = self._config.attention_specs[layer]
         scale, window, cap = spec.scale, spec.window, spec.softcap
         # 0 means no softcap, or no window.
         scores = scale * math.log2(math.e), (cap or 0) * math.log2(math.e), window or 0
-        constants = (*scores, kv_cache.table.shape[1], config.num_heads, config.num_kv_heads, config.head_dim)
-        programs = max(self.tiling.wave, 2 * triton.cdiv(tokens * config.group_size, self.tiling.queries))
+        constants = (*scores, kv_cache.table.shape[1], qkv.shape[1] // shape.size, *shape)
+        programs = max(self.tiling.wave, 2 * triton.cdiv(tokens * shape.group, self.tiling.queries))
         fixed_max = not (window or cap) and qkv.dtype != torch.float16
-        _attend_tiles[(programs * config.num_kv_heads,)](
+        _attend_tiles[(programs * shape.kv_heads,)](
             *tensors, *self._descriptors[layer], meta.tiles, meta.tile_count, self._runs, *results, *constants,
             FIXED_MAX=fixed_max, **self._tile_launch,
         )  # fmt: skip
         sequences = min(tokens, self._max_batch)
         launch = self._many_launch if sequences > 2 * self.tiling.wave else self._few_launch
-        _attend_suffix[(sequences * config.num_kv_heads, 1 + launch["PAIRED"])](
+        _attend_suffix[(sequences * shape.kv_heads, 1 + launch["PAIRED"])](
             *tensors, meta.suffix_start, meta.parts, self._tickets, *results, *constants, **launch
         )
         return out
@@ -134,7 +142,7 @@ def _attend_tiles(
     qkv: tl.tensor, keys: tl.tensor, values: tl.tensor, table: tl.tensor, rows: tl.tensor, positions: tl.tensor,
     key_desc: tl.tensor, value_desc: tl.tensor, tiles: tl.tensor, tile_count: tl.tensor, runs: tl.tensor,
     out: tl.tensor, partials: tl.tensor, lse: tl.tensor, sinks: tl.tensor,
-    SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr, CONTEXT: tl.constexpr,
+    SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr, CONTEXT: tl.constexpr, QKV: tl.constexpr,
     H: tl.constexpr, KV: tl.constexpr, D: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
     STAGES: tl.constexpr, FIXED_MAX: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -148,7 +156,7 @@ def _attend_tiles(
         own = tl.load(positions + token, live, other=CONTEXT)
         slots = table + tl.load(rows + first // G).to(tl.int64) * CONTEXT
         pdl_wait(USE_PDL)  # the loads above read only what was written before the first layer
-        q = tl.load(qkv + (token * (H + 2 * KV) + head)[:, None] * D + d, live[:, None], other=0.0)
+        q = tl.load(qkv + (token * QKV + head)[:, None] * D + d, live[:, None], other=0.0)
         if FIXED_MAX and key_desc is not None and run != NO_RUN:
             row_max, total, acc = fixed_max_softmax(
                 q, key_desc, value_desc, run, start, stop, own, SCALE, KV, D, M, N, STAGES, True
@@ -178,7 +186,7 @@ def _attend_suffix(
     qkv: tl.tensor, keys: tl.tensor, values: tl.tensor, table: tl.tensor, rows: tl.tensor, positions: tl.tensor,
     suffix_start: tl.tensor, parts: tl.tensor, tickets: tl.tensor,
     out: tl.tensor, partials: tl.tensor, lse: tl.tensor, sinks: tl.tensor,
-    SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr, CONTEXT: tl.constexpr,
+    SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr, CONTEXT: tl.constexpr, QKV: tl.constexpr,
     H: tl.constexpr, KV: tl.constexpr, D: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
     R: tl.constexpr, PAIRED: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -197,7 +205,7 @@ def _attend_suffix(
     head, live = tl.program_id(0) % KV * G + m, m < G
     relayed = (part_count > 0) & PAIRED
     if scans & (start >= 0):
-        q = tl.load(qkv + (token * (H + 2 * KV) + head)[:, None] * D + d, live[:, None], other=0.0)
+        q = tl.load(qkv + (token * QKV + head)[:, None] * D + d, live[:, None], other=0.0)
         own = tl.zeros([M], tl.int32) + position
         row_max, total, acc = online_softmax(
             q, keys, values, slots, start, position + 1, own, SCALE, CAP, WINDOW, KV, D, M, N

@@ -24,7 +24,7 @@ _SCRATCH_SLOT = tl.constexpr(SCRATCH_SLOT)
 _FEW_PICKS = 8  # for each expert, on average
 
 
-def fused_moe(config: ModelConfig, experts: Experts, x: Tensor, slots: Tensor) -> Tensor:
+def fused_moe(config: ModelConfig, experts: Experts, x: Tensor, logits: Tensor, slots: Tensor) -> Tensor:
     """`Ops.fused_moe`. Padding tokens, which have the scratch slot, pick no expert, so they cause no weight reads."""
     moe = config.moe
     assert moe is not None
@@ -34,7 +34,7 @@ def fused_moe(config: ModelConfig, experts: Experts, x: Tensor, slots: Tensor) -
     lists = torch.empty((count, tokens), dtype=torch.int32, device=x.device)
     weights = torch.empty(picks, dtype=torch.float32, device=x.device)
     _route[(tokens,)](
-        experts.router(x), slots, lengths, lists, weights, tokens,
+        logits, experts.scales, slots, lengths, lists, weights, tokens,
         count, lanes, active, moe.norm_topk_prob, num_warps=1, **pdl,
     )  # fmt: skip
 
@@ -81,7 +81,8 @@ def _launch(picks_each: float, x: Tensor, gated: bool, matrices: Tensor | Packed
 
 @triton.jit(do_not_specialize=["tokens"])
 def _route(
-    logits: tl.tensor, slots: tl.tensor, lengths: tl.tensor, lists: tl.tensor, weights: tl.tensor, tokens: int,
+    logits: tl.tensor, scales: tl.tensor, slots: tl.tensor,
+    lengths: tl.tensor, lists: tl.tensor, weights: tl.tensor, tokens: int,
     EXPERTS: tl.constexpr, LANES: tl.constexpr, K: tl.constexpr, NORMALIZED: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_wait(USE_PDL)
@@ -96,7 +97,10 @@ def _route(
             best = expert == tl.argmax(left, 0)
             place, left = tl.where(best, k, place), tl.where(best, -1.0, left)
         picked, pick = place >= 0, token * K + place
-        tl.store(weights + pick, shares / tl.sum(tl.where(picked, shares, 0.0) if NORMALIZED else shares), picked)
+        target, shares = weights + pick, shares / tl.sum(tl.where(picked, shares, 0.0) if NORMALIZED else shares)
+        if scales is not None:
+            shares *= tl.load(scales + expert, picked, other=0.0)
+        tl.store(target, shares, picked)
         tl.store(lists + expert * tokens + tl.atomic_add(lengths + expert, 1, picked, sem="relaxed"), pick, picked)
 
 

@@ -14,11 +14,13 @@ def rotate_and_cache(
     config: ModelConfig, kv_cache: KVCache, positions: Tensor, slots: Tensor,
 ) -> None:  # fmt: skip
     """Rotate the queries in place in `qkv`, and write the rotated keys and the values to their slots."""
-    heads = 16  # heads for each program
-    _rotate_and_cache[(len(qkv), triton.cdiv(config.num_heads + 2 * config.num_kv_heads, heads))](
-        qkv, q_norm, k_norm, *kv_cache.cos_sin[config.attention_specs[layer].rope], positions, slots,
+    spec, block = config.attention_specs[layer], 16  # heads for each program
+    heads, kv_heads, size = config.head_shape(spec)
+    kv_heads = kv_heads if spec.kv_source is None else 0  # a layer that shares a cache has only queries
+    _rotate_and_cache[(len(qkv), triton.cdiv(heads + 2 * kv_heads, block))](
+        qkv, q_norm, k_norm, *kv_cache.cos_sin[spec.rope], positions, slots,
         kv_cache.keys[layer], kv_cache.values[layer], config.norm_eps,
-        config.num_heads, config.num_kv_heads, config.head_dim, heads, **pdl_options(qkv.device),
+        heads, kv_heads, size, block, spec.v_norm, **pdl_options(qkv.device),
     )  # fmt: skip
 
 
@@ -43,7 +45,8 @@ def rotated(
 def _rotate_and_cache(
     qkv: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor, cos: tl.tensor, sin: tl.tensor,
     positions: tl.tensor, slots: tl.tensor, keys: tl.tensor, values: tl.tensor, eps: float,
-    H: tl.constexpr, KV: tl.constexpr, D: tl.constexpr, HEADS: tl.constexpr, USE_PDL: tl.constexpr,
+    H: tl.constexpr, KV: tl.constexpr, D: tl.constexpr, HEADS: tl.constexpr, V_NORM: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_wait(USE_PDL)
     HALF: tl.constexpr = D // 2
@@ -56,8 +59,13 @@ def _rotate_and_cache(
     high = tl.load(source + HALF, head < H + 2 * KV, other=0.0)
     slot = tl.load(slots + token).to(tl.int64)
     target = values + (slot * KV + head - H - KV) * D + d
-    tl.store(target, low, is_v)
-    tl.store(target + HALF, high, is_v)
+    v_low, v_high = low, high
+    if V_NORM:
+        v_low, v_high = low.to(tl.float32), high.to(tl.float32)
+        scale = tl.rsqrt(tl.sum(v_low * v_low + v_high * v_high, 1) / D + eps)[:, None]
+        v_low, v_high = v_low * scale, v_high * scale
+    tl.store(target, v_low, is_v)
+    tl.store(target + HALF, v_high, is_v)
 
     angle = tl.load(positions + token) * HALF + d
     c, s = tl.load(cos + angle), tl.load(sin + angle)
