@@ -116,7 +116,7 @@ def save_vision(folder, family):
         if family == "qwen3_5":
             rotary |= {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}
             layers = {"layer_types": ["linear_attention", "full_attention"], "rope_parameters": rotary}
-            heads = {f"linear_{part}_head_dim": 16 for part in ("key", "value")}
+            heads = {"linear_key_head_dim": 32, "linear_value_head_dim": 16}
             heads |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
             heads |= {"num_attention_heads": 2, "num_key_value_heads": 1}
             text = small_config("qwen3_5_text", **layers, **heads).to_dict()

@@ -25,6 +25,7 @@ from scaffolding.workers.engine.vision.tower import VisionTower
 
 from tests.support import need_module
 from tests.support.models import admit_greedily, assert_idle, random_ids
+from tests.support.quantized import FORMATS, quantize
 from tests.support.templates import real_template
 from tests.workers.hf_generate.helpers import (
     answer,
@@ -137,6 +138,14 @@ async def test_half_precision_stays_close(runner, make_worker, saved):
         got = await answer(worker, task(asked(*parts), max_tokens=1))
     expected = model(**inputs_for(processor, parts)).logits[0, -1].log_softmax(0)[got.token_ids[0]]
     assert got.logprobs[0] == pytest.approx(expected.item(), abs=0.25)
+
+
+async def test_a_checkpoint_whose_tower_is_quantized_too(make_worker, saved, tmp_path):
+    folder, _, processor = saved("qwen3_5")
+    folder, format = shutil.copytree(folder, tmp_path / "model"), FORMATS["fp8 by channel"]()
+    model = quantize(folder, format, {"in_proj_[ab]": None, r"linear_fc\d$": format.write}, AutoModelForImageTextToText)
+    async with make_worker(folder, device="cpu") as worker:
+        await assert_answers(worker, (folder, model, processor), [(picture(0), "Sea?")])
 
 
 async def test_the_cache_of_embeddings_is_bounded_and_an_image_keeps_its_prefix(
