@@ -136,3 +136,12 @@ async def test_it_starts_on_transformers_with_image_options_or_if_the_engine_ref
         assert (await answer(worker, task(asked(*TEXT)))).completion_tokens == 8
     with pytest.raises(ConfigError, match="no room"):
         await connected(llava[0], cache_tokens=64).start()
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen2_vl"])
+async def test_a_chat_gets_the_same_answer_on_both_backends(family, loads, tmp_path):
+    model, processor = save_vision(tmp_path, family)
+    async with connected(tmp_path, device="cpu") as worker:
+        for parts in TEXT, PICTURED, TEXT:
+            assert_matches_generate(model, inputs_for(processor, parts), await answer(worker, task(asked(*parts))))
+    assert loads == ["engine", "transformers"]
