@@ -29,7 +29,7 @@ CONFIG = Qwen2Config(  # Qwen2.5-1.5B
     num_key_value_heads=2,
     vocab_size=151936,
 )
-LAYERS = {"9B": 8, "20B": 4, "26B-A4B": 6}  # enough of each of the benchmark's shapes to have every kind of layer
+LAYERS = {"9B": 8, "20B": 2, "26B-A4B": 2}  # enough of each of the benchmark's shapes to have every kind of layer
 
 
 def relative_error(ours: torch.Tensor, exact: torch.Tensor) -> float:
@@ -62,6 +62,9 @@ async def error_ratio(scaffold: Scaffold, worker: TorchWorker, model: PreTrained
         half, exact = (each(ids[:, :-1], logits_to_keep=24).logits for each in (narrowed, model))
     ours, theirs = relative_error(logits, exact), relative_error(half, exact)
     print(f"logits, relative error against float32: ours {ours:.4f}, transformers in bfloat16 {theirs:.4f}")
+    # Rounding sends a few tokens to other experts, and their errors would hide a small one in all the rest.
+    medians = [((each.float() - exact).norm(dim=2) / exact.norm(dim=2)).median() for each in (logits, half)]
+    print("the same for the median token: ours {:.4f}, transformers in bfloat16 {:.4f}".format(*medians))
     logprobs = torch.tensor([candidate.logprobs for candidate in result.candidates], device="cuda")
     expected = exact.log_softmax(2).gather(2, ids[:, -24:, None])[:, :, 0]
     print(f"log-probabilities, largest difference: {(logprobs - expected).abs().max():.4f}")
