@@ -2,16 +2,19 @@
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from scaffolding.concurrency import cancel_and_wait
+from scaffolding.reasoning.formats import TAGS
+from scaffolding.reasoning.parser import parse_turn
 from scaffolding.types.candidate import Candidate
 from scaffolding.types.prompt import Prompt, PromptLike, as_prompt
 from scaffolding.types.sampling import Sampling, merged
 from scaffolding.types.tasks import Delta, GenerateTask, Score, ScoreTask
 from scaffolding.worker import Worker
 
+_NEVER = "\x00never\x00"  # a stop string that no model writes
 _SECONDS = 120  # for each check: a hang must fail rather than stall the suite
 
 
@@ -49,12 +52,20 @@ def _require(holds: object, breach: str) -> None:
         raise AssertionError(breach)
 
 
-def _text(deltas: list[Delta]) -> str:
+def _text(deltas: Sequence[Delta]) -> str:
     return "".join(delta.text for delta in deltas)
 
 
-def _tokens(deltas: list[Delta]) -> int:
+def _tokens(deltas: Sequence[Delta]) -> int:
     return sum(delta.completion_tokens for delta in deltas)
+
+
+def _prompt_tokens(deltas: Sequence[Delta]) -> int:
+    return sum(delta.prompt_tokens for delta in deltas)
+
+
+def _opener(deltas: Sequence[Delta]) -> str:
+    return next((delta.thought_opener for delta in deltas if delta.thought_opener), "")
 
 
 class _Probe:
@@ -63,11 +74,23 @@ class _Probe:
         self.prompt = prompt
         self.repeatable = worker.capabilities.generate and "temperature" in worker.capabilities.sampling
 
-    def task(self, *, stream: bool = False, prefix: str = "", **options: Any) -> GenerateTask:
+    def task(
+        self, *, stream: bool = False, prefix: str = "", after: Sequence[Delta] = (), **options: Any
+    ) -> GenerateTask:
+        """`after` is a generation whose thought's opener, and whose tokens if it wrote `prefix`, are handed back."""
         sampling = merged(
             Sampling(max_tokens=12, temperature=0) if self.repeatable else Sampling(max_tokens=12), options
         )
-        task = GenerateTask(prompt=self.prompt, sampling=sampling, seed=2**62 + 1, stream=stream, prefix=prefix)
+        ids = tuple(token for delta in after for token in delta.token_ids or ()) if _text(after) == prefix else ()
+        task = GenerateTask(
+            prompt=self.prompt,
+            sampling=sampling,
+            seed=2**62 + 1,
+            stream=stream,
+            prefix=prefix,
+            prefix_ids=ids or None,
+            thought_opener=_opener(after),
+        )
         return GenerateTask.model_validate_json(task.model_dump_json())  # as it would arrive over a wire
 
     async def generate(self, **options: Any) -> list[Delta]:
@@ -81,6 +104,11 @@ class _Probe:
         if ids := [token for delta in deltas for token in delta.token_ids or ()]:
             _require(len(ids) == _tokens(deltas), "token_ids and completion_tokens disagree")
         return deltas
+
+    async def step(self, stop: str = _NEVER, **options: Any) -> list[Delta]:
+        """Generate as a search does, with a stop string of the controller's own, which matches in a thought too."""
+        stops = {"stop": stop, "stop_in_thought": stop} if "stop" in self.worker.capabilities.sampling else {}
+        return await self.generate(**stops, **options)
 
     async def max_tokens(self) -> None:
         deltas = await self.generate(max_tokens=3)
@@ -119,14 +147,21 @@ class _Probe:
         _require(_tokens(whole) == _tokens(streamed), "streamed counts must add up: each piece holds only what is new")
 
     async def stop_strings(self) -> None:
-        text = _text(await self.generate())
+        whole = await self.step()
+        text = _text(whole)
         stop = text[len(text) // 2 :][:4]
-        deltas = await self.generate(stop=stop)
+        deltas = await self.step(stop)
         expected = text[: text.index(stop) + len(stop)]
         _require(
             _text(deltas) == expected, f"the text must end with the stop string: {_text(deltas)!r} != {expected!r}"
         )
         _require(deltas[-1].finish_reason == "stop", "a matched stop string must finish with 'stop'")
+        turn = parse_turn(text, _opener(whole))
+        if turn.thought is None:
+            _require(_text(await self.generate(stop=stop)) == expected, "a user's stop string must end the final text")
+        elif turn.unclosed and not turn.final and not any(tag in stop for tag in TAGS):
+            reason = (await self.generate(stop=stop))[-1].finish_reason
+            _require(reason != "stop", "a user's stop string must not match in a thought")
 
     async def logprobs(self) -> None:
         deltas = await self.generate(logprobs=True)
@@ -135,9 +170,36 @@ class _Probe:
         _require(all(value <= 1e-3 for value in values), "a log-probability is positive or NaN")
 
     async def continuation(self) -> None:
-        prefix = "Zebras quietly juggle, and then"
-        text = _text(await self.generate(prefix=prefix))
-        _require(text and prefix not in text, "a continuation must hold the new text alone")
+        fresh, prefix = await self.step(), "Zebras quietly juggle, and then"
+        longer = await self.step(prefix=prefix, after=fresh)
+        _require(_text(longer) and prefix not in _text(longer), "a continuation must hold the new text alone")
+        # Token counts show what the model saw, whatever it then writes. A new turn adds three tokens or more.
+        if before := _prompt_tokens(fresh):
+            _require(_prompt_tokens(longer) > before, "the prefix did not reach the model: prompt_tokens did not grow")
+            added = _prompt_tokens(await self.step(prefix="a", after=fresh, max_tokens=1)) - before
+            _require(0 <= added <= 2, f"one letter of prefix added {added} tokens: it starts or rewrites a turn")
+        if self.repeatable:
+            await self._greedy_text_goes_on(fresh)
+
+    async def _greedy_text_goes_on(self, fresh: list[Delta]) -> None:
+        """Cut the greedy text in several places. One continuation that goes on as it did is proof enough.
+
+        Others may differ on a sound worker, since rounding can decide a tie between tokens.
+        """
+        text, before, wrong = _text(fresh), _prompt_tokens(fresh), []
+        for count in (1, 2, 4, 7):
+            head = await self.step(max_tokens=count)
+            if not (prefix := _text(head)) or "\ufffd" in prefix or not text.startswith(prefix):
+                continue
+            tail = await self.step(prefix=prefix, after=head, max_tokens=3)
+            if before and _prompt_tokens(tail) != before + count:  # The text was tokenized in another way.
+                continue
+            new = _text(tail).rstrip("\ufffd")
+            # A script repeats itself whatever the prefix is, and its counts have shown that it got the prefix.
+            if text.startswith(prefix + new) or (before and text.startswith(new)):
+                return
+            wrong.append(f"{prefix!r} went on with {new!r}")
+        _require(len(wrong) < 2, f"it starts a new turn: in {text!r}, {' and '.join(wrong)}")
 
     async def scores(self) -> None:
         texts = ["Yes.", "The sea was calm, and the boat came home long before the storm did. " * 3]

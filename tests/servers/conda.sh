@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
-# Installs conda-forge's llama.cpp, for the remote workers, and Mosquitto, for the MQTT fleet, each into $1/NAME.
+# Installs conda-forge's llama.cpp and Ollama, for the remote workers, and Mosquitto, for the MQTT fleet, into $1/NAME.
 set -euo pipefail
 
-for build in "llama.cpp=9222=cpu*" "mosquitto=2.0.20"; do
+for build in "llama.cpp=9222=cpu*" "ollama=0.24.0=cpu*" "mosquitto=2.0.20"; do
     name="${build%%=*}"
     prefix="$1/$name"
     stamp="$prefix/.installed"  # written last, so that an interrupted install is done again

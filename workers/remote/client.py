@@ -28,6 +28,7 @@ with needs_extra("remote", "A remote worker"):
 T = TypeVar("T")
 
 TIMEOUT = 600.0  # The default wait, in seconds, for a whole response or for the next event of a stream.
+_SLOWEST_TOKENS_PER_SECOND = 5  # The default wait for a whole response grows, so that a model this slow can finish.
 # The limit on a response or on one event. 32,000 tokens with 20 top log-probabilities each take about 60 MB.
 MAX_RESPONSE_BYTES = 128 * 2**20
 _MAX_ERROR_BYTES = 2**16
@@ -100,17 +101,20 @@ class HttpClient:
         """The decoded JSON of the response, or None if its body is empty."""
         return await self._request("GET", path, None, self._read_json)
 
-    async def post(self, path: str, body: Mapping[str, Any]) -> Any:
-        return await self._request("POST", path, body, self._read_json)
+    async def post(self, path: str, body: Mapping[str, Any], *, tokens: int = 0) -> Any:
+        """`tokens` is how many the server may generate before it answers."""
+        seconds = max(TIMEOUT, tokens / _SLOWEST_TOKENS_PER_SECOND) if self._timeout == TIMEOUT else None
+        return await self._request("POST", path, body, self._read_json, seconds)
 
     async def stream(self, path: str, body: Mapping[str, Any], on_event: Callable[[Any], bool]) -> None:
-        """POST `body`, and pass the JSON of each server-sent event to `on_event`. If that returns True, disconnect."""
+        """POST `body`, and pass each server-sent event or JSON line to `on_event`. If that returns True, disconnect."""
 
         async def read_events(response: aiohttp.ClientResponse, deadline: asyncio.Timeout) -> None:
             if response.content_type == "application/json":  # The server ignored "stream".
                 on_event(await self._read_json(response, deadline))
                 return
-            parser, loop = EventParser(), asyncio.get_running_loop()
+            parser = EventParser(lines=response.content_type == "application/x-ndjson")
+            loop = asyncio.get_running_loop()
             while True:
                 data = await response.content.readany()
                 events = parser.feed(data or b"\n\n")  # The last event may lack its blank line.
@@ -143,7 +147,9 @@ class HttpClient:
         path: str,
         body: Mapping[str, Any] | None,
         read: Callable[[aiohttp.ClientResponse, asyncio.Timeout], Awaitable[T]],
+        seconds: float | None = None,
     ) -> T:
+        seconds = seconds or self._timeout
         if (session := self._session) is None:
             raise ConfigError(f"The worker for {self.name} is not started: use it in a Scaffold, or in async with.")
         try:
@@ -153,14 +159,14 @@ class HttpClient:
             raise PromptError("The prompt is not valid Unicode: it holds half of a surrogate pair.") from None
         try:
             async with (
-                asyncio.timeout(self._timeout) as deadline,
+                asyncio.timeout(seconds) as deadline,
                 session.request(method, self._resolve(path), data=data, **self._request_options) as response,
             ):
                 if response.status >= 300:
                     raise await self._status_error(response)
                 return await read(response, deadline)
         except (aiohttp.ClientError, OSError) as error:
-            failure = self._connection_error(error, timed_out=deadline.expired())
+            failure = self._connection_error(error, waited=seconds if deadline.expired() else None)
         # aiohttp's errors hold the request's headers and URL. Raising outside `except` leaves them out of the chain.
         raise failure
 
@@ -205,14 +211,14 @@ class HttpClient:
             return WorkerUnavailable(message, retry_after=retry_after(response.headers))
         return kind(message)
 
-    def _connection_error(self, error: Exception, *, timed_out: bool) -> ScaffoldingError:
+    def _connection_error(self, error: Exception, *, waited: float | None) -> ScaffoldingError:
         # aiohttp's messages quote the URL with its query string, which may hold a key of any length.
         cause = self.sanitize(_QUERY.sub("", str(error))) or type(error).__name__
         if isinstance(error, aiohttp.ClientSSLError):
             return NoAccess(f"{self.name} has no secure connection to offer: {cause}")
-        if timed_out:
+        if waited:
             advice = "check the server, or raise timeout"
-            return WorkerUnavailable(f"{self.name} did not answer in {self._timeout:g} s: {advice}.")
+            return WorkerUnavailable(f"{self.name} did not answer in {waited:g} s: {advice}.")
         return WorkerUnavailable(f"The connection to {self.name} failed: {cause}")
 
     def _too_large(self) -> WorkerError:

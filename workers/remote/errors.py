@@ -17,6 +17,8 @@ _CONTEXT_OVERFLOW = re.compile(
     "|exceed_context_size_error"  # llama.cpp.
     "|maximum context length|longer than the maximum model length"  # vLLM.
     "|model's context length|exceeds the maximum allowed length"  # SGLang.
+    "|exceeds the context length"  # Ollama.
+    "|exceeds? (?:the )?(?:model's )?context (?:window|limit)"  # Gateways.
     "|max-model-len"  # transformers serve.
     f"|{PROMPT_TOO_LONG.pattern}"
 )

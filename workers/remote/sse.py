@@ -1,10 +1,11 @@
-"""An incremental parser of server-sent events (SSE)."""
+"""An incremental parser of server-sent events (SSE), and of the JSON lines that Ollama streams."""
 
 
 class EventParser:
     """Returns each event's data as bytes, so a character that was split across reads is whole before it is decoded."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, lines: bool = False) -> None:
+        self._lines = lines  # Each line is an event.
         self._line = bytearray()  # The start of a line whose newline has not arrived.
         self._data = bytearray()  # The data of an event whose blank line has not arrived.
 
@@ -20,6 +21,8 @@ class EventParser:
             return []
         lines = (self._line + ended).split(b"\n")
         self._line = bytearray(rest)
+        if self._lines:
+            return [bytes(line) for line in lines if line.strip()]
         events = []
         for line in lines:
             if line.startswith(b"data:"):

@@ -33,6 +33,8 @@ class Stub:
         return web.json_response({"data": self.cards})
 
     async def post(self, request):
+        if request.path.endswith(("/render", "tokenize", "/apply-template", "/api/chat")):
+            return web.Response(status=404)  # `templated.py` has the servers that show their prompts.
         body = await request.json()
         self.requests.append(request)
         self.bodies.append(body)
@@ -44,6 +46,8 @@ class Stub:
                 return await _stream(request, reply)
             if isinstance(reply, str | dict):
                 return web.json_response(whole(reply) if isinstance(reply, str) else reply)
+            if type(reply) is web.Response:  # aiohttp sends a response only once, and a script may repeat one.
+                return web.Response(body=reply.body, status=reply.status, headers=reply.headers)
             return reply
         finally:
             self.in_flight -= 1

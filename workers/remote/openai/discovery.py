@@ -1,17 +1,21 @@
 """Server discovery: which API key a URL gets, which kind of server is behind it, and which model to request."""
 
 import os
+import re
+import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
-from scaffolding.errors import ConfigError
+from scaffolding.errors import ConfigError, NoAccess, WorkerError
 from scaffolding.workers.remote.client import HttpClient
 from scaffolding.workers.remote.credentials import parse_url
 from scaffolding.workers.remote.errors import NotFound
 from scaffolding.workers.remote.openai.profiles import PROFILES
-from scaffolding.workers.remote.openai.schema import ModelCard, ModelList, ServerCapabilities, parse
+from scaffolding.workers.remote.openai.schema import ModelCard, ModelList, ServerCapabilities, ServerVersion, parse
 
 _OPENAI_HOST = "api.openai.com"
+_OLLAMA_NAME = re.compile(r"(?:[^/]+/)?(?P<owner>[^/]+)/[^/:]+:[^/:]+")  # [host/]owner/model:tag
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,9 @@ class ServerInfo:
     # Only our own server reports these two.
     capabilities: ServerCapabilities | None = None
     capacity: int | None = None
+    context: int | None = None  # The limit on a prompt and its answer together, in tokens, if the server lists it.
+    output_limit: int | None = None  # Likewise on the answer alone.
+    round_trip: float = 0.0  # The seconds that the server took to list its models.
 
 
 def client_for(url: str, api_key: str | None, timeout: float, headers: Mapping[str, str] | None) -> HttpClient:
@@ -44,15 +51,30 @@ async def discover(client: HttpClient, profile: str | None, model: str | None) -
         profile = "openai"
     if profile and model and not PROFILES[profile].native:
         return ServerInfo(profile, model)
+    began = time.monotonic()
     try:
         cards = parse(ModelList, await client.get("models"), client.name).data or []
     except NotFound:
         cards = []
-    profile = profile or _detect_profile(cards)
+    round_trip = time.monotonic() - began
+    profile = profile or await _detect_profile(client, cards)
     if PROFILES[profile].native:
         return _native_server_info(client, profile, cards, model)
     model = model or _only_model(client, cards)
-    return ServerInfo(profile, model, _adapters(cards, model))
+    card = next((card for card in cards if card.id == model), ModelCard(id=model))
+    output_limit = card.top_provider.get("max_completion_tokens") if isinstance(card.top_provider, dict) else None
+    return ServerInfo(
+        profile,
+        model,
+        _adapters(cards, model),
+        context=_positive(card.context),
+        output_limit=_positive(output_limit),
+        round_trip=round_trip,
+    )
+
+
+def _positive(number: object) -> int | None:
+    return number if isinstance(number, int) and number > 0 else None
 
 
 def _adapters(cards: list[ModelCard], model: str) -> tuple[str, ...]:
@@ -63,13 +85,18 @@ def _is_openai(scheme: str, host: str | None) -> bool:
     return scheme == "https" and f".{host}".endswith(f".{_OPENAI_HOST}")  # This includes its regional hosts.
 
 
-def _detect_profile(cards: list[ModelCard]) -> str:
+async def _detect_profile(client: HttpClient, cards: list[ModelCard]) -> str:
     for name, profile in PROFILES.items():
         if profile.owned_by and any(card.owned_by == profile.owned_by for card in cards):
             return name
     # transformers serve puts the model's author in `owned_by`, so it is recognised by its `status` field.
     if cards and all(card.status in ({"value": "loaded"}, {"value": "unloaded"}) for card in cards):
         return "transformers"
+    # Ollama puts a model's namespace there, and gateways name models in the same way.
+    if cards and all((name := _OLLAMA_NAME.fullmatch(card.id)) and name["owner"] == card.owned_by for card in cards):
+        with suppress(NoAccess, WorkerError):
+            if parse(ServerVersion, await client.get("../api/version"), client.name).version:
+                return "ollama"
     return "generic"
 
 

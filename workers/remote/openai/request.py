@@ -9,11 +9,13 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from scaffolding.errors import ConfigError
+from scaffolding.reasoning.parser import parse_turn
 from scaffolding.types.image import Image, as_png_or_jpeg
 from scaffolding.types.prompt import Message, ToolCall
-from scaffolding.types.sampling import options_in_use
+from scaffolding.types.sampling import Sampling, options_in_use, split_stops, template_kwargs
 from scaffolding.types.tasks import GenerateTask
 from scaffolding.workers.common.trtllm import TURN_PENALTIES
+from scaffolding.workers.remote.openai.defaults import SERVER_DEFAULTS
 from scaffolding.workers.remote.openai.profiles import Profile
 
 # Results and budgets depend on these fields, so `extra_body` may not set them.
@@ -47,13 +49,21 @@ def with_extra_body(body: dict[str, Any], extra: Mapping[str, Any]) -> dict[str,
     return {name: value for name, value in {**body, **extra}.items() if value is not None} if extra else body
 
 
-async def encode_messages(messages: Sequence[Message], *, native: bool = False) -> list[dict[str, Any]]:
-    """The `messages` field. With `native`, for our own server, images go unconverted and turns keep their token ids."""
+async def encode_messages(
+    messages: Sequence[Message], *, native: bool = False, thought_fields: Sequence[str] = ()
+) -> list[dict[str, Any]]:
+    """The `messages` field. An earlier turn's thought goes in `thought_fields`, and never in its content.
+
+    With `native`, for our own server, images go unconverted, and turns stay whole and keep their token ids.
+    """
     turns = []
     for message in messages:
         turn: dict[str, Any] = {"role": message.role, "content": message.content}
         if message.images:
             turn["content"] = [await _encode_part(part, native) for part in message.parts]
+        elif message.role == "assistant" and not native:
+            thought, turn["content"], _ = parse_turn(message.content)
+            turn |= dict.fromkeys(thought_fields if thought else (), thought)
         if message.tool_calls:
             turn["tool_calls"] = [_encode_call(call, native) for call in message.tool_calls]
         if native and message.token_ids:
@@ -101,29 +111,49 @@ def raw_prompt_fields(profile: Profile, task: GenerateTask, worker: str) -> dict
     return {"prompt": [*(prompt.token_ids or ()), *([task.prefix] if task.prefix else ())]}
 
 
-def sampling_fields(profile: Profile, task: GenerateTask, *, chat: bool) -> dict[str, Any]:
+def sampling_fields(profile: Profile, task: GenerateTask, defaults: Mapping[str, Any], *, chat: bool) -> dict[str, Any]:
+    """The seed, the options and log-probabilities. `defaults` are sent for options that the task leaves unset."""
     sampling = task.sampling
     fields: dict[str, Any] = {
-        profile.chat_max_tokens_field if chat else "max_tokens": sampling.max_tokens,
         "seed": task.seed if profile.native else task.seed % 2**31,  # Some servers store the seed in 32 bits.
         **profile.fixed_fields,
     }
-    in_use = options_in_use(sampling)
-    wanted = in_use | {"temperature"}  # Servers differ in their default temperature, and some are greedy.
+    in_use, given = options_in_use(sampling), sampling.model_fields_set
+    values = dict(defaults)
+    for option in (*profile.options, *profile.generation_config):
+        has_default = profile.native or option in SERVER_DEFAULTS
+        if option in given if has_default else profile.sends_neutral_options or option in in_use:
+            values[option] = getattr(sampling, option)
     for option, name in profile.options.items():
-        value = getattr(sampling, option)
-        if profile.sends_all_options or option in wanted:
-            fields[name] = value or profile.top_k_disabled if option == "top_k" else value
+        if option in values:
+            fields[name] = values[option] or profile.top_k_disabled if option == "top_k" else values[option]
     if profile.penalizes_prompt and in_use & TURN_PENALTIES:
         fields["prompt_ignore_length"] = _WHOLE_PROMPT
     if profile.generation_config:
-        config = {option: getattr(sampling, option) for option in profile.generation_config}
+        config = {option: values[option] for option in profile.generation_config if option in values}
         fields["generation_config"] = json.dumps({"do_sample": sampling.temperature > 0, **config})
-    if sampling.stop and profile.keep_stop_fields is not None:
-        fields |= {"stop": sampling.stop, **profile.keep_stop_fields}
     if sampling.logprobs:
         alternatives = max(sampling.top_logprobs, profile.min_top_logprobs)
         fields |= {"logprobs": True, "top_logprobs": alternatives} if chat else {"logprobs": alternatives}
-    if profile.native and task.prefix_ids:
-        fields["prefix_token_ids"] = task.prefix_ids
     return fields
+
+
+def native_fields(task: GenerateTask, *, chat: bool) -> dict[str, Any]:
+    """The fields that only our own server takes, with which its worker gets the task as it is."""
+    sampling = task.sampling
+    fields = {
+        "prefix_token_ids": task.prefix_ids or None,
+        "thought_opener": task.thought_opener or None,
+        "stop_in_thought": sampling.stop_in_thought or None,
+        "thinking": sampling.thinking,
+        "reasoning_effort": sampling.reasoning_effort,
+        "chat_template_kwargs": template_kwargs(sampling) or None,
+        "separate_reasoning": False if chat else None,
+    }
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def stops_to_send(profile: Profile, sampling: Sampling, *, may_think: bool) -> tuple[str, ...]:
+    """The stop strings that the server can match. It would match a user's in a thought too."""
+    stops = split_stops(sampling)[0] if may_think and not profile.native else sampling.stop
+    return stops if profile.stop_fields is not None and len(stops) <= (profile.max_stop_strings or len(stops)) else ()

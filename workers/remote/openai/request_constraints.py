@@ -62,4 +62,6 @@ def constraint_fields(profile: Profile, worker: str, task: GenerateTask) -> dict
         fields["tool_choice"] = {"type": "function", "function": {"name": choice}}
     else:
         fields["tool_choice"], tools = "required", tuple(tool for tool in tools if tool.name == choice)
+    if not sampling.parallel_tool_calls and profile.single_calls:
+        fields["parallel_tool_calls"] = False
     return fields | {"tools": list(map(tool_json, tools))}

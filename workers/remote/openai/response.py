@@ -7,14 +7,15 @@ from typing import Any
 
 from scaffolding.answers import Json
 from scaffolding.errors import ConfigError, WorkerError, WorkerUnavailable
+from scaffolding.reasoning.parser import parse_turn
 from scaffolding.types.candidate import FinishReason
 from scaffolding.types.prompt import ToolCall
-from scaffolding.types.stop_strings import find_stop
 from scaffolding.types.tasks import Delta, GenerateTask
 from scaffolding.worker import Emit
 from scaffolding.workers.remote.openai.profiles import Profile
 from scaffolding.workers.remote.openai.schema import CompletionChoice, CompletionChunk, Logprobs, TokenLogprob, parse
 from scaffolding.workers.remote.openai.tool_calls import ToolCallAccumulator
+from scaffolding.workers.remote.openai.turn import UNKNOWN_START, TurnStart, TurnText, parts_of
 
 _INTERRUPTED = {"abort", "cancelled", "error", "timeout"}
 _UNKNOWN_LOGPROB = -9999.0  # OpenAI and trtllm-serve send this for a token outside the top log-probabilities.
@@ -25,19 +26,25 @@ class ResponseParser:
     """Parses the response to one task. Call `feed` with each chunk, and then `finish`.
 
     `streamed` says whether the server was asked to stream. Deltas are emitted as they arrive only if the task itself
-    streams, and are otherwise buffered until `flush` or `finish`.
+    streams, and are otherwise buffered until `flush` or `finish`. `server_stops` are the stop strings that were sent.
     """
 
-    def __init__(self, task: GenerateTask, profile: Profile, emit: Emit, worker_name: str, *, streamed: bool) -> None:
-        self._task, self._profile, self._emit, self._worker_name, self._streamed = (
-            task,
-            profile,
-            emit,
-            worker_name,
-            streamed,
-        )
-        self._text: list[str] = []
-        self._json_text: list[str] = []  # The whole text, kept only under a JSON schema, to check it at the end.
+    def __init__(
+        self,
+        task: GenerateTask,
+        profile: Profile,
+        emit: Emit,
+        worker_name: str,
+        *,
+        streamed: bool,
+        start: TurnStart = UNKNOWN_START,
+        server_stops: tuple[str, ...] = (),
+    ) -> None:
+        self._task, self._profile, self._emit, self._worker_name = task, profile, emit, worker_name
+        self._streamed, self._server_stops = streamed, server_stops
+        self.turn = TurnText(task, start, trusts_stops=profile.native)
+        self.thought_field: str | None = None  # The field in which the server sent a thought, if it did.
+        self.has_hidden_thought = False  # The server counted tokens of thought, whether or not it sent them.
         self._calls = ToolCallAccumulator()
         self._tokens: list[TokenLogprob] = []
         self._token_ids: list[int] | None = None
@@ -45,39 +52,48 @@ class ResponseParser:
         # Each list is [prompt, cached, completion] tokens: the totals so far, and the part already put in deltas.
         self._usage = [0, 0, 0]
         self._reported = [0, 0, 0]
-        self._has_text = self._has_logprobs = self._thinking = False
-        self._tail = ""  # The end of the text so far, in which a stop string may have begun.
-        self._stopped = False  # A stop string has matched.
+        self._has_logprobs = False
         self._finish_reason: str | None = None
 
     def feed(self, event: Any) -> bool:
         """Read a whole response or one event. Return True to disconnect, after a stop string that only we know of."""
         chunk = parse(CompletionChunk, event, self._worker_name)
         known = len(self._tokens)
-        if chunk.choices:
-            self._read_choice(chunk.choices[0])
-        self._read_usage(chunk)
+        try:
+            if chunk.choices:
+                self._read_choice(chunk.choices[0])
+        finally:
+            self._read_usage(chunk)
         if any(token.logprob == _UNKNOWN_LOGPROB for token in self._tokens[known:]):
             del self._tokens[known:]
             raise WorkerError(
                 f"{self._worker_name} left out the log-probability of a sampled token that was not among the "
                 "likeliest: score with a reward, or lower temperature or top_p."
             )
-        if self._stopped and self._profile.keep_stop_fields is None and self._finish_reason is None:
+        if self.turn.stopped and self._finish_reason is None and not self.turn.text.endswith(self._server_stops):
             return True
         if self._task.stream:
             self.flush()
         return False
 
+    @property
+    def ran_to_end(self) -> bool:
+        """Whether the server, which was sent no stop string, has given all of a turn that the model ended."""
+        return self._finish_reason in ("stop", "tool_calls") and not self._server_stops
+
     def flush(self) -> None:
         """Emit whatever is buffered."""
-        if self._text or self._tokens or self._token_ids or self._usage != self._reported:
+        if self.turn.has_news or self._tokens or self._token_ids or self._usage != self._reported:
             self._emit(self._delta(None))
+
+    def discard(self) -> None:
+        """Emit only the counts of what is buffered, since another request will replace its text."""
+        self._emit(counts_only(self._delta(None)))
 
     def finish(self) -> Delta:
         """Return the last delta, or raise if the response is incomplete."""
-        reason = self._finish_reason
-        if not self._stopped:
+        reason, turn = self._finish_reason, self.turn
+        if not turn.stopped:
             if reason is None and not self._streamed:
                 raise WorkerError(f"{self._worker_name} sent a reply with no choices.")
             if reason is None or reason in _INTERRUPTED:
@@ -86,10 +102,14 @@ class ResponseParser:
                 )
             if reason == "content_filter":
                 raise WorkerError(f"{self._worker_name} withheld the answer: its content filter matched.")
-        if self._task.sampling.logprobs and self._has_text and not self._has_logprobs:
+        if self._task.sampling.logprobs and not self._has_logprobs and turn.text:
             raise ConfigError(f"{self._worker_name} sent no logprobs: drop that option, or score with a reward.")
-        if self._stopped or reason == "length":  # Tool calls may be unfinished, and must not run.
-            return self._delta("stop" if self._stopped else "length")
+        if reason == "length" and not turn.stopped:
+            return self._delta("length", tool_calls=self._calls.finish(self._task, cut_off=not self._profile.native))
+        if not turn.stopped:
+            turn.end()
+        if turn.stopped:
+            return self._delta("stop")
         calls = self._calls.finish(self._task)
         if not self._profile.native:
             self._check_constraints_held(calls)
@@ -102,7 +122,9 @@ class ResponseParser:
         obeyed = {"auto": True, "none": not calls, "required": bool(calls)}.get(choice, names == {choice})
         if not obeyed:
             raise WorkerError(f"{self._worker_name} ignored tool_choice={choice!r}: check that it can enforce one.")
-        if sampling.json_schema and not calls and Json().extract("".join(self._json_text)) is None:
+        if not sampling.json_schema or calls:
+            return
+        if Json().extract(parse_turn(self._task.prefix + self.turn.text, self.turn.opener).final) is None:
             raise WorkerError(
                 f"{self._worker_name} sent no JSON: the model refused, or the server ignores json_schema."
             )
@@ -111,8 +133,9 @@ class ResponseParser:
         sampling = self._task.sampling
         whole = not self._streamed or choice.message is not None
         self._finish_reason = choice.finish_reason or self._finish_reason or ("stop" if whole else None)
-        text, message = self._text_of(choice), choice.message or choice.delta
-        size = len(text)
+        message = choice.message or choice.delta
+        parts = list(parts_of(message)) if message else [(False, choice.text)] if choice.text else []
+        size = sum(len(text) for _, text in parts)
         if message and message.tool_calls:
             size += sum([self._calls.feed(piece, whole=whole) for piece in message.tool_calls])
         tokens = _tokens(choice.logprobs) if sampling.logprobs and choice.logprobs else []
@@ -133,51 +156,25 @@ class ResponseParser:
         if self._profile.native and choice.prefix_token_ids is not None:
             self._prefix_ids = choice.prefix_token_ids
 
-        if sampling.stop:
-            text = self._truncate_at_stop(text, choice.stop_reason)
-        if text:
-            self._text.append(text)
-            self._has_text = True
-            if sampling.json_schema:
-                self._json_text.append(text)
-
-    def _text_of(self, choice: CompletionChoice) -> str:
-        """The choice's text, with any reasoning that the server parsed out put back between <think> tags."""
-        message = choice.message or choice.delta
-        if message is None:
-            return choice.text or ""
-        text = message.reasoning_content or message.reasoning or ""
-        if text and not self._thinking:
-            self._thinking = True
-            text = text if self._task.prefix else f"<think>{text}"
-        content = message.content or message.refusal or ""
-        if content or message.tool_calls:
-            text += f"</think>{content}" if self._thinking else content
-            self._thinking = False
-        return text
-
-    def _truncate_at_stop(self, text: str, server_stop: object) -> str:
-        """`text` up to the end of the first stop string, which may have begun in an earlier chunk.
-
-        `server_stop` is the stop string that the server says it matched, if any.
-        """
-        if self._stopped:
-            return ""
-        stops, window = self._task.sampling.stop, self._tail + text
-        if (end := find_stop(window, stops)) is not None:
-            self._stopped = True
-            return window[len(self._tail) : end]
-        self._tail = window[-max(map(len, stops)) :]
-        # The server trimmed the stop string, so we put it back, unless it began in the prefix and is already there.
-        if isinstance(server_stop, str) and server_stop in stops:
-            self._stopped = True
-            return text if (self._task.prefix + window).endswith(server_stop) else text + server_stop
-        return text
+        if self._profile.native and choice.thought_opener:
+            self.turn.opener = choice.thought_opener
+        for is_thought, text in parts:
+            if is_thought:
+                self.turn.add_thought(text)
+            else:
+                self.turn.add_content(text, whole=whole and len(parts) == 1)
+        if message and message.tool_calls:
+            self.turn.add_content("")
+        if message and message.reasoning_content:
+            self.thought_field = "reasoning_content"
+        if isinstance(choice.stop_reason, str) and choice.stop_reason in sampling.stop:
+            self.turn.server_stopped(choice.stop_reason)
 
     def _read_usage(self, chunk: CompletionChunk) -> None:
         if (usage := chunk.usage) and usage.completion_tokens is not None:
             cached = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else 0
             prompt = usage.prompt_tokens or 0
+            self.has_hidden_thought |= bool((details := usage.completion_tokens_details) and details.reasoning_tokens)
             self._usage = [prompt, min(cached or 0, prompt), usage.completion_tokens]
         elif timings := chunk.timings:
             self._usage = [timings.cache_n + timings.prompt_n, timings.cache_n, timings.predicted_n]
@@ -191,7 +188,8 @@ class ResponseParser:
             if wanted := self._task.sampling.top_logprobs:
                 fields["top_logprobs"] = [_top_logprobs(token.top_logprobs or (), wanted) for token in tokens]
         delta = Delta(
-            text="".join(self._text),
+            text=self.turn.take(),
+            thought_opener=self.turn.opener if finish_reason or self.turn.text_has_begun else "",
             token_ids=None if self._token_ids is None else tuple(self._token_ids),
             prefix_ids=self._prefix_ids,
             prompt_tokens=totals[0] - self._reported[0],
@@ -200,9 +198,13 @@ class ResponseParser:
             finish_reason=finish_reason,
             **fields,
         )
-        self._text, self._tokens, self._token_ids, self._prefix_ids = [], [], None, None
+        self._tokens, self._token_ids, self._prefix_ids = [], None, None
         self._usage, self._reported = totals.copy(), totals
         return delta
+
+
+def counts_only(delta: Delta) -> Delta:
+    return Delta(**delta.model_dump(include={"prompt_tokens", "cached_tokens", "completion_tokens"}))
 
 
 def _tokens(logprobs: Logprobs) -> list[TokenLogprob]:

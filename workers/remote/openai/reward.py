@@ -1,7 +1,9 @@
 """`RemoteRewardWorker`: a reward model behind vLLM, SGLang or `scaffolding serve`."""
 
+import asyncio
 import math
 import os
+import re
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Literal, TypeAlias, get_args
 
@@ -9,7 +11,7 @@ from pydantic import BaseModel, Field
 
 from scaffolding.errors import ConfigError
 from scaffolding.types.base import check_count, check_type
-from scaffolding.types.candidate import Candidate
+from scaffolding.types.candidate import Candidate, response_text
 from scaffolding.types.prompt import Message
 from scaffolding.types.tasks import Score, ScoreTask
 from scaffolding.worker import Capabilities, check_scorable
@@ -22,6 +24,8 @@ from scaffolding.workers.remote.openai.schema import M, Usage, parse
 from scaffolding.workers.remote.openai.served_model import ServedModelWorker
 
 Reads: TypeAlias = Literal["chat", "pair", "text"]
+
+_BLANK_LINES = re.compile(r"\n(?:[^\S\n]*\n)+")
 
 
 class _WithUsage(BaseModel):
@@ -129,7 +133,8 @@ class RemoteRewardWorker(ServedModelWorker):
         shown = client.sanitize(server.model)
         self._name = f"{'the reward' if server.capabilities else shown} at {client.name} ({server.profile})"
         self._model, self._profile = server.model, server.profile
-        self._template = LocalChatTemplate(self._tokenizer or server.model, f"{self._name} scores only raw text")
+        self._template: LocalChatTemplate | None = None  # It is loaded on first use, as that imports transformers.
+        self._loading = asyncio.Lock()
         accepts_images = self._reads == "text" or (server.profile, self._reads) == ("vllm", "chat")
         self.capabilities = Capabilities(
             score=True, images=server.capabilities.score_images if server.capabilities else accepts_images
@@ -147,33 +152,40 @@ class RemoteRewardWorker(ServedModelWorker):
             if prompt.messages
             else {"prompt": prompt.text or prompt.token_ids}
         )
-        reply = await self._post("score", _ScoreResponse, **asked, text=candidate.text)
+        opener = {"thought_opener": candidate.thought_opener} if candidate.thought_opener else {}
+        reply = await self._post("score", _ScoreResponse, **asked, **opener, text=candidate.text)
         return reply.to_score(reply.score)
 
     async def _score_vllm(self, candidate: Candidate) -> Score:
         if tag := self._step_tag:
             # Tags in the generated text are removed, or the generator could add steps of its own choosing.
-            steps = [step.replace(tag, " ") for step in candidate.text.split("\n\n") if step.strip()] or [""]
-            chat = await encode_messages(self._chat(candidate, tag.join(steps) + tag))
+            paragraphs = _BLANK_LINES.split(candidate.text.replace(tag, " "))
+            steps = [paragraph.strip("\n") for paragraph in paragraphs if paragraph.strip()] or [""]
+            *asked, answer = self._chat(candidate, tag.join(steps) + tag)
+            # `encode_messages` would drop the answer's thought, which a process reward reads too.
+            chat = [*await encode_messages(asked), {"role": answer.role, "content": answer.content}]
             pooled = await self._post("../pooling", _VllmPoolingResponse, model=self._model, messages=chat)
             rows = pooled.data[0].data[-len(steps) :]  # The prompt may hold tags too, so we count from the end.
             if len(rows) != len(steps):
                 raise ConfigError(f"{self._name} judged {len(rows)} of {len(steps)} steps: check step_tag.")
             return pooled.to_score(rows[-1][self._label_index(rows[-1])])
         if self._reads == "pair":
-            texts = {"text_1": self._question(candidate), "text_2": candidate.text}
+            texts = {"text_1": self._question(candidate), "text_2": response_text(candidate)}
             paired = await self._post("../score", _VllmScoreResponse, model=self._model, use_activation=False, **texts)
             return paired.to_score(paired.data[0].score)
-        read: dict[str, Any] = {"input": candidate.text}
+        read: dict[str, Any] = {"input": response_text(candidate)}
         if self._reads == "chat":
-            read = {"messages": await encode_messages(self._chat(candidate, candidate.text))}
+            read = {"messages": await encode_messages(self._chat(candidate, response_text(candidate)))}
         reply = await self._post("../classify", _VllmClassifyResponse, model=self._model, use_activation=False, **read)
         return reply.to_score(self._score_from_logits(reply.data[0].probs))
 
     async def _score_sglang(self, candidate: Candidate) -> Score:
-        text = candidate.text
+        text = response_text(candidate)
         if self._reads == "chat":
-            text = await self._template.render(self._chat(candidate, text), add_generation_prompt=False)
+            async with self._loading:
+                source, reason = self._tokenizer or str(self._model), f"{self._name} scores only raw text"
+                self._template = self._template or await LocalChatTemplate.load(source, reason)
+            text = self._template.render_finished(self._chat(candidate, text))
         # /v1/classify would apply a softmax, which makes every score of a one-output model 1.
         reply = await self._post("../classify", _SglangClassifyResponse, text=text)
         return reply.to_score(self._score_from_logits(reply.embedding))

@@ -29,6 +29,8 @@ class ServerCapabilities(BaseModel):
     images: bool = False
     score_images: bool = False
     sampling: frozenset[str] = frozenset()
+    thinks: bool | None = None
+    defaults: dict[str, float] = {}  # The options that its operator has set.
 
 
 class ModelCard(BaseModel):
@@ -41,6 +43,8 @@ class ModelCard(BaseModel):
     # Our server sends `ServerCapabilities` and an int here. Other servers use the same names for other things.
     capabilities: Any = None
     capacity: Any = None
+    context: Annotated[Any, Field(validation_alias=AliasChoices("max_model_len", "context_length"))] = None
+    top_provider: Any = None  # OpenRouter's holds `max_completion_tokens`.
 
 
 class ModelList(BaseModel):
@@ -55,12 +59,18 @@ class Modalities(BaseModel):
     vision: bool = True
 
 
+class GenerationSettings(BaseModel):
+    params: dict[str, Any] = {}
+
+
 class LlamaCppProps(BaseModel):
     """The response of llama.cpp's /props."""
 
     total_slots: PositiveInt | None = None
     chat_template_caps: ChatTemplateCaps = ChatTemplateCaps()
     modalities: Modalities = Modalities()
+    chat_template: str = ""
+    default_generation_settings: GenerationSettings = GenerationSettings()
 
 
 class ServerVersion(BaseModel):
@@ -69,20 +79,19 @@ class ServerVersion(BaseModel):
     version: str = ""
 
 
-class AppliedTemplate(BaseModel):
-    """The response of llama.cpp's /apply-template."""
-
-    prompt: str
-
-
 class PromptTokensDetails(BaseModel):
     cached_tokens: NonNegativeInt | None = None
+
+
+class CompletionTokensDetails(BaseModel):
+    reasoning_tokens: NonNegativeInt | None = None
 
 
 class Usage(BaseModel):
     prompt_tokens: NonNegativeInt | None = None
     completion_tokens: NonNegativeInt | None = None
     prompt_tokens_details: PromptTokensDetails | None = None
+    completion_tokens_details: CompletionTokensDetails | None = None
 
 
 class Timings(BaseModel):
@@ -120,11 +129,23 @@ class ToolCallDelta(BaseModel):
     function: FunctionDelta = FunctionDelta()
 
 
+class ContentPart(BaseModel):
+    """Mistral's API sends a thought as a part of type "thinking", which holds text or further parts."""
+
+    type: str = "text"
+    text: Annotated[str | None, Field(validation_alias=AliasChoices("text", "refusal"))] = None
+    thinking: Annotated[
+        "str | list[ContentPart] | None", Field(validation_alias=AliasChoices("thinking", "reasoning", "summary"))
+    ] = None
+
+
 class ChatMessage(BaseModel):
     tool_calls: list[ToolCallDelta] | None = None
-    content: str | None = None
+    content: str | list[ContentPart] | None = None
     refusal: str | None = None
-    reasoning: str | None = None
+    reasoning: Annotated[
+        str | None, Field(validation_alias=AliasChoices("reasoning", "reasoning_text", "thinking"))
+    ] = None
     reasoning_content: str | None = None
 
 
@@ -137,6 +158,7 @@ class CompletionChoice(BaseModel):
     stop_reason: Annotated[Any, Field(validation_alias=AliasChoices("stop_reason", "matched_stop"))] = None
     token_ids: tuple[int, ...] | None = None
     prefix_token_ids: tuple[int, ...] | None = None
+    thought_opener: str | None = None
 
 
 class CompletionChunk(BaseModel):

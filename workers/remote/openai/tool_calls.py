@@ -32,10 +32,13 @@ class ToolCallAccumulator:
         call.arguments.append(json.dumps(arguments) if isinstance(arguments, dict) else arguments or "")
         return len(name or "") + len(call.arguments[-1])
 
-    def finish(self, task: GenerateTask) -> tuple[ToolCall, ...]:
-        """The complete calls. A missing or repeated id is replaced, since results are matched to calls by id."""
+    def finish(self, task: GenerateTask, *, cut_off: bool = False) -> tuple[ToolCall, ...]:
+        """The complete calls. A missing or repeated id is replaced, since results are matched to calls by id.
+
+        In a turn that was `cut_off` the last call never counts, since some servers repair its unfinished arguments.
+        """
         calls: dict[str, ToolCall] = {}
-        for index, call in enumerate(self._calls):
+        for index, call in enumerate(self._calls[:-1] if cut_off else self._calls):
             own = call.id if call.id and call.id not in calls else call_id(task, index)
             calls[own] = ToolCall(id=own, name=call.name, arguments="".join(call.arguments) or "{}")
         return tuple(calls.values())

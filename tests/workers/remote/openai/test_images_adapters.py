@@ -6,6 +6,7 @@ from scaffolding import ConfigError, Image, Prompt, Sampling
 from scaffolding.controllers import Sample
 from scaffolding.workers import OpenAIWorker
 
+from tests.support import SMOL
 from tests.support.images import PIL, part, saved, solid
 from tests.support.scripts import run
 from tests.workers.remote.stub import exchange, stub, task
@@ -25,7 +26,7 @@ async def test_images_go_as_content_parts_that_any_server_decodes():
 async def test_a_server_that_would_lose_the_images_is_not_asked():
     prompt = Prompt("Q?", images=[RED])
     with pytest.raises(ConfigError, match="holds no images"):
-        await exchange("a", task(prompt, prefix="So"), owner="tensorrt_llm")
+        await exchange("a", task(prompt, prefix="So"), owner="tensorrt_llm", tokenizer=SMOL)
     async with stub(lambda _: "a") as server:
         with pytest.raises(ConfigError, match="cannot see images"):
             await run(Sample(), OpenAIWorker(server.url, profile="transformers"), prompt=prompt)

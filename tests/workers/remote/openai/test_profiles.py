@@ -15,8 +15,9 @@ from tests.support import SMOL
 from tests.workers.remote.stub import exchange, pieces_of, stub, task, whole
 
 ASKED = [{"role": "user", "content": "Q?"}]
-PLAIN = {"model": "m", "messages": ASKED, "seed": 5, "temperature": 0.8}
-NEUTRAL = {"max_tokens": 1024, "top_p": 1, "presence_penalty": 0, "frequency_penalty": 0}
+PLAIN = {"model": "m", "messages": ASKED, "seed": 5}
+FALLBACKS = {"temperature": 0.8, "top_p": 1}
+NEUTRAL = {"max_tokens": 32768, "presence_penalty": 0, "frequency_penalty": 0}
 EXTENDED = NEUTRAL | {"min_p": 0, "repetition_penalty": 1, "ignore_eos": False}
 OURS = {
     "id": "m",
@@ -46,12 +47,12 @@ async def test_detection(card, profile):
 @pytest.mark.parametrize(
     ("profile", "fields"),
     [
-        ("generic", {"max_tokens": 1024}),
-        ("openai", {"max_completion_tokens": 1024}),
-        ("ollama", NEUTRAL),
-        ("trtllm", EXTENDED | {"top_k": 0, "include_stop_str_in_output": True}),
-        ("vllm", EXTENDED | {"top_k": -1}),
-        ("sglang", EXTENDED | {"top_k": -1}),
+        ("generic", {"max_tokens": 32768}),
+        ("openai", {"max_completion_tokens": 32768}),
+        ("ollama", NEUTRAL | FALLBACKS),
+        ("trtllm", EXTENDED | FALLBACKS | {"top_k": 0, "include_stop_str_in_output": True}),
+        ("vllm", EXTENDED | {"skip_special_tokens": False, "spaces_between_special_tokens": False}),
+        ("sglang", EXTENDED | {"skip_special_tokens": False}),
     ],
 )
 async def test_the_whole_request(profile, fields):
@@ -62,9 +63,8 @@ async def test_the_whole_request(profile, fields):
 @pytest.mark.parametrize(
     ("profile", "fields"),
     [
-        ("vllm", {"continue_final_message": True, "add_generation_prompt": False, "include_stop_str_in_output": True}),
-        ("sglang", {"continue_final_message": True, "no_stop_trim": True}),
-        ("ollama", {"stream": True}),
+        ("vllm", {"continue_final_message": True, "add_generation_prompt": False}),
+        ("sglang", {"continue_final_message": True}),
     ],
 )
 async def test_a_step_that_continues_the_last_message(profile, fields):
@@ -96,6 +96,7 @@ async def test_a_template_leaves_the_first_token_to_a_tokenizer_that_adds_it(tmp
     [
         ({"profile": "trtllm", "model": "./engine"}, task(prefix="So"), "continues only raw text.*tokenizer="),
         ({"profile": "openai"}, task(prefix="So"), "starts a new turn"),
+        ({"profile": "ollama"}, task(prefix="So"), "starts a new turn"),
         ({"profile": "ollama"}, task(Prompt(text="Q")), "raw text"),
         ({"profile": "transformers"}, task(Prompt(token_ids=[1])), "raw token ids"),
         ({"profile": "vllm"}, task(Prompt(token_ids=[1]), prefix="So"), "text after token ids"),
@@ -121,7 +122,7 @@ async def test_our_server_is_asked_only_for_what_it_offers_and_exchanges_token_i
         assert (worker.capacity, worker.capabilities.sampling) == (5, {"stop"})
     assert (delta.token_ids, delta.prefix_ids) == ((7, 8, 9), (3,))
     sent = {"model": "m", "prompt": [1], "prefix": "So", "prefix_token_ids": [2], "return_token_ids": True}
-    assert server.bodies == [sent | {"max_tokens": 1024, "seed": 2**62 + 5}]
+    assert server.bodies == [sent | {"seed": 2**62 + 5}]
 
 
 @pytest.mark.parametrize("profile", PROFILES)

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from scaffolding import Candidate, ConfigError, PromptTooLong, Sampling, Scaffold, ScoreTask
+from scaffolding import Candidate, ConfigError, Prompt, PromptTooLong, Sampling, Scaffold, ScoreTask
 from scaffolding.controllers import BestOfN, MajorityVote, Sample
 from scaffolding.workers import JudgeWorker, OpenAIWorker
 from scaffolding.workers.remote.errors import BadRequest
@@ -25,7 +25,7 @@ async def test_stop_strings_past_the_servers_limit_are_matched_here(owner, limit
         return events if body.get("stream") else whole(f"a{stops[-1]}")
 
     async with stub(answer, owner=owner) as server, OpenAIWorker(server.url) as worker:
-        (delta,) = await pieces_of(worker, task(stop=stops))
+        (delta,) = await pieces_of(worker, task(stop=stops, stop_in_thought=stops, prompt=Prompt(text="Q")))
     assert (delta.text, delta.finish_reason) == (f"a{stops[-1]}", "stop")
     assert [body.get("stop") for body in server.bodies] == [None if over else stops]
 
@@ -64,7 +64,6 @@ async def test_a_prompt_that_leaves_no_room_is_still_too_long():
 @pytest.mark.parametrize(
     "message",
     [
-        "max_tokens=1024 cannot be greater than max_model_len=70. Please request fewer output tokens.",
         "The maximum context length is 100 tokens. You requested 1054 (30 in the messages, 1024 in the completion).",
         "The sum of prompt length (30.0) and query length (0) max_tokens (1024) should not exceed max_seq_len (100)",
     ],
@@ -154,7 +153,7 @@ async def test_another_bad_request_fails_only_its_task(message):
         (refusing(), 3, [20, 10]),
         (refusing("logprobs"), 3, [10, 10]),
         (refusing("logprobs", message="You are not allowed to request {} from this model", status=403), 3, [10, 10]),
-        (refusing("temperature", "logprobs"), 5, [10, 10]),
+        (refusing("temperature", "logprobs"), 4, [10, 10]),
     ],
     ids=["ignores logprobs", "refuses logprobs", "forbids logprobs", "refuses temperature too"],
 )

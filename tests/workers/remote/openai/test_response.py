@@ -18,6 +18,7 @@ from tests.support import until
 from tests.support.scripts import forever
 from tests.workers.remote.stub import counts_of, encoded, exchange, piece, pieces_of, stub, task, text_of, used, whole
 
+STEP = {"stop": "\n\n", "stop_in_thought": "\n\n"}
 DONE = b"data: [DONE]\n\n"
 
 
@@ -74,7 +75,7 @@ async def test_a_stop_string_matched_here_hangs_up():
     ],
 )
 async def test_a_stop_string_matched_by_the_server(owner, reply, prefix, expected):
-    (delta,), body = await exchange(reply, task(stop="\n\n", prefix=prefix), owner=owner)
+    (delta,), body = await exchange(reply, task(Prompt(text="Q"), prefix=prefix, **STEP), owner=owner)
     assert (delta.text, delta.finish_reason) == expected
     assert (body["stop"], body.get("stream")) == (["\n\n"], None)
 
@@ -86,7 +87,7 @@ async def test_a_stop_string_matched_by_the_server(owner, reply, prefix, expecte
         ({"content": None, "refusal": "No."}, "No."),
         ({"content": "4", "reasoning_content": "Is it 5?"}, "<think>Is it 5?</think>4"),
         ({"content": "4", "reasoning": "Is it 5?", "reasoning_content": None}, "<think>Is it 5?</think>4"),
-        ({"content": None, "reasoning": "Is it 5?"}, "<think>Is it 5?"),
+        ({"content": None, "reasoning": "Is it 5?"}, "<think>Is it 5?</think>"),
     ],
 )
 async def test_null_content_and_reasoning(message, text):
@@ -94,11 +95,10 @@ async def test_null_content_and_reasoning(message, text):
     assert text_of(deltas) == text
 
 
-@pytest.mark.parametrize(("prefix", "text"), [("", "<think>ab</think>cd"), ("<think>so", "ab</think>cd")])
-async def test_streamed_reasoning_is_opened_and_closed_once(prefix, text):
+async def test_streamed_reasoning_is_opened_and_closed_once():
     events = [piece({"reasoning": "a"}), piece({"reasoning": "b", "content": ""}), piece("c"), piece("d", "stop")]
-    deltas, _ = await exchange(events, task(stream=True, prefix=prefix), owner="vllm")
-    assert text_of(deltas) == text
+    deltas, _ = await exchange(events, task(stream=True), owner="vllm")
+    assert text_of(deltas) == "<think>ab</think>cd"
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,7 @@ async def test_trtllm_serve_is_asked_once_whether_it_has_grammars():
         ("trtllm", MajorityVote(), OFFERING, {"tool_choice": "add"}, "does not enforce tool_choice"),
         ("vllm", MajorityVote(), OFFERING, {"json_schema": SCHEMA}, "never calls a tool"),
         ("vllm", BeamSearch(n=4), "Q", {"regex": "a"}, "would start again"),
-        ("sglang", MajorityVote(), Prompt(text="Q"), {"json_schema": SCHEMA}, "chats only"),
+        ("openai", MajorityVote(), Prompt(text="Q"), {"json_schema": SCHEMA}, "chats only"),
     ],
 )
 async def test_refusals_come_before_any_request(profile, controller, prompt, options, words):
