@@ -30,16 +30,19 @@ class Handler(BaseHTTPRequestHandler):
         if context and read + (limit or 1) > context:
             self.send(400, {"error": {"message": "This model's maximum context length is exceeded."}})
             return
-        reply, reason, count = self.server.reply(body), "stop", 1
+        reply, reason, count, matched = self.server.reply(body), "stop", 1, None
         if isinstance(reply, str):
             for stop in body.get("stop") or ():
                 head, found, _ = reply.partition(stop)
+                matched = found or matched
                 reply = head + found * bool(body.get("include_stop_str_in_output"))
             words, room = re.findall(r"\s*\S+\s*", reply), limit or (context and context - read)
             if room and len(words) > room:
-                words, reason = words[:room], "length"
+                words, reason, matched = words[:room], "length", None
             reply, count = {"content": "".join(words)}, len(words)
         choice = {"index": 0, "finish_reason": reason, "delta" if body.get("stream") else "message": reply}
+        if self.server.card.get("owned_by") == "vllm":
+            choice["stop_reason"] = matched
         if "prompt" in body:
             choice["text"] = reply["content"]
         self.send(200, {"choices": [choice], "usage": {"prompt_tokens": read, "completion_tokens": count}}, body)
