@@ -1,0 +1,132 @@
+"""Each thought format, from a checkpoint that recites it, through the engine and the server to both clients."""
+
+import json
+import subprocess
+import sys
+
+import openai
+import pytest
+
+from scaffolding import Sampling, Scaffold
+from scaffolding.controllers import BeamSearch, MajorityVote
+from scaffolding.reasoning.formats import FORMATS
+from scaffolding.workers import OpenAIWorker, TorchWorker
+
+from tests.apps.server.replies import choices, turn_of
+from tests.support.reciter import save_reciter
+from tests.support.templates import OPENS_THOUGHT, PLAIN, SWITCHED, chat_template
+
+USER = {"role": "user", "content": "Q"}
+THOUGHT, FINAL = "So \\boxed{17}?\n\nNo.", "It is 19. Bye"
+TURN = f"<think>{THOUGHT}</think>{FINAL}"
+SHOWS_THOUGHTS = chat_template(earlier_thought="{% if m.reasoning_content %}({{ m.reasoning_content }}){% endif %}")
+
+
+def case(name, opener, *, opened=False, template=PLAIN, **tokens):
+    ending = next(each.ending for each in FORMATS if each.opener == opener)
+    text = f"{'' if opened else opener}{THOUGHT}{ending}{FINAL}"
+    return pytest.param(text, opener if opened else "", {"template": template, **tokens}, id=name)
+
+
+CASES = [
+    case("think", "<think>", template=SWITCHED, added=["<think>", "</think>"]),
+    case("think as plain text", "<think>"),
+    case("opened by the template", "<think>", opened=True, template=OPENS_THOUGHT, special=["<think>", "</think>"]),
+    case("Mistral", "[THINK]"),
+    case("Kimi", "◁think▷"),
+    case("Gemma 4", "<|channel>thought"),
+    case("gpt-oss", "<|channel|>analysis<|message|>", eos="<|return|>"),
+]
+
+
+def engine(folder):
+    return TorchWorker(str(folder), device="cpu", dtype="float32")
+
+
+@pytest.mark.parametrize(("text", "opener", "options"), CASES)
+async def test_a_format_reaches_both_clients(serve, tmp_path, text, opener, options):
+    server = await serve(engine(save_reciter(tmp_path, text, **options)))
+    for stream in (False, True):
+        for model in ("plain", "vote(n=2)", "beam(n=2, branching=2)"):
+            (got,) = await choices(server.chat(model, stream=stream, stop=[" Bye", "No"]))
+            assert (turn_of(got), got[-1]["stop_reason"]) == ((THOUGHT, "It is 19."), " Bye"), (model, stream)
+            assert model == "plain" or (got[-1]["tally"]["answer"], got[-1]["tally"]["cut_off"]) == ("19", 0)
+
+    async with Scaffold(OpenAIWorker(server.url)) as remote, Scaffold(server.worker) as local:
+        for controller in (MajorityVote(n=2), BeamSearch(n=2, branching=2)):
+            result, expected = [await each.run(controller, "Q", seed=1) for each in (remote, local)]
+            assert (result.text, result.candidate.thought_opener) == (text, opener)
+            assert (result.thought, result.final_text, result.answer) == (THOUGHT, FINAL, "19")
+            assert result.candidate.token_ids == expected.candidate.token_ids
+            assert result.usage.samples == expected.usage.samples
+        limit = result.candidate.tokens
+        while True:  # How many tokens reach the guess depends on the format's tags.
+            limit -= 3
+            cut = await remote.run(MajorityVote(n=1), "Q", sampling=Sampling(max_tokens=limit))
+            if not cut.candidate.thought_closed:
+                break
+    assert ("17" in cut.thought, cut.answer, cut.cut_off) == (True, None, 1)
+    for stream in (False, True):
+        (got,) = await choices(server.chat(stream=stream, max_tokens=limit))
+        assert (turn_of(got), got[-1]["finish_reason"]) == ((cut.thought, ""), "length")
+
+
+async def test_thinking_is_switched_off_in_every_spelling(serve, tmp_path):
+    after = {"\n\n</think>\n\n": "Fast."}
+    server = await serve(engine(save_reciter(tmp_path, TURN, template=SWITCHED, after=after)))
+    for fields in (
+        {"thinking": False},
+        {"enable_thinking": False},
+        {"reasoning_effort": "none"},
+        {"chat_template_kwargs": {"enable_thinking": False}},
+    ):
+        message = (await server.chat(extra_body=fields)).choices[0].message
+        assert message.to_dict() == {"role": "assistant", "content": "Fast."}
+    with pytest.raises(openai.BadRequestError) as caught:
+        await server.chat(reasoning_effort="high")
+    assert caught.value.param == "reasoning_effort"
+    async with Scaffold(OpenAIWorker(server.url)) as scaffold:
+        assert scaffold.roles["generator"].workers[0].capabilities.thinks is True
+        assert (await scaffold.run(MajorityVote(n=2), "Q", sampling=Sampling(thinking=False))).text == "Fast."
+
+
+@pytest.mark.parametrize(("template", "shown"), [(SHOWS_THOUGHTS, "(Hmm)"), (PLAIN, "")], ids=["shown", "dropped"])
+async def test_the_template_decides_on_an_earlier_thought(serve, tmp_path, template, shown):
+    server = await serve(engine(save_reciter(tmp_path, "4", template=template)))
+    plain, thoughtful = [
+        (await server.chat(messages=[USER, {"role": "assistant", "content": "A"} | fields, USER])).usage.prompt_tokens
+        for fields in ({}, {"reasoning": "Hmm"})
+    ]
+    assert thoughtful - plain == len(shown)  # A token is one byte.
+
+
+async def test_a_schema_holds_for_the_content_and_leaves_the_thought_free(serve, tmp_path):
+    folder = save_reciter(tmp_path, f'{THOUGHT}</think>{{"n":19}}', template=OPENS_THOUGHT)
+    schema = {"type": "object", "properties": {"n": {"enum": [19]}}, "required": ["n"], "additionalProperties": False}
+    server = await serve(engine(folder))
+    asked = {"type": "json_schema", "json_schema": {"name": "n", "schema": schema}}
+    for model, stream in [("plain", False), ("plain", True), ("vote(n=2)", False)]:
+        (got,) = await choices(server.chat(model, stream=stream, response_format=asked))
+        thought, content = turn_of(got)
+        assert (thought, json.loads(content)) == (THOUGHT, {"n": 19})
+
+
+@pytest.mark.slow
+def test_the_commands_flags_are_the_defaults_of_requests(tmp_path):
+    save_reciter(tmp_path, TURN, template=SWITCHED, after={"\n\n</think>\n\n": "Fast. Bye"})
+    flags = ["--no-thinking", "--stop", " Bye", "--system", "Be brief.", "--top-k", "5", "--budget-tokens", "512"]
+    command = [sys.executable, "-m", "scaffolding", "serve", "--worker", tmp_path, "--name", "m", "--port", "0"]
+    with subprocess.Popen([*command, *flags], stdout=subprocess.PIPE, text=True) as server:
+        try:
+            with openai.OpenAI(base_url=server.stdout.readline().split()[-1], api_key="none") as client:
+                fast = client.chat.completions.create(model="m", messages=[USER])
+                messages = [{"role": "developer", "content": "Be"}, USER]
+                slow = client.chat.completions.create(model="m", messages=messages, extra_body={"thinking": True})
+                vote = client.chat.completions.create(model="vote(n=4)", messages=[USER], extra_body={"thinking": True})
+                assert client.models.retrieve("m").capabilities["defaults"] == {"top_k": 5}
+        finally:
+            server.kill()
+    assert fast.choices[0].message.to_dict() == {"role": "assistant", "content": "Fast."}
+    assert (slow.choices[0].message.reasoning_content, slow.choices[0].message.content) == (THOUGHT, "It is 19.")
+    assert vote.usage.prompt_tokens == 4 * (slow.usage.prompt_tokens + len(" brief."))
+    assert vote.choices[0].tally["votes"] == [{"answer": "19", "count": 4, "score": None}]
