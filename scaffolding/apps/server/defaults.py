@@ -12,7 +12,7 @@ _SWITCHES, _EFFORT = ("thinking", "enable_thinking"), "reasoning_effort"
 
 def sampling_for(asked: Mapping[str, Any], defaults: Sampling, model: ServedModel, *, chat: bool) -> Sampling:
     """Return the options of a request that sets `asked`. An option that neither sets stays unset, for the worker."""
-    fields = {name: getattr(defaults, name) for name in defaults.model_fields_set - {"chat_template_kwargs"}}
+    fields = {name: value for name, value in defaults if name in defaults.model_fields_set and value is not None}
     variables, asked_variables = template_kwargs(defaults), asked.get("chat_template_kwargs", {})
     if not chat:  # No template renders a raw prompt.
         fields, variables = {name: value for name, value in fields.items() if name not in THINKING_CONTROLS}, {}
@@ -36,6 +36,6 @@ def _overridden(defaults: Mapping[str, Any], asked: Mapping[str, Any]) -> set[st
     names = set(_SWITCHES) if switches else set()
     if _EFFORT in asked:
         names |= {_EFFORT, *(name for name in _SWITCHES if defaults.get(name) is False)}
-    if False in switches or (switches and defaults.get(_EFFORT) == "none"):
+    if False in switches:
         names.add(_EFFORT)
     return names & defaults.keys()

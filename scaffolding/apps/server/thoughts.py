@@ -8,7 +8,7 @@ from scaffolding.errors import PromptError
 from scaffolding.reasoning.formats import FORMATS
 from scaffolding.reasoning.parser import Part, PartKind, ReasoningParser, parse_turn
 
-_MODELS_OWN_TAGS = tuple(tag.lower() for each in FORMATS for tag in each.tags)
+_MODELS_OWN_TAGS = tuple(tag.lower() for each in FORMATS if not each.prompted for tag in each.tags)
 _SEPARATORS = {"thought": "\n\n", "final": "\n"}  # `parse_turn` puts these between the pieces that markup parts.
 
 
@@ -28,7 +28,7 @@ class ThoughtSplitter:
     stay with their text, and a turn without a thought keeps its chunks.
 
     `prefix` is the turn so far, which the client already has. If `thinks` is False, only a turn that begins with a
-    thought is split: elsewhere a tag is text that the client's prompt asked for.
+    thinking model's tag is split. Any other tag is then text that the client's prompt asked for.
     """
 
     def __init__(self, prefix: str = "", *, thinks: bool | None = None) -> None:

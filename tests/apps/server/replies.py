@@ -15,7 +15,7 @@ async def choices(pending):
 
 
 def text_of(chunks):
-    return "".join(c["text"] if "text" in c else (c.get("delta") or c["message"])["content"] for c in chunks)
+    return "".join(c["text"] if "text" in c else (c.get("delta") or c["message"])["content"] or "" for c in chunks)
 
 
 def turn_of(chunks):

@@ -14,7 +14,7 @@ from scaffolding.workers import OpenAIWorker, TorchWorker
 
 from tests.apps.server.replies import choices, turn_of
 from tests.support.reciter import save_reciter
-from tests.support.templates import OPENS_THOUGHT, PLAIN, SWITCHED, chat_template
+from tests.support.templates import OPENS_THOUGHT, PLAIN, SWITCHED, chat_template, real_template
 
 USER = {"role": "user", "content": "Q"}
 THOUGHT, FINAL = "So \\boxed{17}?\n\nNo.", "It is 19. Bye"
@@ -109,6 +109,23 @@ async def test_a_schema_holds_for_the_content_and_leaves_the_thought_free(serve,
         (got,) = await choices(server.chat(model, stream=stream, response_format=asked))
         thought, content = turn_of(got)
         assert (thought, json.loads(content)) == (THOUGHT, {"n": 19})
+
+
+@pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "f"}}])
+@pytest.mark.parametrize("thought", ["", "<think>Hmm</think>"])
+async def test_a_forced_call_is_returned_though_a_second_would_be_cut_off(serve, tmp_path, choice, thought):
+    first, second = (f'<tool_call>\n{{"name": "f", "arguments": {{"n": {n}}}}}\n</tool_call>' for n in (1, 2))
+    tags = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+    options = {"template": real_template("qwen3"), "added": tags, "eos": "<|im_end|>"}
+    server = await serve(engine(save_reciter(tmp_path, f"{thought}{first}\n{second}", **options)))
+    parameters = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    asked = {"tools": tools, "tool_choice": choice, "max_tokens": 60}  # A call takes 40 tokens.
+    for model, stream in [("plain", False), ("plain", True), ("vote(n=2)", False)]:
+        (got,) = await choices(server.chat(model, stream=stream, parallel_tool_calls=False, **asked))
+        (call,) = (got[-1].get("delta") or got[-1]["message"])["tool_calls"]
+        assert (json.loads(call["function"]["arguments"]), got[-1]["finish_reason"]) == ({"n": 1}, "tool_calls")
+        assert turn_of(got) == ("Hmm" if thought else "", "")
 
 
 @pytest.mark.slow

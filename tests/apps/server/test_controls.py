@@ -162,6 +162,7 @@ async def test_a_small_budget_still_runs_samples_side_by_side(serve, asked):
 async def test_the_budget_bounds_samples_that_never_end(serve, asked, continues):
     server = await serve(worker_with(words(500), continuation=continues), budget_tokens=100)
     reply = await server.chat(**asked)
-    assert (reply.usage.completion_tokens, await server.metric("samples_cut_off_total")) == (100, 4)
+    assert (reply.usage.completion_tokens, {choice.finish_reason for choice in reply.choices}) == (100, {"length"})
+    assert await server.metric("samples_cut_off_total") == len(server.worker.tasks)
     with pytest.raises(openai.BadRequestError, match="limited to 100 tokens"):
         await server.chat(n=101)

@@ -214,6 +214,7 @@ def test_a_turn_without_a_thought_keeps_its_chunks(pieces, thinks):
 @pytest.mark.parametrize(
     ("text", "turn"),
     [
+        ("<reasoning>a</reasoning><answer>4</answer>", None),
         ("Done</think> 4", None),
         ("Sure.\n<think>a</think> 4", None),
         (" <think>a</think> 4", ("a", "4")),
