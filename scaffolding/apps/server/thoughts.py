@@ -9,6 +9,7 @@ from scaffolding.reasoning.formats import FORMATS
 from scaffolding.reasoning.parser import Part, PartKind, ReasoningParser, parse_turn
 
 _MODELS_OWN_TAGS = tuple(tag.lower() for each in FORMATS if not each.prompted for tag in each.tags)
+_LONGEST_TAG = max(map(len, _MODELS_OWN_TAGS))
 _SEPARATORS = {"thought": "\n\n", "final": "\n"}  # `parse_turn` puts these between the pieces that markup parts.
 
 
@@ -34,7 +35,7 @@ class ThoughtSplitter:
     def __init__(self, prefix: str = "", *, thinks: bool | None = None) -> None:
         self._prefix = prefix
         self._splits = None if thinks is False else True  # It is None until the turn's start decides.
-        self._head = prefix.lstrip().lower()  # the start of the turn, while that is undecided
+        self._head = prefix.lstrip()[:_LONGEST_TAG].lower()  # the start of the turn, while that is undecided
         self._opener = ""
         self._reader: _TurnReader | None = None
         self._waiting: deque[ChoiceChunk] = deque()
@@ -83,7 +84,8 @@ class _TurnReader:
         self._skip = skip
         self._parser = ReasoningParser(opener)
         self._labelled: deque[Part] = deque()
-        self._blank: list[str] = []  # Whitespace that is markup if a tag comes next, and text otherwise.
+        self._late_thought = 0  # how many of those precede a late closer, which turns their final text into thought
+        self._blank: list[str] = []  # This whitespace is markup if a tag comes next, and text otherwise.
         self._last_labelled: PartKind | None = "markup" if opener else None
         self._last_taken: PartKind | None = None
         self._taken: set[PartKind] = set()
@@ -112,19 +114,22 @@ class _TurnReader:
         return thought, final
 
     def _next(self, length: int) -> tuple[str, str]:
-        texts = {"thought": "", "final": ""}
+        texts: dict[str, list[str]] = {"thought": [], "final": []}
         while length:
             kind, part = self._labelled.popleft()
+            kind = "thought" if kind == "final" and self._late_thought else kind
             if len(part) > length:
                 self._labelled.appendleft(Part(kind, part[length:]))
                 part = part[:length]
+            else:
+                self._late_thought = max(0, self._late_thought - 1)
             length -= len(part)
             if kind in texts:
                 resumes = kind != self._last_taken and kind in self._taken
-                texts[kind] += _SEPARATORS[kind] + part if resumes else part
+                texts[kind] += [_SEPARATORS[kind], part] if resumes else [part]
             self._last_taken = kind
             self._taken.add(kind)
-        return texts["thought"], texts["final"]
+        return "".join(texts["thought"]), "".join(texts["final"])
 
     def _add_thought(self, part: str) -> None:
         if self._last_labelled != "thought":
@@ -137,7 +142,7 @@ class _TurnReader:
     def _close_late(self, tag: str) -> None:
         """The text so far was a thought. If some has gone out as final text, the tag follows, so a client can tell."""
         if not self._sent_final:
-            self._labelled = deque(Part("thought" if kind == "final" else kind, part) for kind, part in self._labelled)
+            self._late_thought = len(self._labelled)
         self._label("final" if self._sent_final else "markup", tag)
 
     def _label(self, kind: PartKind, text: str) -> None:
