@@ -70,13 +70,12 @@ class StopTrimmer:
 class Chunker:
     """Turns the deltas of one choice into chunks. `opener` is the thought's opener that the request gave, if any."""
 
-    def __init__(self, index: int, trimmer: StopTrimmer, opener: str, *, ids: bool, max_tool_calls: int | None) -> None:
+    def __init__(self, index: int, trimmer: StopTrimmer, opener: str, *, ids: bool) -> None:
         self._index = index
         self._trimmer = trimmer
         self._opener = opener
         self._opener_sent = False
         self._ids = ids
-        self._max_tool_calls = max_tool_calls
 
     def chunk(self, delta: Delta) -> ChoiceChunk:
         logprobs = delta.logprobs or ()
@@ -92,7 +91,7 @@ class Chunker:
         if delta.finish_reason:
             rest, chunk.stop_reason = self._trimmer.end(stopped=delta.finish_reason == "stop")
             chunk.text += rest
-            chunk.tool_calls = delta.tool_calls[: self._max_tool_calls]
+            chunk.tool_calls = delta.tool_calls
             ended = "tool_calls" if chunk.tool_calls else "stop"
             chunk.finish_reason = "length" if delta.finish_reason in ("length", "pruned") else ended
         return chunk

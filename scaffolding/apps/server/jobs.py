@@ -2,7 +2,7 @@
 
 import math
 import secrets
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from scaffolding.answers import Calls, Json, Kind
@@ -16,7 +16,7 @@ from scaffolding.controllers import Agent, Refine
 from scaffolding.errors import ConfigError
 from scaffolding.runtime.context import Controller
 from scaffolding.types.candidate import Candidate
-from scaffolding.types.prompt import Prompt, ToolCall, with_instruction, with_system
+from scaffolding.types.prompt import Prompt, with_instruction, with_system
 from scaffolding.types.sampling import Sampling, merged
 
 
@@ -31,14 +31,6 @@ class Job:
     budget_tokens: int  # This limits the completion tokens of all the choices together.
     thinks: bool | None
     kind: Kind  # The kind decides how a controller extracts and compares answers.
-    max_tool_calls: int | None  # This limits the tool calls in one choice.
-
-
-class _FirstToolCall(Calls):
-    """Compares samples by their first tool call only, for `parallel_tool_calls=false`."""
-
-    def _of_calls(self, tool_calls: Sequence[ToolCall]) -> str | None:
-        return super()._of_calls(tool_calls[:1])
 
 
 def plan(body: GenerationRequest, settings: ServerSettings, model: ServedModel) -> Job:
@@ -68,11 +60,10 @@ def plan(body: GenerationRequest, settings: ServerSettings, model: ServedModel) 
     seed = secrets.randbits(53) if body.seed is None else body.seed
     # Output that follows a schema is compared as JSON. The operator's own JSON kind stays, as it may name a field.
     kind = Json() if sampling.json_schema and not isinstance(settings.kind, Json) else settings.kind
-    max_tool_calls = None
     if isinstance(body, ChatCompletionRequest) and body.tools and body.tool_choice != "none":
-        kind, max_tool_calls = (Calls(kind), None) if body.parallel_tool_calls else (_FirstToolCall(kind), 1)
+        kind = Calls(kind)
     starts = [start for start in starts for _ in range(body.n)]
-    return Job(body, controller, starts, sampling, seed, samples, budget, model.thinks, kind, max_tool_calls)
+    return Job(body, controller, starts, sampling, seed, samples, budget, model.thinks, kind)
 
 
 def _check_budget(sampling: Sampling, samples: int, budget: int) -> None:

@@ -100,6 +100,8 @@ async def _sample(ctx: Context, job: Job, index: int, send: Send) -> Candidate:
             elif not (chunk := to_chunk(delta)).empty:
                 send(chunk)
     candidate = stream.candidate
+    # With parallel_tool_calls=false the candidate keeps fewer calls than the worker returned, and ends with the first.
+    last = last.model_copy(update={"tool_calls": candidate.tool_calls, "finish_reason": candidate.finish_reason})
     # A null would tell the client that the worker returns no token ids.
     if last.token_ids is None and candidate.token_ids is not None:
         last = last.model_copy(update={"token_ids": ()})
@@ -110,7 +112,7 @@ async def _sample(ctx: Context, job: Job, index: int, send: Send) -> Candidate:
 def _chunker(job: Job, index: int) -> Chunker:
     trimmer = StopTrimmer(job.sampling.stop, keep=job.body.include_stop_str_in_output)
     opener = job.body.thought_opener
-    return Chunker(index, trimmer, opener, ids=job.body.return_token_ids, max_tool_calls=job.max_tool_calls)
+    return Chunker(index, trimmer, opener, ids=job.body.return_token_ids)
 
 
 def _refused_field(refusal: str, job: Job) -> str | None:

@@ -7,11 +7,13 @@ import pytest
 from aiohttp import web
 from pydantic import BaseModel
 
-from scaffolding import Capabilities, ConfigError, Prompt, Sampling, Scaffold, ToolCall, ToolSpec
+from scaffolding import Capabilities, ConfigError, Delta, Prompt, Sampling, Scaffold, ToolCall, ToolSpec, Worker
 from scaffolding.answers import Json
 from scaffolding.controllers import Agent, BeamSearch, Sample
 from scaffolding.testing import ScriptedWorker
 from scaffolding.workers import OpenAIWorker
+
+from tests.apps.server.replies import both_ways, choices
 
 
 class Add(BaseModel):
@@ -84,6 +86,25 @@ async def test_without_parallel_calls_only_the_first_counts(serve, model, name):
     served = await serve([[call(name="sub"), call()], [call(), call(name="sub")], [call(), call()]])
     reply = await served.chat(model, tools=[*TOOLS, tool(name="sub")], parallel_tool_calls=False)
     assert [each.function.name for each in reply.choices[0].message.tool_calls] == [name]
+
+
+class CutOffAfterACall(Worker):
+    capabilities = ScriptedWorker.capabilities
+
+    async def generate(self, task, emit):
+        return Delta(tool_calls=[call(name="sub"), call()], completion_tokens=1, finish_reason="length")
+
+
+@both_models
+@both_ways
+@pytest.mark.parametrize(
+    ("parallel", "names", "reason"), [(False, ["sub"], "tool_calls"), (True, ["sub", "add"], "length")]
+)
+async def test_a_choice_that_is_cut_off_has_its_complete_calls(serve, model, stream, parallel, names, reason):
+    served = await serve(CutOffAfterACall())
+    (got,) = await choices(served.chat(model, stream=stream, tools=TOOLS, parallel_tool_calls=parallel))
+    calls = (got[-1].get("delta") or got[-1]["message"])["tool_calls"]
+    assert ([each["function"]["name"] for each in calls], got[-1]["finish_reason"]) == (names, reason)
 
 
 async def test_options_reach_the_worker(serve):
