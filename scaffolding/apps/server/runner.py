@@ -50,6 +50,8 @@ class JobRunner:
     async def _run_plain(self, job: Job, send: Send) -> Usage:
         # All the choices are one run, so that they go to one replica and share its prefix cache.
         async def plain(ctx: Context, _: Prompt | Candidate) -> Candidate:
+            if job.body.will_continue:
+                ctx.require(continues=True)
             samples = await gather_or_cancel(_sample(ctx, job, index, send) for index in range(len(job.starts)))
             return samples[0].among(samples)
 

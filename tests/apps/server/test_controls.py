@@ -108,6 +108,13 @@ async def test_a_control_that_the_worker_lacks_is_refused_as_the_client_spelled_
     assert server.worker.tasks == []
 
 
+async def test_a_reply_that_could_not_be_continued_is_refused_at_once(serve):
+    server = await serve(worker_with(continuation=False))
+    with pytest.raises(openai.BadRequestError, match="cannot continue"):
+        await server.chat(extra_body={"will_continue": True})
+    assert server.worker.tasks == []
+
+
 async def test_a_refusal_from_the_template_names_the_field_too(serve):
     server = await serve([ConfigError("The template of a/stop-model cannot honour thinking=False.")])
     with pytest.raises(openai.BadRequestError) as caught:

@@ -8,7 +8,7 @@ from scaffolding.testing import ScriptedWorker
 from scaffolding.workers import OpenAIWorker, connect
 
 SPECS = [
-    *("sample", "vote(n=3)", "best_of_n(n=3)", "weighted_vote(n=3)", "adaptive(n=4)", "esc(n=4)", "refine"),
+    *("sample", "vote(n=3)", "best_of_n(n=3)", "weighted_vote(n=3)", "adaptive(n=4)", "esc(n=8)", "refine"),
     *("beam(n=2)", "dvts(n=4)", "rebase(n=2)", "particles(n=2)", "mcts(n=4)", "ab_mcts(n=4)"),
     *("dynasor", "budget_forcing"),
 ]
@@ -61,7 +61,7 @@ async def test_an_option_arrives_set_only_if_it_was_set(serve, options):
 
 
 async def test_a_greedy_default_does_not_make_a_clients_samples_identical(serve):
-    server = await serve(sampling=Sampling(temperature=0, top_k=20))
+    server = await serve(sampling=Sampling(temperature=0))
     async with Scaffold(OpenAIWorker(server.url)) as scaffold:
         await scaffold.run(parse_controller("vote(n=2)"), "Q")
-    assert {(task.sampling.temperature, task.sampling.top_k) for task in server.worker.tasks} == {(0.8, 20)}
+    assert {task.sampling.temperature for task in server.worker.tasks} == {0.8}

@@ -82,6 +82,7 @@ class GenerationRequest(StrictModel):
     return_token_ids: bool = False
     prefix_token_ids: TokenIds | None = None
     thought_opener: _Opener = ""  # that of the turn which the request continues
+    will_continue: bool = False  # The client will continue the reply, so a remote worker must return it exactly.
 
     @field_validator("stop", "stop_in_thought", mode="before")
     @classmethod
