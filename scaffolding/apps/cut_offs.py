@@ -25,7 +25,10 @@ def advice(flags: Mapping[str, Any], *, thinks: bool) -> str:
     elif thinks:
         remedy = "Raise --max-tokens if the model's context allows"
     else:
-        return "A model that runs on this long is often repeating itself: see --repetition-penalty and --stop."
+        return (
+            "That is the default limit or the end of the model's context. "
+            "If the model repeats itself or runs on, see --repetition-penalty and --stop."
+        )
     if thinks and not is_replay(flags):
         return f"{remedy}, or have the model think less, if it takes --reasoning-effort low or --no-thinking."
     return f"{remedy}."

@@ -102,6 +102,11 @@ def test_cut_offs_count_though_they_state_an_answer_or_lose_an_inner_vote(ask):
     assert "2 of 6 samples were cut off" in outcome.err
 
 
+def test_the_advice_without_a_limit_does_not_blame_one(ask):
+    out = ask("--controller", "sample", script="so " * 40_000).out
+    assert "1 of 1 sample was cut off at a limit on tokens. That is the default limit or the end of the model's" in out
+
+
 def test_a_few_cut_offs_are_counted_without_advice(ask):
     outcome = ask("--controller", "vote(n=20)", "--max-tokens", "5", script=[*["4"] * 19, "so " * 9])
     assert "\n1 of 20 samples was cut off at a limit on tokens.\n" in outcome.out
