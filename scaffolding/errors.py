@@ -7,7 +7,11 @@ ScaffoldingError
 │   └── PromptTooLong       ... since it does not fit the context
 ├── WorkerError             this task failed
 │   └── WorkerUnavailable   ... and may succeed later or on another replica
-│       └── WorkerLost      ... but never again on this one
+│       ├── Outage          ... since the backend is down, or cut off
+│       │   ├── RateLimited     ... or asks for fewer requests
+│       │   └── TimedOut        ... or has gone silent
+│       ├── PatienceExceeded    the backend has served nothing for too long: ends the run
+│       └── WorkerLost      it will never answer again
 ├── Overloaded              the scheduler's queue is full
 ├── BudgetExceeded          tokens or seconds ran out
 └── ScaffoldClosed          the scaffold was closed
@@ -44,6 +48,22 @@ class WorkerUnavailable(WorkerError):
     def __init__(self, message: str, *, retry_after: float | None = None) -> None:
         super().__init__(message)
         self.retry_after = retry_after
+
+
+class Outage(WorkerUnavailable):
+    """A fault of the backend, and not of the task. The scheduler waits it out, without spending the task's retries."""
+
+
+class RateLimited(Outage):
+    """The backend refused a task because it gets too many. The scheduler also slows down."""
+
+
+class TimedOut(Outage):
+    """The backend took a task and then went silent."""
+
+
+class PatienceExceeded(WorkerUnavailable):
+    """An outage has outlasted the scaffold's `patience`. Any answer now would rest on the few samples that came first."""
 
 
 class WorkerLost(WorkerUnavailable):

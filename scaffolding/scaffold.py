@@ -20,8 +20,9 @@ from scaffolding.runtime.result import Result, result_of
 from scaffolding.runtime.run import Run, derive_seed
 from scaffolding.runtime.telemetry import new_run
 from scaffolding.scheduling.backpressure import run_lazily
+from scaffolding.scheduling.retry import PATIENCE
 from scaffolding.scheduling.scheduler import RoleStatus, Scheduler
-from scaffolding.types.base import check_controller, check_count, check_type
+from scaffolding.types.base import check_controller, check_count, check_seconds, check_type
 from scaffolding.types.candidate import Candidate
 from scaffolding.types.prompt import Prompt, as_prompt, with_instruction, with_system
 from scaffolding.types.sampling import Sampling
@@ -35,7 +36,8 @@ class Scaffold:
     """Runs controllers on workers. A list of workers is a pool of replicas.
 
     It starts its workers on entry or on first use, and closes them on exit. `retries` is how often a task is tried
-    again after a passing fault; `max_queued` is how many tasks may wait for one pool.
+    again after a passing fault; `max_queued` is how many tasks may wait for one pool; `patience` is how many seconds
+    a backend may be down, or refuse every task, before its runs fail.
     """
 
     def __init__(
@@ -46,16 +48,19 @@ class Scaffold:
         roles: Mapping[str, Binding] | None = None,
         retries: int = 3,
         max_queued: int = 100_000,
+        patience: float = PATIENCE,
     ) -> None:
         check_count("retries", retries, least=0)
         check_count("max_queued", max_queued)
+        if patience != 0:
+            check_seconds("patience", patience)
         given = {"generator": generator} if reward is None else {"generator": generator, "reward": reward}
         if twice := given.keys() & (roles or {}):
             raise ConfigError(f"The role {min(twice)!r} is given twice: remove it from roles.")
         bindings: dict[str, Binding] = {"reward": LogprobReward(), **given, **(roles or {})}
         pools = _workers_by_role(bindings)
         self._workers = list({id(worker): worker for pool in pools.values() for worker in pool}.values())
-        self._scheduler = Scheduler(pools, max_queued=max_queued, retries=retries)
+        self._scheduler = Scheduler(pools, max_queued=max_queued, retries=retries, patience=patience)
         self._open_workers = AsyncExitStack()
         self._starting: asyncio.Task[None] | None = None
         self._closing: asyncio.Task[None] | None = None

@@ -3,14 +3,14 @@
 from collections.abc import Awaitable, Iterable
 from typing import TypeVar
 
-from scaffolding.errors import BudgetExceeded, ConfigError, ScaffoldingError
+from scaffolding.errors import BudgetExceeded, ConfigError, PatienceExceeded, ScaffoldingError
 
 T = TypeVar("T")
 
 
-def ends_the_run(error: ScaffoldingError) -> bool:
-    """A `ConfigError` does, because the other branches would meet it too. A method may go on after our other errors."""
-    return isinstance(error, ConfigError)
+def ends_the_run(error: Exception) -> bool:
+    """These do, because the other branches would meet them too. A method may go on after our other errors."""
+    return isinstance(error, ConfigError | PatienceExceeded)
 
 
 async def result_or_error(branch: Awaitable[T]) -> T | ScaffoldingError:
@@ -24,5 +24,5 @@ async def result_or_error(branch: Awaitable[T]) -> T | ScaffoldingError:
 
 
 def root_cause(errors: Iterable[Exception]) -> Exception:
-    """The error to raise when no branch is left: a `ConfigError` first, then a failure, and a spent budget last."""
-    return min(errors, key=lambda error: (not isinstance(error, ConfigError), isinstance(error, BudgetExceeded)))
+    """The error to raise when no branch is left: one that ends the run first, then a failure, and a spent budget last."""
+    return min(errors, key=lambda error: (not ends_the_run(error), isinstance(error, BudgetExceeded)))

@@ -5,10 +5,10 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from typing import TypeVar
 
-from scaffolding.errors import Overloaded, WorkerLost, WorkerUnavailable
+from scaffolding.errors import Overloaded, PatienceExceeded, RateLimited, WorkerLost, WorkerUnavailable
 from scaffolding.scheduling.queue import FairQueue, Waiter
 from scaffolding.scheduling.replica import Membership, Replica, ReplicaGroup, membership_of
-from scaffolding.scheduling.retry import RetryState, back_off
+from scaffolding.scheduling.retry import RetryState
 from scaffolding.scheduling.router import Affinity, Prefix, Router
 from scaffolding.tracing.span import Span
 from scaffolding.types.tasks import Delta
@@ -17,6 +17,7 @@ from scaffolding.worker import Worker
 T = TypeVar("T")
 
 AFFINITY_TIMEOUT = 5.0  # seconds that a continuation waits for the replica with its prefix while another is idle
+_LONGEST_PAUSE = 60.0  # seconds of a Retry-After that a pool without patience obeys
 _MAX_OVERTAKES = 4  # in multiples of the pool's capacity; after so many, the head of the queue goes to any replica
 
 
@@ -27,11 +28,11 @@ class Pool:
     task is tried again. A free slot goes first to a task whose prefix that replica holds.
     """
 
-    def __init__(self, workers: Sequence[Worker], max_queued: int, retries: int) -> None:
+    def __init__(self, workers: Sequence[Worker], max_queued: int, retries: int, patience: float = 0.0) -> None:
         self.workers = list(workers)  # as they were given, so never empty: ask these for names and capabilities
         self.replicas: list[Replica] = []
         self.queued = 0
-        self._max_queued, self._retries = max_queued, retries
+        self._max_queued, self._retries, self._patience = max_queued, retries, patience
         self._memberships: list[Membership] = []
         self._closed: WorkerLost | None = None
         self._only: Replica | None = None  # set for a pool of one plain worker, which needs no routing
@@ -72,19 +73,28 @@ class Pool:
         causes = [membership.lost for membership in self._memberships]
         return causes[0] if causes and all(causes) else self._closed
 
+    def fault_since(self, time: float) -> WorkerUnavailable | None:
+        """The latest fault of a replica that has held tasks back since `time`, on the event loop's clock."""
+        return next((each.health.last_fault for each in self.replicas if each.health.delayed_since(time)), None)
+
     async def retrying(self, attempt: Callable[[RetryState], Awaitable[T]], *, repeatable: Callable[[], bool]) -> T:
         """Repeat `attempt` after transient faults, while `repeatable()` holds. It must pass its argument to `call`.
 
         There is no sleep here, because a failing replica backs off and the next attempt waits in the queue.
         """
-        state = RetryState(self._retries)
+        state = RetryState(self._retries, self._patience)
         while True:
             try:
                 return await attempt(state)
             except WorkerUnavailable as error:
-                if not repeatable() or (isinstance(error, WorkerLost) and self.lost):
+                if isinstance(error, PatienceExceeded) or not repeatable():
                     raise
-                state.count_or_raise(error)
+                if state.waits_out(error):
+                    self._wait_out(error, state)
+                elif isinstance(error, WorkerLost) and self.lost:
+                    raise
+                else:
+                    state.count_or_raise(error)
 
     async def call(
         self,
@@ -101,16 +111,17 @@ class Pool:
         if (replica := self._only) is None:
             return await self._call_routed(run, path, work, state, source)
         if not self._queue.runs and replica.has_free_slot:
-            replica.busy += 1
+            replica.occupy()
         else:
             await self._wait_for_slot(run, path, None, quarantined=False)
+        began = asyncio.get_running_loop().time()
         try:
             outcome = await work(replica.worker)
         except WorkerUnavailable as error:
-            back_off(replica, error)
+            self._on_fault(replica, error, state, began)
             raise
         else:
-            replica.faults = 0
+            replica.health.on_success()
             return outcome
         finally:
             replica.busy -= 1
@@ -150,7 +161,7 @@ class Pool:
                 pass
             elif only and only.has_free_slot:
                 replica = only
-                only.busy += 1
+                only.occupy()
             elif not only and (match := self._match()):
                 head, (waiter, replica) = waiter, match
                 if replica:
@@ -188,11 +199,10 @@ class Pool:
         try:
             outcome = await work(replica.worker)
         except WorkerUnavailable as error:
-            back_off(replica, error)
+            self._on_fault(replica, error, state, began)
             raise
         else:
-            if not replica.backoff:  # A task that began before the fault does not show that the replica has recovered.
-                replica.faults = 0
+            replica.health.on_success()
             size = outcome.completion_tokens if isinstance(outcome, Delta) else outcome
             replica.record_timing(began, clock(), size if isinstance(size, int) else 1)
             self._router.wrote(run, path, replica, prefix)
@@ -223,9 +233,33 @@ class Pool:
             if not self.queued:
                 self._drained.set()
 
+    def _on_fault(self, replica: Replica, error: WorkerUnavailable, state: RetryState, began: float) -> None:
+        state.health, latency = replica.health, asyncio.get_running_loop().time() - began
+        replica.on_fault(error, state, latency, longest_pause=self._patience or _LONGEST_PAUSE)
+
+    def _wait_out(self, error: WorkerUnavailable, state: RetryState) -> None:
+        """Let a task try again after an outage, unless no replica will serve anything within our patience."""
+        now = asyncio.get_running_loop().time()
+        live = [each for each in self.replicas if not (each.lost or each.draining)]
+        # A backend that refuses new tasks while it works on others is busy, and not down.
+        working = isinstance(error, RateLimited) and any(each.busy for each in live)
+        if live and not working and all(each.health.outage_seconds(now) >= self._patience for each in live):
+            message = (
+                f"{self.workers[0].name} is unavailable for longer than our patience of {self._patience:g} s: {error}"
+            )
+            self._fail_waiting(message)
+            raise PatienceExceeded(message) from error
+        state.count_outage_or_raise(error, now, sum(each.health.successes for each in self.replicas))
+
+    def _fail_waiting(self, message: str) -> None:
+        while self._queue.runs:
+            if not (waiter := self._queue.head()).slot.cancelled():
+                waiter.slot.set_exception(PatienceExceeded(message))
+            self._queue.remove(waiter, served=False, capacity=self.capacity)
+
     def _occupy(self, replica: Replica) -> None:
-        replica.busy += 1
-        replica.probing = bool(replica.faults) and self._router.any_healthy()
+        replica.occupy()
+        replica.probing = bool(replica.health.faults) and self._router.any_healthy()
 
     def _release(self, replica: Replica, quarantined: bool) -> None:
         replica.busy -= 1

@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 from weakref import WeakValueDictionary
 
 from scaffolding.errors import WorkerLost, WorkerUnavailable
+from scaffolding.scheduling.health import Health
 from scaffolding.worker import Worker
 
 _DECAY = 0.9  # the weight that a replica's earlier timings keep when a new one is added
@@ -24,8 +25,7 @@ class Replica:
     membership: "Membership"
     busy: int = 0  # tasks in flight, from all pools
     runs: int = 0  # runs that send their new samples here
-    faults: int = 0  # back-offs since its last success
-    backoff: asyncio.TimerHandle | None = None  # While this timer runs, it gets no tasks.
+    health: Health = field(init=False)
     lost: WorkerLost | None = None
     draining: bool = False
     probing: bool = False  # It has failed, and a single task is testing whether it has recovered.
@@ -34,13 +34,29 @@ class Replica:
     tokens: float = 0.0
     last_finished: float = 0.0  # on the event loop's clock
 
+    def __post_init__(self) -> None:
+        self.health = Health(self.membership.offer_slots)
+
     @property
     def usable(self) -> bool:
-        return not (self.backoff or self.lost or self.draining)
+        return not (self.health.paused or self.lost or self.draining)
 
     @property
     def has_free_slot(self) -> bool:
-        return self.busy < self.worker.capacity and not (self.backoff or self.lost or self.draining)
+        return self.busy < self.worker.capacity and not (self.health.closed or self.lost or self.draining)
+
+    def occupy(self) -> None:
+        self.busy += 1
+        self.health.on_start()
+
+    def on_fault(self, error: WorkerUnavailable, task: object, latency: float, longest_pause: float) -> None:
+        """Take no tasks for a while after `error`, or for good after `WorkerLost`."""
+        if self.lost or self.draining:
+            return
+        if isinstance(error, WorkerLost):
+            self.membership.mark_lost(self, error)
+        else:
+            self.health.on_fault(error, task, latency, longest_pause)
 
     def record_timing(self, began: float, ended: float, tokens: int) -> None:
         self.seconds = self.seconds * _DECAY + ended - began

@@ -1,41 +1,62 @@
-"""The retry policy: when a failed task is tried again, and the circuit breaker that backs a failing replica off."""
+"""The retry policy: which failed attempts count against a task, and when it is not tried again."""
 
-import asyncio
-import logging
+import math
 from dataclasses import dataclass
 
-from scaffolding.errors import WorkerLost, WorkerUnavailable
-from scaffolding.scheduling.replica import Declined, Replica
+from scaffolding.errors import Outage, RateLimited, WorkerLost, WorkerUnavailable
+from scaffolding.scheduling.health import QUIET, Health
+from scaffolding.scheduling.replica import Declined
 
-log = logging.getLogger("scaffolding")
-
-MIN_BACKOFF = 0.25  # seconds that a replica gets no tasks after a fault; it doubles while the faults go on
-MAX_BACKOFF = 8.0
-MAX_RETRY_AFTER = 60.0
+PATIENCE = 300.0  # the default seconds to wait for a backend that serves nothing
 QUARANTINE_LOSSES = 2  # replicas that may die under one task before it is quarantined as a possible poison task
 MAX_LOSSES = 4  # replicas that may die under one task before it fails
 MAX_FREE_RETRIES = 64
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class RetryState:
-    """One task's failures so far. Three kinds are counted apart, because only the first is likely the task's own.
+    """One task's failures so far. Four kinds are counted apart, because only the first is likely the task's own.
 
     - A transient fault uses up one of `retries`.
+    - A rate limit, an outage, or a fault that every task meets, is waited out. Yet a task that keeps meeting outages
+      while others succeed fails after `patience` seconds, since it may be what a gateway chokes on.
     - A replica's death counts towards `MAX_LOSSES`. A task that has seen `QUARANTINE_LOSSES` shares no replica with
       another such task, so that only the one that really kills replicas reaches the limit.
     - A task that a draining member declined, or that probed a replica known to be failing, gets a free retry.
     """
 
     retries: int
+    patience: float = 0.0
     faults: int = 0
     losses: int = 0
     free_retries: int = 0
-    was_probe: bool = False  # The pool sets this for each attempt.
+    suspect_outages: int = 0  # those between which the backend was working
+    first_outage: float = math.inf  # This and `last_outage` are on the event loop's clock.
+    last_outage: float = math.inf
+    successes_seen: int = -1  # the pool's count at this task's last outage
+    # The pool sets these for each attempt.
+    was_probe: bool = False
+    health: Health | None = None
 
     @property
     def quarantined(self) -> bool:
         return self.losses >= QUARANTINE_LOSSES
+
+    def waits_out(self, error: WorkerUnavailable) -> bool:
+        """Whether `error` is the backend's, and so spends no retry."""
+        if not (self.retries and self.patience) or isinstance(error, WorkerLost | Declined):
+            return False
+        return isinstance(error, Outage) or error.retry_after is not None or bool(self.health and self.health.fails_all)
+
+    def count_outage_or_raise(self, error: WorkerUnavailable, now: float, successes: int) -> None:
+        """Count an outage. `successes` is how many tasks the pool has finished."""
+        if isinstance(error, RateLimited) or self.was_probe:
+            return
+        # Either other tasks have finished since its last outage, or its own attempt ran for long before this one.
+        self.suspect_outages += successes != self.successes_seen or now - self.last_outage > QUIET
+        self.first_outage, self.last_outage, self.successes_seen = min(self.first_outage, now), now, successes
+        if self.suspect_outages > self.retries and now - self.first_outage > self.patience:
+            raise error
 
     def count_or_raise(self, error: WorkerUnavailable) -> None:
         """Count a failed attempt, and raise if the task may not have another."""
@@ -52,27 +73,3 @@ class RetryState:
             self.faults += 1
             if self.faults > self.retries:
                 raise error
-
-
-def back_off(replica: Replica, error: WorkerUnavailable) -> None:
-    """Give `replica` no tasks for a while after `error`, or for good after `WorkerLost`."""
-    if replica.lost or replica.draining:
-        return
-    if isinstance(error, WorkerLost):
-        replica.membership.mark_lost(replica, error)
-        return
-    loop = asyncio.get_running_loop()
-    seconds = min(error.retry_after or 0, MAX_RETRY_AFTER)
-    if replica.backoff:  # Tasks that fail together count as one fault, but a later one may ask for a longer wait.
-        replica.backoff.cancel()
-        seconds = max(seconds, replica.backoff.when() - loop.time())
-    else:
-        seconds = max(seconds, min(MIN_BACKOFF * 2 ** min(replica.faults, 16), MAX_BACKOFF))
-        replica.faults += 1
-        log.info("%s backs off for %.2f s: %s", replica.worker.name, seconds, error)
-    replica.backoff = loop.call_later(seconds, _end_backoff, replica)
-
-
-def _end_backoff(replica: Replica) -> None:
-    replica.backoff = None
-    replica.membership.offer_slots()

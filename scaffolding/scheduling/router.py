@@ -60,7 +60,7 @@ class Router:
         self.runs: dict[Hashable, _Placement] = {}
 
     def any_healthy(self) -> bool:
-        return any(replica.usable and not replica.faults for replica in self._replicas)
+        return any(replica.usable and not replica.health.faults for replica in self._replicas)
 
     def any_room(self) -> bool:
         return any(map(self._has_room, self._replicas))

@@ -1,10 +1,11 @@
 """The central scheduler: a pool for each role, and one for each source of tools."""
 
+import time
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
-from scaffolding.errors import ConfigError, WorkerLost
+from scaffolding.errors import ConfigError, WorkerLost, WorkerUnavailable
 from scaffolding.scheduling.pool import Pool
 from scaffolding.tools.source import OpenSources, ToolSource
 from scaffolding.worker import Worker
@@ -18,15 +19,18 @@ class RoleStatus:
     capacity: int  # tasks that the workers take at once, which is known once they have started
     queued: int  # tasks that wait for a slot
     lost: WorkerLost | None  # set once none of the workers will answer again
+    waiting_for: WorkerUnavailable | None  # the rate limit or outage that is holding its tasks back, if one is
 
 
 class Scheduler:
     """Roles with the same workers share a pool. Pools that merely overlap still share each worker's capacity."""
 
-    def __init__(self, roles: Mapping[str, Sequence[Worker]], *, max_queued: int, retries: int) -> None:
+    def __init__(
+        self, roles: Mapping[str, Sequence[Worker]], *, max_queued: int, retries: int, patience: float
+    ) -> None:
         by_workers: dict[frozenset[int], Pool] = {}
         self.pools = {
-            role: by_workers.setdefault(frozenset(map(id, workers)), Pool(workers, max_queued, retries))
+            role: by_workers.setdefault(frozenset(map(id, workers)), Pool(workers, max_queued, retries, patience))
             for role, workers in roles.items()
         }
         self.sources = OpenSources()
@@ -47,8 +51,15 @@ class Scheduler:
             pool.close()
 
     def status(self) -> dict[str, RoleStatus]:
+        now = time.monotonic()  # the event loop's clock, which a caller on another thread has no loop to ask for
         return {
-            role: RoleStatus(tuple(pool.workers), sum(each.capacity for each in pool.workers), pool.queued, pool.lost)
+            role: RoleStatus(
+                tuple(pool.workers),
+                sum(each.capacity for each in pool.workers),
+                pool.queued,
+                pool.lost,
+                pool.fault_since(now - 1) if pool.queued else None,
+            )
             for role, pool in self.pools.items()
         }
 

@@ -5,7 +5,6 @@ import pytest
 
 from scaffolding import Capabilities, ConfigError, GenerateTask, Prompt, Scaffold, WorkerLost, WorkerUnavailable
 from scaffolding.controllers import BestOfN, MajorityVote, Sample
-from scaffolding.scheduling import retry
 from scaffolding.scheduling.cluster import Cluster
 from scaffolding.testing import ScriptedWorker
 from scaffolding.workers import JudgeWorker
@@ -132,7 +131,7 @@ async def test_a_member_that_can_do_less_is_refused():
 
 
 async def test_lost_members_use_up_no_retries(monkeypatch):
-    monkeypatch.setattr(retry, "MIN_BACKOFF", 0.001)
+    monkeypatch.setattr("scaffolding.scheduling.health.MIN_BACKOFF", 0.001)
     dying = [ScriptedWorker([WorkerLost("gone")]) for _ in range(3)]
     async with Scaffold(Local(*dying, ScriptedWorker([WorkerUnavailable("503"), "7"])), retries=1) as scaffold:
         result = await scaffold.run(Sample(), "Q?")

@@ -2,7 +2,7 @@ import asyncio
 
 from scaffolding import Scaffold, WorkerUnavailable
 from scaffolding.controllers import MajorityVote, Sample
-from scaffolding.scheduling import pool, retry
+from scaffolding.scheduling import pool
 from scaffolding.testing import ScriptedWorker
 
 from tests.support import until
@@ -25,7 +25,7 @@ async def test_a_slow_replica_gets_less_work_though_none_is_full():
 
 
 async def test_a_failing_replica_is_probed_with_one_task_and_then_trusted(monkeypatch):
-    monkeypatch.setattr(retry, "MIN_BACKOFF", 0.001)
+    monkeypatch.setattr("scaffolding.scheduling.health.MIN_BACKOFF", 0.001)
     verdict = asyncio.Event()
 
     async def recovering(task):
@@ -49,7 +49,7 @@ async def test_a_failing_replica_is_probed_with_one_task_and_then_trusted(monkey
 
 
 async def test_failed_probes_use_up_no_retries(monkeypatch):
-    monkeypatch.setattr(retry, "MIN_BACKOFF", 0.0001)
+    monkeypatch.setattr("scaffolding.scheduling.health.MIN_BACKOFF", 0.0001)
     free = asyncio.Event()
 
     async def held(task):

@@ -5,7 +5,6 @@ import pytest
 
 from scaffolding import Overloaded, Scaffold, WorkerError, WorkerLost, WorkerUnavailable
 from scaffolding.controllers import MajorityVote, Sample
-from scaffolding.scheduling import retry
 from scaffolding.testing import ScriptedWorker
 
 from tests.support import until
@@ -14,7 +13,7 @@ from tests.support.scripts import forever, run, spans
 
 @pytest.fixture(autouse=True)
 def short_backoffs(monkeypatch):
-    monkeypatch.setattr(retry, "MIN_BACKOFF", 0.001)
+    monkeypatch.setattr("scaffolding.scheduling.health.MIN_BACKOFF", 0.001)
 
 
 async def test_runs_take_turns_so_a_small_one_is_not_stuck_and_a_large_one_does_not_starve():
@@ -69,7 +68,7 @@ async def test_a_failing_replica_backs_off_and_is_then_tried_again():
     async with Scaffold([flaky, ScriptedWorker("2")]) as scaffold:
         first = await scaffold.run(Sample(), "Q?")
         assert (first.answer, spans(first, "generate")[0].attempts) == ("2", 2)
-        await until(lambda: not scaffold._scheduler.pool("generator").replicas[0].backoff)
+        await until(lambda: not scaffold._scheduler.pool("generator").replicas[0].health.paused)
         assert (await scaffold.run(Sample(), "Q?")).answer == "1"
 
 

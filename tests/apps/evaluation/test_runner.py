@@ -161,7 +161,7 @@ def test_a_failed_question_is_not_a_wrong_one_and_is_tried_again(evaluate, error
 
 
 def test_a_vote_that_loses_samples_fails_on_an_outage_and_is_flagged_on_other_errors(evaluate, monkeypatch):
-    monkeypatch.setattr("scaffolding.scheduling.retry.MIN_BACKOFF", 0.001)
+    monkeypatch.setattr("scaffolding.scheduling.health.MIN_BACKOFF", 0.001)
     faults = {(1, 0): WorkerUnavailable("busy"), (2, 0): WorkerError("refused")}
     ended = evaluate(script=lambda t: faults.get((number_of(t), t.path[0])) or right(t), methods=["vote(n=3)"])
     rows = {row["index"]: (row["status"], row["samples"], row["correct_samples"]) for row in stored()}

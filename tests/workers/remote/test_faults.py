@@ -10,7 +10,6 @@ import pytest
 from scaffolding import Budget, ConfigError, PromptError, Sampling, Scaffold, WorkerError, WorkerUnavailable
 from scaffolding.controllers import BestOfN, MajorityVote, Sample
 from scaffolding.runtime.run import derive_seed
-from scaffolding.scheduling import retry
 from scaffolding.workers import OpenAIWorker
 
 from tests.support import until
@@ -20,7 +19,7 @@ from tests.workers.remote.stub import drop, in_turn, piece, refusal, stub
 
 @pytest.fixture(autouse=True)
 def short_backoff(monkeypatch):
-    monkeypatch.setattr(retry, "MIN_BACKOFF", 0.01)
+    monkeypatch.setattr("scaffolding.scheduling.health.MIN_BACKOFF", 0.01)
 
 
 def by_sample(*replies):

@@ -2,7 +2,6 @@
 
 import pytest
 
-from scaffolding.scheduling import retry
 from scaffolding.testing import ScriptedWorker, check_worker
 
 from tests.support.faults import FaultRun, SteadyWorker
@@ -40,6 +39,6 @@ async def test_every_task_has_one_result_when_members_die_freeze_join_and_drain(
 
 @pytest.mark.parametrize("seed", range(2))
 async def test_every_task_has_one_result_on_channels_that_lose_repeat_and_delay(seed, monkeypatch):
-    monkeypatch.setattr(retry, "MIN_BACKOFF", 0.005)
+    monkeypatch.setattr("scaffolding.scheduling.health.MIN_BACKOFF", 0.005)
     cluster = MemoryCluster([SteadyWorker(0.002) for _ in range(3)], seed=seed, loss=0.005, repeats=0.2, delays=0.005)
     assert (await FaultRun(cluster, 600).check()).done == 600
