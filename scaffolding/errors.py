@@ -63,7 +63,7 @@ class TimedOut(Outage):
 
 
 class PatienceExceeded(WorkerUnavailable):
-    """An outage has outlasted the scaffold's `patience`. Any answer now would rest on the few samples that came first."""
+    """An outage has outlasted the scaffold's `patience`. An answer would rest on too few samples."""
 
 
 class WorkerLost(WorkerUnavailable):

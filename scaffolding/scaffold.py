@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import logging
 import secrets
 import threading
 from collections.abc import AsyncGenerator, Coroutine, Iterable, Iterator, Mapping, Sequence
@@ -11,7 +12,7 @@ from typing import Any, Self, TypeAlias, TypeVar
 from scaffolding.answers.kinds import KindLike, resolve_kind
 from scaffolding.blocking import BackgroundLoop
 from scaffolding.concurrency import cancel_and_wait
-from scaffolding.errors import ConfigError, ScaffoldClosed
+from scaffolding.errors import ConfigError, Outage, ScaffoldClosed
 from scaffolding.rewards import FunctionReward, LogprobReward, RewardFunction
 from scaffolding.runtime.budget import Budget, Limits
 from scaffolding.runtime.context import Context, Controller, Start
@@ -27,6 +28,8 @@ from scaffolding.types.candidate import Candidate
 from scaffolding.types.prompt import Prompt, as_prompt, with_instruction, with_system
 from scaffolding.types.sampling import Sampling
 from scaffolding.worker import Worker
+
+log = logging.getLogger("scaffolding")
 
 T = TypeVar("T")
 Binding: TypeAlias = Worker | Sequence[Worker] | RewardFunction
@@ -61,6 +64,7 @@ class Scaffold:
         pools = _workers_by_role(bindings)
         self._workers = list({id(worker): worker for pool in pools.values() for worker in pool}.values())
         self._scheduler = Scheduler(pools, max_queued=max_queued, retries=retries, patience=patience)
+        self._patience = patience if retries else 0
         self._open_workers = AsyncExitStack()
         self._starting: asyncio.Task[None] | None = None
         self._closing: asyncio.Task[None] | None = None
@@ -277,7 +281,7 @@ class Scaffold:
 
     async def _start_workers(self) -> None:
         # Workers start together, so that models on one GPU can all load their weights before any sizes its KV cache.
-        tasks = [asyncio.create_task(self._open_workers.enter_async_context(worker)) for worker in self._workers]
+        tasks = [asyncio.create_task(self._start_worker(worker)) for worker in self._workers]
         try:
             await asyncio.gather(*tasks)
             for worker in self._workers:
@@ -287,6 +291,20 @@ class Scaffold:
             await self._open_workers.aclose()
             raise
         self._scheduler.open()
+
+    async def _start_worker(self, worker: Worker) -> None:
+        """A server that answers, but is busy or still loading, is waited for. A wrong address should fail at once."""
+        loop, pause = asyncio.get_running_loop(), 0.25
+        deadline = loop.time() + self._patience
+        while True:
+            try:
+                await self._open_workers.enter_async_context(worker)
+                return
+            except Outage as error:
+                if loop.time() + (pause := max(error.retry_after or 0, min(2 * pause, 8))) > deadline:
+                    raise
+                log.warning("Waiting %.1f s to start: %s", pause, error)
+            await asyncio.sleep(pause)
 
     async def _close(self) -> None:
         # Unfinished handles will end with `ScaffoldClosed`. Gathering them keeps asyncio from logging it as unread.

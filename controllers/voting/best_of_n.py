@@ -21,7 +21,9 @@ class BestOfN(Validated):
     n: Count = 8
 
     async def __call__(self, ctx: Context, prompt: Prompt | Candidate) -> Candidate:
-        return best(await ctx.gather(self._scored, [prompt] * self.n, **ctx.for_scoring), partial=in_piece())
+        return best(
+            await ctx.gather(self._scored, [prompt] * self.n, quorum=True, **ctx.for_scoring), partial=in_piece()
+        )
 
     async def _scored(self, ctx: Context, prompt: Prompt | Candidate) -> Candidate:
         return await ctx.score(await ctx.run(self.controller, prompt))

@@ -28,7 +28,7 @@ class DeepConf(Validated):
     measure: Annotated[Measure, MustBe(f"one of {', '.join(get_args(Measure))}")] = "lowest"
 
     async def __call__(self, ctx: Context, prompt: Prompt | Candidate) -> Candidate:
-        traces = await ctx.gather(self._scored, [prompt] * self.n, confidence=True)
+        traces = await ctx.gather(self._scored, [prompt] * self.n, quorum=True, confidence=True)
         answered = [trace for trace in traces if trace.answer is not None and not math.isnan(confidence_of(trace))]
         finished = [trace for trace in traces if not is_fragment(trace) and not math.isnan(confidence_of(trace))]
         eligible = answered or finished or traces

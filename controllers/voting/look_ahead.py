@@ -7,7 +7,7 @@ from typing import Self, TypeAlias
 
 from scaffolding.concurrency import cancel_and_wait
 from scaffolding.errors import ScaffoldingError
-from scaffolding.runtime.branches import result_or_error, root_cause
+from scaffolding.runtime.branches import check_quorum, result_or_error, root_cause
 from scaffolding.runtime.context import Context, Controller
 from scaffolding.types.candidate import Candidate
 from scaffolding.types.prompt import Prompt
@@ -23,8 +23,9 @@ class LookAhead:
     does. That function says how many samples should have been launched by now, which trades wasted tokens for latency
     and cannot change what is read.
 
-    Samples get the same call-tree paths, and so the same seeds, as under `ctx.gather`. If all of them fail and
-    `required` is set, the root cause is raised. Leaving the `async with` block cancels the samples that still run.
+    Samples get the same call-tree paths, and so the same seeds, as under `ctx.gather`. It raises if most of
+    the vote's samples fail, counting the `finished_before` that came earlier.
+    Leaving the `async with` block cancels the samples that still run.
     """
 
     def __init__(
@@ -35,13 +36,13 @@ class LookAhead:
         n: int,
         launch_target: Callable[[FinishedAnswers], int],
         *,
-        required: bool = True,
+        finished_before: int = 0,
     ) -> None:
         ctx.expect_branches(max(1, n))
         self._run = partial(ctx.run, controller, prompt)
         self._n = n
         self._launch_target = launch_target
-        self._required = required
+        self._finished_before = finished_before
         self._tasks: list[asyncio.Task[Candidate]] = []
         self._finished: dict[int, str | None] = {}
         self._read = 0
@@ -52,8 +53,10 @@ class LookAhead:
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(self, *exception: object) -> None:
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         await cancel_and_wait(self._tasks)
+        if kind is None:
+            check_quorum(self._finished_before + self._read - len(self._failures), self._failures)
 
     def __aiter__(self) -> Self:
         return self
@@ -75,7 +78,7 @@ class LookAhead:
             if isinstance(outcome, Candidate):
                 return outcome
             self._failures.append(outcome)
-        if self._required and len(self._failures) == self._n:
+        if not self._finished_before and len(self._failures) == self._n:
             raise root_cause(self._failures)
         raise StopAsyncIteration
 

@@ -20,6 +20,6 @@ class MajorityVote(Validated):
     n: Count = 8
 
     async def __call__(self, ctx: Context, prompt: Prompt | Candidate) -> Candidate:
-        candidates = await ctx.gather(self.controller, [prompt] * self.n)
+        candidates = await ctx.gather(self.controller, [prompt] * self.n, quorum=True)
         largest = max(await ctx.group(candidates), key=len, default=candidates)
         return largest[0].among(candidates)

@@ -33,7 +33,7 @@ class OnlineDeepConf(Validated):
             raise ConfigError(f"n={self.n} includes the {self.warmup} warm-up traces: lower warmup or raise n.")
 
     async def __call__(self, ctx: Context, prompt: Prompt | Candidate) -> Candidate:
-        traces = await ctx.gather(self._warmup_trace, [prompt] * self.warmup)
+        traces = await ctx.gather(self._warmup_trace, [prompt] * self.warmup, quorum=True)
         threshold, vote = keep_threshold(traces, self.keep), RunningVote(ctx)
 
         async def count(trace: Candidate) -> None:
@@ -43,7 +43,9 @@ class OnlineDeepConf(Validated):
         for trace in traces:
             await count(trace)
         prunable = partial(self._prunable_trace, threshold=threshold)
-        async with LookAhead(ctx, prunable, prompt, self.n - self.warmup, self._launch_target, required=False) as later:
+        async with LookAhead(
+            ctx, prunable, prompt, self.n - self.warmup, self._launch_target, finished_before=len(traces)
+        ) as later:
             while not self._has_consensus(vote.totals) and (following := await anext(later, None)):
                 traces.append(following)
                 await count(following)

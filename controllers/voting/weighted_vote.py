@@ -22,7 +22,9 @@ class WeightedVote(Validated):
     n: Count = 8
 
     async def __call__(self, ctx: Context, prompt: Prompt | Candidate) -> Candidate:
-        return await weighted_winner(ctx, await ctx.gather(self._scored, [prompt] * self.n, **ctx.for_scoring))
+        return await weighted_winner(
+            ctx, await ctx.gather(self._scored, [prompt] * self.n, quorum=True, **ctx.for_scoring)
+        )
 
     async def _scored(self, ctx: Context, prompt: Prompt | Candidate) -> Candidate:
         scored = await ctx.score(await ctx.run(self.controller, prompt))

@@ -1,9 +1,16 @@
 """What happens when one branch of a method fails: the method drops it, or the run ends."""
 
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Iterable, Sequence
 from typing import TypeVar
 
-from scaffolding.errors import BudgetExceeded, ConfigError, PatienceExceeded, ScaffoldingError
+from scaffolding.errors import (
+    BudgetExceeded,
+    ConfigError,
+    PatienceExceeded,
+    ScaffoldingError,
+    WorkerError,
+    WorkerUnavailable,
+)
 
 T = TypeVar("T")
 
@@ -24,5 +31,14 @@ async def result_or_error(branch: Awaitable[T]) -> T | ScaffoldingError:
 
 
 def root_cause(errors: Iterable[Exception]) -> Exception:
-    """The error to raise when no branch is left: one that ends the run first, then a failure, and a spent budget last."""
+    """The error to raise when no branch is left: one that ends the run, or a failure, or else a spent budget."""
     return min(errors, key=lambda error: (not ends_the_run(error), isinstance(error, BudgetExceeded)))
+
+
+def check_quorum(finished: int, errors: Sequence[Exception]) -> None:
+    """Raise if a vote has lost most of its samples. Those that a budget left out were never meant to vote."""
+    lost = [error for error in errors if not isinstance(error, BudgetExceeded)]
+    if len(lost) > finished:
+        cause = root_cause(lost)
+        kind = WorkerUnavailable if isinstance(cause, WorkerUnavailable) else WorkerError
+        raise kind(f"{len(lost)} of {len(lost) + finished} samples failed, too many to choose from the rest: {cause}")

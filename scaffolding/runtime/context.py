@@ -11,7 +11,7 @@ from scaffolding.answers.grouping import group, voted_answers
 from scaffolding.concurrency import cancel_and_wait
 from scaffolding.errors import ConfigError, ScaffoldingError, WorkerError
 from scaffolding.rewards import LogprobReward
-from scaffolding.runtime.branches import ends_the_run, root_cause
+from scaffolding.runtime.branches import check_quorum, ends_the_run, root_cause
 from scaffolding.runtime.budget import Budget, Limits
 from scaffolding.runtime.generation import Generation, answer_of
 from scaffolding.runtime.run import Run, derive_seed
@@ -151,18 +151,19 @@ class Context:
         *,
         role: str | None = None,
         budget: Budget | None = None,
+        quorum: bool = False,
         **sampling: Any,
     ) -> Coroutine[Any, Any, list[Candidate]]:
         """`run` on each of `xs` at once, with `budget` for each. Results come in launch order.
 
         Branches that fail or run out of budget are dropped; if none is left, the cause is raised. A bug or a
-        `ConfigError` in one cancels the others.
+        `ConfigError` in one cancels the others. With `quorum`, as for a vote, it also raises if most branches fail.
         """
         if isinstance(xs, str | Prompt | Candidate):
             raise ConfigError("ctx.gather takes a list of prompts or candidates, such as [prompt] * 8.")
         starts = list(xs)
         self._fan_out = max(self._fan_out, len(starts))
-        return self._gather(controller, [self._child(x, role, budget, sampling) for x in starts])
+        return self._gather(controller, [self._child(x, role, budget, sampling) for x in starts], quorum)
 
     async def group(self, candidates: Iterable[Candidate]) -> list[list[Candidate]]:
         """Candidates by equivalent answer, in order of first appearance. Those without an answer are left out."""
@@ -278,7 +279,7 @@ class Context:
             return winner
 
     async def _gather(
-        self, controller: Controller, branches: list[tuple["Context", Prompt | Candidate]]
+        self, controller: Controller, branches: list[tuple["Context", Prompt | Candidate]], quorum: bool
     ) -> list[Candidate]:
         async def branch(child: Context, x: Prompt | Candidate) -> Candidate | ScaffoldingError:
             try:  # `result_or_error` would cost every sample one more coroutine.
@@ -301,8 +302,11 @@ class Context:
                 await cancel_and_wait(tasks)
                 raise
         survivors = [outcome for outcome in outcomes if isinstance(outcome, Candidate)]
-        if outcomes and not survivors:
-            raise root_cause([outcome for outcome in outcomes if isinstance(outcome, Exception)])
+        errors = [outcome for outcome in outcomes if isinstance(outcome, Exception)]
+        if errors and not survivors:
+            raise root_cause(errors)
+        if quorum:
+            check_quorum(len(survivors), errors)
         return survivors
 
 

@@ -22,6 +22,7 @@ class Result(BaseModel):
     candidate: Candidate | None = Field(repr=False, exclude=True)  # the winner, to continue or reply to
     candidates: tuple[Candidate, ...] = Field(repr=False)  # those that the outermost controller chose from
     cut_off: int  # how many samples, in nested controllers too, reached a limit on tokens before they ended
+    lost: int  # how many samples failed, or could not be scored
     errors: tuple[Exception, ...]  # failures that the method went on without
     usage: Usage
     trace: Trace = Field(repr=False)
@@ -48,6 +49,7 @@ def result_of(run: Run, outcome: Candidate | Exception, index: int | None = None
         candidate=winner,
         candidates=winner.candidates or (winner,) if winner else (),
         cut_off=sum(each.finish_reason == "length" for each in leaves(winner)) if winner else 0,
+        lost=sum(span.status == "failed" and span.kind in ("generate", "score") for span in run.spans),
         errors=(*errors, outcome) if isinstance(outcome, Exception) else tuple(errors),
         usage=run.usage,
         trace=run.trace,

@@ -10,7 +10,16 @@ from typing import Any, TypeVar
 
 from scaffolding.answers.kinds import Kind
 from scaffolding.concurrency import in_thread
-from scaffolding.errors import BudgetExceeded, ConfigError, ScaffoldingError, WorkerError
+from scaffolding.errors import (
+    BudgetExceeded,
+    ConfigError,
+    RateLimited,
+    ScaffoldingError,
+    WorkerError,
+    WorkerLost,
+    WorkerUnavailable,
+)
+from scaffolding.rewards import FunctionReward, LogprobReward
 from scaffolding.runtime.budget import SMALLEST_SHARE, Ledger, Limits
 from scaffolding.runtime.generation import Generation
 from scaffolding.runtime.hooks import LaunchHook, RunView
@@ -54,15 +63,20 @@ class Run:
         self._ledger = Ledger()
         self._view = RunView(self.spans)
         self._began: float | None = None
+        self._began_on_loop = math.inf  # `_began` on the event loop's clock, which the scheduler uses
         self._ended: float | None = None
 
     def begin(self) -> None:
         """Start the clock. This comes after the workers have loaded, so that loading is not counted."""
-        self._began = time.perf_counter()
+        self._began, self._began_on_loop = time.perf_counter(), asyncio.get_running_loop().time()
 
     def end(self) -> None:
         self._ended = time.perf_counter()
         self.scheduler.forget(self)
+        # Waiting and retries came out of the budget, so an undisturbed run might have got further.
+        if self.over_budget and (fault := self.scheduler.fault_since(self._began_on_loop)):
+            error = WorkerUnavailable(f"A fault used up part of the budget: {fault}")
+            self.errors[id(error)] = error
 
     def seconds(self) -> float:
         return 0.0 if self._began is None else (self._ended or time.perf_counter()) - self._began
@@ -154,7 +168,12 @@ class Run:
                 raise ConfigError(f"{worker.name} cannot score: give this role a reward model or a function.")
             check_scorable(worker, candidate.prompt)
             span.worker, span.attempts = worker.name, span.attempts + 1
-            return _expect(Score, await worker.score(task), worker)
+            try:
+                return _expect(Score, await worker.score(task), worker)
+            except (WorkerError, asyncio.CancelledError) as error:  # Only a finished score reports its tokens.
+                is_free = isinstance(error, RateLimited) or isinstance(worker, FunctionReward | LogprobReward)
+                span.lower_bound |= not is_free
+                raise
 
         attempts = pool.retrying(partial(pool.call, self, span.path, work), repeatable=lambda: True)
         score = await within_deadline(limits.scoring_deadline, attempts)
@@ -195,6 +214,8 @@ class Run:
             span.prompt_tokens += delta.prompt_tokens
             span.cached_tokens += delta.cached_tokens
             span.completion_tokens += delta.completion_tokens
+            if delta.lower_bound:
+                span.lower_bound = True
             if delta.thought_opener:
                 span.thought_opener = delta.thought_opener
             generation.deltas.append(delta)
@@ -203,7 +224,11 @@ class Run:
 
         async def work(worker: Worker) -> int:
             span.worker, span.attempts = worker.name, span.attempts + 1
-            last = _expect(Delta, await worker.generate(task, emit), worker)
+            try:
+                last = _expect(Delta, await worker.generate(task, emit), worker)
+            except WorkerLost:
+                span.lower_bound = True
+                raise
             made = sum([delta.completion_tokens for delta in generation.deltas[first:]]) + last.completion_tokens
             if is_share:
                 used_up = last.finish_reason == "length" and made >= task.sampling.max_tokens

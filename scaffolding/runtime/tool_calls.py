@@ -31,7 +31,8 @@ async def call_tool(run: Run, call: ToolCall, owners: dict[str, ToolSource], spa
     except WorkerError as error:
         message = _truncated(str(error), source.max_output if source else MAX_OUTPUT)
         span.text = f"Error: {message}"
-        raise WorkerError(message) from error.__cause__
+        kind = WorkerUnavailable if isinstance(error, WorkerUnavailable) else WorkerError
+        raise kind(message) from error.__cause__
 
 
 async def _submit(run: Run, call: ToolCall, source: ToolSource, span: Span, limits: Limits) -> str:

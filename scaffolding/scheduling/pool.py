@@ -73,6 +73,11 @@ class Pool:
         causes = [membership.lost for membership in self._memberships]
         return causes[0] if causes and all(causes) else self._closed
 
+    @property
+    def waiting_for(self) -> WorkerUnavailable | None:
+        """The fault that queued tasks are held back by, if one is."""
+        return next((each.health.last_fault for each in self.replicas if each.health.closed and self.queued), None)
+
     def fault_since(self, time: float) -> WorkerUnavailable | None:
         """The latest fault of a replica that has held tasks back since `time`, on the event loop's clock."""
         return next((each.health.last_fault for each in self.replicas if each.health.delayed_since(time)), None)
@@ -113,7 +118,7 @@ class Pool:
         if not self._queue.runs and replica.has_free_slot:
             replica.occupy()
         else:
-            await self._wait_for_slot(run, path, None, quarantined=False)
+            await self._wait_for_slot(run, state.place(path), None, quarantined=False)
         began = asyncio.get_running_loop().time()
         try:
             outcome = await work(replica.worker)
@@ -188,7 +193,7 @@ class Pool:
         replica = None
         while replica is None:
             if quarantined or self._queue.runs or not (replica := self._router.place(run, prefix, Affinity.SOFT)):
-                replica = await self._wait_for_slot(run, path, prefix, quarantined=quarantined)
+                replica = await self._wait_for_slot(run, state.place(path), prefix, quarantined=quarantined)
             else:
                 self._occupy(replica)
             if replica.lost or replica.draining:  # It left after granting the slot, and before this task woke up.
@@ -244,8 +249,10 @@ class Pool:
         # A backend that refuses new tasks while it works on others is busy, and not down.
         working = isinstance(error, RateLimited) and any(each.busy for each in live)
         if live and not working and all(each.health.outage_seconds(now) >= self._patience for each in live):
+            if state.suspect_outages > 1 and not any(each.health.fails_all for each in live):
+                raise error  # Only this task fails, and it failed while others succeeded.
             message = (
-                f"{self.workers[0].name} is unavailable for longer than our patience of {self._patience:g} s: {error}"
+                f"Gave up on {self.workers[0].name}, as the wait exceeds the patience of {self._patience:g} s: {error}"
             )
             self._fail_waiting(message)
             raise PatienceExceeded(message) from error

@@ -1,6 +1,7 @@
 """The retry policy: which failed attempts count against a task, and when it is not tried again."""
 
 import math
+import sys
 from dataclasses import dataclass
 
 from scaffolding.errors import Outage, RateLimited, WorkerLost, WorkerUnavailable
@@ -30,6 +31,7 @@ class RetryState:
     faults: int = 0
     losses: int = 0
     free_retries: int = 0
+    outages: int = 0
     suspect_outages: int = 0  # those between which the backend was working
     first_outage: float = math.inf  # This and `last_outage` are on the event loop's clock.
     last_outage: float = math.inf
@@ -42,6 +44,10 @@ class RetryState:
     def quarantined(self) -> bool:
         return self.losses >= QUARANTINE_LOSSES
 
+    def place(self, path: tuple[int, ...]) -> tuple[int, ...]:
+        """Its place in its run's queue. An outage sends it to the back, so that it cannot block the other tasks."""
+        return (sys.maxsize, self.outages, *path) if self.outages else path
+
     def waits_out(self, error: WorkerUnavailable) -> bool:
         """Whether `error` is the backend's, and so spends no retry."""
         if not (self.retries and self.patience) or isinstance(error, WorkerLost | Declined):
@@ -52,6 +58,7 @@ class RetryState:
         """Count an outage. `successes` is how many tasks the pool has finished."""
         if isinstance(error, RateLimited) or self.was_probe:
             return
+        self.outages += 1
         # Either other tasks have finished since its last outage, or its own attempt ran for long before this one.
         self.suspect_outages += successes != self.successes_seen or now - self.last_outage > QUIET
         self.first_outage, self.last_outage, self.successes_seen = min(self.first_outage, now), now, successes

@@ -1,6 +1,5 @@
 """The central scheduler: a pool for each role, and one for each source of tools."""
 
-import time
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
@@ -51,17 +50,20 @@ class Scheduler:
             pool.close()
 
     def status(self) -> dict[str, RoleStatus]:
-        now = time.monotonic()  # the event loop's clock, which a caller on another thread has no loop to ask for
         return {
             role: RoleStatus(
                 tuple(pool.workers),
                 sum(each.capacity for each in pool.workers),
                 pool.queued,
                 pool.lost,
-                pool.fault_since(now - 1) if pool.queued else None,
+                pool.waiting_for,
             )
             for role, pool in self.pools.items()
         }
+
+    def fault_since(self, began: float) -> WorkerUnavailable | None:
+        """A fault that has held up some role's tasks since `began`, on the event loop's clock."""
+        return next((fault for pool in self._distinct_pools if (fault := pool.fault_since(began))), None)
 
     def pool(self, role: str) -> Pool:
         if role not in self.pools:

@@ -41,3 +41,4 @@ class Span:
     inserted: str = ""  # Text that the controller put between the kept text and this generation, as with `append`.
     adapter: str | None = None  # The LoRA adapter that a generation asked for.
     thought_opener: str = ""  # The tag with which the chat template opened the thought of a generation's turn.
+    lower_bound: bool = False  # An attempt was cancelled or failed, and the backend did not say what it had cost.

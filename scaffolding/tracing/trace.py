@@ -52,6 +52,7 @@ class Usage(BaseModel):
     reward_tokens: int = 0  # Tokens that reward models processed.
     tool_calls: int = 0  # Calls that reached a tool. A retried call counts once.
     seconds: float = 0.0
+    lower_bound: bool = False  # The counts of tokens miss some cancelled or failed work that a backend did not report.
 
 
 def usage_of(spans: Iterable[Span], seconds: float) -> Usage:
@@ -66,6 +67,7 @@ def usage_of(spans: Iterable[Span], seconds: float) -> Usage:
         reward_tokens=sum(span.reward_tokens for span in launched),
         tool_calls=kinds.count("tool"),
         seconds=seconds,
+        lower_bound=any(span.lower_bound for span in launched),
     )
 
 

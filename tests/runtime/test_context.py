@@ -312,6 +312,7 @@ async def test_usage_counts_the_samples_and_scores_that_lost():
         "scores": 6,
         "reward_tokens": 0,
         "tool_calls": 0,
+        "lower_bound": False,
     }
 
 
