@@ -27,8 +27,8 @@ class Health:
         self.successes = 0
         self.fails_all = False  # Several tasks have failed since its last success, so the fault is not one task's.
         self.last_fault: WorkerUnavailable | None = None
-        self.failing_since = math.inf  # This and `paused_until` are on the event loop's clock.
-        self.paused_until = -math.inf
+        self.failing_since = math.inf  # This and the next two are on the event loop's clock.
+        self.paused_until = self.last_success = -math.inf
         self._on_open = on_open
         self._first_task: object = None
         self._latency = self._paused_at = 0.0
@@ -60,7 +60,7 @@ class Health:
             self.closed, self._timer = True, loop.call_later(gap, self._open)
 
     def on_success(self) -> None:
-        self.successes += 1
+        self.successes, self.last_success = self.successes + 1, asyncio.get_running_loop().time()
         # A task that began before a pause does not show that the replica has recovered, but it is progress.
         if self.faults:
             self.failing_since, self.fails_all, self._first_task = math.inf, False, None

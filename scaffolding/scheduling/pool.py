@@ -240,6 +240,7 @@ class Pool:
 
     def _on_fault(self, replica: Replica, error: WorkerUnavailable, state: RetryState, began: float) -> None:
         state.health, latency = replica.health, asyncio.get_running_loop().time() - began
+        state.first_sent = min(state.first_sent, began)
         replica.on_fault(error, state, latency, longest_pause=self._patience or _LONGEST_PAUSE)
 
     def _wait_out(self, error: WorkerUnavailable, state: RetryState) -> None:

@@ -9,6 +9,7 @@ from scaffolding.scheduling.health import QUIET, Health
 from scaffolding.scheduling.replica import Declined
 
 PATIENCE = 300.0  # the default seconds to wait for a backend that serves nothing
+_DOUBTFUL_PATIENCE = 0.2  # the share of it for a plain fault of several tasks, when others beside them succeeded
 QUARANTINE_LOSSES = 2  # replicas that may die under one task before it is quarantined as a possible poison task
 MAX_LOSSES = 4  # replicas that may die under one task before it fails
 MAX_FREE_RETRIES = 64
@@ -33,7 +34,8 @@ class RetryState:
     free_retries: int = 0
     outages: int = 0
     suspect_outages: int = 0  # those between which the backend was working
-    first_outage: float = math.inf  # This and `last_outage` are on the event loop's clock.
+    first_sent: float = math.inf  # This and the next two are on the event loop's clock.
+    first_outage: float = math.inf
     last_outage: float = math.inf
     successes_seen: int = -1  # the pool's count at this task's last outage
     # The pool sets these for each attempt.
@@ -62,7 +64,18 @@ class RetryState:
         # Either other tasks have finished since its last outage, or its own attempt ran for long before this one.
         self.suspect_outages += successes != self.successes_seen or now - self.last_outage > QUIET
         self.first_outage, self.last_outage, self.successes_seen = min(self.first_outage, now), now, successes
-        if self.suspect_outages > self.retries and now - self.first_outage > self.patience:
+        waited = now - self.first_outage
+        if self.suspect_outages > self.retries and waited > self.patience:
+            raise error
+        # Some servers answer 500 to a sample that they cannot parse, however often its seed is tried.
+        is_plain = not isinstance(error, Outage) and error.retry_after is None
+        others_succeeded = self.health is not None and self.health.last_success >= self.first_sent
+        if (
+            is_plain
+            and others_succeeded
+            and self.outages > self.retries
+            and waited > _DOUBTFUL_PATIENCE * self.patience
+        ):
             raise error
 
     def count_or_raise(self, error: WorkerUnavailable) -> None:

@@ -119,9 +119,15 @@ def test_separate_outages_do_not_add_up_during_a_long_sample():
     assert timed(Sample(), Restarting(None))[0].answer == "4"
 
 
-@pytest.mark.parametrize("kind", [WorkerUnavailable, Outage, RateLimited])
-def test_past_its_patience_the_run_fails_with_the_cause(kind):
-    backend = Backend(lambda _: len(backend.loads) >= 60 and kind("the cause"))
+def test_a_few_samples_that_a_working_server_always_fails_are_lost_after_a_minute():
+    backend = Backend(lambda task: task.path[0] < 3 and WorkerUnavailable("cannot parse"))
+    result, took = timed(MajorityVote(n=8), backend)
+    assert (result.answer, result.lost, 60 < took < 100) == ("4", 3, True)
+
+
+@pytest.mark.parametrize(("kind", "served"), [(WorkerUnavailable, 0), (Outage, 60), (RateLimited, 60)])
+def test_past_its_patience_the_run_fails_with_the_cause(kind, served):
+    backend = Backend(lambda _: len(backend.loads) >= served and kind("the cause"))
     error, took = timed(MajorityVote(n=64), backend)
     assert isinstance(error, PatienceExceeded)
     assert "300 s: the cause" in str(error)

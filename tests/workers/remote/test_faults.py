@@ -37,7 +37,7 @@ def by_sample(*replies):
 
 
 async def run(server, controller, *, retries=1, reward=None, worker=None, **options):
-    async with Scaffold(OpenAIWorker(server.url, **worker or {}), reward, retries=retries) as scaffold:
+    async with Scaffold(OpenAIWorker(server.url, **worker or {}), reward, retries=retries, patience=2) as scaffold:
         return await scaffold.run(controller, "Q?", **{"seed": 1} | options)
 
 
@@ -84,7 +84,7 @@ async def test_retry_after_is_waited_out():
     assert times[1] - times[0] >= 0.49
 
 
-@pytest.mark.parametrize("failing", [1, 5])
+@pytest.mark.parametrize("failing", [1, 3])
 async def test_samples_that_keep_failing_are_listed_and_do_not_vote(failing):
     result = await vote(*[lambda: refusal(500, "error 13")] * failing, *["42"] * (8 - failing))
     assert (result.answer, len(result.candidates), len(result.errors)) == ("42", 8 - failing, failing)
