@@ -14,7 +14,9 @@ from scaffolding.apps.worker_flags import Models, adapters_from, connect_models
 from scaffolding.errors import ConfigError
 from scaffolding.runtime.budget import Budget
 from scaffolding.runtime.context import Controller
-from scaffolding.types.base import Value, check_controller
+from scaffolding.scaffold import Scaffold
+from scaffolding.scheduling.retry import PATIENCE
+from scaffolding.types.base import Value, check_controller, check_seconds
 from scaffolding.types.json_schema import MAX_CHARACTERS
 from scaffolding.types.sampling import PLAIN_MAX_TOKENS, THINKING_MAX_TOKENS, Sampling
 
@@ -107,6 +109,13 @@ def add_run_flags(parser: argparse.ArgumentParser, *, several_controllers: bool 
     add("--regex", metavar="PATTERN", help="a regular expression that every sample's final text must match")
     add("--budget-tokens", type=int, metavar="N", help="the most completion tokens in a whole run")
     add("--budget-seconds", type=float, metavar="S", help="the longest that a run generates, loading aside")
+    add(
+        "--patience",
+        type=float,
+        default=PATIENCE,
+        metavar="S",
+        help=f"how long to wait for a backend that is down or refuses every request (default: {PATIENCE:g})",
+    )
 
 
 def add_sampling_flags(parser: argparse.ArgumentParser, description: str | None = None) -> None:
@@ -154,6 +163,8 @@ def controller_from(spec: str) -> Controller:
 def run_options_from(args: argparse.Namespace) -> dict[str, Any]:
     """Return the keyword arguments for `Scaffold.run` and `Scaffold.map`."""
     _check_encoding(args)
+    if patience := getattr(args, "patience", 0):
+        check_seconds("--patience", patience)
     kind = kind_spec(args)
     return {
         "sampling": _sampling_from(args),
@@ -223,6 +234,10 @@ def models_from(args: argparse.Namespace, **more: Any) -> Models:
     This may import torch and contact the Hugging Face hub, so validate all other input first.
     """
     return connect_models(worker_specs(args), args.reward, vars(args) | more)
+
+
+def scaffold_of(models: Models, patience: float) -> Scaffold:
+    return Scaffold(models.generators, models.reward, roles=models.roles, patience=patience)
 
 
 def warn_unused_adapters(models: Models, used: Collection[str | None]) -> None:

@@ -60,7 +60,7 @@ def run(args: argparse.Namespace, out: TextIO) -> None:
     if sys.stderr.isatty():
         say(f"Loading {', '.join(dict.fromkeys(options.worker_specs(args)))}")
     models = options.models_from(args)
-    result = process.run_interruptibly(_answer(models, controller, prompt, run_options, trace))
+    result = process.run_interruptibly(_answer(models, args.patience, controller, prompt, run_options, trace))
     # A file that cannot be written is reported last, so that the answer is still printed.
     errors = [trace.error] if trace.error else []
     if recorder:
@@ -87,9 +87,14 @@ def run(args: argparse.Namespace, out: TextIO) -> None:
 
 
 async def _answer(
-    models: Models, controller: Controller, prompt: Prompt, run_options: dict[str, Any], trace: TraceFile
+    models: Models,
+    patience: float,
+    controller: Controller,
+    prompt: Prompt,
+    run_options: dict[str, Any],
+    trace: TraceFile,
 ) -> Result:
-    async with models.scaffold() as scaffold:
+    async with options.scaffold_of(models, patience) as scaffold:
         models.check()
         handle = scaffold.start(controller, prompt, **run_options)
         # Progress starts after loading, because a download draws its own bar. The trace is saved before the workers

@@ -32,7 +32,7 @@ from scaffolding.types.sampling import Sampling, with_defaults
 SUMMARY = "Compare methods on a file of questions: accuracy against tokens and seconds."
 
 # Every flag that is not listed here is stored and compared on resuming, so a new flag is safe by default.
-_NOT_SETTINGS = {"command", "file", "out", "controller", "limit", "json", "record", "seed"}
+_NOT_SETTINGS = {"command", "file", "out", "controller", "limit", "json", "record", "seed", "patience"}
 # These decide which questions are read, and the questions themselves are compared.
 _NOT_SETTINGS |= {"encoding", "question_column", "answer_column", "id_column"}
 # These decide where a model runs, and not what it writes.
@@ -87,7 +87,9 @@ def run(args: argparse.Namespace, out: TextIO) -> None:
                 say(f"Loading {', '.join(dict.fromkeys(options.worker_specs(args)))}")
             judge = {"judge_max_tokens": defaults.UNSTORED_JUDGE_TOKENS} if settings.defaults is None else {}
             models = options.models_from(args, **judge)
-            process.run_interruptibly(_evaluate(models, unfinished, questions, grader, run_options, store, recorder))
+            process.run_interruptibly(
+                _evaluate(models, args.patience, unfinished, questions, grader, run_options, store, recorder)
+            )
 
         settings = store.settings or settings  # The workers' defaults have been added.
         advice = _advice(settings, store)
@@ -114,6 +116,7 @@ def run(args: argparse.Namespace, out: TextIO) -> None:
 
 async def _evaluate(
     models: Models,
+    patience: float,
     methods: Sequence[Method],
     questions: Sequence[Question],
     grader: Grader,
@@ -124,7 +127,7 @@ async def _evaluate(
     used: set[str | None] = set()
     # Stored results do not say which adapters they used, so a resumed run cannot warn about unused ones.
     resumed = bool(store.outcomes)
-    async with models.scaffold() as scaffold:
+    async with options.scaffold_of(models, patience) as scaffold:
         models.check()
         run_options = run_options | {"sampling": _as_it_began(run_options["sampling"], models, store)}
         try:
