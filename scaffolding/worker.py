@@ -67,6 +67,14 @@ class Worker:
     async def score(self, task: ScoreTask) -> Score:
         raise ConfigError(f"{self.name} cannot score.")
 
+    async def model_identity(self) -> dict[str, str]:
+        """What tells this model from another, by part, such as `{"weights": "sha256:..."}`. Empty if it is unknown.
+
+        Evaluations and recordings ask after `start`, store it, and refuse a model whose value for a part differs. So it
+        holds no secret, and nothing that changes with a restart or a move, such as a time or an address.
+        """
+        return {}
+
     def _refuse(self, sampling: Sampling, continues: bool, tools: tuple[ToolSpec, ...]) -> None:
         """Raise `ConfigError` for a value or a combination that `capabilities` is too coarse to rule out."""
 
