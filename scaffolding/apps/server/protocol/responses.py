@@ -100,7 +100,7 @@ class ChatResponseBuilder(ResponseBuilder):
         for each in self._splitters[chunk.index].push(chunk):
             # Clients written for DeepSeek read only one of the two fields in an event.
             if self.job.body.stream and each.thought and each.text:
-                ids = None if each.token_ids is None else []
+                ids: list[int] | None = None if each.token_ids is None else []
                 ready += [ChoiceChunk(each.index, token_ids=ids, thought=each.thought), replace(each, thought="")]
             else:
                 ready.append(each)
