@@ -26,7 +26,7 @@ class ChoiceChunk:
     token_ids: list[int] | None = None
     prefix_ids: Sequence[int] | None = None
     thought: str = ""  # It is part of `text`, with its tags, until a `ThoughtSplitter` moves it here.
-    thought_opener: str = ""  # A choice's first chunk has it, if the prompt has opened the thought.
+    thought_opener: str = ""  # One chunk of a choice has it, if the prompt has opened the thought.
     # Only the last chunk of a choice sets the remaining fields.
     finish_reason: str | None = None
     stop_reason: str | None = None
