@@ -9,7 +9,7 @@ from functools import cache
 
 from jinja2 import TemplateError
 
-from scaffolding.reasoning.formats import THINK, opener_at_end
+from scaffolding.reasoning.formats import THINK, format_in, opener_at_end
 
 from tests.support.reciter import byte_tokenizer
 from tests.workers.remote.stub import encoded, refusal, web
@@ -40,6 +40,8 @@ class Templated:
             return prompt if isinstance(prompt, list) else self.encode(prompt, body.get("add_special_tokens", True))
         messages, variables = [_template_message(m) for m in body["messages"]], body.get("chat_template_kwargs") or {}
         if chat_route and (effort := body.get("reasoning_effort")):
+            if effort not in ("none", "minimal", "low", "medium", "high", "xhigh", "max"):
+                raise ValueError("reasoning_effort should be one of the known levels")
             variables = {"enable_thinking": effort != "none", **variables, "reasoning_effort": effort}
         continues, prefix = body.get("continue_final_message", False), ""
         if continues and self.owner == "sglang":  # It appends the message to the generation prompt.
@@ -73,25 +75,28 @@ class Templated:
         self.seen.append(seen)
         self.bodies.append(body)
         text, reason, stop, count = "", "length", None, 0
+        keeps_stop = body.get("include_stop_str_in_output") or body.get("no_stop_trim")
         for token in self.encode(self.rest_of_turn(body, seen) + END)[: body["max_tokens"]]:
             count += 1
             if token == self.tokenizer.eos_token_id:
                 reason = "stop"
-                if not (body.get("include_stop_str_in_output") or body.get("no_stop_trim")):
+                if not keeps_stop:
                     break
             text += self.tokenizer.decode([token], skip_special_tokens=body.get("skip_special_tokens", True))
             if stop := next((each for each in body.get("stop", ()) if text.endswith(each)), None):
-                text, reason = text.removesuffix(stop), "stop"
+                text, reason = text if keeps_stop else text.removesuffix(stop), "stop"
                 break
         last = {"finish_reason": reason, "matched_stop" if self.owner == "sglang" else "stop_reason": stop}
         usage = {"prompt_tokens": len(ids), "completion_tokens": count}
         fields = self.parsed(text, seen) if "messages" in body else {"text": text}
         if not body.get("stream"):
             choice = {"message": fields} if "messages" in body else fields
-            return web.json_response({"choices": [choice | last], "usage": usage})
+            return web.json_response({"choices": [choice | last] * body.get("n", 1), "usage": usage})
         pieces = [{name: piece} for name, value in fields.items() for piece in self.pieces(value or "")]
         events = [{"choices": [{"delta": piece} if "messages" in body else piece]} for piece in pieces]
-        events += [{"choices": [last]}, {"choices": [], "usage": usage}]
+        events = events or [{"choices": [{}]}]
+        events[-1]["choices"][0] |= last
+        events.append({"choices": [], "usage": usage})
         return web.Response(body=b"".join(map(encoded, events)), content_type="text/event-stream")
 
     def pieces(self, text):
@@ -99,7 +104,7 @@ class Templated:
 
     def rest_of_turn(self, body, seen):
         script = self.script(body) if callable(self.script) else self.script
-        ending = (self.parser or THINK).ending
+        ending = (format_in(script) or THINK).ending
         if "response_format" in body and not self.parser:  # The grammar begins at the first token.
             return script.rpartition(ending)[2]
         written = next(length for length in range(len(script), -1, -1) if seen.endswith(script[:length]))

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from scaffolding.errors import ConfigError, NoAccess
+from scaffolding.errors import ConfigError, NoAccess, WorkerError
 from scaffolding.reasoning.formats import THINK, format_in
 from scaffolding.reasoning.parser import parse_turn
 from scaffolding.types.sampling import Sampling, merged
@@ -19,6 +21,7 @@ from scaffolding.workers.remote.openai.refusals import refused_field
 from scaffolding.workers.remote.openai.request import native_fields, sampling_fields, stops_to_send, with_extra_body
 from scaffolding.workers.remote.openai.request_constraints import constraint_fields, grammar_of
 from scaffolding.workers.remote.openai.response import ResponseParser
+from scaffolding.workers.remote.openai.schema import CompletionChunk, parse
 from scaffolding.workers.remote.openai.server import Server
 from scaffolding.workers.remote.openai.token_limit import TokenLimit
 from scaffolding.workers.remote.openai.turn import ThoughtSkipped, TurnStart, TurnText, late_opener
@@ -27,6 +30,7 @@ _MENTIONS_CONSTRAINT = re.compile("schema|grammar|regex|response_format|tool", r
 _CONTROL_FIELDS = {"reasoning_effort", "chat_template_kwargs", "think", "thinking"}
 # The fields that a server may refuse for one model or route, besides the profile's sampling options.
 _OPTIONAL_FIELDS = {"seed", "logprobs", "top_logprobs", *_CONTROL_FIELDS}
+_RANDOM, _RANDOM_SAMPLES = "Here are some random digits:", 8
 _ABOUT_THE_VALUE = re.compile(r"value|one of|(?:must|should) be|does not support ['\"`]", re.IGNORECASE)
 
 
@@ -58,6 +62,22 @@ class Completer:
         count = self._server.profile.refuses_long_limits and self._limit.may_not_fit(task)
         return await self.prompts.prepare(task, count=count)
 
+    async def decodes_greedily(self) -> bool:
+        """Whether one request, for several short samples of something random, gets the same one each time."""
+        profile = self._server.profile
+        asked: dict[str, Any] = {"prompt": _RANDOM}
+        if profile.needs_defaults:  # Its defaults apply only to a chat.
+            turns = [{"role": "user", "content": "Go."}, {"role": "assistant", "content": _RANDOM}]
+            asked = {"messages": turns, **(profile.prefill_fields or {})}
+        body = {"model": self._server.info.model, **asked, "n": _RANDOM_SAMPLES, "max_tokens": 8}
+        with suppress(WorkerError, NoAccess):
+            reply = await self._client.post("chat/completions" if "messages" in body else "completions", body)
+            texts = [
+                (each.text, each.message) for each in parse(CompletionChunk, reply, self._server.name).choices or ()
+            ]
+            return len(texts) == _RANDOM_SAMPLES and all(text == texts[0] for text in texts)
+        return False
+
     async def complete(
         self,
         task: GenerateTask,
@@ -75,6 +95,7 @@ class Completer:
         start = TurnStart(
             opener=likely_opener if prompt.opener is None else prompt.opener,
             format=controls.format or THINK,
+            after_opener=controls.after_opener,
             thinks=controls.is_on(task.sampling),
             parsed=self.parses_thoughts if prompt.is_chat and not server.profile.native else False,
             opener_unknown=prompt.opener is None,
@@ -124,6 +145,7 @@ class Completer:
         stops = stops_to_send(profile, sampling, may_think=self._may_think(task, start)) if sampling.stop else ()
         if stops:
             body |= {"stop": stops, **(profile.stop_fields or {})}
+            body |= {} if server.renderer else profile.gateway_stop_fields
         if task.stream or self._stream or start.must_think or len(stops) < len(sampling.stop):
             body |= {"stream": True, **profile.stream_fields}
         for name, value in self._unwanted:
@@ -139,6 +161,8 @@ class Completer:
 
     async def _exchange(self, task: GenerateTask, body: dict[str, Any], start: TurnStart, emit: Emit) -> Reply:
         server, chat, streamed = self._server, "messages" in body, "stream" in body
+        if "skip_special_tokens" in body and not body.keys().isdisjoint(server.profile.gateway_stop_fields):
+            start = replace(start, has_end_token=True)
         parser = ResponseParser(
             task, server.profile, emit, server.name, streamed=streamed, start=start, server_stops=body.get("stop", ())
         )

@@ -8,19 +8,27 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-from scaffolding.errors import ConfigError, PromptError
+from scaffolding.errors import ConfigError, PromptError, WorkerError, WorkerUnavailable
 from scaffolding.reasoning.formats import ThoughtFormat, format_in, opener_at_end
-from scaffolding.types.prompt import Message
+from scaffolding.types.prompt import Message, ToolCall
 from scaffolding.types.sampling import Sampling, template_kwargs
 from scaffolding.workers.common.thinking import EFFORTS, SWITCHES
-from scaffolding.workers.remote.errors import BadRequest
 from scaffolding.workers.remote.openai.profiles import Profile
 from scaffolding.workers.remote.openai.rendering import Renderer
 
 Variables: TypeAlias = Mapping[str, object]
 
 QUESTION = Message(role="user", content="Why?")
-_WITH_THOUGHT = QUESTION, Message(role="assistant", content="<think>Hmm.</think>So."), QUESTION
+_THOUGHT, _CALL = "<think>Hmm.</think>", ToolCall(id="123456789", name="f", arguments="{}")
+# Many templates show an earlier thought only in a turn that has called a tool.
+_WITH_THOUGHTS = (
+    (QUESTION, Message(role="assistant", content=f"{_THOUGHT}So."), QUESTION),
+    (
+        QUESTION,
+        Message(role="assistant", content=_THOUGHT, tool_calls=(_CALL,)),
+        Message(role="tool", content="So.", tool_call_id=_CALL.id),
+    ),
+)
 # A template ignores the one of these that it lacks. vLLM's and SGLang's reasoning parsers read them too.
 _ON, _OFF = ({"enable_thinking": on, "thinking": on} for on in (True, False))
 
@@ -33,6 +41,7 @@ class Controls:
     takes_controls: bool = True  # Ollama refuses them for a model that it does not know to think.
     thinks: bool | None = None
     format: ThoughtFormat | None = None
+    after_opener: str = ""  # The line break that the template puts there, and that a reasoning parser may strip.
     on: Variables | None = None  # The template's variables that switch thinking, if it is known to have any.
     off: Variables | None = None
     on_by_default: bool = True
@@ -63,9 +72,11 @@ class Controls:
         variables |= ({"reasoning_effort": effort} if effort else {}) | template_kwargs(sampling)
         fields: dict[str, Any] = {"chat_template_kwargs": variables} if variables else {}
         # gpt-oss's prompt comes from no template, so only the request's own field reaches it.
-        if "effort" in spellings and "reasoning_effort" in variables:
-            fields["reasoning_effort"] = variables["reasoning_effort"]
-        elif "effort" in spellings and thinking is False and self.profile.renderer is None:
+        # Servers refuse a level there that they do not know, though a template may know it.
+        level, is_generic = variables.get("reasoning_effort"), self.profile.renderer is None
+        if "effort" in spellings and level and (is_generic or level in ("none", *EFFORTS)):
+            fields["reasoning_effort"] = level
+        elif "effort" in spellings and thinking is False and is_generic:
             fields["reasoning_effort"] = "none"  # An unknown server may take either spelling.
         return fields
 
@@ -89,7 +100,9 @@ async def probe_controls(found: Controls, renderer: Renderer, default: str, sour
     async def render(controls: Controls, *chat: Message, **options: Any) -> str | None:
         try:
             return (await renderer.render(chat or [QUESTION], (), controls.fields(Sampling(**options)))).text
-        except (BadRequest, PromptError):  # A template may raise for a value that it does not know.
+        except (WorkerError, PromptError) as error:  # A template may raise for a value that it does not know.
+            if isinstance(error, WorkerUnavailable) and "answered 500" not in str(error):  # So llama.cpp reports that.
+                raise
             return None
 
     switches: list[tuple[Variables, Variables]] = [(_ON, _OFF)]
@@ -115,6 +128,8 @@ async def probe_controls(found: Controls, renderer: Renderer, default: str, sour
             found = replace(trial, on_by_default=default != without)
 
     shown = [default, await render(found, thinking=True), await render(found, thinking=False)]
-    shown += [await render(found, *_WITH_THOUGHT), source]
+    shown += [*[await render(found, *chat) for chat in _WITH_THOUGHTS], source]
     format = next(filter(None, map(format_in, filter(None, shown))), None)
-    return replace(found, format=format, thinks=bool(found.off or found.efforts or opener_at_end(default)) or None)
+    after_opener = "\n" if format and any(f"{format.opener}\n" in text for text in shown if text) else ""
+    thinks = bool(found.off or found.efforts or opener_at_end(default)) or None
+    return replace(found, format=format, after_opener=after_opener, thinks=thinks)

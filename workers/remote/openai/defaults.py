@@ -1,6 +1,7 @@
 """Leaves unset sampling options to the server, unless its samples would then be identical."""
 
-from collections.abc import Mapping
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from scaffolding.types.prompt import Prompt
@@ -23,11 +24,13 @@ def corrections(stated: Mapping[str, Any]) -> Mapping[str, Any]:
 class GreedyDetector:
     """Finds out from its samples whether a server that does not state its defaults decodes greedily."""
 
-    def __init__(self) -> None:
+    def __init__(self, probe: Callable[[], Awaitable[bool]] | None) -> None:
+        """`probe` settles it once two samples are alike. Without one, they must be long and identical."""
         self.is_greedy: bool | None = None
+        self._probe, self._probing = probe, asyncio.Lock()
         self._first: dict[tuple[Prompt, Sampling], tuple[int, str]] = {}  # The seed and text of each first sample.
 
-    def is_repeat(self, task: GenerateTask, text: str) -> bool:
+    async def is_repeat(self, task: GenerateTask, text: str) -> bool:
         """Note a sample that was drawn by the server's defaults. Return whether it only repeats a sibling."""
         sampling = task.sampling
         if self.is_greedy is False or task.prefix or "temperature" in sampling.model_fields_set or sampling.top_k == 1:
@@ -37,10 +40,15 @@ class GreedyDetector:
         seed, first = self._first.setdefault((task.prompt, sampling), (task.seed, text))
         if seed == task.seed:
             return False
-        if text == first and len(text) >= _MIN_CHARACTERS:
-            self.is_greedy = True
-        elif text[:_MIN_CHARACTERS] != first[:_MIN_CHARACTERS] and not self.is_greedy:
-            # Only the start counts, since rounding that depends on the batch makes long greedy samples differ too.
-            self.is_greedy = False
-            self._first.clear()
+        # Only the start counts, since rounding that depends on the batch makes long greedy samples differ too.
+        alike = text[:_MIN_CHARACTERS] == first[:_MIN_CHARACTERS]
+        async with self._probing:
+            if self.is_greedy is not None:
+                return self.is_greedy
+            if not alike:
+                self.is_greedy = False
+            elif self._probe:
+                self.is_greedy = await self._probe()
+            elif text == first and len(text) >= _MIN_CHARACTERS:
+                self.is_greedy = True
         return bool(self.is_greedy)

@@ -55,6 +55,8 @@ class Profile:
     # The request fields that go with stop strings. None means that it neither keeps nor names the one that matched.
     # Then we send none: we stream, match them here, and disconnect.
     stop_fields: Mapping[str, Any] | None = None
+    # Added where a gateway may not pass on which stop string matched. They keep the end token in the text too.
+    gateway_stop_fields: Mapping[str, Any] = field(default_factory=dict)
     max_stop_strings: int | None = None  # If a task has more, we match them all here in the same way.
     # How we get the prompt that its chat template makes, to which a partial turn is appended as raw text.
     renderer: Literal["vllm", "tokenize", "apply-template", "ollama", "local"] | None = None
@@ -142,6 +144,7 @@ PROFILES: Mapping[str, Profile] = {
         top_k_disabled=-1,
         stream_fields=_RUNNING_USAGE,
         stop_fields={},
+        gateway_stop_fields=_KEEP_STOP,
         max_stop_strings=4,
         renderer="vllm",
         prefill_fields=_CONTINUE,
@@ -160,6 +163,7 @@ PROFILES: Mapping[str, Profile] = {
         needs_defaults="on /completions",
         stream_fields=_RUNNING_USAGE,
         stop_fields={},
+        gateway_stop_fields={"no_stop_trim": True},
         max_stop_strings=32,
         renderer="tokenize",
         prefill_fields={"continue_final_message": True},

@@ -80,8 +80,8 @@ class PromptBuilder:
 
         controls = server.controls.fields(task.sampling)
         shows_thoughts = bool(server.controls.thinks or server.controls.format)
-        # A controller's own stop string ends a step, which will be continued. A reasoning parser would trim its text.
-        is_step = bool(split_stops(task.sampling)[0]) and not is_constrained(task.sampling)
+        # A reasoning parser would trim the text of a step, and hide the tags at which a controller may stop.
+        is_step = (task.will_continue or split_stops(task.sampling)[0]) and not is_constrained(task.sampling)
         if server.renderer and self.can_send_raw(prompt) and (task.prefix or (is_step and shows_thoughts)):
             rendered = await self._render(server.renderer, prompt, controls)
             turn = turn_so_far(rendered.text, task.prefix, task.thought_opener)
@@ -89,7 +89,7 @@ class PromptBuilder:
             opener = opener_at_end(rendered.text) or task.thought_opener
             return PreparedPrompt({"prompt": raw}, opener, None if isinstance(raw, str) else len(raw), rendered.text)
 
-        if task.prefix or (task.sampling.stop_in_thought and not self.can_send_raw(prompt) and not prompt.tools):
+        if task.prefix or (task.will_continue and not self.can_send_raw(prompt)):
             await self._require_exact_prefill(task, controls)
         turns = await self._encode(prompt.messages)
         fields = (self._prefilled(turns, task.prefix) if task.prefix else {"messages": turns}) | controls

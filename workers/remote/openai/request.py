@@ -143,6 +143,7 @@ def native_fields(task: GenerateTask, *, chat: bool) -> dict[str, Any]:
     sampling = task.sampling
     fields = {
         "prefix_token_ids": task.prefix_ids or None,
+        "will_continue": task.will_continue or None,
         "thought_opener": task.thought_opener or None,
         "stop_in_thought": sampling.stop_in_thought or None,
         "thinking": sampling.thinking,

@@ -162,7 +162,7 @@ class ResponseParser:
             if is_thought:
                 self.turn.add_thought(text)
             else:
-                self.turn.add_content(text, whole=whole and len(parts) == 1)
+                self.turn.add_content(text, whole=whole and len(parts) == 1, ends_turn=choice.finish_reason == "stop")
         if message and message.tool_calls:
             self.turn.add_content("")
         if message and message.reasoning_content:

@@ -96,7 +96,7 @@ class TokenLimit:
             prompt_tokens = self._prompt_tokens.get((task.prompt, task.prefix), prompt_tokens)
         if prompt_tokens is not None:
             return max(1, min(limit, context - prompt_tokens))
-        estimate = _estimate(task)
+        estimate = _estimate(task, context)
         if limit <= context - estimate // 2:  # It may well fit, and a refusal costs less than a cut-off sample.
             return limit
         return max(1, min(limit, max(context - estimate, context // 8)))
@@ -105,11 +105,9 @@ class TokenLimit:
         """A lower limit to try where the server gives no count. Its own limits are nearly always powers of two."""
         if not refusal.of_context:
             return 1 << (limit - 1).bit_length() - 1 if limit > _LOWEST_OUTPUT_LIMIT else 0
+        if self._context and not self._is_guess:  # The prompt is longer than we estimated.
+            return limit * 3 // 4 if limit > self._context // 8 else limit // 4
         estimate = _estimate(task)
-        if self._context and not self._is_guess:
-            return min(
-                limit * 3 // 4 if limit > _RARELY_REFUSED else limit // 4, max(self._context - estimate, limit // 4)
-            )
         context = 1 << (limit + estimate - 1).bit_length() - 1
         return max(context - estimate, limit // 4)
 
@@ -134,11 +132,12 @@ class TokenLimit:
         self._prompt_tokens[task.prompt, task.prefix] = count
 
 
-def _estimate(task: GenerateTask) -> int:
+def _estimate(task: GenerateTask, context: int | None = None) -> int:
     """The tokens of the prompt and the prefix, erring high for most text."""
     prompt = task.prompt
     texts = [task.prefix, prompt.text or "", *(message.content for message in prompt.messages or ())]
     texts += [call.arguments for message in prompt.messages or () for call in message.tool_calls]
     texts += [tool.description + tool.parameters for tool in prompt.tools]
     size = sum(len(text.encode(errors="replace")) for text in texts)
-    return size // 3 + len(prompt.token_ids or ()) + _TEMPLATE_TOKENS + _IMAGE_TOKENS * len(prompt.images)
+    template = min(_TEMPLATE_TOKENS, context // 16) if context else _TEMPLATE_TOKENS
+    return size // 3 + len(prompt.token_ids or ()) + template + _IMAGE_TOKENS * len(prompt.images)

@@ -13,6 +13,8 @@ from scaffolding.types.stop_strings import StopMatcher
 from scaffolding.types.tasks import GenerateTask
 from scaffolding.workers.remote.openai.schema import ChatMessage, ContentPart
 
+_END_TOKEN = re.compile(r"(?:</s>|<[^<>/\s]{1,30}>)$")
+
 
 class ThoughtSkipped(Exception):
     """The server's grammar began at the first token, and so kept the model from thinking."""
@@ -24,12 +26,14 @@ class TurnStart:
 
     opener: str = ""  # The tag with which the prompt ends, if it has opened the thought.
     format: ThoughtFormat = THINK  # The tags in which a thought that was parsed out is put back.
+    after_opener: str = ""
     thinks: bool = False  # The model is expected to open a thought.
     # Whether the server parses thoughts out of this response. None if no response has shown that yet.
     parsed: bool | None = None
     opener_unknown: bool = False  # The prompt cannot be seen, and may have opened a thought.
     must_think: bool = False  # Raise `ThoughtSkipped` if the turn begins with its final text.
-    erased: re.Pattern[str] | None = None
+    erased: re.Pattern[str] | None = None  # Special tokens that the server leaves in the text.
+    has_end_token: bool = False  # The server leaves the token that ends the turn in the text.
 
 
 UNKNOWN_START = TurnStart()
@@ -105,12 +109,15 @@ class TurnText:
             return
         if self._open is None:
             self._open = self._start.format
-            text = text if text.lstrip().startswith(self._open.opener) else self._open.opener + text
+            if not text.lstrip().startswith(self._open.opener):
+                text = self._open.opener + ("" if text[0].isspace() else self._start.after_opener) + text
         self._begun = self._in_parsed_thought = True
         self._append(text)
 
-    def add_content(self, text: str, *, whole: bool = False) -> None:
+    def add_content(self, text: str, *, whole: bool = False, ends_turn: bool = False) -> None:
         """Add content, which with `whole` is all of the response's. "" stands for a tool call."""
+        if ends_turn and self._start.has_end_token and not text.endswith(self._task.sampling.stop):
+            text = _END_TOKEN.sub("", text)
         if self._start.erased:
             text = self._start.erased.sub("", text)
         if not self._begun:

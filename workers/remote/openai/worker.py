@@ -82,7 +82,9 @@ class OpenAIWorker(ServedModelWorker):
         self.capacity = self._capacity or info.capacity or server.props.total_slots or server.profile.capacity
         self._completer = Completer(client, server, self._extra_body, stream=self._stream)
         self._openers = HiddenOpeners(self._completer)
-        self._greedy = GreedyDetector()
+        self._greedy = GreedyDetector(
+            self._completer.decodes_greedily if server.renderer and server.profile.prefill_fields else None
+        )
         self._has_grammars: bool | None = None  # This is None until `_require_grammars` has probed the server.
         self._probe_lock = asyncio.Lock()
         self._span_attributes = {
@@ -119,7 +121,7 @@ class OpenAIWorker(ServedModelWorker):
         if server.knows_defaults or server.profile.hides_thoughts or "temperature" in self._extra_body:
             return last
         # An unknown server may be a cache or a stand-in, so there only later samples are corrected.
-        if not greedy.is_repeat(task, turn.text) or server.info.profile == "generic":
+        if not await greedy.is_repeat(task, turn.text) or server.info.profile == "generic":
             return last
         if (again := second_try(task, last)) is None or again.sampling.max_tokens <= last.completion_tokens:
             return last

@@ -17,14 +17,14 @@ SIZES = {
 }
 
 
-def convert(checkpoint, path):
+def convert(checkpoint, path, *, adds_bos=False):
     model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
     writer = gguf.GGUFWriter(path, arch="llama")
     for key, field in SIZES.items():
         writer.add_uint32(key, getattr(model.config, field))
     writer.add_float32("llama.rope.freq_base", model.config.rope_parameters["rope_theta"])
     writer.add_float32("llama.attention.layer_norm_rms_epsilon", model.config.rms_norm_eps)
-    _add_tokenizer(writer, AutoTokenizer.from_pretrained(checkpoint))
+    _add_tokenizer(writer, AutoTokenizer.from_pretrained(checkpoint), model.config.vocab_size, adds_bos)
     for name, tensor in _tensors(model):
         # float32, since a build without F16C converts halves in software and is several times slower with them.
         writer.add_tensor(f"{name}.weight", tensor.detach().numpy())
@@ -34,24 +34,31 @@ def convert(checkpoint, path):
     writer.close()
 
 
-def _add_tokenizer(writer, tokenizer):
-    special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
-    indices = range(len(tokenizer))
+def _add_tokenizer(writer, tokenizer, size, adds_bos):
+    kinds = gguf.TokenType
+    added = {
+        at: kinds.CONTROL if each.special else kinds.USER_DEFINED for at, each in tokenizer.added_tokens_decoder.items()
+    }
+    unused = [f"<unused{index}>" for index in range(len(tokenizer), size)]
+    merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"] or [
+        ["\u0100", "\u0100"]
+    ]  # It needs one.
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(tokenizer.convert_ids_to_tokens(list(indices)))
-    writer.add_token_types([gguf.TokenType.CONTROL if index in special else gguf.TokenType.NORMAL for index in indices])
-    writer.add_token_merges(list(map(" ".join, json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"])))
+    writer.add_token_list(tokenizer.convert_ids_to_tokens(list(range(len(tokenizer)))) + unused)
+    writer.add_token_types([added.get(index, kinds.NORMAL) for index in range(size)])
+    writer.add_token_merges(list(map(" ".join, merges)))
     writer.add_bos_token_id(tokenizer.bos_token_id)
     writer.add_eos_token_id(tokenizer.eos_token_id)
-    writer.add_add_bos_token(False)
+    writer.add_add_bos_token(adds_bos)
     writer.add_chat_template(tokenizer.chat_template)
 
 
 def _tensors(model):
-    """The output layer is left out: it is tied to the embeddings, as llama.cpp then assumes."""
     decoder, width = model.model, model.config.head_dim
     yield "token_embd", decoder.embed_tokens.weight
+    if not model.config.tie_word_embeddings:
+        yield "output", model.lm_head.weight
     yield "output_norm", decoder.norm.weight
     for number, layer in enumerate(decoder.layers):
         attention, mlp = layer.self_attn, layer.mlp

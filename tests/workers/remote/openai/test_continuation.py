@@ -89,7 +89,7 @@ async def test_behind_a_gateway_the_last_message_is_continued_where_that_is_exac
     async with templated(owner, real_template(name), STEPS + ANSWER, hidden=GATEWAY) as server:
         result = await run(BeamSearch(n=1, branching=1), OpenAIWorker(server.url), reward=length, prompt="Q?")
     first, *later = (seen for seen in server.seen if "Q?" in seen)
-    assert (result.answer, later[-1]) == ("19", first + STEPS)
+    assert (result.text, later[-1]) == (STEPS + ANSWER, first + STEPS)
 
 
 @pytest.mark.parametrize("profile", ["vllm", "trtllm", "generic"])
@@ -151,3 +151,32 @@ async def test_the_contract_holds_for_a_model_that_thinks(name, parses):
 
     async with templated("vllm", template, turn, parser=format if parses else None) as server:
         await check_worker(WithoutLogprobs(server.url))
+
+
+async def test_steps_of_a_fixed_length_are_exact_behind_a_parser_that_trims():
+    template, _, prompt, turn = model("qwen3_5_think")
+    async with templated("vllm", template, turn, parser=THINK) as server:
+        search = BeamSearch(n=1, branching=1, step=None, step_tokens=5)
+        result = await run(search, OpenAIWorker(server.url), reward=length, prompt="Q?")
+    assert (server.seen[1], result.text) == (prompt + "Hmm, ", turn)
+
+
+async def test_the_line_break_that_a_parser_strips_after_the_opener_is_put_back():
+    template, format, _, _ = model("gemma4")
+    async with templated("vllm", template, f"{format.opener}\nHmm.{format.closer}4", parser=format) as server:
+        result = await run(Sample(), OpenAIWorker(server.url), sampling=Sampling(thinking=True))
+    assert result.text == f"{format.opener}\nHmm.{format.closer}4"
+
+
+@pytest.mark.parametrize("step", ["\n\n", None])
+async def test_a_chat_that_needs_a_missing_tokenizer_is_refused_before_the_first_step(step):
+    async with templated("tensorrt_llm", PLAIN, STEPS) as server:
+        with pytest.raises(ConfigError, match="tokenizer="):
+            await run(BeamSearch(n=4, step=step, step_tokens=3), OpenAIWorker(server.url), reward=length)
+    assert server.bodies == []
+
+
+async def test_a_controllers_own_stop_string_is_no_continuation():
+    async with templated("vllm", real_template("qwen3"), STEPS, hidden=GATEWAY) as server:
+        result = await run(lambda ctx, prompt: ctx.generate(prompt, stop="."), OpenAIWorker(server.url))
+    assert (result.text, len(server.bodies)) == ("Add them.", 1)

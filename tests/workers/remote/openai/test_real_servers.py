@@ -1,4 +1,4 @@
-"""SmolLM2-135M behind llama-server, transformers serve and our own server."""
+"""SmolLM2-135M behind llama-server, Ollama, transformers serve and our own server."""
 
 import re
 import subprocess
@@ -10,19 +10,19 @@ import openai
 import pytest
 from pydantic import BaseModel, ConfigDict
 
-from scaffolding import Candidate, ConfigError, Prompt, PromptError, Sampling, Scaffold, ScoreTask, ToolSpec
+from scaffolding import Candidate, ConfigError, Prompt, PromptTooLong, Sampling, Scaffold, ScoreTask, ToolSpec
 from scaffolding.controllers import BeamSearch, MajorityVote, Sample
 from scaffolding.testing import check_worker
 from scaffolding.workers import ClassifierWorker, OpenAIWorker, connect
 
-from tests.support import ROOT, SMOL, SST2, missing, need_module
+from tests.support import ROOT, SMOL, SST2, need_module
 from tests.support.images import solid
 from tests.support.scripts import spans
-from tests.support.servers import INSTALLED, serving
+from tests.support.servers import serving
+from tests.workers.remote.openai.programs import ADDRESS, llama_server, ollama_serving
 from tests.workers.remote.stub import counts_of, pieces_of, task, text_of
 
 pytestmark = pytest.mark.slow
-ADDRESS = ("--host", "127.0.0.1", "--port", "{port}")
 STORY = "Write a long story about the sea."
 KEY = "a-key-for-the-tests"
 
@@ -37,18 +37,19 @@ OFFERING = Prompt("Pick red. Reply with a <tool_call>", tools=[ToolSpec("idle"),
 
 
 @pytest.fixture(scope="module")
-def llama_command(tmp_path_factory):
-    program = INSTALLED / "llama.cpp/bin/llama-server"
-    if not program.exists():
-        missing("llama-server is not installed: run `make servers`")
+def smol_gguf(tmp_path_factory):
     need_module("gguf")
     from tests.workers.remote.openai.gguf_export import convert
 
     model = tmp_path_factory.mktemp("gguf") / "smol.gguf"
     convert(SMOL, model)
-    options = ("--offline", "--no-webui", "--parallel", 3, "--ctx-size", 1536, "--threads", 1, "--api-key", KEY)
-    yield program, "--model", model, *ADDRESS, *options
+    yield model
     model.unlink()  # half a gigabyte
+
+
+@pytest.fixture(scope="module")
+def llama_command(smol_gguf):
+    return *llama_server(smol_gguf), "--parallel", 3, "--ctx-size", 1536, "--api-key", KEY
 
 
 @pytest.fixture(scope="module")
@@ -79,12 +80,20 @@ def scaffolding():
         yield server
 
 
+@pytest.fixture(scope="module")
+def ollama(smol_gguf, tmp_path_factory):
+    """It holds only a model in a user's namespace, with the template that Ollama picks for an imported one."""
+    with ollama_serving(tmp_path_factory.mktemp("ollama")) as server:
+        server.create("someone/smol", f"FROM {smol_gguf}\nPARAMETER num_ctx 512")
+        yield server
+
+
 @pytest.fixture(autouse=True)
 def key(monkeypatch):
     monkeypatch.setenv("SCAFFOLDING_API_KEY", KEY)
 
 
-@pytest.fixture(params=["llama", "transformers", "scaffolding"])
+@pytest.fixture(params=["llama", "ollama", "transformers", "scaffolding"])
 def server(request):
     return request.getfixturevalue(request.param)
 
@@ -132,6 +141,7 @@ async def test_a_greedy_beam_search_writes_what_the_model_would_in_one_go(server
     assert steps[2].prompt_tokens == len(prompt) + 3
 
 
+@pytest.mark.parametrize("server", ["llama", "transformers", "scaffolding"], indirect=True)
 async def test_raw_text_is_continued(server):
     async with connect(server.url) as worker:
         deltas = await pieces_of(worker, task(Prompt(text="one, two,"), prefix=" three,", temperature=0, max_tokens=3))
@@ -141,7 +151,7 @@ async def test_raw_text_is_continued(server):
 async def test_a_prompt_that_is_too_long(server):
     async with connect(server.url) as worker:
         for stream in (False, True):
-            with pytest.raises(PromptError):
+            with pytest.raises(PromptTooLong):
                 await pieces_of(worker, task("sea " * 9000, stream=stream))
 
 
@@ -203,7 +213,7 @@ async def test_contract_of_our_servers_reward(scaffolding):
     await check_worker(connect(scaffolding.url, reward=True))
 
 
-@pytest.mark.parametrize("server", ["llama", "scaffolding"], indirect=True)
+@pytest.mark.parametrize("server", ["llama", "ollama", "scaffolding"], indirect=True)
 async def test_a_schema_holds(server):
     async with Scaffold(connect(server.url), retries=0) as scaffold:
         sampling = Sampling(json_schema=Pick, temperature=0, max_tokens=40)
@@ -295,3 +305,35 @@ async def test_a_keyword_that_llama_server_ignores_fails_only_the_samples_that_b
         result = await scaffold.run(MajorityVote(n=12), "Pick a digit.", sampling=even, seed=1)
     assert all(int(candidate.text) % 2 == 0 for candidate in result.candidates)
     assert result.errors and all("does not satisfy json_schema" in str(error) for error in result.errors)
+
+
+async def test_ollama_is_recognised_by_a_model_in_a_namespace_and_ignores_thinking_controls(ollama):
+    async with Scaffold(worker := connect(ollama.url)) as scaffold:
+        for options in ({"thinking": True}, {"thinking": False}, {"reasoning_effort": "high"}):
+            assert (await scaffold.run(Sample(), STORY, sampling=Sampling(max_tokens=1, **options))).text
+    assert worker.name == f"someone/smol:latest at {ollama.url}/v1 (ollama)"
+
+
+async def test_ollama_continues_the_turn(ollama):
+    async with connect(ollama.url) as worker:
+        asked = task("What is the capital of France?", prefix="The capital of France is", temperature=0, max_tokens=1)
+        assert text_of(await pieces_of(worker, asked)) == " Paris"
+
+
+async def test_ollama_drops_no_early_turn_of_a_long_chat(ollama):
+    turns = [{"role": role, "content": "sea " * 100} for role in ["user", "assistant"] * 3 + ["user"]]
+    async with connect(ollama.url) as worker:
+        with pytest.raises(PromptTooLong):
+            await pieces_of(worker, task(Prompt(turns)))
+
+
+async def test_the_contract_catches_the_new_turn_that_ollamas_chat_route_starts(ollama):
+    class ByLastMessage(OpenAIWorker):
+        async def generate(self, task, emit):
+            if task.prefix:
+                chat = Prompt([*task.prompt.messages, {"role": "assistant", "content": task.prefix}])
+                task = task.model_copy(update={"prompt": chat, "prefix": ""})
+            return await super().generate(task, emit)
+
+    with pytest.raises(AssertionError, match="check of continuation"):
+        await check_worker(ByLastMessage(ollama.url))
