@@ -6,6 +6,7 @@ ScaffoldingError
 ├── PromptError             the model cannot take this input
 │   └── PromptTooLong       ... since it does not fit the context
 ├── WorkerError             this task failed
+│   ├── SampleRejected      ... since what the model wrote cannot be used
 │   └── WorkerUnavailable   ... and may succeed later or on another replica
 │       ├── Outage          ... since the backend is down, or cut off
 │       │   ├── RateLimited     ... or asks for fewer requests
@@ -40,6 +41,10 @@ class PromptTooLong(PromptError):
 
 class WorkerError(ScaffoldingError):
     """A task failed, and trying it again would not help."""
+
+
+class SampleRejected(WorkerError):
+    """The model's own output cannot be used, as when it breaks its schema. The same seed would repeat that."""
 
 
 class WorkerUnavailable(WorkerError):

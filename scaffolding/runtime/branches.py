@@ -7,6 +7,7 @@ from scaffolding.errors import (
     BudgetExceeded,
     ConfigError,
     PatienceExceeded,
+    SampleRejected,
     ScaffoldingError,
     WorkerError,
     WorkerUnavailable,
@@ -31,8 +32,18 @@ async def result_or_error(branch: Awaitable[T]) -> T | ScaffoldingError:
 
 
 def root_cause(errors: Iterable[Exception]) -> Exception:
-    """The error to raise when no branch is left: one that ends the run, or a failure, or else a spent budget."""
-    return min(errors, key=lambda error: (not ends_the_run(error), isinstance(error, BudgetExceeded)))
+    """The error to raise when no branch is left.
+
+    One that ends the run comes first, then a failure, then a fault of the model's own, and a spent budget last.
+    """
+    return min(
+        errors,
+        key=lambda error: (
+            not ends_the_run(error),
+            isinstance(error, BudgetExceeded),
+            isinstance(error, SampleRejected),
+        ),
+    )
 
 
 def check_quorum(finished: int, errors: Sequence[Exception]) -> None:
@@ -40,5 +51,5 @@ def check_quorum(finished: int, errors: Sequence[Exception]) -> None:
     lost = [error for error in errors if not isinstance(error, BudgetExceeded)]
     if len(lost) > finished:
         cause = root_cause(lost)
-        kind = WorkerUnavailable if isinstance(cause, WorkerUnavailable) else WorkerError
+        kind = next((kind for kind in (WorkerUnavailable, SampleRejected) if isinstance(cause, kind)), WorkerError)
         raise kind(f"{len(lost)} of {len(lost) + finished} samples failed, too many to choose from the rest: {cause}")

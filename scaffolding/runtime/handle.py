@@ -7,7 +7,7 @@ from typing import Any
 
 from scaffolding.concurrency import cancel_once
 from scaffolding.errors import ConfigError
-from scaffolding.runtime.result import Result
+from scaffolding.runtime.result import Result, result_of
 from scaffolding.runtime.run import Run
 from scaffolding.tracing.trace import Trace, Usage
 
@@ -36,6 +36,10 @@ class RunHandle:
     def trace(self) -> Trace:
         """The calls so far. Spans whose status is "running" go on changing."""
         return self._run.trace
+
+    def failure(self, cause: Exception) -> Result:
+        """What a run that failed or was cancelled has left, in the form in which `map` reports a failed run."""
+        return result_of(self._run, cause)
 
     def done(self) -> bool:
         return self._task.done()

@@ -1,6 +1,6 @@
 """Holds a finished turn to its schema. No backend's grammar enforces every keyword, or a pydantic class's own rules."""
 
-from scaffolding.errors import WorkerError
+from scaffolding.errors import SampleRejected
 from scaffolding.types.candidate import Candidate
 from scaffolding.types.sampling import Sampling, forces_call
 
@@ -13,17 +13,17 @@ def needs_check(candidate: Candidate, sampling: Sampling) -> bool:
 
 
 def check_output(candidate: Candidate, sampling: Sampling) -> None:
-    """Raise `WorkerError` unless the text satisfies `json_schema`, or each call its tool's parameters. This blocks."""
+    """Raise `SampleRejected` unless the text satisfies `json_schema`, or each call its parameters. This blocks."""
     from scaffolding.types.validation import violation  # Importing jsonschema takes a tenth of a second.
 
     parameters = {tool.name: tool.parameters for tool in candidate.prompt.tools}
     for call in candidate.tool_calls:
         if call.name not in parameters:
-            raise WorkerError(f"The sample calls {call.name!r:.80}, which is not one of the prompt's tools.")
+            raise SampleRejected(f"The sample calls {call.name!r:.80}, which is not one of the prompt's tools.")
         if reason := violation(parameters[call.name], call.arguments.strip() or "{}"):
-            raise WorkerError(f"The sample's call of {call.name} does not satisfy the tool's parameters: {reason}.")
+            raise SampleRejected(f"The sample's call of {call.name} does not satisfy the tool's parameters: {reason}.")
     if sampling.json_schema and not candidate.tool_calls:
         if not candidate.thought_closed:
-            raise WorkerError("The sample ended inside its thought, so it has no text for json_schema.")
+            raise SampleRejected("The sample ended inside its thought, so it has no text for json_schema.")
         if reason := violation(sampling.json_schema, candidate.final_text):
-            raise WorkerError(f"The sample does not satisfy json_schema: {reason}.")
+            raise SampleRejected(f"The sample does not satisfy json_schema: {reason}.")

@@ -13,6 +13,8 @@ from scaffolding import (
     Outage,
     PatienceExceeded,
     RateLimited,
+    SampleRejected,
+    Sampling,
     Scaffold,
     Worker,
     WorkerError,
@@ -210,6 +212,15 @@ async def test_a_vote_reports_lost_samples_and_fails_if_they_are_most(method):
     assert (result.answer, result.lost) == ("4", 4)
     with pytest.raises(WorkerError, match=r"5 of 8 samples failed.*filtered"):
         await run(method, losing(5))
+
+
+@pytest.mark.parametrize(("other", "kind"), [("no", SampleRejected), (WorkerError("broken"), WorkerError)])
+async def test_a_failed_vote_is_the_models_own_fault_only_if_every_loss_is(other, kind):
+    with pytest.raises(WorkerError) as caught:
+        await run(
+            MajorityVote(n=3), ScriptedWorker(["no", other, "4"]), sampling=Sampling(json_schema={"type": "integer"})
+        )
+    assert caught.type is kind
 
 
 async def test_a_cascade_still_falls_back():
