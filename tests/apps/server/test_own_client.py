@@ -12,6 +12,7 @@ SPECS = [
     *("beam(n=2)", "dvts(n=4)", "rebase(n=2)", "particles(n=2)", "mcts(n=4)", "ab_mcts(n=4)"),
     *("dynasor", "budget_forcing"),
 ]
+FINAL = "It is \\boxed{19}.\n\nDone. Question: more"
 
 
 class FinalLength(Worker):
@@ -24,10 +25,10 @@ class FinalLength(Worker):
 def thinker(opener):
     def rest(task):
         if "</think>" in task.prefix:
-            return "Done. Question: more"
+            return FINAL.removeprefix(task.prefix.partition("</think>")[2])
         steps = ["Question: is it \\boxed{12}?\n\n", "No.\n\n"][task.prefix.count("\n\n") :]
         start = "" if opener or task.prefix else "<think>"
-        return f"{start}{''.join(steps)}</think>It is \\boxed{{19}}.\n\nDone. Question: more"
+        return f"{start}{''.join(steps)}</think>{FINAL}"
 
     return ScriptedWorker(rest, thought_opener=opener)
 
