@@ -1,6 +1,5 @@
 """Reads tensors from safetensors and PyTorch checkpoints, and checks that none is missing or unexpected."""
 
-import json
 import pickle
 import re
 from collections.abc import Callable, Sequence
@@ -12,9 +11,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from scaffolding.errors import ConfigError
-from scaffolding.workers.common.hub import first_line, named_weights
+from scaffolding.workers.common.hub import first_line, shards, weight_names
 
-_WEIGHT_FILES = "model.safetensors", "pytorch_model.bin"
 # Gemma 3's vision weights, which text generation never uses.
 VISION_WEIGHTS = re.compile(r"^(model\.)?(vision_tower|multi_modal_projector)\.")
 # Buffers that old checkpoints saved with their weights, and that models now compute.
@@ -27,7 +25,7 @@ class Weights:
 
     def __init__(self, folder: Path, name: str, device: torch.device, dtype: torch.dtype) -> None:
         self._name, self._device, self._dtype = name, device, dtype
-        tensors = read_tensors(folder, name, _files(folder))
+        tensors = read_tensors(folder, name, weight_names(folder))
         self._unread = {strip_language_model_prefix(key): read for key, read in tensors.items()}
 
     def __contains__(self, name: str) -> bool:
@@ -52,7 +50,7 @@ class Weights:
 def read_tensors(folder: Path, name: str, files: Sequence[str]) -> dict[str, Callable[[], Tensor]]:
     """Map each tensor's name to a function that reads it, from the first of `files` that exists whole or sharded."""
     try:
-        return {key: read for file in _shards(folder, files) for key, read in _open(file).items()}
+        return {key: read for file in shards(folder, files) for key, read in _open(file).items()}
     except (OSError, SafetensorError, ValueError, KeyError, RuntimeError, pickle.UnpicklingError) as error:
         raise ConfigError(f"{name} has no whole weights: fetch or save it again. ({first_line(error)})") from error
 
@@ -63,7 +61,7 @@ def check_unquantized(folder: Path, name: str) -> None:
     transformers would silently cast such integers to floats and use them without their scales.
     """
     try:
-        tensors = read_tensors(folder, name, _files(folder))
+        tensors = read_tensors(folder, name, weight_names(folder))
     except ConfigError:  # transformers reads older formats than we do, and reports a damaged file itself.
         return
     for key, read in tensors.items():
@@ -82,19 +80,6 @@ def _check_floating_point(tensor: Tensor, key: str, name: str) -> None:
 def strip_language_model_prefix(name: str) -> str:
     """Strip the `language_model` prefix that multimodal Gemma 3 checkpoints put on text weights, in either layout."""
     return name.removeprefix("language_model.").replace("model.language_model.", "model.")
-
-
-def _files(folder: Path) -> Sequence[str]:
-    return [named.removesuffix(".index.json")] if (named := named_weights(folder)) else _WEIGHT_FILES
-
-
-def _shards(folder: Path, files: Sequence[str]) -> list[Path]:
-    for name in files:
-        if (folder / name).exists():
-            return [folder / name]
-        if (index := folder / f"{name}.index.json").exists():
-            return [folder / file for file in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
-    raise FileNotFoundError(f"there is no {files[0]}")
 
 
 def _open(file: Path) -> dict[str, Callable[[], Tensor]]:

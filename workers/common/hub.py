@@ -26,6 +26,7 @@ Patterns: TypeAlias = list[str]  # Glob patterns for files that are downloaded t
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 _WEIGHTS = ["model*.safetensors", "pytorch_model*.bin"]  # Many reward models predate safetensors.
+_WEIGHT_FILES = "model.safetensors", "pytorch_model.bin"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _TOKENIZER_FILES = ["tokenizer.json", "vocab.json", "vocab.txt", "*.model"]
@@ -81,6 +82,19 @@ def named_weights(folder: Path) -> str | None:
     """The weights file or index that the config names in `transformers_weights`, which overrides the usual names."""
     config = folder / "config.json"
     return str(named) if config.is_file() and (named := read_json(config).get("transformers_weights")) else None
+
+
+def weight_names(folder: Path) -> Sequence[str]:
+    return [named.removesuffix(".index.json")] if (named := named_weights(folder)) else _WEIGHT_FILES
+
+
+def shards(folder: Path, files: Sequence[str]) -> list[Path]:
+    for name in files:
+        if (folder / name).exists():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").exists():
+            return [folder / file for file in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+    raise FileNotFoundError(f"there is no {files[0]}")
 
 
 def _weight_choices(folder: Path) -> list[Patterns]:

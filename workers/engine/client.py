@@ -84,6 +84,9 @@ class EngineWorker(Worker):
             # so at exit aborts Python.
             await asyncio.to_thread(engine.stop)
 
+    async def model_identity(self) -> dict[str, str]:
+        return await in_thread(self._loaded.files.identity)
+
     @property
     def engine(self) -> Engine:
         """The running engine, for our benchmarks and tests. It is not public API."""

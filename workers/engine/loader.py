@@ -14,6 +14,7 @@ from scaffolding.types.sampling import Sampling
 from scaffolding.workers.common import hub
 from scaffolding.workers.common.checkpoint import Weights
 from scaffolding.workers.common.devices import MemoryReservation, pick_dtype
+from scaffolding.workers.common.model_files import ModelFiles
 from scaffolding.workers.common.sampling_defaults import checkpoint_defaults
 from scaffolding.workers.common.thinking import Thinking
 from scaffolding.workers.common.tokenizer import Tokenizer
@@ -60,6 +61,7 @@ class LoadedModel:
     eos_ids: frozenset[int]
     stop_filter: StopFilter
     defaults: Sampling
+    files: ModelFiles
 
 
 def load(args: EngineArgs, reservation: MemoryReservation, reward_head: RewardHead | None) -> LoadedModel:
@@ -85,6 +87,9 @@ def load(args: EngineArgs, reservation: MemoryReservation, reward_head: RewardHe
             runner_type = _runner_type(impl.config, device, planner.dtype)
             lora_manager = LoRAManager(adapters, runner_type.linear_method(), runner_type.lora_linear)
             folder = hub.fetch(name, args.revision, weights=True)
+            files = ModelFiles(folder)
+            for adapter_name, adapter in adapters.items():
+                files.set_adapter(adapter_name, adapter.folder)
             if (folder / hub.ADAPTER_CONFIG).is_file() and name not in args.adapters.values():
                 log.warning(
                     "%s also holds a LoRA adapter, which is not applied. Unless it is merged into the weights, "
@@ -114,7 +119,7 @@ def load(args: EngineArgs, reservation: MemoryReservation, reward_head: RewardHe
         StopFilter(tokenizer.pieces, tokenizer.eos_ids),
         checkpoint_defaults(folder, thinking.thinks),
     )
-    return LoadedModel(runner, hf_tokenizer, tokenizer, tokenizer.eos_ids, stop_filter, defaults)
+    return LoadedModel(runner, hf_tokenizer, tokenizer, tokenizer.eos_ids, stop_filter, defaults, files)
 
 
 def _half_parameters(config: ModelConfig, hf_config: Any) -> int:

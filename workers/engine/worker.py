@@ -120,6 +120,7 @@ class TorchWorker(EngineWorker):
         async with versions.replacing():
             # This is synchronous, so that no cancellation can leave the weights half written.
             lora_manager.write(name, adapter)
+            self._loaded.files.set_adapter(name, adapter.folder)
             self._args = replace(self._args, adapters={**self._args.adapters, name: adapter.source})
 
     def _adapter(self, name: str) -> AdapterVersions:

@@ -14,6 +14,7 @@ from scaffolding.workers.common import hub
 from scaffolding.workers.common.adapter_advice import takes_no_adapter
 from scaffolding.workers.common.detokenizer import token_decoder_of
 from scaffolding.workers.common.devices import MemoryReservation, pick_dtype
+from scaffolding.workers.common.model_files import ModelFiles
 from scaffolding.workers.common.pretrained import check_quantization, load_model, model_class
 from scaffolding.workers.common.sampling_defaults import checkpoint_defaults
 from scaffolding.workers.common.thinking import Thinking
@@ -62,6 +63,7 @@ class LoadedCheckpoint:
             hf_tokenizer = processor.tokenizer if processor else hf_tokenizer
             start = _decoder_start(folder, config, name)
             folder = hub.fetch(name, options.revision, weights=True)
+            self.files = ModelFiles(folder)
             try:
                 model = load_model(model_cls, folder, config, name, device, dtype, quantized=quantized)
             except torch.OutOfMemoryError as error:

@@ -88,6 +88,9 @@ class TransformersWorker(Worker):
             # `in_thread` uses a daemon thread, and Python aborts if one is still freeing the weights at exit.
             await asyncio.to_thread(loop.stop)
 
+    async def model_identity(self) -> dict[str, str]:
+        return await in_thread(self._loop.checkpoint.files.identity) if self._loop else {}
+
     def _refuse(self, sampling: Sampling, continues: bool, tools: tuple[ToolSpec, ...]) -> None:
         if self._loop:
             self._loop.checkpoint.thinking.variables(sampling)

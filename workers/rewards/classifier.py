@@ -71,6 +71,9 @@ class ClassifierWorker(Worker):
         if self._serving and not self._serving.done():
             await asyncio.wait([self._serving])  # This waits for at most one forward pass.
 
+    async def model_identity(self) -> dict[str, str]:
+        return await in_thread(self._classifier.files.identity) if self._classifier else {}
+
     async def score(self, task: ScoreTask) -> Score:
         if self._classifier is None:
             raise WorkerLost(f"{self.name} is not running: use it inside a Scaffold, or in `async with`.")

@@ -12,6 +12,7 @@ from scaffolding.workers.common import chat_template, hub
 from scaffolding.workers.common.adapter_advice import takes_no_adapter
 from scaffolding.workers.common.checkpoint import LEGACY_BUFFERS
 from scaffolding.workers.common.devices import MemoryReservation
+from scaffolding.workers.common.model_files import ModelFiles
 from scaffolding.workers.common.pretrained import check_quantization, load_model
 
 Reads: TypeAlias = Literal["chat", "pair", "text"]
@@ -43,7 +44,7 @@ class Classifier:
             self._label = _label_index(config, label, name)
             self._hf_tokenizer = hub.load_tokenizer(folder, name)
             default = torch.float32 if reservation.device.type == "cpu" else "auto"
-            self._model = _load_model(name, revision, config, reservation.device, dtype or default)
+            self._model, self.files = _load_model(name, revision, config, reservation.device, dtype or default)
         self._hf_tokenizer.truncation_side = "left"  # An answer's end matters more than its start.
         self.reads = reads or (
             "chat" if self._hf_tokenizer.chat_template else "pair" if config.num_labels == 1 else "text"
@@ -155,13 +156,16 @@ def _label_index(config: Any, label: str | int | None, name: str) -> int:
     raise ConfigError(f"Say which label of {name} is the good one, with label= one of {names[:20]}; got {label!r}")
 
 
-def _load_model(name: str, revision: str | None, config: Any, device: torch.device, dtype: torch.dtype | str) -> Any:
+def _load_model(
+    name: str, revision: str | None, config: Any, device: torch.device, dtype: torch.dtype | str
+) -> tuple[Any, ModelFiles]:
     from transformers import AutoModelForSequenceClassification
 
     hub.check_no_remote_code(config, name)
     quantized = check_quantization(config, name, device)
     folder = hub.fetch(name, revision, weights=True)
-    return load_model(
+    files = ModelFiles(folder)
+    model = load_model(
         AutoModelForSequenceClassification,
         folder,
         config,
@@ -171,6 +175,7 @@ def _load_model(name: str, revision: str | None, config: Any, device: torch.devi
         quantized=quantized,
         is_ignorable=_is_ignorable,
     )
+    return model, files
 
 
 def _is_ignorable(weight: str) -> bool:

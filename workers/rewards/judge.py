@@ -71,6 +71,9 @@ class JudgeWorker(Worker):
     async def close(self) -> None:
         await self._open.aclose()
 
+    async def model_identity(self) -> dict[str, str]:
+        return await self._worker.model_identity()
+
     async def score(self, task: ScoreTask) -> Score:
         check_scorable(self, task.candidate.prompt)
         prompt = _question(task.candidate, self._rubric)

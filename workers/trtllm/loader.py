@@ -10,6 +10,7 @@ from typing import Any
 from scaffolding.errors import ConfigError
 from scaffolding.types.sampling import Sampling
 from scaffolding.workers.common import hub
+from scaffolding.workers.common.model_files import ModelFiles
 from scaffolding.workers.common.sampling_defaults import checkpoint_defaults
 from scaffolding.workers.common.thinking import TEMPLATE_OPTIONS, Thinking
 from scaffolding.workers.common.tokenizer import Tokenizer
@@ -40,6 +41,7 @@ class LoadedLLM:
     context: int
     max_input: int  # The most tokens that one request may begin with.
     max_batch: int
+    files: ModelFiles
 
 
 def load(model: str, backend: str, lora: Path | None, arguments: Mapping[str, Any]) -> LoadedLLM:
@@ -75,6 +77,9 @@ def load(model: str, backend: str, lora: Path | None, arguments: Mapping[str, An
         thinking = Thinking(hf_tokenizer, processor=None if hf_tokenizer.chat_template else image_chat, name=model)
         size = max(len(hf_tokenizer), config.get("vocab_size", 0))
         eos_ids = hub.token_ids("eos_token_id", folder, config, hf_tokenizer)
+        files = ModelFiles(folder)  # The library has by now downloaded a hub model's weights into this folder.
+        if lora:
+            files.set_adapter("of every request", lora)
         return LoadedLLM(
             llm=llm,
             sampling_params=library.SamplingParams,
@@ -87,6 +92,7 @@ def load(model: str, backend: str, lora: Path | None, arguments: Mapping[str, An
             context=context,
             max_input=context if llm.args.enable_chunked_prefill else max_input,
             max_batch=llm.args.max_batch_size or _DEFAULT_MAX_BATCH,
+            files=files,
         )
     except BaseException:
         llm.shutdown()

@@ -73,6 +73,9 @@ class TensorRTLLMWorker(Worker):
         if model:
             await asyncio.to_thread(model.llm.shutdown)
 
+    async def model_identity(self) -> dict[str, str]:
+        return await in_thread(self._model.files.identity) if self._model else {}
+
     def _refuse(self, sampling: Sampling, continues: bool, tools: tuple[ToolSpec, ...]) -> None:
         if self._model:
             self._model.tokenizer.thinking.variables(sampling)

@@ -6,13 +6,13 @@ from functools import partial
 
 from scaffolding.concurrency import cancel_and_wait
 from scaffolding.errors import ConfigError
-from scaffolding.scheduling.cluster import Cluster
 from scaffolding.types.base import check_seconds, check_type
 from scaffolding.workers.distributed.mqtt import topics
 from scaffolding.workers.distributed.mqtt.address import WAIT, parse_address
 from scaffolding.workers.distributed.mqtt.connection import BrokerConnection
 from scaffolding.workers.distributed.mqtt.discovery import GREETING, Announcement, Refusal
 from scaffolding.workers.distributed.rpc import MAX_FRAME_BYTES, MalformedMessage, RpcClient, Timeouts, VersionMismatch
+from scaffolding.workers.distributed.rpc.cluster import RpcCluster
 from scaffolding.workers.distributed.rpc.messages import VERSION, encode, printable
 
 log = logging.getLogger("scaffolding")
@@ -22,7 +22,7 @@ MAX_MEMBERS = 4096
 _DISCOVERY_SECONDS = 0.25
 
 
-class MqttWorker(Cluster):
+class MqttWorker(RpcCluster):
     """Runs tasks on the members that `scaffolding join URL` started: the generators, or with `reward` the rewards.
 
     It uses the members that serve `model`, by default the model of the longest-serving member, and refuses the others.

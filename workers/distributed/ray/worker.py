@@ -12,11 +12,11 @@ from typing import Any, ClassVar
 from scaffolding.concurrency import in_thread
 from scaffolding.errors import ConfigError, WorkerUnavailable
 from scaffolding.extras import needs_extra
-from scaffolding.scheduling.cluster import Cluster
 from scaffolding.types.base import check_count, check_type
 from scaffolding.worker import Worker
 from scaffolding.workers.distributed.ray.actor import ReplicaActor, worker_from_spec
 from scaffolding.workers.distributed.ray.resources import ResourceDemand, Resources, plan_resources, total
+from scaffolding.workers.distributed.rpc.cluster import RpcCluster
 
 with needs_extra("ray", "RayWorker"):
     import ray
@@ -27,7 +27,7 @@ with needs_extra("ray", "RayWorker"):
 log = logging.getLogger("scaffolding")
 
 
-class RayWorker(Cluster):
+class RayWorker(RpcCluster):
     """Runs replicas of a worker as Ray actors. The scheduler treats each actor as one replica of the pool.
 
     `model` is either a spec, which each replica passes to `connect` with `reward` and `options`, or a function that

@@ -11,6 +11,7 @@ from scaffolding.scheduling.cluster import Cluster
 from scaffolding.scheduling.replica import Declined
 from scaffolding.types.tasks import Delta, GenerateTask, Score, ScoreTask
 from scaffolding.worker import Emit, Worker
+from scaffolding.workers.distributed.rpc.cluster import RpcCluster
 from scaffolding.workers.distributed.rpc.errors import decode_error
 from scaffolding.workers.distributed.rpc.framing import (
     FrameWriter,
@@ -31,7 +32,10 @@ from scaffolding.workers.distributed.rpc.messages import (
     Heartbeat,
     HeartbeatAck,
     Hello,
+    IdentityRequest,
     MalformedMessage,
+    Outcome,
+    Request,
     Response,
     ScoreRequest,
     encode,
@@ -46,7 +50,7 @@ from scaffolding.workers.distributed.rpc.timeouts import Timeouts
 @dataclass(slots=True)
 class _PendingRequest:
     # An error is stored as the result, because asyncio logs a future's exception if a cancelled caller never reads it.
-    outcome: asyncio.Future[Delta | Score | Exception]
+    outcome: asyncio.Future[Outcome | Exception]
     emit: Emit | None
     responses: int = 0
 
@@ -97,6 +101,8 @@ class RpcClient(Worker):
         self._timer: asyncio.TimerHandle | None = None
         self._missed_heartbeats = 0
         self._size_advice = ""
+        self._identity: dict[str, str] | None = None  # A member keeps its model: one that restarts is another member.
+        self._identifying = asyncio.Lock()
 
     @property
     def name(self) -> str:
@@ -165,11 +171,22 @@ class RpcClient(Worker):
             raise WorkerError(f"{self.name} answered a request for a score with text.")
         return outcome
 
-    async def _call(self, request: GenerateRequest | ScoreRequest, emit: Emit | None) -> Delta | Score:
+    async def model_identity(self) -> dict[str, str]:
+        async with self._identifying:
+            if self._identity is None:
+                outcome = await self._call(IdentityRequest(kind="identity", id=next(self._ids)), None)
+                if not isinstance(outcome, dict):
+                    raise WorkerError(f"{self.name} answered a request for its model's identity with a result.")
+                self._identity = outcome
+            return self._identity
+
+    async def _call(self, request: Request, emit: Emit | None) -> Outcome:
+        if not isinstance(request, IdentityRequest) and isinstance(self._cluster, RpcCluster):
+            await self._cluster.check_model(self)
         if self.lost or self.silent:
             raise WorkerLost(f"{self.name} is lost: {self.lost or 'it is silent'}.")
         item = encode(request)
-        if len(item) > (limit := self._writer.max_item_bytes):
+        if len(item) > (limit := self._writer.max_item_bytes) and not isinstance(request, IdentityRequest):
             prompt = request.task.prompt if isinstance(request, GenerateRequest) else request.task.candidate.prompt
             advice = "scale its images down, or save them as JPEG" if prompt.images else "shorten the input"
             raise PromptTooLong(
@@ -199,7 +216,7 @@ class RpcClient(Worker):
             # The request finished before the cancellation arrived, so its tokens count.
             pending.emit(last.model_copy(update={"finish_reason": None}))
 
-    def _resolve(self, request_id: int, outcome: Delta | Score | Exception) -> None:
+    def _resolve(self, request_id: int, outcome: Outcome | Exception) -> None:
         if pending := self._pending.pop(request_id, None):
             if pending.outcome.cancelled():  # The caller was cancelled but has not run yet. `_cancel` will read this.
                 pending.outcome = asyncio.get_running_loop().create_future()
@@ -259,7 +276,7 @@ class RpcClient(Worker):
             self._writer.put(encode(CancelRequest(kind="cancel", id=response.id)))
             self._resolve(response.id, error)
             return
-        if outcome := response.result or response.score:
+        if (outcome := response.result or response.score or response.identity) is not None:
             self._resolve(response.id, outcome)
         elif response.error:
             failure = decode_error(response.error, self.name)

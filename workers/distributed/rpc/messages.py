@@ -83,6 +83,13 @@ class ScoreRequest(WireModel):
     task: ScoreTask
 
 
+class IdentityRequest(WireModel):
+    """Asks for `Worker.model_identity`. `Hello` does not hold that, because it may take hashing the weights."""
+
+    kind: Literal["identity"]
+    id: Count
+
+
 class CancelRequest(WireModel):
     kind: Literal["cancel"]
     id: Count
@@ -111,7 +118,7 @@ class ErrorInfo(WireModel):
 
 
 class Response(WireModel):
-    """The deltas of a request since its last response. `result`, `score`, `error` or `cancelled` ends the request."""
+    """The deltas of a request since its last response. Any field after those ends the request."""
 
     kind: Literal["response"]
     id: Count
@@ -119,6 +126,7 @@ class Response(WireModel):
     deltas: list[Delta] = Field(default_factory=list)
     result: Delta | None = None
     score: Score | None = None
+    identity: dict[str, str] | None = None
     error: ErrorInfo | None = None
     cancelled: bool = False
 
@@ -138,7 +146,9 @@ class Fragment(WireModel):
     data: str  # The slice, in base64.
 
 
-ClientItem: TypeAlias = GenerateRequest | ScoreRequest | CancelRequest | Heartbeat | Goodbye
+Request: TypeAlias = GenerateRequest | ScoreRequest | IdentityRequest
+Outcome: TypeAlias = Delta | Score | dict[str, str]
+ClientItem: TypeAlias = Request | CancelRequest | Heartbeat | Goodbye
 ServerItem: TypeAlias = Response | HeartbeatAck | Fragment
 FRAME = TypeAdapter(Frame)
 CLIENT_ITEM: TypeAdapter[ClientItem] = TypeAdapter(Annotated[ClientItem, Field(discriminator="kind")])

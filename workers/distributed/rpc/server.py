@@ -15,6 +15,7 @@ from scaffolding.scheduling.replica import Declined
 from scaffolding.types.base import check_count
 from scaffolding.types.tasks import Delta, Score
 from scaffolding.worker import Worker
+from scaffolding.workers.common.identity import pool_identity
 from scaffolding.workers.distributed.rpc.errors import encode_error
 from scaffolding.workers.distributed.rpc.framing import (
     FrameWriter,
@@ -30,11 +31,13 @@ from scaffolding.workers.distributed.rpc.messages import (
     VERSION,
     CancelRequest,
     Frame,
-    GenerateRequest,
     Heartbeat,
     HeartbeatAck,
     Hello,
+    IdentityRequest,
     MalformedMessage,
+    Outcome,
+    Request,
     Response,
     ScoreRequest,
     encode,
@@ -51,10 +54,10 @@ MAX_CLIENTS = 1024
 
 @dataclass(eq=False, slots=True)
 class _Job:
-    request: GenerateRequest | ScoreRequest
+    request: Request
     deltas: list[Delta] = field(default_factory=list)  # The deltas that have not been sent yet.
     responses: int = 0
-    task: asyncio.Task[Delta | Score] | None = None
+    task: asyncio.Task[Outcome] | None = None
     cancelled: bool = False
 
 
@@ -110,7 +113,7 @@ class RpcServer:
         self.send_bytes = max_bytes  # The size of the frames to new clients, which a transport may lower.
         self._state: Literal["serving", "draining", "closed"] = "serving"
         self._sessions: dict[str, _Session] = {}
-        self._tasks: set[asyncio.Task[Delta | Score]] = set()
+        self._tasks: set[asyncio.Task[Outcome]] = set()
         self._counter = itertools.count(1)
         self._malformed = RateLimitedLog(self.hello.name)
         self._timer: asyncio.TimerHandle | None = None
@@ -219,7 +222,7 @@ class RpcServer:
                     error = encode_error(WorkerError("it cannot read this task: use the same release on both sides."))
                     session.writer.put(encode(Response(kind="response", id=request_id, index=0, error=error)))
                 continue
-            if isinstance(item, GenerateRequest | ScoreRequest):
+            if isinstance(item, Request):
                 self._accept(session, _Job(item))
             elif isinstance(item, CancelRequest):
                 self._cancel(session, item.id)
@@ -274,8 +277,10 @@ class RpcServer:
             job.task.add_done_callback(partial(self._on_job_done, session, job))
             self._tasks.add(job.task)
 
-    async def _run_job(self, session: _Session, job: _Job) -> Delta | Score:
+    async def _run_job(self, session: _Session, job: _Job) -> Outcome:
         request = job.request
+        if isinstance(request, IdentityRequest):
+            return await pool_identity("member", [self._worker])
         outcome: Delta | Score
 
         def stream(delta: Delta) -> None:
@@ -299,7 +304,7 @@ class RpcServer:
         if job.deltas and job.request.id in session.running:
             self._respond(session, job)
 
-    def _on_job_done(self, session: _Session, job: _Job, task: asyncio.Task[Delta | Score]) -> None:
+    def _on_job_done(self, session: _Session, job: _Job, task: asyncio.Task[Outcome]) -> None:
         self._tasks.discard(task)
         del session.running[job.request.id]
         if task.cancelled():
@@ -312,8 +317,10 @@ class RpcServer:
             self._respond(session, job, error=encode_error(error))
         elif isinstance(outcome := task.result(), Delta):
             self._respond(session, job, result=outcome)
-        else:
+        elif isinstance(outcome, Score):
             self._respond(session, job, score=outcome)
+        else:
+            self._respond(session, job, identity=outcome)
         self._start_waiting()
 
     def _respond(self, session: _Session, job: _Job, **fields: Any) -> None:

@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -33,6 +34,7 @@ class LoRAWeights(NamedTuple):
 @dataclass(frozen=True)
 class Adapter:
     source: str
+    folder: Path
     updates: dict[str, LoRAWeights]  # by module name
     # Base weights by module name. PEFT saves that of an adapted LM head too, whether it was trained or not.
     bases: dict[str, Tensor]
@@ -71,7 +73,9 @@ def read_adapter(source: str) -> Adapter:
     }
     if not updates:
         raise ConfigError(f"The adapter {source} changes only how images are read, and the engine takes none.")
-    return Adapter(source, updates, {strip_language_model_prefix(module): base for module, base in bases.items()})
+    return Adapter(
+        source, folder, updates, {strip_language_model_prefix(module): base for module, base in bases.items()}
+    )
 
 
 def _check_options(config: dict[str, Any], source: str) -> None:
