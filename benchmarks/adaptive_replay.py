@@ -22,7 +22,8 @@ from scaffolding.answers.grouping import group
 from scaffolding.answers.kinds import resolve_kind
 from scaffolding.controllers import AdaptiveVote, EarlyStoppingVote, MajorityVote
 from scaffolding.workers import ReplayWorker
-from scaffolding.workers.replay.format import Recordings, Row
+from scaffolding.workers.replay.format import Row
+from scaffolding.workers.replay.recordings import Recordings
 
 
 @dataclass
@@ -95,7 +96,7 @@ def main() -> None:
             "esc": EarlyStoppingVote(n=args.n),
         }
         for path in args.files:
-            rows = list(Recordings(path).rows.values())[: args.limit]
+            rows = list(Recordings(path).rows())[: args.limit]
             if not rows or any(row.answer is None for row in rows):
                 parser.error(f"{path} needs at least one question, and a gold answer for each")
             totals = compare(path, list(methods.values()), rows)

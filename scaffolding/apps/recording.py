@@ -2,9 +2,14 @@
 
 import gzip
 import os
+import sys
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
+from pydantic import BaseModel
+
+from scaffolding.apps.model_identities import Identities, differences
 from scaffolding.errors import ConfigError
 from scaffolding.runtime.result import Result
 from scaffolding.tracing.lineage import source_of
@@ -12,60 +17,141 @@ from scaffolding.tracing.span import Span
 from scaffolding.types.base import escape_surrogates
 from scaffolding.types.candidate import Candidate
 from scaffolding.types.image import Image
-from scaffolding.workers.common.files import read_bytes
-from scaffolding.workers.replay.format import VERSION, Recording, Row
+from scaffolding.workers.common import files
+from scaffolding.workers.replay.format import Recording, Row
+from scaffolding.workers.replay.row_file import Place, RowFile
 
-_ROW_PREFIX = f'{{"version":{VERSION},'.encode()
+
+class Heading(BaseModel):
+    """A row without its samples, which is quicker to read."""
+
+    id: str | None = None
+    seed: int | None = None
+    models: Identities = {}
+    failed: bool = False
 
 
 class Recorder:
     """Appends one row for each run to a JSONL file, which is gzipped if its name ends in `.gz`.
 
     The constructor checks the path and writes nothing, so create it before loading any model. It refuses an existing
-    file that is not one of our recordings.
+    file that is not one of our recordings. Several processes may add to one file.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path = file = Path(path).expanduser()
-        self._gzipped = file.suffix.lower() == ".gz"
-        self._partial_bytes = 0  # This is the length of a last row that a kill or a full disk left incomplete.
-        self._missing_newline = b""  # This is b"\n" if an editor stripped the newline from the last row.
+        self.path = file = Path(path).expanduser()
+        self._file: RowFile | None = None
+        self._recorded_models: Identities = {}
+        self._models: Identities = {}
+        self._has_reward = False
         if not file.parent.is_dir():
             raise ConfigError(f"Cannot record to {file}: its folder does not exist.")
         if file.is_dir() or not os.access(file if file.exists() else file.parent, os.W_OK):
             raise ConfigError(f"Cannot record to {file}: it is not a writable file.")
-        if file.is_file() and (data := read_bytes(file)):
-            with file.open("rb") as stored:
-                self._gzipped = stored.read(2) == b"\x1f\x8b"
-            if not (data.startswith(_ROW_PREFIX) and _is_row(data.partition(b"\n")[0])):
-                raise ConfigError(f"Cannot record to {file}: it holds something else. Name a new file.")
-            last = data.rpartition(b"\n")[2]
-            self._partial_bytes = 0 if self._gzipped or _is_row(last) else len(last)
-            self._missing_newline = b"\n" if last and not self._partial_bytes else b""
+        self._read_new_rows()
+
+    def use_models(self, models: Identities, *, has_reward: bool) -> None:
+        """Say which models the runs will come from. It raises if the file holds another's samples or scores."""
+        self._models, self._has_reward = models, has_reward
+        self._check({role: each for role, each in models.items() if has_reward or role != "reward"})
 
     def add(
         self, question: str, gold: str | None, id: str | None, result: Result, images: Sequence[Image] = ()
-    ) -> None:
-        """Append a run, unless none of its samples finished. `question` excludes the instruction."""
+    ) -> bool:
+        """Append a run, unless none of its samples finished, and say whether it did. `question` has no instruction."""
         row = row_of(question, gold, id, result)
         row.images = tuple(image.digest for image in images) or None
-        if all(sample.finish_reason in ("error", "pruned") for sample in row.samples):
-            return
-        line = self._missing_newline + row.model_dump_json(exclude_none=True).encode() + b"\n"
-        data = gzip.compress(line, mtime=0) if self._gzipped else line
+        return self._append(row, result)
+
+    def _append(self, row: Row, result: Result) -> bool:
+        if not any(sample.finished for sample in row.samples):
+            return False
         try:
-            with self._path.open("ab", buffering=0) as file:
-                size = file.tell() - self._partial_bytes
-                if self._partial_bytes:
-                    file.truncate(size)
-                self._partial_bytes = 0
-                # A row is a single write, so that rows from two processes cannot interleave.
-                if file.write(data) != len(data):
-                    file.truncate(size)
-                    raise ConfigError(f"Cannot record to {self._path}: the disk is full.")
+            with self.path.open("ab", buffering=0) as file:
+                _lock(file.fileno())
+                known = self._read_new_rows()
+                self._name_models(row, result)
+                gzipped = known.is_gzipped if known and known.size else self.path.suffix.lower() == ".gz"
+                if known and known.end < known.size:  # A kill or a full disk tore the last row.
+                    file.truncate(known.end)
+                for number, line in enumerate(_lines(row)):
+                    line = b"\n" + line if known and known.lacks_newline and not number else line
+                    data = gzip.compress(line, compresslevel=6, mtime=0) if gzipped else line
+                    if (written := file.write(data)) != len(data):
+                        file.truncate(file.tell() - written)
+                        raise ConfigError(f"Cannot record to {self.path}: the disk is full.")
         except OSError as error:
-            raise ConfigError(f"Cannot record to {self._path}: {error.strerror}.") from None
-        self._missing_newline = b""
+            raise ConfigError(f"Cannot record to {self.path}: {error.strerror}.") from None
+        return True
+
+    def _name_models(self, row: Row, result: Result) -> None:
+        used = {span.name for span in result.trace.spans if span.kind in ("generate", "score") and span.attempts}
+        models = {role: identity for role, identity in self._models.items() if role in used}
+        # Without a reward, scores are mean log-probabilities, which a replay works out again.
+        if not self._has_reward and any(differences(self._recorded_models, {"reward": models.get("reward", {})})):
+            del models["reward"]
+            for sample in row.samples:
+                sample.score = None
+        self._check(models)
+        row.models = models or None
+
+    def _check(self, models: Identities) -> None:
+        if found := list(differences(self._recorded_models, models)):
+            raise ConfigError(
+                f"Cannot record to {self.path}, which holds another model's work: {'; '.join(found)}. Name a new file."
+            )
+
+    def _read_new_rows(self) -> RowFile | None:
+        if not self.path.is_file():
+            return None
+        if self._file is None or not self._file.is_at(self.path):
+            self._file = RowFile(self.path)
+            self._forget_rows()
+        something_else = ConfigError(f"Cannot record to {self.path}: it holds something else. Name a new file.")
+        if not self._file.is_ours:
+            raise something_else
+        is_first = not self._file.end
+        for place, line in self._file.lines():
+            try:
+                if is_first:
+                    Row.model_validate_json(line)
+                self._note_row(place, Heading.model_validate_json(line))
+            except ValueError:
+                if is_first:
+                    raise something_else from None
+            is_first = False
+        return self._file
+
+    def _note_row(self, place: Place, heading: Heading) -> None:
+        for role, identity in heading.models.items():
+            self._recorded_models[role] = identity | self._recorded_models.get(role, {})
+
+    def _forget_rows(self) -> None:
+        self._recorded_models = {}
+
+
+def _lock(descriptor: int) -> None:
+    """Hold the file until it is closed, so that a row that another process is writing is not taken for a torn one."""
+    if sys.platform != "win32":
+        import fcntl
+
+        with suppress(OSError):  # Some network file systems have no locks.
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+
+
+def _lines(row: Row, first: int = 0) -> Iterator[bytes]:
+    """Yield the row, split in several if it is too long to read back. A reader joins those by their seed."""
+    gaps = [Recording(text="", adapter=each.adapter, finish_reason="pruned") for each in row.samples[:first]]
+    part = row.model_copy(update={"samples": gaps + row.samples[first:]})
+    line = part.model_dump_json(exclude_none=True).encode() + b"\n"
+    if len(line) < files.MAX_BYTES:
+        yield line
+        return
+    del line
+    if (middle := (first + len(row.samples)) // 2) == first:
+        raise ConfigError(f"Cannot record a sample of more than {files.MAX_BYTES // 2**20} MiB.")
+    yield from _lines(row.model_copy(update={"samples": row.samples[:middle]}), first)
+    yield from _lines(row, middle)
 
 
 def row_of(question: str, gold: str | None, id: str | None, result: Result) -> Row:
@@ -89,7 +175,8 @@ def row_of(question: str, gold: str | None, id: str | None, result: Result) -> R
         samples = [_of_span(span, candidates.get(span.id), scores.get(span.id)) for span in own]
         for sample, span in zip(samples, own, strict=True):
             sample.adapter = span.adapter
-    return Row(id=id, question=question, answer=gold, seed=result.seed, samples=samples)
+    failed = result.stop_reason == "error" or None
+    return Row(id=id, question=question, answer=gold, seed=result.seed, failed=failed, samples=samples)
 
 
 def _turn_of(candidate: Candidate, spans: list[Span]) -> list[Span]:
@@ -147,11 +234,3 @@ def _of_candidate(candidate: Candidate, score: float | None) -> Recording:
         logprobs=each_token(candidate.logprobs),
         confidences=each_token(candidate.confidences),
     )
-
-
-def _is_row(line: bytes) -> bool:
-    try:
-        Row.model_validate_json(line)
-    except ValueError:
-        return False
-    return True

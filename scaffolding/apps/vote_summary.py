@@ -13,6 +13,7 @@ from scaffolding.answers.kinds import Kind
 from scaffolding.apps import cut_offs
 from scaffolding.apps.terminal import console_for, counted, printable, write
 from scaffolding.runtime.result import Result
+from scaffolding.tracing.trace import Usage
 from scaffolding.types.candidate import Candidate, leaves, ranked
 
 _MAX_ROWS = 12
@@ -74,6 +75,10 @@ def remarks(result: Result, flags: Mapping[str, Any]) -> Iterator[str]:
         yield f"Scored by {result.scored_by}."
 
 
+def tokens(usage: Usage) -> str:
+    return "at least " * usage.lower_bound + counted(usage.completion_tokens, "token")
+
+
 def _thought(result: Result, *, whole: bool) -> str:
     thought = result.thought or ""
     if whole:
@@ -119,6 +124,8 @@ def _table(tally: Tally, bar: str) -> Table:
     for label in (_NO_ANSWER, *_UNFINISHED.values()):
         if members := [c for c in unanswered if _UNFINISHED.get(c.finish_reason, _NO_ANSWER) == label]:
             add(label, members, style="dim", votes=False)
+    if tally.result.lost:
+        table.add_row(Text("  (lost)"), str(tally.result.lost), *["-"] * scored, "", style="dim")
     return table
 
 
@@ -136,15 +143,17 @@ def _tie(tally: Tally) -> Iterator[str]:
 def _failures(result: Result) -> Iterator[str]:
     causes = Counter(f"{type(error).__name__}: {error}" for error in result.errors).most_common()
     of_tools = {span.error for span in result.trace.spans if span.kind == "tool"}
+    of_calls = {span.error for span in result.trace.spans}
     for cause, times in causes[:_MAX_ERRORS]:
-        yield f"{counted(times, 'tool call' if cause in of_tools else 'sample')} failed with {cause}"
+        what = counted(times, "tool call" if cause in of_tools else "sample")
+        yield f"{what} failed with {cause}" if cause in of_calls else cause
     if others := sum(times for _, times in causes[_MAX_ERRORS:]):
         yield f"{others:,} more failed: --json lists every error."
 
 
 def _cost(result: Result) -> str:
-    usage = result.usage
+    usage, lost = result.usage, f"{result.lost:,} lost, " if result.lost else ""
     return (
-        f"{counted(usage.samples, 'sample')}, {result.cut_off:,} cut off, {counted(usage.completion_tokens, 'token')}, "
+        f"{counted(usage.samples, 'sample')}, {result.cut_off:,} cut off, {lost}{tokens(usage)}, "
         f"{usage.cached_tokens:,} of {counted(usage.prompt_tokens, 'prompt token')} reused, {usage.seconds:.1f} s"
     )

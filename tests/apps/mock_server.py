@@ -7,6 +7,8 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+FILTERED = {"filtered": True}
+
 
 class Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
@@ -31,6 +33,11 @@ class Handler(BaseHTTPRequestHandler):
             self.send(400, {"error": {"message": "This model's maximum context length is exceeded."}})
             return
         reply, reason, count, matched = self.server.reply(body), "stop", 1, None
+        if isinstance(reply, tuple):
+            self.send(reply[0], {"error": reply[1]}, headers=dict(reply[2:]))
+            return
+        if reply == FILTERED:
+            reply, reason, count = {"content": ""}, "content_filter", 0
         if isinstance(reply, str):
             for stop in body.get("stop") or ():
                 head, found, _ = reply.partition(stop)
@@ -47,12 +54,14 @@ class Handler(BaseHTTPRequestHandler):
             choice["text"] = reply["content"]
         self.send(200, {"choices": [choice], "usage": {"prompt_tokens": read, "completion_tokens": count}}, body)
 
-    def send(self, status, document, request=None):
+    def send(self, status, document, request=None, headers=None):
         stream = request and request.get("stream")
         data = (f"data: {json.dumps(document)}\n\ndata: [DONE]\n\n" if stream else json.dumps(document)).encode()
         self.send_response(status)
         self.send_header("Content-Type", "text/event-stream" if stream else "application/json")
         self.send_header("Content-Length", str(len(data)))
+        for name, value in (headers or {}).items():
+            self.send_header(name, value)
         self.end_headers()
         self.wfile.write(data)
 
@@ -63,7 +72,10 @@ class Server(ThreadingHTTPServer):
 
 @contextmanager
 def mock_server(*replies, context=None, **card):
-    """Each reply is a text, a message, or a function of the request. A token is a word. `card` describes the model."""
+    """Each reply is a text, a message, or a function of the request. A token is a word. `card` describes the model.
+
+    A refusal is a tuple of the status, the error, and pairs of headers.
+    """
     pending = itertools.cycle(replies)
     with Server(("127.0.0.1", 0), Handler) as server:
         server.reply = lambda body: reply(body) if callable(reply := next(pending)) else reply

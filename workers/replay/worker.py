@@ -5,6 +5,7 @@ import math
 import os
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
 from pydantic import Field
@@ -20,7 +21,8 @@ from scaffolding.types.stop_strings import StopMatcher
 from scaffolding.types.tasks import Delta, GenerateTask, Score, ScoreTask
 from scaffolding.worker import Capabilities, Emit, Worker
 from scaffolding.workers.replay.assigner import SampleAssigner
-from scaffolding.workers.replay.format import Recording, Recordings, Row
+from scaffolding.workers.replay.format import Recording
+from scaffolding.workers.replay.recordings import RecordedQuestion, Recordings
 
 _TOKENS_PER_DELTA = 16  # in a stream
 
@@ -29,6 +31,8 @@ class _AssignedGeneration(GenerateTask):
     """A task that was given its sample at launch. The field stays in this process."""
 
     sample_index: int = Field(exclude=True)  # among the recordings of the task's input
+    recording: Recording = Field(exclude=True, repr=False)
+    label: str = Field(exclude=True)
 
 
 class _AssignedScore(ScoreTask):
@@ -68,13 +72,13 @@ class ReplayWorker(Worker, LaunchHook):
 
     async def start(self) -> None:
         recordings = await in_thread(lambda: self._recordings)
-        rows, options = recordings.rows.values(), set(self.capabilities.sampling)
+        options = set(self.capabilities.sampling)
         if recordings.thinks:
             options.add("thinking")
         for option, field in (("logprobs", "logprobs"), ("confidence", "confidences")):
-            if any(getattr(sample, field) is not None for row in rows for sample in row.samples):
+            if field in recordings.extras:
                 options.add(option)
-        adapters = tuple(dict.fromkeys(sample.adapter for row in rows for sample in row.samples if sample.adapter))
+        adapters = tuple(recordings.adapters)
         found = {"sampling": frozenset(options), "adapters": adapters, "thinks": recordings.thinks}
         self.capabilities = self.capabilities.model_copy(update=found)
 
@@ -84,14 +88,14 @@ class ReplayWorker(Worker, LaunchHook):
 
     async def generate(self, task: GenerateTask, emit: Emit) -> Delta:
         if isinstance(task, _AssignedGeneration):
-            index = task.sample_index
+            index, recording, label = task.sample_index, task.recording, task.label
         elif any(task.path[1:]):
             raise ConfigError(f"{self.name} serves nested controllers only as a scaffold's own worker, not wrapped.")
         else:  # Another worker wraps this one, so the hook was not called. A flat method's path is the sample's number.
-            index = sum(task.path)
-        row = self._recordings.find(task.prompt)
+            index, row = sum(task.path), self._recordings.find(task.prompt)
+            recording, label = self._recording(row, task, index), row.label
         whole = "max_tokens" not in task.sampling.model_fields_set
-        excerpt = _Excerpt.of(self._recording(row, task, index), task, whole=whole)
+        excerpt = _Excerpt.of(recording, task, whole=whole)
         loop = asyncio.get_running_loop()
         began, sent = loop.time(), 0
         try:
@@ -102,7 +106,7 @@ class ReplayWorker(Worker, LaunchHook):
                     return excerpt.delta(sent, None)
                 if upto == sent:  # The reader has seen all the text, and did not stop where the recorded run did.
                     raise ConfigError(
-                        f"Sample {index + 1} of {_label(row)} was cancelled when {self.name} was recorded: lower n, or "
+                        f"Sample {index + 1} of {label} was cancelled when {self.name} was recorded: lower n, or "
                         "record a method that finishes every sample, such as vote."
                     )
                 emit(excerpt.delta(sent, upto))
@@ -116,15 +120,15 @@ class ReplayWorker(Worker, LaunchHook):
         if isinstance(task, _AssignedScore):
             return Score(value=task.recorded)
         row, text = self._recordings.find(task.candidate.prompt), task.candidate.text
-        known = [*row.samples, *(path for step in row.steps or () for path in step.candidates)]
+        known = chain(row.samples(), (path for step in row.steps for path in step.candidates))
         scores = [score for recording in known if (score := recording.score_of(text)) is not None]
         if not scores and task.candidate.finish_reason == "length":
             raise ConfigError(
-                f"{self.name} has no score for a sample of {_label(row)} that was cut short: drop or raise max_tokens "
+                f"{self.name} has no score for a sample of {row.label} that was cut short: drop or raise max_tokens "
                 "and any token budget, or use another reward."
             )
         if not scores:
-            raise ConfigError(f"{self.name} has no score for {text[-60:]!r} in {_label(row)}: use another reward.")
+            raise ConfigError(f"{self.name} has no score for {text[-60:]!r} in {row.label}: use another reward.")
         if len(set(map(repr, scores))) > 1:  # as text, so that NaN equals itself
             raise ConfigError(
                 f"{self.name} has several scores for {text!r:.60}, and did not serve it: replay this file as the "
@@ -135,12 +139,13 @@ class ReplayWorker(Worker, LaunchHook):
     def _launch_generation(self, task: GenerateTask, span: Span, run: RunView) -> GenerateTask:
         """Assign recordings in launch order, so that the timing of queues and budgets cannot change a replay."""
         row, sampling, assigner = self._recordings.find(task.prompt), task.sampling, self._assigner(run)
-        index = assigner.next_index((row.question, row.images, task.prefix, sampling.adapter), task.path)
+        index = assigner.next_index((row.key, task.prefix, sampling.adapter), task.path)
         recording = assigner.assigned[task.path] = self._recording(row, task, index)
         if "max_tokens" not in sampling.model_fields_set or sampling.max_tokens == self._default_limit:
             # A budget then reserves only what this sample needs.
             sampling = merged(sampling, {"max_tokens": max(1, _Excerpt.of(recording, task, whole=True).tokens)})
-        return _AssignedGeneration.model_validate(dict(task) | {"sampling": sampling, "sample_index": index})
+        assigned = {"sampling": sampling, "sample_index": index, "recording": recording, "label": row.label}
+        return _AssignedGeneration.model_validate(dict(task) | assigned)
 
     def _launch_score(self, task: ScoreTask, span: Span, run: RunView) -> ScoreTask:
         """Two recordings may have the same text and different scores, so take that of the one that was served."""
@@ -154,48 +159,45 @@ class ReplayWorker(Worker, LaunchHook):
         assigner: SampleAssigner = run.state[self._file]
         return assigner
 
-    def _recording(self, row: Row, task: GenerateTask, index: int) -> Recording:
-        if row.steps and task.sampling.adapter is None and (task.prefix or task.sampling.stop_in_thought):
+    def _recording(self, row: RecordedQuestion, task: GenerateTask, index: int) -> Recording:
+        if task.sampling.adapter is None and (task.prefix or task.sampling.stop_in_thought) and row.steps:
             recording = self._step(row, task, index)
         else:
             recording = self._sample(row, task.prefix, task.sampling.adapter, index)
         if recording.finish_reason == "error":
-            raise WorkerError(f"Sample {index + 1} of {_label(row)} failed when {self.name} was recorded.")
+            raise WorkerError(f"Sample {index + 1} of {row.label} failed when {self.name} was recorded.")
         if recording.finish_reason == "pruned":  # It may lack per-token values. `generate` refuses it at its end.
             return recording
         if task.sampling.logprobs and recording.logprobs is None:
             raise ConfigError(
-                f"{self.name} has no log-probabilities for {_label(row)}. To score, give a reward: for the recorded "
+                f"{self.name} has no log-probabilities for {row.label}. To score, give a reward: for the recorded "
                 f"scores, that is --reward replay:{self._path}"
             )
         if task.sampling.confidence and recording.confidences is None:
-            raise ConfigError(f"{self.name} has no confidences for {_label(row)}: record a method that asks for them.")
+            raise ConfigError(f"{self.name} has no confidences for {row.label}: record a method that asks for them.")
         return recording
 
-    def _sample(self, row: Row, prefix: str, adapter: str | None, index: int) -> Recording:
-        samples = [sample for sample in row.samples if sample.adapter == adapter and sample.text.startswith(prefix)]
-        if index < len(samples):
-            return samples[index]
+    def _sample(self, row: RecordedQuestion, prefix: str, adapter: str | None, index: int) -> Recording:
+        if sample := next(row.samples_from(prefix, adapter, index), None):
+            return sample
         # This is a ConfigError, because after a WorkerError a vote would go on with fewer samples than were asked for.
-        writers = list(dict.fromkeys(sample.adapter for sample in row.samples))
+        count, writers = sum(1 for _ in row.samples_from(prefix, adapter)), row.adapters
         if not prefix and writers not in ([], [adapter]):
             writer = "the base model" if adapter is None else f"the adapter {adapter!r:.60}"
             raise ConfigError(
-                f"{self.name} has {len(samples)} samples of {_label(row)} by {writer}, and this run asks for more: "
+                f"{self.name} has {count} samples of {row.label} by {writer}, and this run asks for more: "
                 f"lower n, or deal them as recorded, by with_adapters(names={writers!r:.200})."
             )
         if prefix:
             raise ConfigError(
-                f"{self.name} has {len(samples)} samples of {_label(row)} that go on from {prefix[-40:]!r}, and this "
+                f"{self.name} has {count} samples of {row.label} that go on from {prefix[-40:]!r}, and this "
                 "run asks for more: a method that branches or adds text needs a live model."
             )
-        raise ConfigError(
-            f"{self.name} has {len(samples)} samples of {_label(row)}, and this run asks for more: lower n."
-        )
+        raise ConfigError(f"{self.name} has {count} samples of {row.label}, and this run asks for more: lower n.")
 
-    def _step(self, row: Row, task: GenerateTask, index: int) -> Recording:
+    def _step(self, row: RecordedQuestion, task: GenerateTask, index: int) -> Recording:
         """A step of a recorded search. The k-th request gets the round's k-th candidate, so ties fall as recorded."""
-        rounds, prefix = row.steps or [], task.prefix
+        rounds, prefix = row.steps, task.prefix
         if not prefix and len(rounds) > 1 and not all(path.endswith(task.sampling.stop) for path in rounds[0].kept):
             # Otherwise the recorded first steps would be taken for whole answers.
             raise _off_the_search(row, f"The steps in {self.name} do not end at {task.sampling.stop[-1]!r}")
@@ -207,12 +209,12 @@ class ReplayWorker(Worker, LaunchHook):
         raise _off_the_search(row, f"The search in {self.name} did not go on from {prefix[-40:]!r}")
 
 
-def _off_the_search(row: Row, cause: str) -> ConfigError:
-    rounds = row.steps or []
+def _off_the_search(row: RecordedQuestion, cause: str) -> ConfigError:
+    rounds = row.steps
     width, widest = max(len(step.kept) for step in rounds), max(len(step.candidates) for step in rounds)
     space = min((path[len(path.rstrip()) :] for step in rounds[:-1] for path in step.kept), key=len, default="")
     return ConfigError(
-        f"{cause}. To follow the search on {_label(row)}, use a beam with n={width * widest}, branching={widest}, "
+        f"{cause}. To follow the search on {row.label}, use a beam with n={width * widest}, branching={widest}, "
         f"max_steps={len(rounds)}" + (f", step={space!r}." if space else " and the recording's own step.")
     )
 
@@ -259,7 +261,3 @@ class _Excerpt:
     def _offset(self, tokens: int) -> int:
         start = len(self.task.prefix)
         return max(start, min(self.end, self.recording.characters_in(self.skipped + tokens))) if tokens else start
-
-
-def _label(row: Row) -> str:
-    return f"{row.id or row.question!r:.60}"

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any, TextIO
 
-from scaffolding.apps import options, vote_summary
+from scaffolding.apps import model_identities, options, vote_summary
 from scaffolding.apps.cli import process
 from scaffolding.apps.cli.progress import show_progress
 from scaffolding.apps.cli.trace_file import TraceFile
@@ -13,7 +13,7 @@ from scaffolding.apps.recording import Recorder
 from scaffolding.apps.terminal import say, without_credentials, write_json
 from scaffolding.apps.worker_flags import Models
 from scaffolding.controllers import MajorityVote
-from scaffolding.errors import ConfigError, PromptError, ScaffoldingError
+from scaffolding.errors import ConfigError, PromptError, ScaffoldingError, WorkerUnavailable
 from scaffolding.runtime.context import Controller
 from scaffolding.runtime.result import Result
 from scaffolding.tracing.files import writable_trace_path
@@ -31,8 +31,9 @@ _JSON_FIELDS: dict[str, Any] = {
     "thought": True,
     "final_text": True,
     "cut_off": True,
+    "lost": True,
     "errors": True,
-    "usage": {"samples", "prompt_tokens", "cached_tokens", "completion_tokens", "seconds"},
+    "usage": {"samples", "prompt_tokens", "cached_tokens", "completion_tokens", "seconds", "lower_bound"},
 }
 
 
@@ -60,7 +61,7 @@ def run(args: argparse.Namespace, out: TextIO) -> None:
     if sys.stderr.isatty():
         say(f"Loading {', '.join(dict.fromkeys(options.worker_specs(args)))}")
     models = options.models_from(args)
-    result = process.run_interruptibly(_answer(models, args.patience, controller, prompt, run_options, trace))
+    result = process.run_interruptibly(_answer(models, args, controller, prompt, run_options, trace, recorder))
     # A file that cannot be written is reported last, so that the answer is still printed.
     errors = [trace.error] if trace.error else []
     if recorder:
@@ -88,19 +89,46 @@ def run(args: argparse.Namespace, out: TextIO) -> None:
 
 async def _answer(
     models: Models,
-    patience: float,
+    args: argparse.Namespace,
     controller: Controller,
     prompt: Prompt,
     run_options: dict[str, Any],
     trace: TraceFile,
+    recorder: Recorder | None,
 ) -> Result:
-    async with options.scaffold_of(models, patience) as scaffold:
+    async with options.scaffold_of(models, args.patience) as scaffold:
         models.check()
+        if recorder:
+            identities = model_identities.or_names(await model_identities.of_roles(scaffold), scaffold, vars(args))
+            recorder.use_models(identities, has_reward=args.reward is not None)
+        else:
+            await model_identities.check_pools(scaffold)
         handle = scaffold.start(controller, prompt, **run_options)
-        # Progress starts after loading, because a download draws its own bar. The trace is saved before the workers
-        # close, which can take longer than the grace period after Ctrl-C.
-        with trace.saving(handle), show_progress(handle):
-            return await handle
+        # Progress starts after loading, because a download draws its own bar. What was paid for is saved before the
+        # workers close, which can take longer than the grace period after Ctrl-C.
+        try:
+            with trace.saving(handle):
+                async with show_progress(scaffold, handle):
+                    return await handle
+        except BaseException as error:
+            cause = error if isinstance(error, Exception) else ScaffoldingError("Interrupted.")
+            _salvage(handle.failure(cause), prompt, recorder)
+            raise
+
+
+def _salvage(result: Result, prompt: Prompt, recorder: Recorder | None) -> None:
+    """Say what a run that has no answer met and cost, and record the samples that it finished."""
+    *earlier, cause = result.errors
+    faults = [error for error in earlier if isinstance(error, WorkerUnavailable)]
+    if faults and not isinstance(cause, WorkerUnavailable):
+        say(str(faults[-1]))
+    if result.usage.completion_tokens:
+        say(f"The run had used {vote_summary.tokens(result.usage)}.")
+    try:
+        if recorder and recorder.add(prompt.question, None, None, result, prompt.images):
+            say(f"The samples that finished are in {recorder.path}.")
+    except ScaffoldingError as error:
+        say(str(error))
 
 
 def _as_json(result: Result) -> dict[str, Any]:

@@ -4,17 +4,18 @@ import argparse
 import secrets
 import sys
 from collections.abc import Sequence
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from pathlib import Path
 from string import ascii_uppercase
 from typing import Any, TextIO
 
-from scaffolding.apps import cut_offs, options
+from scaffolding.apps import cut_offs, model_identities, options
 from scaffolding.apps.cli import process
 from scaffolding.apps.evaluation import defaults
 from scaffolding.apps.evaluation.datasets import Question, read_questions
 from scaffolding.apps.evaluation.grading import Grader
 from scaffolding.apps.evaluation.methods import Method, methods_from
+from scaffolding.apps.evaluation.outcome import Outcome
 from scaffolding.apps.evaluation.progress import progress
 from scaffolding.apps.evaluation.recorder import ResumableRecorder
 from scaffolding.apps.evaluation.report import csv_export, html, terminal
@@ -26,6 +27,7 @@ from scaffolding.apps.terminal import counted, say
 from scaffolding.apps.worker_flags import Models
 from scaffolding.errors import ConfigError, ScaffoldingError
 from scaffolding.runtime.run import derive_seed
+from scaffolding.scaffold import Scaffold
 from scaffolding.types.base import check_count
 from scaffolding.types.sampling import Sampling, with_defaults
 
@@ -78,7 +80,8 @@ def run(args: argparse.Namespace, out: TextIO) -> None:
         settings = settings_from(_setting_flags(args, run_options["sampling"]), everything, keys, run_options["seed"])
         # The recording may be inside the output folder, which exists only from here on.
         recorder = None if args.record is None else ResumableRecorder(Path(args.record).expanduser())
-        settings = store.open_with(settings, keys)
+        folders = model_identities.of_folders(settings.flags, store.settings.models if store.settings else {})
+        settings = store.open_with(settings, keys, folders)
         if recorder and (count := _unrecorded(recorder, store, methods[0], questions, settings.seed)):
             lacking = counted(count, "question")
             say(f"{recorder.path} lacks {lacking} that finished earlier: a new --out would record all.")
@@ -88,18 +91,17 @@ def run(args: argparse.Namespace, out: TextIO) -> None:
             judge = {"judge_max_tokens": defaults.UNSTORED_JUDGE_TOKENS} if settings.defaults is None else {}
             models = options.models_from(args, **judge)
             process.run_interruptibly(
-                _evaluate(models, args.patience, unfinished, questions, grader, run_options, store, recorder)
+                _evaluate(models, args, unfinished, questions, grader, run_options, store, recorder)
             )
 
         settings = store.settings or settings  # The workers' defaults have been added.
-        advice = _advice(settings, store)
         summaries = [
-            Summary(method.spec, letter, [store.outcomes[method.key, at] for at in range(len(questions))], advice)
+            _summary(method, letter, len(questions), settings, store)
             for method, letter in zip(methods, ascii_uppercase, strict=False)
         ]
         disputed = process.run_interruptibly(html.disagreements(summaries, run_options["kind"]))
         store.write(TABLE, csv_export.as_csv(questions, summaries))
-        store.write(REPORT, html.as_html(Path(args.file).name, questions, summaries, disputed, settings))
+        store.write(REPORT, [html.as_html(Path(args.file).name, questions, summaries, disputed, settings)])
 
     (terminal.show_json if args.json else terminal.show)(summaries, out)
     for summary in summaries:
@@ -116,7 +118,7 @@ def run(args: argparse.Namespace, out: TextIO) -> None:
 
 async def _evaluate(
     models: Models,
-    patience: float,
+    args: argparse.Namespace,
     methods: Sequence[Method],
     questions: Sequence[Question],
     grader: Grader,
@@ -127,28 +129,63 @@ async def _evaluate(
     used: set[str | None] = set()
     # Stored results do not say which adapters they used, so a resumed run cannot warn about unused ones.
     resumed = bool(store.outcomes)
-    async with options.scaffold_of(models, patience) as scaffold:
+    async with options.scaffold_of(models, args.patience) as scaffold:
         models.check()
+        await _hold_to_models(scaffold, models, args, store, recorder)
         run_options = run_options | {"sampling": _as_it_began(run_options["sampling"], models, store)}
         try:
             # Methods run one at a time, so that each has the models to itself and their seconds are comparable.
             for method in methods:
                 runner = MethodRunner(scaffold, method, questions, grader, run_options)
-                with progress(method.spec, len(questions), store.finished(method.key, len(questions))) as advance:
-                    async with aclosing(runner.attempts(*store.remaining(method.key, len(questions)))) as attempts:
-                        async for attempt in attempts:
-                            if recorder and attempt.result:
-                                recorder.add(questions[attempt.outcome.index], attempt.result)
-                            if attempt.result:
-                                used.update(span.adapter for span in attempt.result.trace.spans)
-                            store.add(attempt.outcome)
-                            advance(attempt.outcome)
+                # A replay costs nothing, so a kill hides no cost.
+                with nullcontext() if cut_offs.is_replay(vars(args)) else store.running(method.key):
+                    used |= await _run_method(runner, store, recorder)
+                if runner.stopped_by:
+                    raise runner.stopped_by
         except BaseException:
             if kept := sum(not outcome.failed for outcome in store.outcomes.values()):
                 say(f"{store.path} keeps {counted(kept, 'finished result')}, and the same command resumes.")
             raise
     if not resumed:
         options.warn_unused_adapters(models, used)
+
+
+async def _hold_to_models(
+    scaffold: Scaffold, models: Models, args: argparse.Namespace, store: ResultStore, recorder: ResumableRecorder | None
+) -> None:
+    """Tell the stores which models have started. Each raises if it holds the work of another."""
+    identities = await model_identities.of_roles(scaffold)
+    if recorder:
+        named = model_identities.or_names(identities, scaffold, vars(args))
+        recorder.use_models(named, has_reward=args.reward is not None)
+    given = {f"adapter {name}" for name in models.adapters}  # The settings hold the digests of these.
+    store.use_models(
+        {role: {part: value for part, value in each.items() if part not in given} for role, each in identities.items()}
+    )
+
+
+async def _run_method(runner: MethodRunner, store: ResultStore, recorder: ResumableRecorder | None) -> set[str | None]:
+    """Store an attempt at each question that remains, and return the adapters that were used."""
+    method, count = runner.method, len(runner.questions)
+    used: set[str | None] = set()
+    async with (
+        progress(runner.scaffold, method.spec, count, store.finished(method.key, count)) as advance,
+        aclosing(runner.attempts(*store.remaining(method.key, count))) as attempts,
+    ):
+        async for attempt in attempts:
+            outcome = attempt.outcome
+            if recorder:
+                recorder.add_attempt(runner.questions[outcome.index], attempt.result, failed=outcome.failed)
+            used.update(span.adapter for span in attempt.result.trace.spans)
+            store.add(outcome)
+            advance(outcome)
+    return used
+
+
+def _summary(method: Method, letter: str, count: int, settings: EvaluationSettings, store: ResultStore) -> Summary:
+    outcomes = [store.outcomes[method.key, index] for index in range(count)]
+    advice = _advice(settings, store, outcomes) if any(outcome.cut_off for outcome in outcomes) else ""
+    return Summary(method.spec, letter, outcomes, advice, method.key in settings.interrupted, store.whole)
 
 
 def _as_it_began(sampling: Sampling, models: Models, store: ResultStore) -> Sampling:
@@ -165,11 +202,11 @@ def _as_it_began(sampling: Sampling, models: Models, store: ResultStore) -> Samp
     return with_defaults(sampling, restored)
 
 
-def _advice(settings: EvaluationSettings, store: ResultStore) -> str:
+def _advice(settings: EvaluationSettings, store: ResultStore, outcomes: Sequence[Outcome]) -> str:
     flags = settings.flags
     if settings.defaults is None:
         flags = defaults.implied(None, flags) | flags
-    advice = cut_offs.advice(flags, thinks=any(outcome.thought for outcome in store.outcomes.values()))
+    advice = cut_offs.advice(flags, thinks=any(store.whole(outcome).thought for outcome in outcomes))
     return advice if cut_offs.is_replay(flags) else f"{advice} Other flags need a new --out."
 
 

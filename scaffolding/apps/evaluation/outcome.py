@@ -3,10 +3,26 @@
 import json
 from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, computed_field
+from pydantic import BaseModel, ConfigDict, Field, computed_field
 
 from scaffolding.reasoning.parser import parse_turn
 from scaffolding.tracing.trace import Usage
+
+_BRIEF_CHARACTERS = 400
+
+
+class Cost(BaseModel):
+    """What attempts at a question took."""
+
+    model_config = ConfigDict(frozen=True)
+
+    tokens: int = 0
+    seconds: float = 0.0
+    lower_bound: bool = False
+
+    def __add__(self, other: "Cost") -> "Cost":
+        lower_bound = self.lower_bound or other.lower_bound
+        return Cost(tokens=self.tokens + other.tokens, seconds=self.seconds + other.seconds, lower_bound=lower_bound)
 
 
 class Outcome(BaseModel):
@@ -24,11 +40,15 @@ class Outcome(BaseModel):
     # These two count the samples of nested controllers too. They are None in results from before they were counted.
     cut_off: int | None = None
     total_samples: int | None = None
+    lost: int = 0  # This counts the samples that failed, or could not be scored.
+    # A failed question names its lost samples by their paths, if the same seeds might lose them again.
+    suspects: tuple[tuple[int, ...], ...] = ()
     errors: tuple[str, ...] = ()  # If the run failed, the cause is last.
     usage: Usage = Usage()  # Its `seconds` is the latency, which includes queueing behind other questions.
     seconds: float = 0.0  # This is its share of wall-clock time. A method's shares sum to the time that it took.
     text: str = ""  # This is the winner's whole turn.
     thought_opener: str = ""
+    earlier: Cost = Field(Cost(), exclude=True)  # The store adds this up from the failed attempts on earlier lines.
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -47,10 +67,27 @@ class Outcome(BaseModel):
     def failed(self) -> bool:
         return self.status == "failed"
 
+    @property
+    def cost(self) -> Cost:
+        return Cost(tokens=self.usage.completion_tokens, seconds=self.seconds, lower_bound=self.usage.lower_bound)
+
+    @property
+    def cost_of_failures(self) -> Cost:
+        return self.earlier + self.cost if self.failed else self.earlier
+
+    def brief(self) -> Self:
+        """Return a copy of bounded size, with all that statistics need."""
+        texts = {"text": "", "answer": self.answer and self.answer[:_BRIEF_CHARACTERS], "answer_with_unit": None}
+        ends = self.errors if len(self.errors) < 2 else (self.errors[0], self.errors[-1])
+        return self.model_copy(update=texts | {"errors": tuple(error[:_BRIEF_CHARACTERS] for error in ends)})
+
     # Both methods use `json`, because pydantic's own JSON refuses the lone surrogates that model text can hold.
     def line(self) -> bytes:
         return json.dumps(self.model_dump()).encode() + b"\n"
 
     @classmethod
     def from_line(cls, line: bytes) -> Self:
-        return cls.model_validate(json.loads(line))
+        outcome = cls.model_validate(json.loads(line))
+        if "lost" in outcome.model_fields_set or outcome.failed:
+            return outcome
+        return outcome.model_copy(update={"lost": len(outcome.errors)})  # Such a line has an error for each.

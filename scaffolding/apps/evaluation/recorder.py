@@ -3,33 +3,44 @@
 from contextlib import suppress
 from pathlib import Path
 
+from pydantic import ValidationError
+
 from scaffolding.apps.evaluation.datasets import Question
-from scaffolding.apps.recording import Recorder, row_of
+from scaffolding.apps.recording import Heading, Recorder, row_of
 from scaffolding.runtime.result import Result
-from scaffolding.workers.common.files import read_bytes
 from scaffolding.workers.replay.format import Holding, Row
+from scaffolding.workers.replay.row_file import Place
 
 
-class ResumableRecorder:
+class ResumableRecorder(Recorder):
     """A `Recorder` that skips a run whose samples the file already holds.
 
     Record a run before storing its outcome. A kill between the two then repeats the run, but not its row.
     """
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self._recorder = Recorder(path)
-        self._recorded: dict[tuple[str | None, int | None], set[Holding]] = {}  # The key is the question's id and seed.
-        for line in read_bytes(path).split(b"\n") if path.is_file() else ():
-            with suppress(ValueError):  # The last row may be incomplete, and `Recorder` will replace it.
-                row = Row.model_validate_json(line)
-                self._recorded.setdefault((row.id, row.seed), set()).update(row.holdings())
+        # The rows of each question's id and seed, and whether their run failed.
+        self._rows: dict[tuple[str | None, int | None], list[tuple[Place, bool]]] = {}
+        super().__init__(path)
 
     def holds(self, question: Question, seed: int) -> bool:
-        return (question.id, seed) in self._recorded
+        return any(not failed for _, failed in self._rows.get((question.id, seed), ()))
 
-    def add(self, question: Question, result: Result) -> None:
-        run = (question.text, question.gold, question.id, result)
-        held = self._recorded.get((question.id, result.seed))
-        if held is None or not row_of(*run).holdings() <= held:
-            self._recorder.add(*run)
+    def add_attempt(self, question: Question, result: Result, *, failed: bool) -> None:
+        row = row_of(question.text, question.gold, question.id, result)
+        row.failed = failed or None
+        held: set[Holding] = set()
+        for place, of_failed_run in self._rows.get((question.id, result.seed), ()):
+            if self._file and (failed or not of_failed_run):
+                with suppress(ValidationError):
+                    held |= Row.model_validate_json(self._file.line_at(place)).holdings()
+        if not row.holdings() <= held:
+            self._append(row, result)
+
+    def _note_row(self, place: Place, heading: Heading) -> None:
+        super()._note_row(place, heading)
+        self._rows.setdefault((heading.id, heading.seed), []).append((place, heading.failed))
+
+    def _forget_rows(self) -> None:
+        super()._forget_rows()
+        self._rows = {}

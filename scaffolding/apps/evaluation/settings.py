@@ -9,9 +9,10 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from scaffolding.apps import options, user_code
+from scaffolding.apps import model_identities, options, user_code
 from scaffolding.apps.evaluation.datasets import Question
 from scaffolding.apps.evaluation.defaults import OPTIONS, Defaults, implied
+from scaffolding.apps.model_identities import Identities
 from scaffolding.apps.terminal import without_credentials
 from scaffolding.apps.worker_flags import adapters_from
 from scaffolding.errors import ConfigError
@@ -35,6 +36,8 @@ class EvaluationSettings(BaseModel):
     files: dict[str, str]  # This maps each code file, recording and adapter that is in use to its SHA-256.
     # This holds what each role uses for options that no flag gives. It is None in a folder from before it was stored.
     defaults: Defaults | None = None
+    models: Identities = {}  # A role is absent if its workers give no identity, or ran before identities were stored.
+    interrupted: tuple[str, ...] = ()  # These methods were killed with work under way, whose cost is unknown.
 
 
 def settings_from(
@@ -59,11 +62,12 @@ def differences(
     *,
     adds_method: bool,
     scored: bool,
+    folders: Identities,
 ) -> Iterator[str]:
     """Yield each difference that forbids adding `current` results to the `stored` results of `controllers`.
 
     A command that adds a method may also add models that no stored result has used: new roles, and a reward if nothing
-    was `scored`.
+    was `scored`. `folders` holds the identities of the models that are in local folders, which may therefore move.
     """
     if stored.questions != current.questions:
         yield "the questions, their ids or their gold answers differ (if the file is the same, see --encoding)"
@@ -71,6 +75,8 @@ def differences(
     if adds_method:
         roles = {_role_of(spec) for spec in stored.flags.get("role", ())}
         old, new = _in_use(old, roles, scored), _in_use(new, roles, scored)
+    yield from changed_models(stored, folders, scored=scored)
+    old |= {name: new[name] for name in ("worker", "reward", "role") if _merely_moved(name, old, new, folders)}
     usual = implied(stored.defaults, stored.flags)
     for name in sorted(old.keys() | new.keys()):
         if (was := old.get(name, usual.get(name))) != new.get(name, usual.get(name)):
@@ -80,14 +86,18 @@ def differences(
             yield f'{file} has changed (if its results still hold, delete its line under "files" in evaluation.json)'
 
 
+def changed_models(stored: EvaluationSettings, current: Identities, *, scored: bool) -> Iterator[str]:
+    used = {role: identity for role, identity in current.items() if scored or role != "reward"}
+    for change in model_identities.differences(stored.models, used):
+        yield f'{change}; if its results still hold, delete it under "models" in evaluation.json'
+
+
 def continued(stored: EvaluationSettings, current: EvaluationSettings) -> EvaluationSettings:
     """Return the settings under which a folder goes on, given that `current` has no `differences` from them."""
     flags = current.flags | {name: stored.flags[name] for name in OPTIONS if name in stored.flags}
     if stored.defaults is None:  # Its defaults hold for every role, so a flag that repeats one adds nothing.
         flags = {name: value for name, value in flags.items() if name in stored.flags or name not in OPTIONS}
-    return current.model_copy(
-        update={"flags": flags, "files": stored.files | current.files, "defaults": stored.defaults}
-    )
+    return stored.model_copy(update={"flags": flags, "files": stored.files | current.files})
 
 
 def shown(name: str, value: object) -> str:
@@ -103,6 +113,20 @@ def _in_use(flags: dict[str, Any], roles: set[str], scored: bool) -> dict[str, A
     for name in ("role", "role_model"):
         flags[name] = [spec for spec in flags.get(name, ()) if _role_of(spec) in roles] or None
     return flags if scored else flags | {"reward": None, "reward_model": None}
+
+
+def _merely_moved(flag: str, old: dict[str, Any], new: dict[str, Any], folders: Identities) -> bool:
+    """Whether a flag's values differ at most in the folders of identified models."""
+
+    def without_folders(flags: dict[str, Any]) -> Iterator[tuple[str, str]]:
+        for role, specs in model_identities.specs_by_role({flag: flags[flag]}).items():
+            for spec in specs:
+                runner, source = model_identities.split_source(spec)
+                yield role, runner if role in folders and ":" not in source else spec
+
+    if flag == "reward" and "judge" in (str(old.get(flag)).lower(), str(new.get(flag)).lower()):
+        return False
+    return bool(old.get(flag) and new.get(flag)) and list(without_folders(old)) == list(without_folders(new))
 
 
 def _role_of(spec: str) -> str:

@@ -1,14 +1,14 @@
 """Aggregate statistics for each method, and paired comparisons between methods."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
 
 from scaffolding.apps import cut_offs
 from scaffolding.apps.evaluation import statistics
-from scaffolding.apps.evaluation.outcome import Outcome
+from scaffolding.apps.evaluation.outcome import Cost, Outcome
 from scaffolding.apps.terminal import counted
 
 _MAX_METHODS_FOR_ALL_PAIRS = 6  # Six methods make 15 pairs.
@@ -16,12 +16,14 @@ _MAX_METHODS_FOR_ALL_PAIRS = 6  # Six methods make 15 pairs.
 
 @dataclass(frozen=True)
 class Summary:
-    """One method's statistics. Failed questions are excluded from all of them, because resuming retries those."""
+    """One method's statistics. Failed attempts count only towards `total`, because resuming retries those."""
 
     name: str
     letter: str
     outcomes: Sequence[Outcome]  # There is one for each question, in the file's order.
     advice: str = ""  # This says what to do if many samples were cut off.
+    interrupted: bool = False  # A kill left the cost of some work unknown.
+    whole: Callable[[Outcome], Outcome] = lambda outcome: outcome  # This adds the texts to one of `outcomes`.
 
     @cached_property
     def finished(self) -> list[Outcome]:
@@ -74,6 +76,25 @@ class Summary:
     def seconds(self) -> float:
         return sum(outcome.seconds for outcome in self.finished)
 
+    @cached_property
+    def lower_bound(self) -> bool:
+        """Whether `tokens` misses some of what the finished questions cost."""
+        return any(outcome.usage.lower_bound for outcome in self.finished)
+
+    @cached_property
+    def failures(self) -> Cost:
+        return sum((outcome.cost_of_failures for outcome in self.outcomes), Cost())
+
+    @cached_property
+    def total(self) -> Cost:
+        """The cost of every attempt."""
+        lower_bound = self.lower_bound or self.interrupted
+        return Cost(tokens=self.tokens, seconds=self.seconds, lower_bound=lower_bound) + self.failures
+
+    @cached_property
+    def lost(self) -> int:
+        return sum(outcome.lost for outcome in self.finished)
+
     def mean(self, total: float) -> float | None:
         return total / len(self.finished) if self.finished else None
 
@@ -94,6 +115,15 @@ class Summary:
         if causes := Counter(outcome.errors[-1] for outcome in self.outcomes if outcome.failed and outcome.errors):
             cause = causes.most_common(1)[0][0]
             yield f"{counted(self.failed, 'question')} failed, and the figures leave that out. Most often: {cause:.300}"
+        if self.lost:
+            questions = counted(sum(bool(outcome.lost) for outcome in self.finished), "question")
+            yield f"{counted(self.lost, 'sample')} {'was' if self.lost == 1 else 'were'} lost, in {questions}."
+        if self.failures.tokens:
+            cost = "at least " * self.failures.lower_bound + counted(self.failures.tokens, "token")
+            yield f"Failed attempts cost {cost}, which the total includes and the figures per question do not."
+        if self.total.lower_bound:
+            cause = "work was interrupted" if self.interrupted else "cancelled or failed requests gave no count"
+            yield f"The total of {counted(self.total.tokens, 'token')} is a lower bound: some {cause}."
         if with_errors := [outcome for outcome in self.finished if outcome.errors]:
             yield f"{counted(len(with_errors), 'question')} went on after an error: {with_errors[0].errors[0]:.300}"
         if count := sum(outcome.status == "budget" for outcome in self.finished):

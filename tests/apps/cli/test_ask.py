@@ -58,11 +58,13 @@ def test_the_tally_groups_equivalent_answers(ask):
     replies = ["It is 7.", "So 0.5", r"\boxed{\frac{1}{2}}", "No idea.", "1/2", "9 " * 20, WorkerError("no memory")]
     outcome = ask("--controller", "vote(n=7)", "--max-tokens", "10", "--seed", "5", script=replies)
     assert (outcome.status, outcome.err) == (0, "")
-    assert outcome.rows == ["* 0.5 3", "7 1", "(no answer) 1", "(cut off) 1"]
+    assert outcome.rows == ["* 0.5 3", "7 1", "(no answer) 1", "(cut off) 1", "(lost) 1"]
     assert outcome.out.startswith("So 0.5\n")
     answer, failures, cut_off, cost = outcome.out.split("\n\n")[-1].splitlines()
     assert (answer, failures) == ("Answer: 0.5", "1 sample failed with WorkerError: no memory")
-    assert re.fullmatch(r"7 samples, 1 cut off, 19 tokens, 0 of 12 prompt tokens reused, \d+\.\d s, seed 5", cost)
+    assert re.fullmatch(
+        r"7 samples, 1 cut off, 1 lost, 19 tokens, 0 of 12 prompt tokens reused, \d+\.\d s, seed 5", cost
+    )
     assert cut_off == "1 of 6 samples was cut off at a limit on tokens. Raise --max-tokens."
 
 
@@ -189,8 +191,9 @@ def test_json_has_its_fixed_shape(ask):
         "candidates": [turn | {"score": None, "finish_reason": "end"}],
         "cut_off": 0,
         "total_samples": 1,
+        "lost": 1,
         "errors": ["WorkerError: no memory"],
-        "usage": {"samples": 2, "prompt_tokens": 2, "cached_tokens": 0, "completion_tokens": 3},
+        "usage": {"samples": 2, "prompt_tokens": 2, "cached_tokens": 0, "completion_tokens": 3, "lower_bound": False},
     }
 
 

@@ -53,7 +53,7 @@ def test_figures_follow_from_the_samples(evaluate):
     runs = ended.runs
     assert all(run.pop("seconds") > 0 for run in runs)
     assert [run.pop("total_samples") for run in runs] == [10, 30]
-    shared = {"questions": 10, "failed": 0, "cut_off": 0}
+    shared = {"questions": 10, "failed": 0, "cut_off": 0, "lost": 0, "failed_tokens": 0, "lower_bound": False}
     assert runs == [
         {"controller": "sample", "accuracy": 0.5, "mean_samples": 1, "completion_tokens": 30} | shared,
         {"controller": "vote( n=3 )", "accuracy": 1, "mean_samples": 3, "completion_tokens": 90} | shared,

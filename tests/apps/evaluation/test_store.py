@@ -8,13 +8,14 @@ import signal
 import subprocess
 import sys
 import time
+import tracemalloc
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
 
 from scaffolding import WorkerError
-from scaffolding.apps.evaluation.store import locked
+from scaffolding.apps.evaluation.store import ResultStore, locked
 
 from tests.apps.evaluation.helpers import number_of, right, sheet, stored, sums, write_questions
 from tests.support import ROOT
@@ -78,6 +79,40 @@ def test_after_kill_9_only_unfinished_questions_run(evaluate):
     torn = stored()[-1]["index"]
     os.truncate("out/results.jsonl", Path("out/results.jsonl").stat().st_size - 30)
     assert asked_on_resuming(evaluate) == sorted([1, 3, 5, 7, 9, torn])
+    later = evaluate(*OWN, script=None)
+    assert later.runs[0]["lower_bound"]
+    assert "is a lower bound: some work was interrupted" in later.err
+
+
+def test_results_that_end_at_any_byte_keep_their_whole_lines(evaluate):
+    evaluate("--limit", "2", script="So é \U0001f600 it is 1")
+    data = Path("out/results.jsonl").read_bytes()
+    for size in range(len(data) + 1):
+        Path("out/results.jsonl").write_bytes(data[:size])
+        store = ResultStore(Path("out"))
+        texts = [store.whole(outcome).text for outcome in store.outcomes.values()]
+        assert texts == ["So é \U0001f600 it is 1"] * data[:size].count(b"\n")
+
+
+def test_a_kill_while_a_file_is_replaced_leaves_the_folder_whole(evaluate):
+    whole = evaluate("--seed", "1"), contents()
+    for name in ("evaluation.json", "report.html", "results.csv"):
+        Path("out/.draft").write_bytes(whole[1][name][:40])
+        assert (evaluate().runs, contents()) == (whole[0].runs, whole[1])
+
+
+def test_texts_stay_on_disk_while_a_folder_is_opened_and_reported(evaluate):
+    write_questions(sums(100))
+    evaluate(methods=["sample", "vote(n=1)"], script="It is 1")
+    long = [line | {"text": "so " * 40_000} for line in stored()]
+    write_questions(long, "out/results.jsonl")
+    tracemalloc.start()
+    try:
+        assert evaluate(methods=["sample", "vote(n=1)"]).status == 0
+        assert tracemalloc.get_traced_memory()[1] < Path("out/results.jsonl").stat().st_size / 5
+    finally:
+        tracemalloc.stop()
+    assert sheet()[-1]["text"].startswith("so so")
 
 
 @pytest.mark.slow
@@ -234,14 +269,15 @@ def test_a_folder_of_the_first_release_opens_reports_and_resumes(evaluate):
     before, lines, rows = contents(), stored(), sheet()
     with locked(Path("out")) as folder:
         for line, outcome in zip(lines, folder.outcomes.values(), strict=True):
-            read = outcome.model_dump(mode="json")
+            read = folder.whole(outcome).model_dump(mode="json")
             assert line["usage"].items() <= read["usage"].items()
             assert (line | {"usage": None}).items() <= (read | {"usage": None}).items()
 
     flags, methods = ("--worker", "some/model", "--limit"), ["vote(n=3)", "sample"]
     reported = evaluate(*flags, "2", methods=methods)
     assert (reported.asked, [run["accuracy"] for run in reported.runs]) == ([], [0.5, 1])
-    unknown = {"thought": "", "cut_off": "", "total_samples": ""}
+    unknown = {"thought": "", "cut_off": "", "total_samples": "", "lost": "0", "failed_tokens": "0"}
+    unknown |= {"lower_bound": "0"}
     assert sheet() == [row | unknown for row in rows if row["status"] == "done"]
     assert "It is 9" in Path("out/report.html").read_text(encoding="utf-8")
 

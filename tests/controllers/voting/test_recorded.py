@@ -12,7 +12,7 @@ import pytest
 from scaffolding.answers.grouping import group
 from scaffolding.answers.kinds import resolve_kind
 from scaffolding.controllers import AdaptiveVote, MajorityVote
-from scaffolding.workers.replay.format import Recordings
+from scaffolding.workers.replay.recordings import Recordings
 
 from tests.support import ROOT
 
@@ -46,7 +46,7 @@ def test_the_simulation_counts_cancelled_tokens_and_waits_for_the_slowest_read(t
     samples = [{"text": text, "tokens": tokens} for text, tokens in recorded]
     path = tmp_path / "one.jsonl"
     path.write_text(json.dumps({"question": "Q?", "answer": "1", "samples": samples}))
-    rows = list(Recordings(path).rows.values())
+    rows = list(Recordings(path).rows())
     vote, adaptive = compare(path, [MajorityVote(n=8), AdaptiveVote(n=8)], rows)
     assert vote == asyncio.run(vote_by_definition(rows, 8))
     assert (vote.right, vote.read, vote.tokens, vote.seconds) == (1, 8, 1472, 640 / 64)
@@ -59,7 +59,7 @@ def test_adaptive_matches_a_vote_of_64_for_a_fraction_of_the_tokens(model):
     path = ROOT.parent / f"shared/data/samples/math500_{model}.jsonl.gz"
     if not path.exists():
         pytest.skip("the MATH-500 recordings are third-party data, and are not beside this checkout")
-    rows = list(Recordings(path).rows.values())  # all: a few contested questions hold much of the tokens
+    rows = list(Recordings(path).rows())  # all: a few contested questions hold much of the tokens
     vote, [adaptive] = asyncio.run(vote_by_definition(rows, 64)), compare(path, [AdaptiveVote(n=64)], rows)
     print(f"{model}: vote {vote}, adaptive {adaptive}")
     assert vote.right > 0.9 * len(rows)

@@ -86,6 +86,18 @@ async def test_contract(library, folder, backend, burst):
 
 
 @both_releases
+async def test_the_identity_follows_a_built_engine(library, folder, tmp_path):
+    copy, found = shutil.copytree(folder, tmp_path / "built"), []
+    for weights in copy.glob("*.safetensors"):
+        weights.unlink()
+    for content in b"one", b"two", b"one":
+        (copy / "rank0.engine").write_bytes(content)
+        async with TensorRTLLMWorker(copy) as worker:
+            found.append((await worker.model_identity())["weights"])
+    assert found[0] == found[2] != found[1]
+
+
+@both_releases
 async def test_a_vote_samples_with_the_chat_template_and_true_usage(library, folder):
     library.reply = [*ids("It is 4"), 1]
     result = await run(MajorityVote(n=3), connect(f"trtllm:{folder}"))

@@ -15,6 +15,7 @@ from scaffolding.apps.evaluation.datasets.decoding import decode, non_ascii_word
 from scaffolding.apps.evaluation.datasets.delimited import read_delimited
 from scaffolding.apps.evaluation.datasets.json_rows import read_json
 from scaffolding.apps.evaluation.datasets.parquet import read_parquet
+from scaffolding.apps.evaluation.datasets.recorded import without_samples
 from scaffolding.apps.evaluation.datasets.table import QuestionFileError, Table
 from scaffolding.apps.terminal import say
 from scaffolding.errors import ConfigError
@@ -58,7 +59,7 @@ def read_questions(
 
 
 def _table(file: Path, overrides: ColumnOverrides, encoding: str | None) -> Table:
-    data = read_bytes(file)
+    data = without_samples(file) or read_bytes(file)
     if data.startswith(b"PAR1"):
         if encoding is not None:
             raise QuestionFileError("it is Parquet, whose text is always UTF-8. Drop --encoding.")

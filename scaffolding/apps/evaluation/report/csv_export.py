@@ -1,9 +1,10 @@
 """Exports the results as CSV, escaped so that a spreadsheet reads no text as a formula or a date."""
 
+import codecs
 import csv
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from scaffolding.apps.evaluation.datasets import Question
 from scaffolding.apps.evaluation.report.format import clipped
@@ -11,7 +12,7 @@ from scaffolding.apps.evaluation.summary import Summary
 from scaffolding.apps.terminal import printable
 
 _HEADER = """controller id status correct answer gold samples completion_tokens seconds errors question text
-    thought cut_off total_samples"""
+    thought cut_off total_samples lost failed_tokens lower_bound"""
 _THOUGHT_CHARACTERS = 3000
 _MAX_CELL_UNITS = 32_000  # Excel breaks the row at a cell of more than 32,767 UTF-16 code units.
 _FORMULA = re.compile(r"[\s\u200b\ufeff]*[-+=@－＋＝＠]|\t")
@@ -20,12 +21,13 @@ _NUMBER = re.compile(r"-?(\d+(\.\d*)?|\.\d+)", re.ASCII)
 _CONVERTED = re.compile(r"\d+([-/:]\d+)+|0\d+|-?\d{16,}", re.ASCII)
 
 
-def as_csv(questions: Sequence[Question], summaries: Sequence[Summary]) -> bytes:
+def as_csv(questions: Sequence[Question], summaries: Sequence[Summary]) -> Iterator[bytes]:
+    yield codecs.BOM_UTF8  # Without it, Excel assumes the system's code page.
     sheet = io.StringIO()
     writer = csv.writer(sheet)
     writer.writerow(_HEADER.split())
     for summary in summaries:
-        for question, outcome in zip(questions, summary.outcomes, strict=True):
+        for question, outcome in zip(questions, map(summary.whole, summary.outcomes), strict=True):
             writer.writerow(
                 [
                     _text(summary.name),
@@ -43,9 +45,14 @@ def as_csv(questions: Sequence[Question], summaries: Sequence[Summary]) -> bytes
                     _text(clipped(outcome.thought or "", _THOUGHT_CHARACTERS)),
                     outcome.cut_off,  # None is an empty cell.
                     outcome.total_samples,
+                    outcome.lost,
+                    outcome.earlier.tokens,
+                    int(outcome.usage.lower_bound or outcome.earlier.lower_bound),
                 ]
             )
-    return sheet.getvalue().encode("utf-8-sig")  # Without the byte order mark, Excel assumes the system's code page.
+            yield sheet.getvalue().encode()
+            sheet.seek(0)
+            sheet.truncate()
 
 
 def _text(text: str) -> str:

@@ -18,6 +18,7 @@ from scaffolding.apps.evaluation.settings import EvaluationSettings, shown
 from scaffolding.apps.evaluation.summary import Summary, comparisons
 from scaffolding.apps.options import flag
 from scaffolding.apps.terminal import counted, printable
+from scaffolding.workers.common.identity import described
 
 # These limits bound the page's size. The CSV has every question.
 MAX_QUESTIONS = 200
@@ -29,12 +30,12 @@ async def disagreements(summaries: Sequence[Summary], kind: Kind) -> list[int]:
     """Return the indices of the questions whose grades differ between methods or, if ungraded, whose answers do."""
     found = []
     for index, outcomes in enumerate(zip(*(summary.outcomes for summary in summaries), strict=True)):
-        finished = [outcome for outcome in outcomes if not outcome.failed]
-        grades = {outcome.correct for outcome in finished}
-        answers = list(dict.fromkeys(outcome.stated_answer for outcome in finished))
-        if grades != {None}:
+        finished = [(each, outcome) for each, outcome in zip(summaries, outcomes, strict=True) if not outcome.failed]
+        grades = {outcome.correct for _, outcome in finished}
+        if grades != {None} or len(finished) < 2:
             differ = len(grades) > 1
         else:
+            answers = list(dict.fromkeys(summary.whole(outcome).stated_answer for summary, outcome in finished))
             differ = len(answers) > 1 and (None in answers or len(await group(kind, answers)) > 1)
         if differ:
             found.append(index)
@@ -72,6 +73,8 @@ def as_html(
         failures=failures[:_MAX_FAILURES],
         flags={flag(name): shown(name, value) for name, value in (settings.flags | {"seed": settings.seed}).items()},
         defaults=_defaults_in_use(settings),
+        models={role: described(identity) for role, identity in settings.models.items()},
+        lost=any(summary.lost for summary in summaries),
     )
     return page.encode()
 

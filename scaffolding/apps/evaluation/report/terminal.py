@@ -21,8 +21,11 @@ def show_json(summaries: Sequence[Summary], out: TextIO) -> None:
             "mean_samples": summary.mean(summary.samples),
             "cut_off": None if summary.uncounted else summary.cut_off,
             "total_samples": None if summary.uncounted else summary.total_samples,
-            "completion_tokens": summary.tokens,
-            "seconds": summary.seconds,
+            "lost": summary.lost,
+            "completion_tokens": summary.total.tokens,
+            "failed_tokens": summary.failures.tokens,
+            "lower_bound": summary.total.lower_bound,
+            "seconds": summary.total.seconds,
         }
         for summary in summaries
     ]
@@ -54,8 +57,9 @@ def _table(summaries: Sequence[Summary]) -> Table:
         "Failed": [f"{each.failed:,}" if each.failed else "-" for each in summaries],
         "Samples": [format.amount(each.mean(each.samples)) for each in summaries],
         "Cut off": [format.cut_off(each) for each in summaries],
-        "Tokens": [f"{each.tokens:,}" for each in summaries],
-        "Seconds": [f"{each.seconds:,.1f}" for each in summaries],
+        "Lost": [f"{each.lost:,}" if each.lost else "-" for each in summaries],
+        "Tokens": [f"{'at least ' * each.total.lower_bound}{each.total.tokens:,}" for each in summaries],
+        "Seconds": [f"{each.total.seconds:,.1f}" for each in summaries],
     }
     columns = {heading: cells for heading, cells in columns.items() if set(cells) != {"-"}}
     table = Table(box=None, pad_edge=False)

@@ -375,3 +375,13 @@ async def test_a_withdrawn_password_fails_the_client_and_ends_the_member(launch,
 def test_wrong_arguments_are_named(held_port, options):
     with pytest.raises(ConfigError, match=next(iter(options))):
         workers.MqttWorker(f"mqtt://127.0.0.1:{held_port}/fleet", **options)
+
+
+async def test_the_identity_of_a_members_model_reaches_the_client(broker, join_here, monkeypatch):
+    async def identity(worker):
+        return {"weights": "a"}
+
+    monkeypatch.setattr("scaffolding.worker.Worker.model_identity", identity)
+    await join_here()
+    async with client(broker) as fleet:
+        assert await fleet.model_identity() == {"weights": "a"}

@@ -18,6 +18,8 @@ from scaffolding.apps.cli.main import main
 from scaffolding.apps.user_code import load
 from scaffolding.controllers import MajorityVote, Sample
 from scaffolding.testing import ScriptedWorker, check_worker
+from scaffolding.workers.common import hub
+from scaffolding.workers.common.model_files import ModelFiles
 from scaffolding.workers.distributed.rpc import Timeouts
 from scaffolding.workers.distributed.rpc import client as rpc_client
 
@@ -41,6 +43,7 @@ async def test_a_real_model_keeps_the_contract_and_votes():
             chat = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(turns)]
             result = await scaffold.run(MajorityVote(n=4), chat, sampling=sampling, seed=1)
         assert worker.name == SMOL
+        assert await worker.model_identity() == ModelFiles(hub.fetch(SMOL, weights=True)).identity()
     assert (result.answer, result.errors, result.usage.samples) == ("4", (), 4)
     assert result.usage.cached_tokens > 0
 

@@ -3,8 +3,8 @@
 import asyncio
 import random
 
-from scaffolding.scheduling.cluster import Cluster
 from scaffolding.workers.distributed.rpc import MAX_FRAME_BYTES, Hello, RpcClient, RpcServer, Timeouts
+from scaffolding.workers.distributed.rpc.cluster import RpcCluster
 
 QUICK = Timeouts(heartbeat=0.02, silence=0.3, client_silence=0.6, cancel=1)
 
@@ -55,7 +55,7 @@ class Member:
         return client
 
 
-class MemoryCluster(Cluster):
+class MemoryCluster(RpcCluster):
     def __init__(self, workers, *, wait=5, timeouts=QUICK, seed=0, **faults):
         super().__init__(wait=wait)
         self.first, self.timeouts, self.seed, self.faults, self.clients = workers, timeouts, seed, faults, []
