@@ -1,4 +1,3 @@
-import heapq
 import math
 from collections import Counter
 from dataclasses import KW_ONLY, dataclass
@@ -10,7 +9,7 @@ from pydantic import Field, StrictFloat
 
 from scaffolding.controllers.common.arguments import InnerController
 from scaffolding.controllers.sample import Sample
-from scaffolding.controllers.voting.look_ahead import FinishedAnswers, LookAhead
+from scaffolding.controllers.voting.look_ahead import FinishedAnswers, LookAhead, finished_since
 from scaffolding.controllers.voting.running_vote import RunningVote
 from scaffolding.runtime.context import Context
 from scaffolding.types.candidate import Candidate
@@ -33,29 +32,48 @@ class AdaptiveVote(Validated):
 
     async def __call__(self, ctx: Context, prompt: Prompt | Candidate) -> Candidate:
         vote, read = RunningVote(ctx), []
-        async with LookAhead(ctx, self.controller, prompt, self.n, self._launch_target) as samples:
+        async with LookAhead(ctx, self.controller, prompt, self.n, _LaunchTarget(self.threshold)) as samples:
             async for sample in samples:
                 read.append(sample)
                 await vote.add(sample)
-                u, v = heapq.nlargest(2, [*vote.totals, 0, 0])
+                v, u = [0, 0, *vote.totals[-2:]][-2:]
                 if _probability_leader_wins(int(u), int(v)) >= self.threshold:
                     break
         return (vote.leader or read[0]).among(read)
 
-    def _launch_target(self, finished: FinishedAnswers) -> int:
-        """How many samples should have been launched by now.
 
-        It starts at the smallest unanimous vote that passes the threshold, and grows by that number for each sample
-        that disagreed with the leader. An easy question then wastes no sample, and a contested one reaches `n` in a few
-        rounds.
-        """
-        fewest = next(u for u in count(1) if _probability_leader_wins(u, 0) >= self.threshold)
-        agreeing = max(Counter(answer for answer in finished.values() if answer is not None).values(), default=0)
-        return fewest * (1 + len(finished) - agreeing)
+class _LaunchTarget:
+    """How many samples should have been launched by now.
+
+    It starts at the smallest unanimous vote that passes the threshold, and grows by that number for each sample that
+    disagreed with the leader. An easy question then wastes no sample, and a contested one reaches `n` in a few rounds.
+    """
+
+    def __init__(self, threshold: float) -> None:
+        self._fewest = next(u for u in count(1) if _probability_leader_wins(u, 0) >= threshold)
+        self._counts = Counter[str]()
+        self._seen = self._agreeing = 0
+
+    def __call__(self, finished: FinishedAnswers) -> int:
+        for _, answer in finished_since(finished, self._seen):
+            if answer is not None:
+                self._counts[answer] += 1
+                self._agreeing = max(self._agreeing, self._counts[answer])
+        self._seen = len(finished)
+        return self._fewest * (1 + self._seen - self._agreeing)
 
 
 @lru_cache(maxsize=4096)
 def _probability_leader_wins(u: int, v: int) -> float:
-    """Pr[Beta(u + 1, v + 1) > 1/2], which is the chance of more than v heads in u + v + 1 tosses of a fair coin."""
+    """Pr[Beta(u + 1, v + 1) > 1/2], which is the chance of more than v heads in u + v + 1 tosses of a fair coin.
+
+    u is at least v. A vote goes on only while they are close, so the sum has few terms.
+    """
     tosses = u + v + 1
-    return 1 - sum(math.comb(tosses, heads) for heads in range(v + 1)) / (1 << tosses)
+    # The outcomes with v + 1 to u heads are summed. The rest split evenly, since the distribution is symmetric.
+    between, ways = 0, math.comb(tosses, v)
+    for heads in range(v + 1, u + 1):
+        ways = ways * (tosses - heads + 1) // heads
+        between += ways
+    at_most_v = ((1 << tosses) - between) // 2
+    return 1 - at_most_v / (1 << tosses)

@@ -1,10 +1,8 @@
-from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from scaffolding.controllers.common.arguments import InnerController
 from scaffolding.controllers.sample import Sample
-from scaffolding.controllers.voting.look_ahead import FinishedAnswers, LookAhead
+from scaffolding.controllers.voting.look_ahead import FinishedAnswers, LookAhead, finished_since
 from scaffolding.controllers.voting.running_vote import RunningVote
 from scaffolding.errors import ConfigError
 from scaffolding.runtime.context import Context
@@ -35,7 +33,7 @@ class EarlyStoppingVote(Validated):
     async def __call__(self, ctx: Context, prompt: Prompt | Candidate) -> Candidate:
         vote, read = RunningVote(ctx), []
         n = self.n - self.n % self.window
-        async with LookAhead(ctx, self.controller, prompt, n, self._launch_target) as samples:
+        async with LookAhead(ctx, self.controller, prompt, n, _LaunchTarget(self.window)) as samples:
             async for sample in samples:
                 read.append(sample)
                 await vote.add(sample)
@@ -43,13 +41,20 @@ class EarlyStoppingVote(Validated):
                     return read[-self.window].among(read)
         return (vote.leader or read[0]).among(read)
 
-    def _launch_target(self, finished: FinishedAnswers) -> int:
-        """Launch the next window as soon as one shows disagreement, without waiting for its slowest sample."""
-        windows = defaultdict(list)
-        for index, answer in finished.items():
-            windows[index // self.window].append(answer)
-        return self.window * (1 + sum(not _unanimous(answers) for answers in windows.values()))
 
+class _LaunchTarget:
+    """Launch the next window as soon as one shows disagreement, without waiting for its slowest sample."""
 
-def _unanimous(votes: Sequence[object]) -> bool:
-    return None not in votes and len(set(votes)) == 1
+    def __init__(self, window: int) -> None:
+        self._window = window
+        self._first: dict[int, str | None] = {}  # an answer from each window
+        self._divided: set[int] = set()
+        self._seen = 0
+
+    def __call__(self, finished: FinishedAnswers) -> int:
+        for index, answer in finished_since(finished, self._seen):
+            window = index // self._window
+            if answer is None or self._first.setdefault(window, answer) != answer:
+                self._divided.add(window)
+        self._seen = len(finished)
+        return self._window * (1 + len(self._divided))

@@ -1,8 +1,9 @@
 """Parallel sampling for a stopping rule that is defined on a sequence of samples."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from typing import Self, TypeAlias
 
 from scaffolding.concurrency import cancel_and_wait
@@ -13,7 +14,13 @@ from scaffolding.types.candidate import Candidate
 from scaffolding.types.prompt import Prompt
 
 # The answer of each sample that has finished, whether or not it was read, by launch index. It is None for a failure.
-FinishedAnswers: TypeAlias = Mapping[int, str | None]
+# Entries are only ever added, in finishing order.
+FinishedAnswers: TypeAlias = dict[int, str | None]
+
+
+def finished_since(finished: FinishedAnswers, seen: int) -> list[tuple[int, str | None]]:
+    """The entries after the first `seen`. A launch target that read them all at each call would take quadratic time."""
+    return list(islice(reversed(finished.items()), len(finished) - seen))
 
 
 class LookAhead:

@@ -1,41 +1,30 @@
 """A vote that is counted one sample at a time, for the methods that stop early."""
 
-from dataclasses import dataclass, field
+import math
+from bisect import bisect_left, insort
 
-from scaffolding.answers.math.stated_unit import with_unit
 from scaffolding.runtime.context import Context
-from scaffolding.types.candidate import Candidate, tagged_text
-
-
-@dataclass(eq=False)
-class _Component:
-    """The votes whose answers are linked by a chain of equivalences. A new vote can regroup only its own component."""
-
-    votes: list[int] = field(default_factory=list)
-    answers: int = 0  # distinct ones
-    transitive: bool = True  # Every answer equals every other, so the votes are one group.
+from scaffolding.types.candidate import Candidate
 
 
 class RunningVote:
-    """Forms the same groups of equivalent answers as `ctx.group`, incrementally.
-
-    A comparison may be slow, so each pair of distinct answers is compared only once, unless equivalence turns out not
-    to be transitive. Then the groups depend on the counts, and `ctx.group` forms them again after each vote.
-    """
+    """Forms the same groups of equivalent answers as `ctx.group`. A vote costs no more for coming late."""
 
     def __init__(self, ctx: Context) -> None:
-        self._ctx = ctx
-        self._candidates: list[Candidate] = []  # A vote is an index into this list and the next two.
-        self._weights: list[float] = []
-        self._group_of: list[int | None] = []  # A group is named by its first vote. None is an abstention.
+        self._groups = ctx._running_groups()
+        self._candidates: list[Candidate] = []  # A vote is an index into this list and the next.
+        self._answers: list[str | None] = []  # None is an abstention.
+        # These three have an entry for each distinct answer.
+        self._first_vote: dict[str, int] = {}
+        self._weights: dict[str, float] = {}
+        self._group_of: dict[str, int] = {}  # A group is named by its first vote.
         self._totals: dict[int, float] = {}
-        self._firsts: dict[str, Candidate] = {}  # The first candidate with each distinct answer.
-        self._components: dict[str, _Component] = {}
+        self._ascending: list[float] = []
 
     @property
     def totals(self) -> list[float]:
-        """The total weight of each group."""
-        return list(self._totals.values())
+        """The total weight of each group, in ascending order. It is not a copy."""
+        return self._ascending
 
     @property
     def leader(self) -> Candidate | None:
@@ -45,45 +34,25 @@ class RunningVote:
 
     def unanimous(self, last: int) -> bool:
         """Whether the `last` most recent votes are all in one group."""
-        groups = set(self._group_of[-last:])
+        groups = {None if answer is None else self._group_of[answer] for answer in self._answers[-last:]}
         return len(groups) == 1 and None not in groups
 
     async def add(self, candidate: Candidate, weight: float = 1) -> None:
         """Count a vote. A candidate without an answer abstains."""
-        vote = len(self._candidates)
-        self._candidates.append(candidate.model_copy())  # `_regroup` tells votes apart by identity.
-        self._weights.append(weight)
-        self._group_of.append(None)
-        if candidate.answer is None:
-            return
-        answer = with_unit(candidate.answer, tagged_text(candidate))  # One number in two units is two answers.
-        component = self._components.get(answer) or await self._link(answer, candidate)
-        component.votes.append(vote)
-        if component.transitive:
-            self._count(vote, component.votes[0])
-        else:
-            await self._regroup(component.votes)
+        answer = self._groups.answer_of(candidate)
+        if answer is not None:
+            changed = await self._groups.add(answer)
+            self._first_vote.setdefault(answer, len(self._candidates))
+            self._weights[answer] = self._weights.get(answer, 0) + weight
+            self._recount(changed)
+        self._candidates.append(candidate)
+        self._answers.append(answer)
 
-    async def _link(self, answer: str, candidate: Candidate) -> _Component:
-        """Merge the components that hold an answer equivalent to this new one."""
-        equals = [each for each, first in self._firsts.items() if len(await self._ctx.group([first, candidate])) == 1]
-        linked = {self._components[each] for each in equals}
-        known = sum(each.answers for each in linked)
-        transitive = len(linked) < 2 and len(equals) == known and all(each.transitive for each in linked)
-        merged = _Component(sorted(vote for each in linked for vote in each.votes), known + 1, transitive)
-        self._firsts[answer] = candidate
-        self._components |= {each: merged for each, old in self._components.items() if old in linked} | {answer: merged}
-        return merged
-
-    async def _regroup(self, votes: list[int]) -> None:
-        vote_of = {id(self._candidates[vote]): vote for vote in votes}
-        groups = await self._ctx.group(self._candidates[vote] for vote in votes)
-        for vote in votes:
-            self._totals.pop(vote, None)
-        for members in groups:
-            for member in members:
-                self._count(vote_of[id(member)], vote_of[id(members[0])])
-
-    def _count(self, vote: int, group: int) -> None:
-        self._group_of[vote] = group
-        self._totals[group] = self._totals.get(group, 0) + self._weights[vote]
+    def _recount(self, groups: list[list[str]]) -> None:
+        for old in {self._group_of[answer] for answers in groups for answer in answers if answer in self._group_of}:
+            del self._ascending[bisect_left(self._ascending, self._totals.pop(old))]
+        for answers in groups:
+            group = min(map(self._first_vote.__getitem__, answers))
+            self._group_of |= dict.fromkeys(answers, group)
+            self._totals[group] = math.fsum(map(self._weights.__getitem__, answers))
+            insort(self._ascending, self._totals[group])

@@ -2,9 +2,10 @@
 
 from scaffolding.answers.json_values import Json
 from scaffolding.answers.kinds import Calls, Kind, KindLike, extract_answer, resolve_kind
+from scaffolding.answers.undecided import Undecided, track_undecided
 from scaffolding.errors import ConfigError
 
-__all__ = ["Calls", "Json", "Kind", "equivalent", "extract"]
+__all__ = ["Calls", "Json", "Kind", "Undecided", "equivalent", "extract", "track_undecided"]
 
 
 def extract(text: str, kind: KindLike = "math") -> str | None:
@@ -16,7 +17,8 @@ def extract(text: str, kind: KindLike = "math") -> str | None:
 def equivalent(a: str | None, b: str | None, kind: KindLike = "math") -> bool:
     """Whether two answers are the same. None means no answer, and equals nothing.
 
-    With a built-in kind this is symmetric, thread-safe, and returns within two seconds.
+    With a built-in kind this is symmetric and thread-safe, and load delays the verdict but never changes it. Formulas
+    that take over a second of CPU time count as different; `track_undecided` shows when that happened.
     """
     rules = resolve_kind(kind)
     if a is None or b is None:

@@ -7,7 +7,9 @@ from functools import cached_property
 from random import Random
 from typing import Any, TypeAlias
 
+from scaffolding.answers.comparer import Comparer
 from scaffolding.answers.grouping import group, voted_answers
+from scaffolding.answers.running_groups import RunningGroups
 from scaffolding.concurrency import cancel_and_wait
 from scaffolding.errors import ConfigError, ScaffoldingError, WorkerError
 from scaffolding.rewards import LogprobReward
@@ -166,10 +168,23 @@ class Context:
         return self._gather(controller, [self._child(x, role, budget, sampling) for x in starts], quorum)
 
     async def group(self, candidates: Iterable[Candidate]) -> list[list[Candidate]]:
-        """Candidates by equivalent answer, in order of first appearance. Those without an answer are left out."""
+        """Candidates by equivalent answer, in order of first appearance. Those without an answer are left out.
+
+        Once the budget's seconds and grace are spent, answers that are not yet known to be equivalent stay apart.
+        """
         pool = list(candidates)
-        groups = await group(self._run.kind, voted_answers(self._run.kind, pool))
+        groups = await group(self._run.kind, voted_answers(self._run.kind, pool), self._comparer())
         return [[pool[index] for index in indices] for indices in groups]
+
+    def _running_groups(self) -> RunningGroups:
+        """`group` for answers that arrive one at a time, which `RunningVote` counts with."""
+        return RunningGroups(self._run.kind, self._comparer())
+
+    def _comparer(self) -> Comparer:
+        def on_timeout() -> None:
+            self._run.over_budget = True
+
+        return Comparer(self._limits.scoring_deadline, on_timeout)
 
     def finish(self, candidate: Candidate, reason: FinishReason) -> Candidate:
         """A copy of the candidate that ended for `reason`. After `length` or `pruned`, only a stated answer counts."""

@@ -4,7 +4,6 @@ import pytest
 
 from scaffolding.answers import equivalent, extract
 from scaffolding.answers.kinds import extract_answer, resolve_kind
-from scaffolding.answers.math import symbolic
 
 CHOICES = {
     "aside": [
@@ -244,8 +243,7 @@ def test_extraction(kind, text, answer):
 
 
 @pytest.mark.parametrize(("a", "b", "equal"), cases(PAIRS))
-def test_equivalence(monkeypatch, a, b, equal):
-    monkeypatch.setattr(symbolic, "_WAIT_SECONDS", 120)  # A late verdict would read as "different".
+def test_equivalence(a, b, equal):
     assert (equivalent(a, b), equivalent(b, a)) == (equal, equal)
 
 

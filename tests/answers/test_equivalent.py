@@ -61,6 +61,9 @@ SAME_BY_ALGEBRA = [
     (r"\log_2 8", "3"),
     ("(1+i)^2", "2i"),
     ("2h", "h + h"),
+    ("z = 1 + 2i", "2i + 1"),
+    (r"x = 1 \pm 2i", "1 - 2i, 1 + 2i"),
+    ("z = 1 + 2i", "z = 2 i + 1"),
     ("x = 1,000", "1000"),
     ("y = 2x + 1", "2x - y + 1 = 0"),
     ("x > 3", "3 < x"),
@@ -81,6 +84,9 @@ DIFFERENT_BY_ALGEBRA = [
     ("2abc", "2"),
     (r"2 \text{i}", "2"),
     ("x = 1", "y = 1"),
+    ("z = 1 + 2i", "z = 3 + 4i"),
+    (r"x = 1 \pm 2i", r"x = 1 \pm 3i"),
+    ("x^2 + 1 = 0", "x^2 + 2 = 0"),
     ("2x + z = 1", "1"),
     ("(1, 2)", "(2, 1)"),
     ("(1, 2, 3)", "(3, 2, 1)"),
@@ -97,12 +103,6 @@ DIFFERENT_BY_ALGEBRA = [
 ]
 
 
-@pytest.fixture
-def warm():
-    """Start-up is waited out here, so that a busy machine does not spend a call's two seconds on it."""
-    assert symbolic.submit("(t+1)^2", "t^2+2t+1").result()
-
-
 def verdicts(a, b, kind="math"):
     return equivalent(a, b, kind), equivalent(b, a, kind)
 
@@ -114,12 +114,12 @@ def test_strings_and_rationals_need_no_algebra(monkeypatch, pairs, same):
 
 
 @pytest.mark.parametrize(("a", "b"), SAME_BY_ALGEBRA)
-def test_equal_formulas(warm, a, b):
+def test_equal_formulas(a, b):
     assert verdicts(a, b) == (True, True)
 
 
 @pytest.mark.parametrize(("a", "b"), DIFFERENT_BY_ALGEBRA)
-def test_different_formulas(warm, a, b):
+def test_different_formulas(a, b):
     assert verdicts(a, b) == (False, False)
 
 
@@ -139,7 +139,7 @@ def test_choices_and_phrases(kind, a, b, same):
     assert verdicts(a, b, kind) == (same, same)
 
 
-def test_threads_each_get_their_own_verdict(warm):
+def test_threads_each_get_their_own_verdict():
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(lambda n: equivalent(rf"\sqrt{{{n * n}}}", str(n + n % 2)), range(20, 28)))
     assert found == [True, False] * 4

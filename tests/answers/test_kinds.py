@@ -3,7 +3,6 @@
 import pytest
 
 from scaffolding.answers import equivalent, extract
-from scaffolding.answers.math import symbolic
 
 TEXTS = {
     "boxed": [
@@ -438,12 +437,6 @@ def cases(table):
         for kind, rows in table.items()
         for index, row in enumerate(rows)
     ]
-
-
-@pytest.fixture(autouse=True)
-def patient(monkeypatch):
-    """A verdict that came late on a busy machine would read as "different"."""
-    monkeypatch.setattr(symbolic, "_WAIT_SECONDS", 120)
 
 
 @pytest.mark.parametrize(("kind", "text", "expected"), cases(TEXTS))

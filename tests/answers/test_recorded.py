@@ -8,16 +8,10 @@ import pytest
 from scaffolding.answers import equivalent, extract
 from scaffolding.answers.grouping import group
 from scaffolding.answers.kinds import resolve_kind
-from scaffolding.answers.math import symbolic
 
 from tests.support.recordings import SHARED, needs_shared
 
 pytestmark = [needs_shared, pytest.mark.slow]
-
-
-@pytest.fixture(autouse=True)
-def warm():
-    assert symbolic.submit("(t+1)^2", "t^2+2t+1").result()
 
 
 def rows(name):

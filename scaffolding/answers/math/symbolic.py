@@ -1,7 +1,10 @@
 """Symbolic comparison of formulas with Math-Verify.
 
 SymPy can hang in C code, where Python cannot interrupt it, so it runs in a child process that can be killed. One daemon
-thread owns that child and serves a queue of comparisons. Callers get futures, so they can stop waiting at any time.
+thread owns that child and serves a queue of requests. Callers get futures, so they can stop waiting at any time.
+
+An outcome depends only on the formulas. The child limits its own CPU time, nothing here gives up by the clock, and a
+request that is lost with its process is sent again.
 """
 
 import contextlib
@@ -14,100 +17,145 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from queue import SimpleQueue
+from typing import Any, NamedTuple, TypeVar
+
+from scaffolding.answers.undecided import Undecided, report
+from scaffolding.errors import WorkerUnavailable
 
 logger = logging.getLogger("scaffolding.answers")
 
-_WAIT_SECONDS = 1.8  # How long `equal` waits. `answers.equivalent` promises to return within two seconds.
-# The child limits its own CPU time. This wall-clock limit is for a child that is not being scheduled at all.
-_FROZEN_SECONDS = 60.0
-_CACHED_VERDICTS = 8192
-_COMMAND = (sys.executable, "-P", str(Path(__file__).with_name("symbolic_process.py")))
+T = TypeVar("T")
+
+_FROZEN_SECONDS = 60.0  # A child that is silent for this long is not being scheduled at all, and is replaced.
+_ATTEMPTS = 3  # processes for one request
+_CACHED_REPLIES = 16384
+_COMMAND = (sys.executable, "-P", "-m", "symbolic_process")
+_OUT_OF_TIME = 1 if sys.platform == "win32" else -signal.SIGPROF  # the exit status of a child that ended itself
 
 
-class _Unavailable(Exception):
-    """The child cannot start."""
+class Fingerprint(NamedTuple):
+    """Two formulas can be equal only if one seeks a label of the other. See `symbolic_process.fingerprint`."""
+
+    labels: frozenset[str]
+    sought: frozenset[str]
+
+    def meets(self, other: "Fingerprint") -> bool:
+        return not (self.sought.isdisjoint(other.labels) and other.sought.isdisjoint(self.labels))
+
+
+_READABLE = frozenset({"readable"})  # Every formula that can be parsed has this label.
+_MEETS_ALL = Fingerprint(_READABLE, _READABLE)
+_MEETS_NONE = Fingerprint(frozenset(), frozenset())
+
+
+class _Died(Exception):
+    """The child ended without a reply. The argument is its exit status."""
+
+
+class _Crashed(WorkerUnavailable):
+    def __init__(self, message: str, formulas: tuple[str, ...] = ()) -> None:
+        super().__init__(message)
+        self.formulas = formulas
 
 
 class MathVerifier:
-    """Compares formulas one pair at a time. The thread and the child process start at the first comparison."""
+    """Serves one request at a time. The thread and the child process start at the first."""
 
     def __init__(self) -> None:
-        self._jobs: SimpleQueue[tuple[str, str, Future[bool]]] = SimpleQueue()
+        self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = SimpleQueue()
         # The first caller acquires this lock, starts the thread, and never releases it.
         self._started = threading.Lock()
         # Only the serving thread uses the fields below.
         self._child: subprocess.Popen[bytes] | None = None
-        self._available = True
-        self._ask: Callable[..., bool] = lru_cache(maxsize=_CACHED_VERDICTS)(self._ask_child)
+        self._installed = True
+        self._ask: Callable[..., Any] = lru_cache(maxsize=_CACHED_REPLIES)(self._ask_child)
 
-    def submit(self, a: str, b: str) -> Future[bool]:
+    def submit(self, a: str, b: str) -> Future[bool | Undecided]:
         """Queue a comparison. Cancelling the future withdraws it."""
-        verdict: Future[bool] = Future()
         # Sorting the pair makes the verdict symmetric, and lets both orders share a cache entry.
-        self._jobs.put((min(a, b), max(a, b), verdict))
+        return self._queue(partial(self._compare, min(a, b), max(a, b)))
+
+    def fingerprint(self, formula: str) -> Future[Fingerprint | Undecided]:
+        return self._queue(partial(self._fingerprint, formula))
+
+    def _queue(self, job: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        self._jobs.put((job, future))
         if self._started.acquire(blocking=False):
             threading.Thread(target=self._serve, name="scaffolding-math-verify", daemon=True).start()
-        return verdict
+        return future
 
     def _serve(self) -> None:
         while True:
-            a, b, verdict = self._jobs.get()
-            if verdict.set_running_or_notify_cancel():
+            job, future = self._jobs.get()
+            if future.set_running_or_notify_cancel():
                 try:
-                    verdict.set_result(self._compare(a, b))
+                    future.set_result(job())
                 except Exception as error:
-                    verdict.set_exception(error)
+                    future.set_exception(error)
 
-    def _compare(self, a: str, b: str) -> bool:
-        try:
-            # Each formula is first parsed alone and the result cached, so one that hangs costs a single restart rather
-            # than one for every comparison.
-            return self._available and self._ask(a) and self._ask(b) and self._ask(a, b)
-        except _Unavailable as cause:
-            self._available = False
-            logger.warning(
-                "Math-Verify cannot start (%s), so answers are compared as strings and rationals only. "
-                "To compare formulas: pip install math-verify",
-                cause,
-            )
-            return False
+    def _compare(self, a: str, b: str) -> bool | Undecided:
+        # A vote never compares formulas whose fingerprints differ. Doing the same here makes the two agree exactly.
+        if isinstance(first := self._fingerprint(a), Undecided):
+            return first
+        if isinstance(second := self._fingerprint(b), Undecided):
+            return second
+        verdict: bool | Undecided = first.meets(second) and self._ask("equal", a, b)
+        return verdict
 
-    def _ask_child(self, *formulas: str) -> bool:
-        """Ask whether one formula can be parsed, or whether two are equal. A timeout counts as no."""
-        if self._child is None or self._child.poll() is not None:
-            self._start()
-        child = self._child
-        verdict = self._exchange(json.dumps(formulas).encode() + b"\n")
-        # SIGPROF is the child's own CPU limit, which the formulas caused and which is repeatable. Any other death is
-        # logged, because it could silently change a grade.
-        if verdict is None and child and hasattr(signal, "SIGPROF") and child.returncode != -signal.SIGPROF:
-            logger.warning("Math-Verify was killed or froze on %.200r, which is taken to differ.", formulas)
-        return verdict is True
+    def _fingerprint(self, formula: str) -> Fingerprint | Undecided:
+        # Parsing is a request of its own, so a formula that hangs the parser does so once and not in every comparison.
+        if isinstance(readable := self._ask("readable", formula), Undecided):
+            return readable
+        if not readable:
+            return _MEETS_NONE
+        found = self._ask("fingerprint", formula)
+        return Fingerprint(_READABLE.union(found[0]), frozenset(found[1])) if found else _MEETS_ALL
+
+    def _ask_child(self, request: str, *formulas: str) -> object:
+        """The child's reply, or `Undecided`. Crashes end in an exception, so that the cache does not keep them."""
+        for _ in range(_ATTEMPTS):
+            try:
+                if self._installed and (self._child is None or self._child.poll() is not None):
+                    self._start()
+                if not self._installed:
+                    return Undecided(formulas, "no_checker")
+                reply = self._exchange(json.dumps([request, *formulas]).encode() + b"\n")
+                return Undecided(formulas, "too_hard") if reply is None else reply
+            except _Died as death:
+                if death.args[0] == _OUT_OF_TIME:
+                    return Undecided(formulas, "too_hard")
+                cause = f"its process froze or ended, with exit status {death}"
+            except OSError as error:
+                cause = f"its process did not start: {error}"
+        raise _Crashed(f"Math-Verify failed {_ATTEMPTS} times on {formulas!r:.200}: {cause}.", formulas)
 
     def _start(self) -> None:
         self._stop()
-        try:
-            self._child = subprocess.Popen(
-                _COMMAND,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))},
-                # A new session keeps the terminal's Ctrl-C from the child. The parent handles it.
-                start_new_session=True,
-            )
-        except OSError as error:
-            raise _Unavailable(error) from error
-        greeting = self._exchange(b"")
-        if greeting is not True:
+        path = [str(Path(__file__).parent), *filter(None, map(str, sys.path))]
+        self._child = subprocess.Popen(
+            _COMMAND,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(path)},
+            # A new session keeps the terminal's Ctrl-C from the child. The parent handles it.
+            start_new_session=True,
+        )
+        if (greeting := self._exchange(b"")) is not True:
             self._stop()
-            raise _Unavailable(greeting or "its process exited")
+            self._installed = False
+            logger.warning(
+                "Math-Verify cannot start (%s), so answers are compared as strings and rationals only. "
+                "To compare formulas: pip install math-verify",
+                greeting,
+            )
 
     def _exchange(self, request: bytes) -> object:
-        """Send `request` and return the child's reply, or None if the child died first."""
+        """Send `request` and return the child's reply."""
         child = self._child
         assert child and child.stdin and child.stdout
         watchdog = threading.Timer(_FROZEN_SECONDS, child.kill)  # The timer inherits this thread's daemon flag.
@@ -118,7 +166,7 @@ class MathVerifier:
             return json.loads(child.stdout.readline())
         except (OSError, ValueError):
             self._stop()
-            return None
+            raise _Died(child.returncode) from None
         finally:
             watchdog.cancel()
 
@@ -132,20 +180,32 @@ class MathVerifier:
 _verifier = MathVerifier()
 
 
-def submit(a: str, b: str) -> Future[bool]:
-    """Queue a comparison of two formulas. The future has no deadline, so the verdict does not depend on load."""
+def submit(a: str, b: str) -> Future[bool | Undecided]:
+    """Queue a comparison of two formulas. Read the future with `outcome`."""
     return _verifier.submit(a, b)
 
 
-def equal(a: str, b: str) -> bool:
-    """Block until two formulas have been compared. Returns False if the verdict is not ready in time."""
-    verdict = submit(a, b)
+def fingerprint(formula: str) -> Future[Fingerprint | Undecided]:
+    """Queue a request for a formula's fingerprint. Read the future with `outcome`."""
+    return _verifier.fingerprint(formula)
+
+
+def outcome(future: Future[T | Undecided]) -> T | None:
+    """Block until the result is there. If it is undecided, report that in the caller's context and return None."""
     try:
-        return verdict.result(_WAIT_SECONDS)
-    except TimeoutError:
-        verdict.cancel()
-        logger.warning("Math-Verify gave no verdict within %s s; two answers are taken to differ.", _WAIT_SECONDS)
-        return False
+        result = future.result()
+    except _Crashed as crash:
+        report(Undecided(crash.formulas, "crashed"))
+        raise WorkerUnavailable(str(crash)) from None
+    if isinstance(result, Undecided):
+        report(result)
+        return None
+    return result
+
+
+def equal(a: str, b: str) -> bool:
+    """Block until two formulas have been compared, however busy the queue and the machine are."""
+    return bool(outcome(submit(a, b)))
 
 
 def _reset_after_fork() -> None:

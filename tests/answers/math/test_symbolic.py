@@ -1,15 +1,23 @@
 """The life cycle of the Math-Verify child process."""
 
+import asyncio
 import os
 import signal
 import subprocess
 import sys
+import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
+from scaffolding.answers import Undecided, equivalent, track_undecided
+from scaffolding.answers.grouping import group
+from scaffolding.answers.kinds import resolve_kind
 from scaffolding.answers.math import symbolic
+from scaffolding.concurrency import in_thread
+from scaffolding.errors import WorkerUnavailable
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="uses POSIX signals and /proc")]
 
@@ -32,15 +40,32 @@ def running(pid):
         return False
 
 
-def test_a_stuck_child_is_replaced_and_its_verdict_remembered(verifier, caplog):
-    assert verifier.submit("2x", "x+x").result()
-    first = verifier._child
-    assert not verifier.submit(*STUCK).result()
-    assert not running(first.pid)
-    assert not verifier.submit(*reversed(STUCK)).result()
+def test_formulas_that_are_too_hard_are_undecided_once_and_cost_no_restart(verifier, monkeypatch):
+    monkeypatch.setattr(symbolic, "_verifier", verifier)
+    assert equivalent("2x", "x+x")
+    child = verifier._child
+    with track_undecided() as undecided:
+        assert not equivalent("2x", "3x")
+        assert not undecided
+        assert not equivalent(*STUCK)
+    assert [each.reason for each in undecided] == ["too_hard"]
+    asked = verifier._ask.cache_info().misses
+    assert not equivalent(*reversed(STUCK))
+    assert verifier._ask.cache_info().misses == asked
+    assert equivalent("3x", "x+2x")
+    assert verifier._child is child
+
+
+def test_a_child_that_is_stuck_in_c_code_ends_itself(monkeypatch):
+    script = """
+from symbolic_process import __main__ as child
+child.REQUESTS["equal"] = (lambda a, b: sum(range(10**15)), 0.01)
+child.main()
+"""
+    monkeypatch.setattr(symbolic, "_COMMAND", (sys.executable, "-c", script))
+    verifier = symbolic.MathVerifier()
+    assert verifier.submit("2x", "x+x").result() == Undecided(("2x", "x+x"), "too_hard")
     assert verifier._child is None
-    assert not caplog.messages
-    assert verifier.submit("3x", "x+2x").result()
 
 
 def test_a_child_killed_while_idle_is_replaced(verifier):
@@ -50,23 +75,79 @@ def test_a_child_killed_while_idle_is_replaced(verifier):
     assert verifier.submit("3b", "b+2b").result()
 
 
-def test_a_blocking_caller_gives_up_and_the_late_verdict_is_still_right(verifier, monkeypatch, caplog):
+def test_a_grader_outwaits_a_starved_checker_and_the_votes_queued_before_it(verifier, monkeypatch):
     monkeypatch.setattr(symbolic, "_verifier", verifier)
-    monkeypatch.setattr(symbolic, "_WAIT_SECONDS", 0.1)
-    assert verifier.submit("2c", "c+c").result()
+    assert equivalent("2c", "c+c")
     verifier._child.send_signal(signal.SIGSTOP)
-    assert not symbolic.equal("3c", "c+2c")
-    assert "no verdict" in caplog.text
-    verifier._child.send_signal(signal.SIGCONT)
-    assert verifier.submit("3c", "c+2c").result()
+    threading.Timer(2.2, verifier._child.send_signal, [signal.SIGCONT]).start()
+    votes = [verifier.submit(f"{n}c", "c+c") for n in range(4, 9)]
+    with track_undecided() as undecided:
+        assert equivalent("3c", "c+2c")
+    assert [vote.result() for vote in votes] == [False] * 5
+    assert not undecided
 
 
-def test_a_verdict_lost_to_the_machine_is_not_silent(verifier, monkeypatch, caplog):
+def test_a_request_that_is_lost_with_its_child_is_sent_again(verifier):
     assert verifier.submit("2a", "a+a").result()
-    monkeypatch.setattr(symbolic, "_FROZEN_SECONDS", 0.1)
     verifier._child.send_signal(signal.SIGSTOP)
-    assert not verifier.submit("3a", "a+2a").result()
-    assert "killed or froze on ('3a',)" in caplog.text
+    threading.Timer(0.2, verifier._child.kill).start()
+    assert verifier.submit("3a", "a+2a").result() is True
+
+
+def test_a_frozen_child_is_replaced(verifier, monkeypatch):
+    assert verifier.submit("2d", "d+d").result()
+    verifier._child.send_signal(signal.SIGSTOP)
+    start, patience = verifier._start, symbolic._FROZEN_SECONDS
+    monkeypatch.setattr(symbolic, "_FROZEN_SECONDS", 0.1)
+    monkeypatch.setattr(verifier, "_start", lambda: (setattr(symbolic, "_FROZEN_SECONDS", patience), start()))
+    assert verifier.submit("3d", "d+2d").result() is True
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ("/no/such/python",),
+        (sys.executable, "-c", "pass"),
+        (sys.executable, "-c", "print('true', flush=True); input()"),
+    ],
+    ids=["no process", "dies as it starts", "dies on the request"],
+)
+async def test_a_checker_that_keeps_crashing_is_an_error_and_is_tried_again_later(verifier, monkeypatch, command):
+    monkeypatch.setattr(symbolic, "_verifier", verifier)
+    verifier._stop()
+    verifier._ask.cache_clear()
+
+    def careless_grader():
+        with suppress(Exception):
+            return equivalent("2k", "k+k")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(symbolic, "_COMMAND", command)
+        with track_undecided() as undecided:
+            assert await in_thread(careless_grader) is None
+        assert undecided == [Undecided(("2k",), "crashed")]
+        with pytest.raises(WorkerUnavailable, match="failed 3 times"):
+            equivalent("2k", "k+k")
+        with pytest.raises(WorkerUnavailable, match="failed 3 times"):
+            await group(resolve_kind("math"), ["2k", "k+k"])
+    assert equivalent("2k", "k+k")
+
+
+async def test_each_block_sees_only_its_own_undecided_comparisons(verifier, monkeypatch):
+    monkeypatch.setattr(symbolic, "_verifier", verifier)
+
+    async def grade(work):
+        with track_undecided() as undecided:
+            await work()
+        return len(undecided)
+
+    with track_undecided() as everything:
+        counts = await asyncio.gather(
+            grade(lambda: in_thread(lambda: equivalent(*STUCK))),
+            grade(lambda: in_thread(lambda: equivalent("2x", "3x"))),
+            grade(lambda: group(resolve_kind("math"), STUCK)),
+        )
+    assert (counts, len(everything)) == ([1, 0, 1], 2)
 
 
 def test_without_math_verify_there_is_one_warning(tmp_path, monkeypatch, caplog):
@@ -74,7 +155,7 @@ def test_without_math_verify_there_is_one_warning(tmp_path, monkeypatch, caplog)
     (tmp_path / "math_verify.py").write_text("raise ModuleNotFoundError(\"No module named 'math_verify'\")")
     monkeypatch.syspath_prepend(tmp_path)
     assert not verifier.submit("2x", "x+x").result()
-    assert not verifier.submit("3x", "x+2x").result()
+    assert verifier.submit("3x", "x+2x").result().reason == "no_checker"
     [warning] = caplog.messages
     assert "No module named 'math_verify'" in warning
     assert "pip install math-verify" in warning
@@ -83,7 +164,8 @@ def test_without_math_verify_there_is_one_warning(tmp_path, monkeypatch, caplog)
 def test_sympy_cannot_evaluate_a_string_in_the_child(tmp_path):
     script = f"""
 import runpy, sys
-runpy.run_path({symbolic._COMMAND[-1]!r}, run_name="__main__")
+sys.path.insert(0, {str(Path(symbolic.__file__).parent)!r})
+runpy.run_module({symbolic._COMMAND[-1]!r}, run_name="__main__")
 import sympy
 sympy.sympify("open({str(tmp_path / "ran")!r}, 'w')")
 """

@@ -8,29 +8,52 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from scaffolding import Candidate, Scaffold
+from scaffolding.answers import Calls
 from scaffolding.controllers import AdaptiveVote, EarlyStoppingVote, MajorityVote
 from scaffolding.controllers.voting.running_vote import RunningVote
 from scaffolding.testing import ScriptedWorker
 
 ANSWERS = ["5", "5 cm", "5 km", "5.0 kilometers", "5%", "0.05", "7", "7 kg", None]
+FORMULAS = ["5", "x=5", "y=5", r"\sqrt{25}", "5 cm", "(1,2)", "(2,1)", "1, 2", "1<x<2", "y=2x", "2x-y=0", "2x", None]
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=60)
-@given(st.lists(st.sampled_from(ANSWERS), min_size=1, max_size=12))
-def test_a_running_vote_always_has_the_groups_of_a_whole_one(answers):
+class Near:
+    def extract(self, text):
+        return text
+
+    def equivalent(self, a, b):
+        return abs(int(a) - int(b)) <= 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "pool"),
+    [
+        ("math", ANSWERS),
+        ("math", FORMULAS),
+        ("text", ["Bonn", "bonn.", "Bern", None]),
+        ("json", ["1", "1.0", '"1"', "[1]", "[ 1 ]"]),
+        (Calls(), ["5", "5.0", "5 cm", "5 km", "(text)", '{"tool_calls":[]}']),
+        (Near(), list("1234578")),
+    ],
+)
+@settings(derandomize=True, database=None, deadline=None, max_examples=40)
+@given(st.data())
+def test_a_running_vote_always_has_the_groups_of_a_whole_one(kind, pool, data):
+    answers = data.draw(st.lists(st.sampled_from(pool), min_size=1, max_size=12))
+
     async def compare(ctx, prompt):
         vote, read = RunningVote(ctx), []
         for index, answer in enumerate(answers):
             read.append(Candidate(prompt=prompt, text=str(index), answer=answer))
             await vote.add(read[-1])
             groups = await ctx.group(read)
-            assert sorted(vote.totals) == sorted(map(len, groups))
+            assert vote.totals == sorted(map(len, groups))
             assert vote.leader == max(groups, key=len, default=[None])[0]
         return read[0]
 
     async def run():
         async with Scaffold(ScriptedWorker("unused")) as scaffold:
-            await scaffold.run(compare, "Q?")
+            await scaffold.run(compare, "Q?", kind=kind)
 
     asyncio.run(run())
 
