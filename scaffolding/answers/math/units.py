@@ -21,17 +21,33 @@ _PREFIXED = ("m", "g", "L", "s", "N", "J", "W", "V", "A", "Hz", "Pa", "eV", "cal
 _CURRENCIES = ("$", "¢", "€", "¥", "₹")
 _TEMPERATURES = ("C", "F", "K")
 
+# These would otherwise be read as a unit with a prefix, or as a plural.
+_WORDS = ("camp", "damp", "Tamp", "TV", "TA", "Ms", "has", "ins")
 _NAMES = {spelling: unit.split()[0] for unit in re.split(r"[|\n]", _SPELLINGS) for spelling in unit.split()}
 _NAMES |= {
     (word if len(spelling) > 3 else symbol) + spelling: symbol + name
     for spelling, name in _NAMES.items()
     if name in _PREFIXED
     for word, symbol in (_PREFIXES | {"tera": "T"}).items()
-    if symbol + spelling not in _NAMES
+    if symbol + spelling not in _NAMES and symbol + spelling not in _WORDS
 }
-_ABBREVIATIONS = {"mph": "mi/h", "kph": "km/h", "kmph": "km/h", "cc": "cm^3", "Wh": "W h", "kWh": "kW h"}
+_ABBREVIATIONS = {
+    "mph": "mi/h",
+    "kph": "km/h",
+    "kmph": "km/h",
+    "kmh": "km/h",
+    "mpg": "mi/gal",
+    "cc": "cm^3",
+    "Wh": "W h",
+    "kWh": "kW h",
+}
 _POWER_BEFORE = {"square": 2, "sq": 2, "cubic": 3, "cu": 3}
 _POWER_AFTER = {"squared": 2, "cubed": 3}
+
+_EACH = ("a", "an", "each", "every")
+# These units are also a preposition, an article and an ordinal, which they are taken to be before another word.
+_ALSO_WORDS = ("in", "A", "second")
+_ANOTHER_WORD = re.compile(r" (?!per|sq|cu)[a-z]{2}| a\b")
 
 _TOKEN = re.compile(r"\^\{?(-?\d)|[^\W\d_]+|[/°]")
 # A dollar sign that is not escaped is a currency only if no second one closes a formula.
@@ -45,20 +61,27 @@ def currency_of(answer: str) -> str:
 
 
 def unit_of(words: str) -> str:
-    """One name for all spellings of the unit that `words` begin with. It is "" for a thing counted, such as apples."""
+    """One name for all spellings of the unit that `words` begin with. It is "" for a thing counted, such as apples.
+
+    "5 miles a day" may be a speed or a day's distance, so it gets both names, with a bar between them.
+    """
+    without_rate = ""
     powers: list[tuple[str, int]] = []
     sign, power = 1, 1
     for token in _TOKEN.finditer(re.sub(r"[A-Za-z]+", lambda word: _ABBREVIATIONS.get(word[0], word[0]), words)):
         word = token[0].lower()
         if word in ("/", "per"):
             sign = -1
+        elif powers and token[0] in _EACH and sign == 1:
+            sign, without_rate = -1, _joined(powers)
         elif word in _POWER_BEFORE:
             power = _POWER_BEFORE[word]
         elif powers and (token[1] or word in _POWER_AFTER):
             powers[-1] = powers[-1][0], powers[-1][1] * int(token[1] or _POWER_AFTER[word])
-        elif name := _NAMES.get(token[0]) or (len(word) > 2 and (_NAMES.get(word) or _NAMES.get(word.rstrip("s")))):
-            if name == "in" == word and (powers or re.match(r" (?!per|sq|cu)[a-z]", token.string[token.end() :])):
-                break  # This is the preposition, as in "5 in total".
+        elif name := _NAMES.get(token[0]) or _name_of_word(word):
+            before_word = _ANOTHER_WORD.match(token.string, token.end())
+            if (word == "in" and powers) or (token[0] in _ALSO_WORDS and before_word and not powers):
+                break  # As in "5 in total" and "12 second graders".
             if name in _CURRENCIES:  # A price is often written without its rate, so "$9" equals "9 dollars per hour".
                 return name
             if name in _TEMPERATURES and powers == [("°", 1)]:
@@ -67,14 +90,31 @@ def unit_of(words: str) -> str:
             power = 1
         else:
             break
-    return " ".join(name if power == 1 else f"{name}^{power}" for name, power in sorted(powers))
+    unit = _joined(powers)
+    return f"{unit}|{without_rate}" if without_rate not in ("", unit) else unit
+
+
+def _name_of_word(word: str) -> str | None:
+    if len(word) < 3 or word in _WORDS:
+        return None
+    return _NAMES.get(word) or _NAMES.get(word.removesuffix("s"))
+
+
+def _joined(powers: list[tuple[str, int]]) -> str:
+    total = {name: sum(power for other, power in powers if other == name) for name, _ in powers}
+    return " ".join(name if power == 1 else f"{name}^{power}" for name, power in sorted(total.items()))
+
+
+def _readings(unit: str) -> set[str]:
+    """Degrees may be an angle, or a temperature on any scale."""
+    return {unit, *_TEMPERATURES} if unit == "°" else set(unit.split("|"))
 
 
 def vagueness(unit: str) -> int:
-    """2 for no unit, 1 for degrees, which may be an angle or a temperature on any scale, and 0 for all others."""
-    return 2 if not unit else int(unit == "°")
+    """2 for no unit, 1 for one that can be read in several ways, and 0 for all others."""
+    return 2 if not unit else int(len(_readings(unit)) > 1)
 
 
 def compatible(a: str, b: str) -> bool:
     """Whether one number with each of these units may be the same quantity."""
-    return a == b or not a or not b or (a == "°" and b in _TEMPERATURES) or (b == "°" and a in _TEMPERATURES)
+    return a == b or not a or not b or not _readings(a).isdisjoint(_readings(b))
