@@ -33,7 +33,13 @@ HARMONY = ThoughtFormat(  # gpt-oss
     header="<|start|>assistant<|channel|>final<|message|>",
     other_openers=("<|channel|>analysis",),
     other_closers=("<|channel|>final<|message|>", "<|channel|>final"),
-    framing=("<|start|>assistant", "<|channel|>commentary<|message|>", "<|end|>", "<|return|>"),
+    framing=(
+        "<|start|>assistant",
+        "<|channel|>commentary<|message|>",
+        "<|constrain|>json<|message|>",  # It may follow the channel's name when the reply is JSON.
+        "<|end|>",
+        "<|return|>",
+    ),
 )
 
 FORMATS = (

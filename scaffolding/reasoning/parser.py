@@ -1,7 +1,7 @@
 """The reasoning parser, which splits a turn into its thought and its final text, whole or as it is streamed.
 
-A tag that the final text only mentions, as in "Models write <think> first", in a code block or in a JSON string, is
-text. Parsing takes linear time, because it runs on the event loop for every sample.
+A tag that the turn only mentions, as in "Models write <think> first", in a code block or in a JSON string, is text.
+Parsing takes linear time, because it runs on the event loop for every sample.
 """
 
 import re
@@ -15,6 +15,7 @@ PartKind: TypeAlias = Literal["thought", "final", "markup", "late closer"]
 
 _OPENED_BY = {tag.lower(): each for each in FORMATS for tag in (each.opener, *each.other_openers)}
 _FRAMING = {tag.lower() for each in FORMATS for tag in each.framing} | {tag.lower() for tag in HARMONY.other_closers}
+_PROMPTED = {tag.lower() for each in FORMATS if each.prompted for tag in each.tags}
 _PARTIAL_TAGS = {tag[:length].lower() for tag in TAGS for length in range(1, len(tag))}
 _LONGEST_TAG = max(map(len, TAGS))
 _QUOTES = "`'\"“”‘’()"
@@ -35,6 +36,13 @@ def _any_of(tags: list[str]) -> re.Pattern[str]:
 
 _TAG = _any_of(list(TAGS))
 _CLOSER_OF = {each: _any_of([each.closer, *each.other_closers]) for each in FORMATS}
+# The end of a thought that is about to quote its closer, or to repeat a prompt's "<think> </think>". What follows the
+# closer cannot help, because a grammar must know at once whether the thought is over.
+_BEFORE_A_MENTION = {
+    each: re.compile(rf"""(?:[\s(][`"“]|{re.escape(each.opener)} ?(?:\.\.\.|…|and|[\w ]{{1,30}} here)? ?)\Z""")
+    for each in FORMATS
+}
+_THOUGHT_TAIL = 80  # characters, which is enough for those patterns
 _TAG_START = re.compile("[<[◁]|to?(?:=|$)")
 
 
@@ -96,6 +104,9 @@ class ReasoningParser:
         self.held = ""  # the end of the text, which more text may turn into a tag
         self._after_markup = thinks
         self._thought_is_blank = True
+        self._thought_tail = ""
+        # A model that has thought in its own format writes a prompt's tags, such as <reasoning>, as part of its reply.
+        self._has_own_thought = bool(self.unclosed and not self.unclosed.prompted)
         self._context = _FinalText()
 
     @property
@@ -145,23 +156,30 @@ class ReasoningParser:
             return
         if self.unclosed is None:
             self._context.add(text)
-        elif self._thought_is_blank:
-            self._thought_is_blank = text.isspace()
+        else:
+            self._thought_is_blank = self._thought_is_blank and text.isspace()
+            self._thought_tail = (self._thought_tail + text)[-_THOUGHT_TAIL:]
         parts.append(Part("final" if self.unclosed is None else "thought", text))
 
     def _add_tag(self, parts: list[Part], tag: str, following: str) -> None:
         opened = _OPENED_BY.get(tag.lower())
-        kind: PartKind = "markup"
-        if self.unclosed is None:
-            if self._context.mentions(following, opens=opened is not None, after_thought=self.has_thought):
-                self._add_text(parts, tag)
-                return
-            if opened is None and tag.lower() not in _FRAMING:
-                kind = "late closer"
-        self.has_thought |= opened is not None or kind == "late closer"
-        self.unclosed, self._after_markup, self._thought_is_blank = opened, True, True
+        if self._is_text(tag, following):
+            self._add_text(parts, tag)
+            return
+        is_late = self.unclosed is None and opened is None and tag.lower() not in _FRAMING
+        if opened or is_late:
+            self.has_thought = True
+            self._has_own_thought |= tag.lower() not in _PROMPTED
+        self.unclosed, self._after_markup, self._thought_is_blank, self._thought_tail = opened, True, True, ""
         self._context = _FinalText()
-        parts.append(Part(kind, tag))
+        parts.append(Part("late closer" if is_late else "markup", tag))
+
+    def _is_text(self, tag: str, following: str) -> bool:
+        if self.unclosed is not None:
+            return bool(_BEFORE_A_MENTION[self.unclosed].search(self._thought_tail))
+        if self._has_own_thought and tag.lower() in _PROMPTED:
+            return True
+        return self._context.mentions(tag, following, after_thought=self.has_thought)
 
 
 def _start_of_partial_tag(text: str) -> int:
@@ -186,16 +204,19 @@ class _FinalText:
             self.has_begun, self._is_json = True, text.lstrip()[0] in '{["'
         self._unread.append(text)
 
-    def mentions(self, following: str, *, opens: bool, after_thought: bool) -> bool:
+    def mentions(self, tag: str, following: str, *, after_thought: bool) -> bool:
         """Whether a tag here is text. `following` is the character after it, or "" at the end of the turn."""
         text, self._unread = "".join(self._unread), []
         self._in_code_block ^= bool(text.count("```") % 2)
         self._line = (self._line + text).rpartition("\n")[2][-_LONGEST_TAG:]
         before, last_mark = self._line[-1:], self._line.rstrip()[-1:]
-        if opens:
+        if tag.lower() in _OPENED_BY:
             ends_a_word = following.isspace() or following in _PUNCTUATION
             in_sentence = before == " " and last_mark not in _SENTENCE_ENDS and ends_a_word
-            mention = self._in_code_block or (bool(last_mark) and (self._is_json or before in _QUOTES or in_sentence))
+            # Code such as List<Thought> or scores[think] spells no model's own tag exactly.
+            in_name = before.isalnum() and (tag not in TAGS or tag in _PROMPTED)
+            in_text = self._is_json or before in _QUOTES or in_sentence or in_name
+            mention = self._in_code_block or (bool(last_mark) and in_text)
             self._mentioned_opener |= mention
             return mention
         if self._mentioned_opener or (after_thought and self._in_code_block):

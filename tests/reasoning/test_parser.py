@@ -38,6 +38,7 @@ def test_each_format_is_split_whoever_opens_it(form, by_template):
         ("Let me see. <think> a </think> b", "a", "Let me see. \nb"),
         ("<think>a <reasoning>b</reasoning> c</think>d", "a <reasoning>b</reasoning> c", "d"),
         ("<|channel|>final<|message|>4<|return|>", None, "4"),
+        ("<|channel|>analysis<|message|>a<|end|><|channel|>final <|constrain|>json<|message|>{}", "a", "{}"),
         ("<|channel|>analysis a <|channel|>final b", "a", "b"),
         ("analysisPerhaps 31.assistantfinalIt is 34.", "Perhaps 31.", "It is 34."),
         ("analysisPerhaps 31.", "Perhaps 31.", ""),
@@ -61,11 +62,43 @@ def test_turns_as_models_write_them(text, thought, final):
         "Like this:\n```\n<think>\nhm\n</think>\n```\nDone.",
         '{"html": "a. <think>b</think>c", "end": "<|end|>"}',
         '["</think>x"]',
+        "Keep them in a `List<Thought>`, and look up scores[think].",
     ],
 )
 @pytest.mark.parametrize("before", ["", "<think>hm</think>\n"])
 def test_a_tag_that_is_only_mentioned_is_text(before, text):
     assert parse_turn(before + text) == ("hm" if before else None, text, None)
+
+
+@pytest.mark.parametrize(
+    "mention",
+    [
+        "within <think> </think> tags",
+        "as <think>...</think> does",
+        "in <think> and </think>",
+        "i.e., <think> reasoning process here </think>",
+        "with `</think>`",
+        'with "</think>"',
+    ],
+)
+def test_a_thought_that_mentions_its_closer_goes_on(mention):
+    thought = f"I must end {mention}. {GUESS}"
+    assert parse_turn(f"<think>{thought}") == (thought, "", THINK)
+    assert parse_turn(f"{thought}</think>{FINAL}", "<think>") == (thought, FINAL, None)
+    assert parts_of(thought, "<think>") == [("thought", thought)]
+
+
+@pytest.mark.parametrize("thought", ["Run `x`", 'Say "4"', "```\nx\n```", "The tag is <think>, I think."])
+def test_a_thought_may_end_in_code_quotes_or_talk_of_tags(thought):
+    assert parse_turn(f"<think>{thought}</think>4") == (thought, "4", None)
+
+
+@pytest.mark.parametrize(
+    ("before", "opener"), [("<think>hm</think>", ""), ("hm</think>", "<think>"), ("hm</think>", "")]
+)
+def test_after_a_models_own_thought_the_tags_that_a_prompt_asks_for_are_its_reply(before, opener):
+    reply = "<reasoning>\nTwo and two.\n</reasoning>\n<answer>4</answer>"
+    assert parse_turn(before + reply, opener) == ("hm", reply, None)
 
 
 def test_a_repeated_opener_is_one():
