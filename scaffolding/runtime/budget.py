@@ -11,6 +11,9 @@ from scaffolding.errors import BudgetExceeded
 from scaffolding.types.base import Value
 
 SMALLEST_SHARE = 512  # in tokens; a generation with a lower limit reserves all of it
+SMALLEST_FINAL_SHARE = (
+    1_024  # for a sample that cannot go on afterwards, since a share that is too small is then wasted
+)
 
 
 class Budget(Value):
@@ -90,14 +93,20 @@ class Ledger:
         return await self._wait(Reservation(path, accounts, wanted, most=wanted))
 
     async def reserve_share(
-        self, accounts: tuple[Account, ...], max_tokens: int, path: tuple[int, ...], written: int = 0, kept: int = 0
+        self,
+        accounts: tuple[Account, ...],
+        max_tokens: int,
+        path: tuple[int, ...],
+        written: int = 0,
+        kept: int = 0,
+        smallest: int = SMALLEST_SHARE,
     ) -> Reservation:
         """Like `reserve`, but leave room for other samples, and so perhaps get less than `max_tokens`.
 
         A sample that has `written` tokens without ending, of which it continues `kept`, waits to double its length.
         """
         most = min(max_tokens, *(account.limit for account in accounts))
-        wanted = min(max(SMALLEST_SHARE, 2 * written) - kept, most)
+        wanted = min(max(smallest, 2 * written) - kept, most)
         return await self._wait(Reservation(path, accounts, wanted, most, least=written - kept + 1, kept=kept))
 
     def record_length(self, tokens: int) -> None:

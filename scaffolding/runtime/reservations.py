@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeAlias
 
 from scaffolding.errors import BudgetExceeded, ConfigError
-from scaffolding.runtime.budget import Account, Ledger, Reservation, out_of_tokens
+from scaffolding.runtime.budget import SMALLEST_FINAL_SHARE, SMALLEST_SHARE, Account, Ledger, Reservation, out_of_tokens
 from scaffolding.runtime.generation import Generation
 from scaffolding.types.sampling import PLAIN_MAX_TOKENS, merged
 from scaffolding.types.tasks import Delta, GenerateTask
@@ -54,7 +54,8 @@ class BudgetedAttempt:
     async def _in_shares(self, limit: int, *, continues: bool) -> None:
         generation, ledger = self._generation, self._ledger
         task, deltas = generation.task, generation.deltas
-        reservation = await ledger.reserve_share(self._accounts, limit, task.path)
+        smallest = SMALLEST_SHARE if continues else SMALLEST_FINAL_SHARE
+        reservation = await ledger.reserve_share(self._accounts, limit, task.path, smallest=smallest)
         kept = 0  # the tokens of earlier shares that `task` continues
         while await self._spend(reservation, task, is_share=kept + reservation.tokens < limit):
             written = kept + reservation.tokens

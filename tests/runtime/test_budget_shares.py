@@ -47,6 +47,12 @@ async def test_samples_that_outgrow_their_shares_still_finish_whole(continues):
     assert len({task.seed for task in worker.tasks}) == 16
 
 
+@pytest.mark.parametrize(("length", "tokens", "finished"), [(600, 4_000, 6), (600, 8_000, 8), (900, 8_000, 8)])
+async def test_ordinary_samples_waste_nothing_on_a_worker_that_cannot_continue(length, tokens, finished):
+    result = await run(MajorityVote(n=8), model(lambda _: length, continues=False), budget=Budget(tokens=tokens))
+    assert [each.answer for each in result.candidates] == ["5"] * finished
+
+
 async def test_a_worker_that_turns_out_unable_to_continue_samples_again():
     worker = ScriptedWorker(lambda task: ConfigError("It starts a new turn.") if task.prefix else words(900) + "5")
     result = await run(MajorityVote(n=9), worker, budget=Budget(tokens=20_000))
