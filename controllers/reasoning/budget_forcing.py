@@ -17,6 +17,7 @@ from scaffolding.types.sampling import is_constrained
 from scaffolding.types.stop_strings import trailing_stop
 
 _ANSWER_CUE = "\n\nFinal answer:"
+_LEAST_SHARE = 1_024  # in tokens. Under a budget, a few samples with this many are worth more than many with fewer.
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class BudgetForcing(Validated):
     for the closing tag of any model's format.
 
     `controller` generates each part of the text. Thinking and answer share the run's `max_tokens`, of which thinking
-    gets three quarters by default.
+    gets three quarters by default. If the run sets none, they share this branch's part of any token budget.
     """
 
     controller: InnerController = Sample()
@@ -41,13 +42,16 @@ class BudgetForcing(Validated):
     async def __call__(self, ctx: Context, prompt: Prompt | Candidate) -> Candidate:
         start = prompt if isinstance(prompt, Candidate) else Candidate(prompt=prompt)
         require_generator(ctx, self.controller, continues=start.prompt)
-        marker, max_tokens = self.end_of_thinking or "", ctx.sampling.max_tokens
-        cap = self.thinking_tokens or max_tokens * 3 // 4
+        max_tokens = room = ctx.sampling.max_tokens
+        if "max_tokens" not in ctx.sampling.model_fields_set:  # The default is larger than most budgets.
+            room = int(min(max_tokens, max(ctx.token_share, _LEAST_SHARE)))
+        cap = self.thinking_tokens or room * 3 // 4
         if cap >= max_tokens:
             raise ConfigError(
                 f"thinking_tokens={cap} leaves no room for an answer: raise max_tokens, now {max_tokens}."
             )
-        if not cap or any(each in start.text for each in self._markers):  # There is no room to think, or it is over.
+        is_over = any(each in start.text for each in self._markers) and not self._still_thinks(start)
+        if not cap or is_over:
             return await ctx.run(self.controller, start)
 
         turn = await self._think(ctx, start, cap)
@@ -63,21 +67,32 @@ class BudgetForcing(Validated):
                 break
             turn = longer
 
-        if not self._at_marker(turn):
-            if turn.finish_reason != "length" and not (turn.finish_reason == "end" and missing_tag(turn)):
-                return turn  # The model ended its turn outside a thinking block, or hit one of the run's stop strings.
-            tag = missing_tag(turn) or marker
-            if not is_constrained(ctx.sampling):
-                turn = turn.append(f"\n{tag}{_ANSWER_CUE}" if tag else _ANSWER_CUE)
-            elif not turn.thought_closed:  # A cue would break the grammar, which holds from the end of the thought.
-                turn = turn.append(f"\n{tag}")
+        is_cut = turn.finish_reason == "length"
+        if not (is_cut or self._at_marker(turn) or (turn.finish_reason == "end" and missing_tag(turn))):
+            return turn  # The model ended its turn outside a thinking block, or hit one of the run's stop strings.
         left = max(1, max_tokens - (turn.tokens - start.tokens))
-        outcome = await result_or_error(ctx.run(self.controller, turn, max_tokens=left))
+        closed = self._close(ctx, turn)
+        outcome = await result_or_error(ctx.run(self.controller, closed, max_tokens=left))
+        if isinstance(outcome, PromptTooLong) and is_cut and closed is not turn and not answered:
+            # The thinking has filled the context, so it gives up its last quarter to the answer.
+            kept = turn.text[: len(turn.text) - (len(turn.text) - len(start.text)) // 4]
+            shorter = self._close(ctx, turn.model_copy(update={"text": kept}))
+            outcome = await result_or_error(ctx.run(self.controller, shorter, max_tokens=left))
         if isinstance(outcome, Candidate):
             return outcome
         if answered or isinstance(outcome, BudgetExceeded | PromptTooLong):
-            return answered or ctx.finish(turn, "length")
+            return answered or ctx.finish(closed, "length")
         raise outcome
+
+    def _close(self, ctx: Context, turn: Candidate) -> Candidate:
+        """End the thinking, unless the model has done so, so that it answers next."""
+        if self._at_marker(turn):
+            return turn
+        tag = missing_tag(turn) or self.end_of_thinking
+        if not is_constrained(ctx.sampling):
+            return turn.append(f"\n{tag}{_ANSWER_CUE}" if tag else _ANSWER_CUE)
+        # A cue would break the grammar, which holds from the end of the thought.
+        return turn if turn.thought_closed else turn.append(f"\n{tag}")
 
     @property
     def _markers(self) -> tuple[str, ...]:
@@ -86,11 +101,23 @@ class BudgetForcing(Validated):
         return (self.end_of_thinking,) if self.end_of_thinking else ()
 
     async def _think(self, ctx: Context, turn: Candidate, tokens: int) -> Candidate:
+        limit = turn.tokens + tokens
         with piece():
-            return await ctx.run(self.controller, turn, max_tokens=tokens, **own_stop(ctx, *self._markers))
+            while True:
+                turn = await ctx.run(self.controller, turn, max_tokens=tokens, **own_stop(ctx, *self._markers))
+                only_mentioned = turn.text.endswith(self._markers) and self._still_thinks(turn)
+                if not (turn.finish_reason == "stop" and only_mentioned):
+                    return turn
+                if not 0 < limit - turn.tokens < tokens:
+                    return ctx.finish(turn, "length")
+                tokens = limit - turn.tokens
+
+    def _still_thinks(self, turn: Candidate) -> bool:
+        """A thought may quote its closing tag, or use another format's. A user's own marker always counts."""
+        return self.end_of_thinking == THINK.closer and not turn.thought_closed
 
     def _at_marker(self, turn: Candidate) -> bool:
-        return turn.text.endswith(self._markers)
+        return turn.text.endswith(self._markers) and not self._still_thinks(turn)
 
     def _wait(self, turn: Candidate) -> Candidate:
         """Replace the end-of-thinking marker with "Wait"."""

@@ -1,6 +1,7 @@
 """`Context`: the interface through which a controller generates, scores and runs other controllers."""
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -53,6 +54,7 @@ class Context:
         self._path = path  # the launch number at each level of the call tree
         self._branch_index = branch_index
         self._fan_out = 1
+        self._token_share = min((account.limit for account in limits.accounts), default=math.inf)
         self._continued: tuple[str, ...] = ()  # the roles whose turns this controller, or one around it, will continue
         self._span: int | None = None
         self._launched = 0
@@ -83,6 +85,14 @@ class Context:
         """Declare the fan-out of a controller that launches `n` branches one by one. `gather` does this by itself."""
         check_count("n", n)
         self._fan_out = n
+
+    @property
+    def token_share(self) -> float:
+        """This branch's part of the token budgets, if they were divided evenly among branches. Infinite without one.
+
+        It is a guide for a controller that must keep some tokens back for later, and is not enforced.
+        """
+        return self._token_share
 
     @property
     def usage(self) -> Usage:
@@ -243,6 +253,7 @@ class Context:
         branch_index = self._branch_index * self._fan_out + path[-1]
         child = Context(self._run, sampling, limits, self._resolve(role), path, branch_index)
         child._continued = self._continued
+        child._token_share = min(child._token_share, self._token_share / self._fan_out)
         return child, x if isinstance(x, Candidate) else self._run.empty_turn(x).prompt
 
     def _resolve(self, role: str | None) -> str:

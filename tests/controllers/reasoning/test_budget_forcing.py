@@ -1,6 +1,6 @@
 import pytest
 
-from scaffolding import Budget, Candidate, ConfigError, Prompt, Sampling, WorkerError
+from scaffolding import Budget, Candidate, ConfigError, Prompt, PromptTooLong, Sampling, WorkerError
 from scaffolding.controllers import BudgetForcing, MajorityVote
 from scaffolding.testing import ScriptedWorker
 
@@ -74,3 +74,36 @@ async def test_a_cap_that_leaves_no_room_is_refused():
 def test_arguments_are_checked(options):
     with pytest.raises(ConfigError, match=next(iter(options))):
         BudgetForcing(**options)
+
+
+def endless_thinker(context=None):
+    def script(task):
+        room = (context or 50_000) - len(task.prefix.split())
+        if room <= 0:
+            return PromptTooLong("The context is full.")
+        return " 4" if task.prefix.endswith("Final answer:") else words(room + 1)
+
+    class Limited(ScriptedWorker):
+        async def generate(self, task, emit):
+            sampling = task.sampling.model_copy(update={"max_tokens": min(task.sampling.max_tokens, context or 50_000)})
+            return await super().generate(task.model_copy(update={"sampling": sampling}), emit)
+
+    return Limited(script, thought_opener="<think>")
+
+
+@pytest.mark.parametrize(("n", "tokens", "thinking"), [(1, 4_000, 3_000), (4, 8_000, 1_500), (4, 3_200, 768)])
+async def test_by_default_the_thinking_leaves_some_of_a_budget_for_the_answer(n, tokens, thinking):
+    result = await run(MajorityVote(BudgetForcing(), n=n), endless_thinker(), budget=Budget(tokens=tokens))
+    assert [(each.answer, each.tokens) for each in result.candidates] == [("4", thinking + 2)] * n
+
+
+async def test_thinking_that_fills_the_context_gives_up_its_end_to_the_answer():
+    result = await run(BudgetForcing(), endless_thinker(context=400))
+    assert (result.answer, result.cut_off, len(result.thought.split())) == ("4", 0, 300)
+
+
+@pytest.mark.parametrize("mention", ["`</think>", "</reasoning>"])
+async def test_a_marker_that_the_thought_only_mentions_neither_ends_it_nor_lifts_the_cap(mention):
+    worker = ScriptedWorker([f"<think>Use {mention}", f" {words(50)}", " 4"])
+    result = await run(BudgetForcing(thinking_tokens=10), worker)
+    assert result.text == f"<think>Use {mention} {words(7)}\n</think>\n\nFinal answer: 4"
