@@ -73,7 +73,7 @@ class BudgetForcing(Validated):
         left = max(1, max_tokens - (turn.tokens - start.tokens))
         closed = self._close(ctx, turn)
         outcome = await result_or_error(ctx.run(self.controller, closed, max_tokens=left))
-        if isinstance(outcome, PromptTooLong) and is_cut and closed is not turn and not answered:
+        if is_cut and closed is not turn and _had_no_room(closed, outcome):
             # The thinking has filled the context, so it gives up its last quarter to the answer.
             kept = turn.text[: len(turn.text) - (len(turn.text) - len(start.text)) // 4]
             shorter = self._close(ctx, turn.model_copy(update={"text": kept}))
@@ -123,3 +123,10 @@ class BudgetForcing(Validated):
         """Replace the end-of-thinking marker with "Wait"."""
         thought = turn.text.removesuffix(trailing_stop(turn.text, self._markers) or "")
         return turn.model_copy(update={"text": thought}).append("Wait" if thought[-1:].isspace() else "\nWait")
+
+
+def _had_no_room(turn: Candidate, outcome: Candidate | ScaffoldingError) -> bool:
+    """When a turn fills the context, a server refuses to continue it, and a local model adds nothing."""
+    if isinstance(outcome, Candidate):
+        return outcome.finish_reason == "length" and outcome.tokens == turn.tokens
+    return isinstance(outcome, PromptTooLong)

@@ -1,6 +1,6 @@
 import pytest
 
-from scaffolding import Budget, Candidate, ConfigError, Prompt, PromptTooLong, Sampling, WorkerError
+from scaffolding import Budget, Candidate, ConfigError, Delta, Prompt, PromptTooLong, Sampling, WorkerError
 from scaffolding.controllers import BudgetForcing, MajorityVote
 from scaffolding.testing import ScriptedWorker
 
@@ -76,7 +76,7 @@ def test_arguments_are_checked(options):
         BudgetForcing(**options)
 
 
-def endless_thinker(context=None):
+def endless_thinker(context=None, *, refuses=True):
     def script(task):
         room = (context or 50_000) - len(task.prefix.split())
         if room <= 0:
@@ -85,6 +85,8 @@ def endless_thinker(context=None):
 
     class Limited(ScriptedWorker):
         async def generate(self, task, emit):
+            if not refuses and len(task.prefix.split()) >= context:
+                return Delta(finish_reason="length")
             sampling = task.sampling.model_copy(update={"max_tokens": min(task.sampling.max_tokens, context or 50_000)})
             return await super().generate(task.model_copy(update={"sampling": sampling}), emit)
 
@@ -97,8 +99,9 @@ async def test_by_default_the_thinking_leaves_some_of_a_budget_for_the_answer(n,
     assert [(each.answer, each.tokens) for each in result.candidates] == [("4", thinking + 2)] * n
 
 
-async def test_thinking_that_fills_the_context_gives_up_its_end_to_the_answer():
-    result = await run(BudgetForcing(), endless_thinker(context=400))
+@pytest.mark.parametrize("refuses", [True, False])
+async def test_thinking_that_fills_the_context_gives_up_its_end_to_the_answer(refuses):
+    result = await run(BudgetForcing(), endless_thinker(context=400, refuses=refuses))
     assert (result.answer, result.cut_off, len(result.thought.split())) == ("4", 0, 300)
 
 
