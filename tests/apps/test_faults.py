@@ -206,3 +206,35 @@ def test_a_broken_worker_is_never_graded_however_often_it_fails(evaluate):
 def test_patience_is_checked_and_is_no_setting(evaluate):
     assert "--patience" in evaluate("--patience", "-1").err
     assert evaluate("--patience", "0", "--limit", "1").status == evaluate("--patience", "7").status == 0
+
+
+HARD, HARD_GOLD = r"(x+y+1)^{9000}(x+y-1)^{9000}", r"((x+y)^2-1)^{9000}"
+GRADER = "from scaffolding.answers import equivalent\ndef same(question, answer, gold): return equivalent(answer, gold)"
+
+
+@pytest.mark.parametrize("flags", [(), ("--grader", "g.py:same")])
+def test_a_grade_that_times_out_is_never_wrong(evaluate, flags):
+    Path("g.py").write_text(GRADER)
+    write_questions([{"question": question, "answer": HARD_GOLD} for question in ("winner", "sample", "neither")])
+
+    def script(task):
+        hard = {"winner": True, "sample": task.path[0] == 3, "neither": False}[task.prompt.question]
+        return rf"\boxed{{{HARD if hard else HARD_GOLD}}}"
+
+    first, second = (evaluate(*flags, script=script, **VOTE) for _ in range(2))
+    assert (first.status, first.runs[0]["failed"], first.runs[0]["accuracy"]) == (1, 1, 1)
+    assert (second.status, [row["correct"] for row in sheet()]) == (0, ["", "1", "1"])
+    assert "Accuracy leaves out 1 question whose answer was too hard" in second.err
+    assert "pass@k leaves out 1 question" in second.err
+
+
+def test_a_grader_that_shares_the_checker_with_votes_gets_its_verdicts(evaluate):
+    Path("g.py").write_text(GRADER)
+    write_questions([{"question": f"What is {n} + 1?", "answer": f"{n + 2}(x+1)"} for n in range(20)])
+
+    def script(task):
+        n = number_of(task) + 2
+        return rf"\boxed{{{n}x+{n if task.path[0] < 2 else 100 * task.path[0]}}}"
+
+    [run] = evaluate("--grader", "g.py:same", script=script, **VOTE).runs
+    assert (run["failed"], run["accuracy"]) == (0, 1)

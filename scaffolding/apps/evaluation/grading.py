@@ -8,10 +8,11 @@ from functools import partial
 
 from scaffolding.answers.grouping import group, voted_answers
 from scaffolding.answers.kinds import Kind, resolve_kind
+from scaffolding.answers.undecided import track_undecided
 from scaffolding.apps import user_code
 from scaffolding.apps.evaluation.datasets import Question
 from scaffolding.concurrency import in_thread
-from scaffolding.errors import ConfigError
+from scaffolding.errors import ConfigError, WorkerUnavailable
 from scaffolding.types.candidate import Candidate
 
 Check = Callable[[str, str, str | None], object]  # The arguments are the question, the answer and the gold answer.
@@ -40,19 +41,27 @@ class Grader:
             return f"Every gold answer is {golds[0]!r:.60}, so merely stating it counts as right: see --grader."
         return None
 
-    async def verdicts(self, question: Question, candidates: Sequence[Candidate]) -> list[bool]:
-        """Return whether each candidate is right. Each distinct answer is graded once."""
+    async def verdicts(self, question: Question, candidates: Sequence[Candidate]) -> list[bool | None]:
+        """Return whether each candidate is right, or None if that timed out. Each distinct answer is graded once."""
         # Extraction takes the unit from a plain number, and without it "5 km" would equal the gold answer "5 cm".
         answers = [each.answer for each in candidates] if self._check else voted_answers(self._kind, candidates)
         distinct = [answer for answer in dict.fromkeys(answers) if answer is not None]
-        right = {answer for answer in distinct if await self._is_right(question, answer)}
-        return [answer in right for answer in answers]
+        verdicts = {answer: await self._verdict(question, answer) for answer in distinct}
+        return [False if answer is None else verdicts[answer] for answer in answers]
+
+    async def _verdict(self, question: Question, answer: str) -> bool | None:
+        """A comparison without a verdict is false, also inside a user's grader, but that makes no answer wrong."""
+        with track_undecided() as undecided:
+            if await self._is_right(question, answer):
+                return True
+        reasons = {each.reason for each in undecided}
+        if "crashed" in reasons:
+            raise WorkerUnavailable("The process that compares formulas kept failing while an answer was graded.")
+        return None if "too_hard" in reasons else False
 
     async def _is_right(self, question: Question, answer: str) -> bool:
         if self._check is None:
             gold = question.gold_with_unit if self._kind is resolve_kind("math") else None
-            # `group` queues for the symbolic checker, whereas `equivalent` can time out while it is busy. Load on the
-            # machine must not change a grade.
             return await group(self._kind, [gold or question.gold, answer]) == [[0, 1]]
         async with self._lock:
             verdict = await in_thread(partial(self._check, question.text, answer, question.gold))

@@ -34,7 +34,8 @@ class Outcome(BaseModel):
     status: Literal["done", "budget", "failed"]
     answer: str | None = None
     answer_with_unit: str | None = None  # It is None unless the text gives a unit to an answer that is a plain number.
-    correct: bool | None = None  # It is None if the run failed or the question has no gold answer.
+    correct: bool | None = None  # It is None if the run failed, or its answer could not be graded.
+    undecided: bool = False  # Grading the winner or another sample timed out.
     samples: int = 0  # This counts the candidates that the controller chose from.
     correct_samples: int | None = None  # This feeds pass@k, and is None unless the samples are a full independent set.
     # These two count the samples of nested controllers too. They are None in results from before they were counted.

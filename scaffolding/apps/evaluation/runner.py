@@ -52,7 +52,7 @@ class MethodRunner:
     # This is set once the remaining questions would fail too. The caller raises it after storing the attempts.
     stopped_by: Exception | None = None
     _clock: SharedClock = field(default_factory=SharedClock)
-    _suspects: dict[int, faults.Paths] = field(default_factory=dict)
+    _failed: dict[int, Outcome] = field(default_factory=dict)  # the last attempts at the questions that are retried
     _running: set[asyncio.Task[Any]] = field(default_factory=set)
 
     async def attempts(self, untried: Sequence[int], failed: Sequence[Outcome]) -> AsyncGenerator[Attempt, None]:
@@ -62,12 +62,12 @@ class MethodRunner:
         Those that had `failed` before do not count towards that, so each resumption gets further. The runs that it then
         cancels are yielded as failed, if they cost anything.
         """
-        self._suspects = {outcome.index: outcome.suspects for outcome in failed}
+        self._failed = {outcome.index: outcome for outcome in failed}
         # "In a row" means in the file's order. Failures finish first, so even scattered ones arrive back to back.
         places = {index: place for place, index in enumerate(untried)}
         failed_places: set[int] = set()
         traced = False
-        async with aclosing(self._run_and_grade([*untried, *self._suspects])) as attempts:
+        async with aclosing(self._run_and_grade([*untried, *self._failed])) as attempts:
             async for attempt in attempts:
                 cause, usage = attempt.cause, attempt.outcome.usage
                 if isinstance(cause, Stopped | ConfigError) and not (usage.completion_tokens or usage.lower_bound):
@@ -164,15 +164,20 @@ class MethodRunner:
         known |= {"cut_off": result.cut_off, "total_samples": len(leaves(result.candidate)) if result.candidate else 0}
         known |= {"lost": result.lost}
         wrong = False if self.grader.grades(question) else None
+        earlier = self._failed.get(result.index)
         try:
-            if cause := faults.cause_of_failure(result, self._suspects.get(result.index, ())):
-                known["suspects"] = faults.suspects(result)
+            if cause := faults.cause_of_failure(result, earlier.suspects if earlier else ()):
                 raise cause
-            grades = await self._grades(question, result) if wrong is not None and result.candidate else {}
+            if wrong is not None and result.candidate:
+                known |= await self._grades(question, result)
+                # A second time-out shows that the answer is too hard to grade, so it then stays ungraded.
+                if known["correct"] is None and not (earlier and earlier.undecided):
+                    raise ScaffoldingError(f"Grading the answer {result.answer!r:.80} timed out.")
         except Exception as error:
             if ends_the_run(error):
                 self._stop(error)
-            return Attempt(Outcome(**known, status="failed", errors=(_described(error),)), result, error)
+            known |= {"status": "failed", "suspects": faults.suspects(result), "errors": (_described(error),)}
+            return Attempt(Outcome(**known), result, error)
         errors = tuple(_described(error) for error in result.errors if not isinstance(error, BudgetExceeded))
         if result.candidate is None:  # The budget ran out, or the model's samples were refused, so it gave no answer.
             known["status"] = "budget" if isinstance(result.errors[-1], BudgetExceeded) else "done"
@@ -180,7 +185,6 @@ class MethodRunner:
         [stated] = voted_answers(self.run_options["kind"], [result.candidate])
         outcome = Outcome(
             **known,
-            **grades,
             status="budget" if result.stop_reason == "budget" else "done",
             answer=result.answer,
             answer_with_unit=None if stated == result.answer else stated,
@@ -198,7 +202,9 @@ class MethodRunner:
         winner, *samples = await self.grader.verdicts(
             question, [result.candidate, *(result.candidates if whole else ())]
         )
-        return {"correct": winner, "correct_samples": sum(samples) if whole else None}
+        undecided = None in (winner, *samples)
+        right = samples.count(True) if whole and not undecided else None
+        return {"correct": winner, "correct_samples": right, "undecided": undecided}
 
 
 def _streak(places: set[int], place: int) -> int:

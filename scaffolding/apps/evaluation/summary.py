@@ -101,10 +101,11 @@ class Summary:
     @cached_property
     def pass_at(self) -> dict[int, float]:
         """The mean pass@k for each power of two and for n. It is empty unless every graded question has n samples."""
-        counts = [outcome.correct_samples for outcome in self.graded if outcome.correct_samples is not None]
-        if not counts or len(counts) < len(self.graded):
+        decided = [outcome for outcome in self.graded if not outcome.undecided]
+        counts = [outcome.correct_samples for outcome in decided if outcome.correct_samples is not None]
+        if not counts or len(counts) < len(decided):
             return {}
-        n, spread = self.graded[0].samples, Counter(counts).items()
+        n, spread = decided[0].samples, Counter(counts).items()
         return {
             k: sum(times * statistics.pass_at(k, right, n) for right, times in spread) / len(counts)
             for k in sorted({n, *(2**power for power in range(n.bit_length()))})
@@ -135,7 +136,12 @@ class Summary:
         if unanswered := [outcome for outcome in self.finished if outcome.answer is None]:
             see = "--max-tokens, " * any(outcome.cut_off != 0 for outcome in unanswered) + "--instruction and --kind"
             yield f"No answer was found for {counted(len(unanswered), 'question')}: see {see}."
-        if self.graded and (count := len(self.finished) - len(self.graded)):
+        undecided = Counter(outcome.correct is None for outcome in self.finished if outcome.undecided)
+        if count := undecided[True]:
+            yield f"Accuracy leaves out {counted(count, 'question')} whose answer was too hard to grade."
+        if self.pass_at and (count := undecided[False]):
+            yield f"pass@k leaves out {counted(count, 'question')} with a sample that was too hard to grade."
+        if self.graded and (count := len(self.finished) - len(self.graded) - undecided[True]):
             yield f"Accuracy leaves out {counted(count, 'question')} without a gold answer."
 
 
