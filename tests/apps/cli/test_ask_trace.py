@@ -139,3 +139,23 @@ def test_a_real_beam_search_shows_its_winners_path(ask):
         page.click("#to-winner")
         assert page.locator(".row.generate.winning").count() > 1
         assert page.text_content("#details .prose") == result["text"]
+
+
+KILLED_WHILE_WRITING = """
+import resource, signal
+from scaffolding.testing import ScriptedWorker
+
+signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+worker = ScriptedWorker("It is 1")
+"""
+
+
+@pytest.mark.parametrize("name", ["t.json", "t.html"])
+def test_a_kill_while_a_trace_is_written_leaves_the_old_one(tmp_path, name):
+    (tmp_path / "w.py").write_text(KILLED_WHILE_WRITING)
+    (tmp_path / name).write_text("the old trace")
+    command = [sys.executable, "-B", "-m", "scaffolding", "ask", "Q?", "--worker", "w.py:worker", "--trace", name]
+    assert subprocess.run(command, cwd=tmp_path, capture_output=True).returncode == -signal.SIGXFSZ
+    assert (tmp_path / name).read_text() == "the old trace"

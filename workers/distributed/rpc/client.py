@@ -182,7 +182,7 @@ class RpcClient(Worker):
 
     async def _call(self, request: Request, emit: Emit | None) -> Outcome:
         if not isinstance(request, IdentityRequest) and isinstance(self._cluster, RpcCluster):
-            await self._cluster.check_model(self)
+            await self._cluster._check_model(self)
         if self.lost or self.silent:
             raise WorkerLost(f"{self.name} is lost: {self.lost or 'it is silent'}.")
         item = encode(request)

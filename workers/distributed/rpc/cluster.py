@@ -17,14 +17,14 @@ class RpcCluster(Cluster):
     async def model_identity(self) -> Identity:
         async def check(member: Worker) -> None:
             with suppress(WorkerUnavailable):  # It is checked again before its first task.
-                await self.check_model(member)
+                await self._check_model(member)
 
         if self._identity is None:
             self._identity = await self._call(lambda member: member.model_identity(), repeatable=lambda: True)
         await gather_or_cancel(map(check, self.members))
         return self._identity
 
-    async def check_model(self, member: Worker) -> None:
+    async def _check_model(self, member: Worker) -> None:
         if self._identity and (found := changes(self._identity, await member.model_identity())):
             raise ConfigError(
                 f"{member.name} runs another model than the rest of {self.name} did: {'; '.join(found)}. "
