@@ -111,8 +111,9 @@ class _Probe:
         return await self.generate(**stops, **options)
 
     async def max_tokens(self) -> None:
+        # Three tokens may be just a thought's opener, which a server's reasoning parser swallows.
+        _require(_text(await self.generate()), "it wrote no text")
         deltas = await self.generate(max_tokens=3)
-        _require(_text(deltas), "it wrote no text")
         _require(1 <= _tokens(deltas) <= 3, f"it reported {_tokens(deltas)} tokens for max_tokens=3")
         _require(deltas[-1].finish_reason == "length", "an answer that was cut off must finish with 'length'")
 

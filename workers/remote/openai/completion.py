@@ -136,9 +136,13 @@ class Completer:
             model = profile.adapter_model.format(model=model, adapter=sampling.adapter)
         body = {"model": model, **prompt.fields, **sampling_fields(profile, task, defaults, chat=chat)}
         body |= constraint_fields(profile, server.name, task)
-        if not profile.native or "max_tokens" in sampling.model_fields_set:
+        # A server of ours that does not list `thinks` refuses the fields for thoughts.
+        takes_tasks = (listed := server.info.capabilities) is not None and "thinks" in listed.model_fields_set
+        if not takes_tasks or "max_tokens" in sampling.model_fields_set:
             body[profile.chat_max_tokens_field if chat else "max_tokens"] = sampling.max_tokens
-        if profile.native:
+        if profile.native and task.prefix_ids:
+            body["prefix_token_ids"] = task.prefix_ids
+        if takes_tasks:
             body |= native_fields(task, chat=chat)
         if server.controls.thinks or not sampling.ignore_eos:  # Otherwise end tokens would fill the text.
             body |= server.special_token_fields

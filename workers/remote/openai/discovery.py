@@ -93,7 +93,7 @@ async def _detect_profile(client: HttpClient, cards: list[ModelCard]) -> str:
     if cards and all(card.status in ({"value": "loaded"}, {"value": "unloaded"}) for card in cards):
         return "transformers"
     # Ollama puts a model's namespace there, and gateways name models in the same way.
-    if cards and all((name := _OLLAMA_NAME.fullmatch(card.id)) and name["owner"] == card.owned_by for card in cards):
+    if cards and all((found := _OLLAMA_NAME.fullmatch(card.id)) and found["owner"] == card.owned_by for card in cards):
         with suppress(NoAccess, WorkerError):
             if parse(ServerVersion, await client.get("../api/version"), client.name).version:
                 return "ollama"

@@ -20,9 +20,10 @@ async def generate_constrained(
     # A system prompt may switch thinking off too, and the template then closes the thought.
     thinks = opener or (prompt.is_chat and controls.is_on(task.sampling) and format.closer not in prompt.text[-20:])
     can_split = server.profile.raw_grammars and completer.prompts.can_send_raw(task.prompt)
-    if not (thinks and can_split) or (prompt.is_chat and completer.parses_thoughts):
+    waits = completer.parses_thoughts if prompt.is_chat and not server.profile.restarts_for_grammar else False
+    if waits or not (thinks and can_split):
         return (await completer.complete(task, prompt, emit)).last
-    if prompt.is_chat and completer.parses_thoughts is None:
+    if waits is None:
         counts: list[int] = []
         try:
             return (await completer.complete(task, prompt, _counting(emit, counts), must_think=True)).last

@@ -84,6 +84,8 @@ class Profile:
         default_factory=lambda: {"json_schema": structured.standard_schema}
     )
     raw_grammars: bool = False  # Grammars also apply on the /completions route.
+    # After a thought it starts the request again with the grammar, through a template that may rewrite the turn.
+    restarts_for_grammar: bool = False
     calls_under_grammar: bool = False  # The model may call a tool instead of following the grammar.
     optional_grammars: bool = False  # It ignores grammars unless it was started with a guided decoding backend.
 
@@ -181,7 +183,12 @@ PROFILES: Mapping[str, Profile] = {
         options=_EXTENDED | {"repetition_penalty": "repeat_penalty"},
         sends_neutral_options=True,
         # These apply the samplers in `Sampling`'s order, and penalties to the whole context instead of 64 tokens.
-        fixed_fields={"samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"], "repeat_last_n": -1},
+        fixed_fields={
+            "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"],
+            "repeat_last_n": -1,
+            # With its reasoning parser off, it repeats the prompt's tags in a reply, and fails on a schema.
+            "reasoning_format": "deepseek",
+        },
         stream_fields={"stream_options": {"include_usage": True}, "timings_per_token": True},
         refuses_long_limits=False,
         renderer="apply-template",
@@ -241,6 +248,7 @@ OLLAMA_API = replace(
     options=_STANDARD | _same_names("top_k", "min_p"),
     needs_defaults=None,
     controls=("think",),
+    restarts_for_grammar=True,
     raw_grammars=True,
 )
 

@@ -82,7 +82,8 @@ class PromptBuilder:
         shows_thoughts = bool(server.controls.thinks or server.controls.format)
         # A reasoning parser would trim the text of a step, and hide the tags at which a controller may stop.
         is_step = (task.will_continue or split_stops(task.sampling)[0]) and not is_constrained(task.sampling)
-        if server.renderer and self.can_send_raw(prompt) and (task.prefix or (is_step and shows_thoughts)):
+        needs_raw = task.prefix or (is_step and shows_thoughts) or server.chat_erases_tags
+        if server.renderer and self.can_send_raw(prompt) and needs_raw:
             rendered = await self._render(server.renderer, prompt, controls)
             turn = turn_so_far(rendered.text, task.prefix, task.thought_opener)
             raw = await server.renderer.raw_prompt(rendered, turn)

@@ -145,6 +145,12 @@ class LlamaCppRenderer(ServerRenderer):
             self._bos = str(tokens[0].piece) if tokens else ""
         return self._bos
 
+    async def has_special_token(self, text: str) -> bool:
+        bodies = [{"content": text, "parse_special": special} for special in (True, False)]
+        return await self._post("../tokenize", _Tokens, bodies[0]) != await self._post(
+            "../tokenize", _Tokens, bodies[1]
+        )
+
 
 class OllamaRenderer(ServerRenderer):
     """Uses `_debug_render_only`. Ollama tokenizes that text in the same way on its chat route and as a raw prompt."""

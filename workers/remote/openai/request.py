@@ -142,7 +142,6 @@ def native_fields(task: GenerateTask, *, chat: bool) -> dict[str, Any]:
     """The fields that only our own server takes, with which its worker gets the task as it is."""
     sampling = task.sampling
     fields = {
-        "prefix_token_ids": task.prefix_ids or None,
         "will_continue": task.will_continue or None,
         "thought_opener": task.thought_opener or None,
         "stop_in_thought": sampling.stop_in_thought or None,

@@ -67,8 +67,8 @@ class LlamaCppProps(BaseModel):
     """The response of llama.cpp's /props."""
 
     total_slots: PositiveInt | None = None
-    chat_template_caps: ChatTemplateCaps = ChatTemplateCaps()
-    modalities: Modalities = Modalities()
+    chat_template_caps: ChatTemplateCaps = Field(default_factory=ChatTemplateCaps)
+    modalities: Modalities = Field(default_factory=Modalities)
     chat_template: str = ""
     default_generation_settings: GenerationSettings = GenerationSettings()
 

@@ -55,6 +55,7 @@ class Server:
     knows_defaults: bool = True  # Otherwise only its samples can show that it decodes greedily.
     special_token_fields: Mapping[str, Any] = field(default_factory=dict)  # These keep a thought's tags in the text.
     erased: re.Pattern[str] | None = None  # Other special tokens that those fields let into the text.
+    chat_erases_tags: bool = False  # Those fields work only on /completions.
     no_continuation: str = ""  # Why it cannot continue a turn, if it cannot.
 
     def capabilities(self) -> Capabilities:
@@ -103,6 +104,8 @@ async def inspect_server(
         details = parse(ollama.ModelDetails, await client.post("../api/show", {"model": info.model}), name)
         stated, source, has_controls = details.defaults, details.template, "thinking" in details.capabilities
         server.profile = profile = OLLAMA_API
+        props.modalities.vision = "vision" in details.capabilities  # It silently drops images for a text model.
+        props.chat_template_caps.supports_tools = "tools" in details.capabilities
         server.controls = Controls(profile=profile, takes_controls=has_controls)
     if rendered and server.renderer:
         stated = stated if rendered.defaults is None else rendered.defaults
@@ -121,7 +124,7 @@ async def inspect_server(
         ):
             server.no_continuation = "it adds a BOS token to raw text, and not to a chat. Use whole samples."
     _choose_defaults(server, stated)
-    _keep_thought_tags(server)
+    await _keep_thought_tags(server)
     return server
 
 
@@ -158,13 +161,16 @@ def _choose_defaults(server: Server, stated: Mapping[str, Any] | None) -> None:
     server.raw_defaults = own if needs else server.defaults
 
 
-def _keep_thought_tags(server: Server) -> None:
+async def _keep_thought_tags(server: Server) -> None:
     profile, format = server.profile, server.controls.format
     server.special_token_fields = profile.special_token_fields
     if profile.preserves_tokens:
         # Of an unknown format, tags such as <|end|> are left out: in another model they end the turn.
         tags = [format.opener, format.ending] if format else [t for f in FORMATS if not f.framing for t in f.tags]
         server.special_token_fields = {"preserved_tokens": sorted(set(_TOKEN_IN_TAG.findall("".join(tags))))}
+        if format is None and isinstance(server.renderer, LlamaCppRenderer):  # A chat keeps only the template's tags.
+            with suppress(NoAccess, WorkerError):
+                server.chat_erases_tags = await server.renderer.has_special_token(" ".join(tags))
     elif isinstance(local := server.renderer, LocalChatTemplate) and local.thinking.special_tokens:
         if profile.generation_config:
             server.no_continuation = "it erases this model's thought tags from raw text. Use whole samples."

@@ -162,7 +162,7 @@ class TurnText:
         self._begun = True
         start, first = self._start, text.lstrip()
         opener = (self._open or start.format).opener
-        if first and (first.startswith(opener) or opener.startswith(first)):  # llama.cpp may repeat the prompt's.
+        if first and (first.startswith(opener) or opener.startswith(first)):
             return
         if whole and (self._open or start.opener_unknown) and (found := late_opener(text)):
             self.opener = self.opener if self._open else found

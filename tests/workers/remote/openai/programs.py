@@ -26,7 +26,8 @@ def llama_server(model):
 def ollama_serving(folder):
     """Yield its `url`, and `create(name, modelfile)`. All of its files are in `folder`, which is deleted afterwards."""
     program = _program("ollama/bin/ollama")
-    command = "env", f"HOME={folder}", f"OLLAMA_MODELS={folder}/models", "OLLAMA_NO_CLOUD=1"
+    # Now and then it loses a slot for good when a client leaves a very fast stream, so it gets spare ones.
+    command = "env", f"HOME={folder}", f"OLLAMA_MODELS={folder}/models", "OLLAMA_NO_CLOUD=1", "OLLAMA_NUM_PARALLEL=8"
     with serving(*command, "OLLAMA_HOST=127.0.0.1:{port}", program, "serve", health="/api/version") as server:
 
         def create(name, modelfile):

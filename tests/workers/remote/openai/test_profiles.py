@@ -122,7 +122,7 @@ async def test_our_server_is_asked_only_for_what_it_offers_and_exchanges_token_i
         assert (worker.capacity, worker.capabilities.sampling) == (5, {"stop"})
     assert (delta.token_ids, delta.prefix_ids) == ((7, 8, 9), (3,))
     sent = {"model": "m", "prompt": [1], "prefix": "So", "prefix_token_ids": [2], "return_token_ids": True}
-    assert server.bodies == [sent | {"seed": 2**62 + 5}]
+    assert server.bodies == [sent | {"max_tokens": 32768, "seed": 2**62 + 5}]
 
 
 @pytest.mark.parametrize("profile", PROFILES)

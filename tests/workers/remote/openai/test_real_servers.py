@@ -120,7 +120,9 @@ async def test_contract(server):
 async def test_a_text_model_is_sent_no_image(server):
     async with Scaffold(connect(server.url)) as scaffold:
         with pytest.raises(ConfigError, match="cannot see images"):
-            await scaffold.run(Sample(), Prompt("What is this?", images=[solid("red")]))
+            await scaffold.run(
+                Sample(), Prompt("What is this?", images=[solid("red")]), sampling=Sampling(max_tokens=1)
+            )
 
 
 async def test_a_vote_samples_and_counts(server):

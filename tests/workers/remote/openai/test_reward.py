@@ -77,3 +77,18 @@ async def test_our_server_without_a_reward():
     async with stub(None, cards=cards) as server:
         with pytest.raises(ConfigError, match="--reward"):
             await connect(server.url, reward=True).__aenter__()
+
+
+THINKING = "<think>Is it 5?\n\n \n\nNo.</think>It is 4."
+
+
+@pytest.mark.parametrize(("reads", "field"), [("chat", "messages"), ("pair", "text_2"), ("text", "input")])
+async def test_an_outcome_reward_reads_only_the_final_text(reads, field):
+    _, _, body = await score("vllm", {"data": [{"probs": [1], "score": 1}]}, THINKING, reads=reads)
+    assert body[field] == (chat("It is 4.") if reads == "chat" else "It is 4.")
+
+
+async def test_a_process_reward_reads_the_thought_and_no_empty_paragraph():
+    reply = {"data": [{"data": [[0.2, 0.8], [0.5, 0.5]]}]}
+    _, _, body = await score("vllm", reply, f"{THINKING}\n\n<extra_0>\n\n\n", step_tag="<extra_0>")
+    assert body["messages"] == chat("<think>Is it 5?<extra_0>No.</think>It is 4.<extra_0>")

@@ -146,3 +146,11 @@ async def test_a_reply_that_ignores_an_option_is_a_failure(reply, asked):
 async def test_a_refused_schema_ends_the_run(message, error):
     with pytest.raises(error, match=message):
         await exchange(refusal(400, message), task(json_schema=SCHEMA))
+
+
+async def test_a_single_call_is_asked_for_and_a_cut_off_turn_keeps_its_earlier_calls():
+    calls = [{"id": str(at), "function": {"name": "f", "arguments": text}} for at, text in enumerate(["{}", '{"a'])]
+    asked = task(Prompt("Q?", tools=[ToolSpec("f")]), parallel_tool_calls=False)
+    (delta,), body = await exchange(whole({"tool_calls": calls}, "length"), asked)
+    assert (body["parallel_tool_calls"], delta.finish_reason) == (False, "length")
+    assert [call.id for call in delta.tool_calls] == ["0"]
