@@ -1,5 +1,7 @@
 """Groups a result's candidates by answer, and prints the winner's final text, the votes and the cost."""
 
+import asyncio
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -8,10 +10,12 @@ from typing import Any, TextIO
 from rich.table import Table
 from rich.text import Text
 
+from scaffolding.answers.comparer import Comparer
 from scaffolding.answers.grouping import group, voted_answers
 from scaffolding.answers.kinds import Kind
 from scaffolding.apps import cut_offs
 from scaffolding.apps.terminal import console_for, counted, printable, write
+from scaffolding.runtime.budget import Budget
 from scaffolding.runtime.result import Result
 from scaffolding.tracing.trace import Usage
 from scaffolding.types.candidate import Candidate, leaves, ranked
@@ -31,18 +35,23 @@ class Tally:
     groups: list[list[Candidate]]
     answers: list[str]  # There is one for each group, with its unit if another group has the same number.
     voted: bool  # This is False if scores chose the winner.
+    timed_out: bool  # Some answers were not compared.
 
 
-async def count(result: Result, kind: Kind, *, voted: bool) -> Tally:
+async def count(result: Result, kind: Kind, *, voted: bool, budget: Budget | None = None) -> Tally:
+    """Grouping gets what the run left of the `budget`'s time, and at least a second."""
+    left = budget.seconds + budget.grace - result.usage.seconds if budget and budget.seconds else math.inf
+    timeouts: list[bool] = []
+    comparer = Comparer(asyncio.get_running_loop().time() + max(1, left), lambda: timeouts.append(True))
     with_units = voted_answers(kind, result.candidates)
-    indices = sorted(await group(kind, with_units), key=len, reverse=True)
+    indices = sorted(await group(kind, with_units, comparer), key=len, reverse=True)
     groups = [[result.candidates[index] for index in members] for members in indices]
     uses = Counter(members[0].answer for members in groups)
     answers = [
         first.answer if uses[first.answer] == 1 else max((with_units[index] or "" for index in members), key=len)
         for (first, *_), members in zip(groups, indices, strict=True)
     ]
-    return Tally(result, groups, [answer or "" for answer in answers], voted)
+    return Tally(result, groups, [answer or "" for answer in answers], voted, bool(timeouts))
 
 
 def show(tally: Tally, flags: Mapping[str, Any], out: TextIO) -> None:
@@ -136,7 +145,9 @@ def _label(answer: str) -> str:
 
 def _tie(tally: Tally) -> Iterator[str]:
     leaders = [members for members in tally.groups if len(members) == len(tally.groups[0])]
-    if tally.voted and len(leaders) > 1:
+    if tally.timed_out:
+        yield "The time ran out while this tally was counted, so equivalent answers may be on separate rows."
+    elif tally.voted and len(leaders) > 1:
         yield f"A tie: {len(leaders)} answers have {counted(len(leaders[0]), 'vote')} each."
 
 

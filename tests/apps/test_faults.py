@@ -238,3 +238,14 @@ def test_a_grader_that_shares_the_checker_with_votes_gets_its_verdicts(evaluate)
 
     [run] = evaluate("--grader", "g.py:same", script=script, **VOTE).runs
     assert (run["failed"], run["accuracy"]) == (0, 1)
+
+
+@pytest.mark.slow
+def test_the_tally_of_a_slow_kind_keeps_to_the_budget(ask):
+    Path("k.py").write_text(
+        "import time\nclass Slow:\n    def extract(self, text): return text\n"
+        "    def equivalent(self, a, b): return time.sleep(0.5)\nslow = Slow()"
+    )
+    worker = ScriptedWorker(lambda task: str(task.path[0]))
+    status, out, _ = ask(worker, "--kind", "k.py:slow", "--budget-seconds", "0.5", n=12)
+    assert (status, "The time ran out while this tally was counted" in out) == (0, True)

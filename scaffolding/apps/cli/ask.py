@@ -78,7 +78,8 @@ def run(args: argparse.Namespace, out: TextIO) -> None:
             say(f"Repeat this run with --seed {result.seed}.")
     else:
         voted = isinstance(controller, MajorityVote) or result.score is None
-        tally = process.run_interruptibly(vote_summary.count(result, run_options["kind"], voted=voted))
+        counting = vote_summary.count(result, run_options["kind"], voted=voted, budget=run_options["budget"])
+        tally = process.run_interruptibly(counting)
         vote_summary.show(tally, vars(args), out)
     if args.reward and not any(span.kind == "score" for span in result.trace.spans):
         say("The controller scored nothing, so --reward had no effect: best_of_n and beam use it.")

@@ -132,7 +132,7 @@ def test_a_write_that_fails_halfway_stops_the_run_and_loses_nothing(evaluate):
         [sys.executable, "-B", *COMMAND[1:]],
         capture_output=True,
         text=True,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (4200, 4200)),
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (6000, 6000)),
     )
     assert (done.returncode, "Traceback" in done.stderr) == (1, False)
     assert "Cannot write out/results.jsonl: File too large" in done.stderr
