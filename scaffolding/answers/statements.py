@@ -72,7 +72,7 @@ _SENTENCE_END = re.compile(
       | \\begin\{(?P<environment>[a-z]++\*?)\}(?s:.*?)\\end\{(?P=environment)\}
       | \\right\. | \b(?i:[ap]\.m\.) | \b(?:Mrs?|Ms|Dr|St|Mt|Rs)\.
     )
-  | \n | 。 | (?i:</(?:final_)?answer>) | \.(?=[*_"'”]*+(?:\s|$))""",
+  | \n | 。 | (?i:</(?:(?:final_)?answer|output|response|result|solution)>) | \.(?=[*_"'”]*+(?:\s|$))""",
     re.VERBOSE,
 )
 _NUMBERED_LIST = re.compile(r"\**1\.\**\ [^\n]++\n(?s:.*?)^\**2\.", re.MULTILINE)

@@ -167,6 +167,8 @@ class ReasoningParser:
             self._add_text(parts, tag)
             return
         is_late = self.unclosed is None and opened is None and tag.lower() not in _FRAMING
+        if self.has_thought and self._context.has_begun and not following:
+            is_late = False  # A second closer that ends the turn is a slip, since no other final text comes after it.
         if opened or is_late:
             self.has_thought = True
             self._has_own_thought |= tag.lower() not in _PROMPTED

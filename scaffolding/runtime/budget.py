@@ -21,7 +21,7 @@ class Budget(Value):
 
     tokens: int | None = Field(default=None, ge=1)  # completion tokens
     seconds: float | None = Field(default=None, gt=0, allow_inf_nan=False)
-    grace: float = Field(default=5.0, ge=0, allow_inf_nan=False)  # seconds that scoring may go on past `seconds`
+    grace: float = Field(default=5.0, ge=0, allow_inf_nan=False)  # seconds more for scoring and grouping
     tool_calls: int | None = Field(default=None, ge=0)
 
 

@@ -214,13 +214,13 @@ class Context:
         """Our options with `overrides`. An adapter belongs to one model, so another role does not inherit it."""
         if self._sampling.adapter is not None and self._resolve(role) != self._role:
             overrides = {"adapter": None} | overrides
-        sampling = merged(self._sampling, overrides)
         if "stop" in overrides and "stop_in_thought" not in overrides:
+            sampling = merged(self._sampling, overrides | {"stop_in_thought": ()})
             # A stop string that a controller adds is its own, such as the end of a step, and so it sees the thought.
             users = set(self._sampling.stop) - set(self._sampling.stop_in_thought)
             own = tuple(stop for stop in sampling.stop if stop not in users)
-            return sampling.model_copy(update={"stop_in_thought": own}) if own != sampling.stop_in_thought else sampling
-        return sampling
+            return sampling.model_copy(update={"stop_in_thought": own}) if own else sampling
+        return merged(self._sampling, overrides)
 
     def _next_path(self) -> tuple[int, ...]:
         if self._callers.closed:

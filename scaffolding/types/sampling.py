@@ -105,6 +105,12 @@ class Sampling(Value):
         return self
 
     @model_validator(mode="after")
+    def _thought_stops_are_stops(self) -> Self:
+        if self.stop_in_thought and not set(self.stop_in_thought) <= set(self.stop):
+            raise ValueError("stop_in_thought chooses among the strings of stop: give them in both")
+        return self
+
+    @model_validator(mode="after")
     def _one_grammar(self) -> Self:
         if self.json_schema is None and self.regex is None and self.tool_choice == "auto":
             return self

@@ -130,6 +130,8 @@ def test_the_controls_are_checked():
     for bad, cause in ([1], "JSON object"), ("{", "JSON object"), ({"chat_template": "x"}, "'chat_template' is not"):
         with pytest.raises(ConfigError, match=cause):
             Sampling(chat_template_kwargs=bad)
+    with pytest.raises(ConfigError, match="give them in both"):
+        Sampling(stop_in_thought="x")
     with pytest.raises(ConfigError, match="drop one"):
         Sampling(reasoning_effort="none", thinking=True)
 
