@@ -89,8 +89,10 @@ class GenerationRequest(StrictModel):
     def _one_or_many(cls, stop: object) -> object:
         return [stop] if isinstance(stop, str) else stop
 
-    # The logprob fields are left out, because they differ by route and depend on each other.
-    @field_validator(*Sampling.model_fields.keys() - {"logprobs", "top_logprobs"}, check_fields=False)
+    # Those that are left out differ by route, or depend on another field.
+    @field_validator(
+        *Sampling.model_fields.keys() - {"logprobs", "top_logprobs", "stop_in_thought"}, check_fields=False
+    )
     @classmethod
     def _check_sampling_field(cls, value: Any, info: ValidationInfo) -> Any:
         """Validate one sampling field by itself, so that the error's `param` can name it."""
