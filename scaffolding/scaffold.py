@@ -27,7 +27,7 @@ from scaffolding.types.base import check_controller, check_count, check_seconds,
 from scaffolding.types.candidate import Candidate
 from scaffolding.types.prompt import Prompt, as_prompt, with_instruction, with_system
 from scaffolding.types.sampling import Sampling
-from scaffolding.worker import Worker
+from scaffolding.worker import Placement, Worker, placement
 
 log = logging.getLogger("scaffolding")
 
@@ -62,7 +62,10 @@ class Scaffold:
             raise ConfigError(f"The role {min(twice)!r} is given twice: remove it from roles.")
         bindings: dict[str, Binding] = {"reward": LogprobReward(), **given, **(roles or {})}
         pools = _workers_by_role(bindings)
+        pools = {"generator": pools["generator"], **pools}  # Its workers start first, since keys follow their hosts.
         self._workers = list({id(worker): worker for pool in pools.values() for worker in pool}.values())
+        hosts: set[str] = set()
+        self._placements = {id(each): Placement(role, hosts) for role in reversed(pools) for each in pools[role]}
         self._scheduler = Scheduler(pools, max_queued=max_queued, retries=retries, patience=patience)
         self._patience = patience if retries else 0
         self._open_workers = AsyncExitStack()
@@ -294,6 +297,7 @@ class Scaffold:
 
     async def _start_worker(self, worker: Worker) -> None:
         """A server that answers, but is busy or still loading, is waited for. A wrong address should fail at once."""
+        placement.set(self._placements[id(worker)])
         loop, pause = asyncio.get_running_loop(), 0.25
         deadline = loop.time() + self._patience
         while True:

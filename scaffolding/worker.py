@@ -3,7 +3,8 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from typing import Self, TypeAlias
+from contextvars import ContextVar
+from typing import NamedTuple, Self, TypeAlias
 
 from scaffolding.errors import ConfigError
 from scaffolding.types.base import Value
@@ -14,6 +15,16 @@ from scaffolding.types.tasks import Delta, GenerateTask, Score, ScoreTask
 Emit: TypeAlias = Callable[[Delta], None]
 
 _lifecycle_holders: dict[int, object] = {}  # by the `id` of each worker that is starting or closing
+
+
+class Placement(NamedTuple):
+    """Where a scaffold has put the worker that it is starting. Remote workers choose their key by this."""
+
+    role: str = "generator"
+    generator_hosts: set[str] | None = None  # One set for the whole scaffold, which its generators fill as they start.
+
+
+placement: ContextVar[Placement] = ContextVar("placement", default=Placement())  # noqa: B039
 
 
 class Capabilities(Value):

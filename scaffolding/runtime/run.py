@@ -216,6 +216,8 @@ class Run:
             span.completion_tokens += delta.completion_tokens
             if delta.lower_bound:
                 span.lower_bound = True
+                if delta == Delta(lower_bound=True):  # A reader has nothing to see in this, so a retry may follow.
+                    return
             if delta.thought_opener:
                 span.thought_opener = delta.thought_opener
             generation.deltas.append(delta)
