@@ -255,14 +255,16 @@ class Pool:
             message = (
                 f"Gave up on {self.workers[0].name}, as the wait exceeds the patience of {self._patience:g} s: {error}"
             )
-            self._fail_waiting(message)
+            self._fail_waiting(message, error)
             raise PatienceExceeded(message) from error
         state.count_outage_or_raise(error, now, sum(each.health.successes for each in self.replicas))
 
-    def _fail_waiting(self, message: str) -> None:
+    def _fail_waiting(self, message: str, cause: WorkerUnavailable) -> None:
         while self._queue.runs:
             if not (waiter := self._queue.head()).slot.cancelled():
-                waiter.slot.set_exception(PatienceExceeded(message))
+                failure = PatienceExceeded(message)
+                failure.__cause__ = cause
+                waiter.slot.set_exception(failure)
             self._queue.remove(waiter, served=False, capacity=self.capacity)
 
     def _occupy(self, replica: Replica) -> None:

@@ -58,7 +58,7 @@ class Throttle:
         if self._refused and (accepted := self._started - self._refused) > 0:
             overloaded = self._refused > _OVERLOAD * self._started
             # The longer a refusal makes us wait, the less often it pays to look for a higher limit.
-            self._climb, self._rate_set = min(max(8 * pause, _WINDOW), 20), now
+            self._climb, self._rate_set = min(max(24 * pause**1.5, _WINDOW), 30), now
             if self._ceiling < math.inf:
                 self._ceiling = max(accepted / seconds, self._refused_rate * (0.8 if overloaded else 1))
                 self._highest = max(self._highest, self._ceiling)
