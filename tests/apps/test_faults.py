@@ -22,7 +22,7 @@ from tests.apps.evaluation.helpers import (  # noqa: F401
     sums,
     write_questions,
 )
-from tests.apps.mock_server import mock_server
+from tests.apps.mock_server import FILTERED, mock_server
 from tests.support.limits import token_bucket
 from tests.support.virtual_time import in_virtual_time, now
 
@@ -127,7 +127,7 @@ def test_ask_keeps_its_finished_samples_when_it_fails(ask, no_waiting, error):
 
 @pytest.mark.parametrize(
     "refusal",
-    [(401, {"message": "Out of credit"})],
+    [(401, {"message": "Out of credit"}), (429, {"message": "Out of credit", "code": "insufficient_quota"})],
 )
 def test_a_spent_quota_or_a_bad_key_stops_at_once(evaluate, refusal):
     write_questions(sums(300))
@@ -135,6 +135,21 @@ def test_a_spent_quota_or_a_bad_key_stops_at_once(evaluate, refusal):
         ended = evaluate("--worker", server.url, "--profile", "generic", "--patience", "5", script=None, **VOTE)
     assert (ended.status, "Out of credit" in ended.err, "Waiting" in ended.err) == (2, True, False)
     assert len(server.bodies) < 200
+
+
+def test_a_content_filter_does_not_fail_for_ever(evaluate):
+    with mock_server(FILTERED) as server:
+        flags = "--worker", server.url, "--profile", "generic", "--limit", "1"
+        assert [evaluate(*flags, script=None).status for _ in range(2)] == [1, 0]
+    assert (stored()[-1]["lost"], stored()[-1]["answer"]) == (1, None)
+
+
+def test_a_url_that_serves_another_model_is_not_resumed(evaluate):
+    with mock_server("4", root="/run1") as server:
+        assert evaluate("--worker", server.url, "--limit", "1", script=None).status == 0
+        server.card["root"] = "/run2"
+        again = evaluate("--worker", server.url, "--limit", "2", script=None)
+    assert (again.status, "'/run1' became '/run2'" in again.err, len(stored())) == (2, True, 1)
 
 
 def test_a_wait_that_outlasts_the_budget_is_no_wrong_answer(evaluate, ask, no_waiting):

@@ -55,8 +55,8 @@ def run(args: argparse.Namespace, out: TextIO) -> None:
         members += [Member(address, worker, reward=True, model=None if generators else args.name) for worker in rewards]
         await members[0].check_broker()  # A wrong broker should fail now, since weights may take minutes to load.
         # A scaffold starts its workers together. A generator that started first would size its KV cache before the
-        # reward model had taken its memory.
-        async with Scaffold([*generators, *rewards]):
+        # reward model had taken its memory. It also gives each the key of its role.
+        async with Scaffold(generators or Worker(), rewards or None):
             models.check()
             await _serve_until_sigterm(address, members, args.drain_seconds, out)
 

@@ -28,6 +28,7 @@ from scaffolding.types.image_io import MAX_PIXELS
 
 SUMMARY = "Serve a model, and controllers on top of it, behind the OpenAI API."
 
+_PATIENCE = 45.0  # A client should get our status before a proxy gives up, which is often after 60 s.
 _BINDING = re.compile(r"([\w.:/-]+)=(.*)", re.DOTALL)
 _LIMITS = {  # Each limit has its minimum and its help text.
     "max_body_bytes": (1, "the largest request body"),
@@ -73,6 +74,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add(options.flag(name), type=int, default=default, metavar="N", help=f"{text} (default: {shown})")
     add("--budget-seconds", type=float, metavar="S", help="the longest that one request generates")
     add(
+        "--patience",
+        type=float,
+        default=_PATIENCE,
+        metavar="S",
+        help="how long requests wait for a backend that is down or refuses every request (default: %(default)s)",
+    )
+    add(
         "--drain-seconds",
         type=float,
         default=defaults.drain_seconds,
@@ -91,7 +99,7 @@ def run(args: argparse.Namespace, out: TextIO) -> None:
     sockaddr = address.resolve(args.host, args.port, may_expose=bool(settings.api_key or args.no_auth))
 
     async def serve(models: Models) -> None:
-        async with serving(models.scaffold(), settings, bound) as api:
+        async with serving(options.scaffold_of(models, args.patience), settings, bound) as api:
             models.check()
             terminated = asyncio.Event()
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)

@@ -40,6 +40,7 @@ from scaffolding.runtime.context import Controller
 from scaffolding.scaffold import Scaffold
 from scaffolding.types.sampling import Sampling
 from scaffolding.worker import check_scorable, check_supported
+from scaffolding.workers.common.identity import pool_identity
 
 _DISCONNECTED = 499  # This is nginx's status for a client that disconnected. It appears only in metrics.
 _LISTED_DEFAULTS = {"max_tokens", "temperature", "top_p", "top_k", "min_p"}  # Other flags may hold private text.
@@ -77,6 +78,7 @@ class Api:
         app.router.add_post("/v1/score", self._score)
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/v1/models/{model:.+}", self._model)
+        app.router.add_get("/v1/identity/{role:generator|reward}", self._identity)
         app.router.add_get("/health", self._health)
         app.router.add_get("/metrics", self._export)
         return app
@@ -182,6 +184,10 @@ class Api:
     async def _model(self, request: web.Request) -> web.Response:
         self._named(request.match_info["model"])
         return web.json_response(self._model_card(request.match_info["model"]))
+
+    async def _identity(self, request: web.Request) -> web.Response:
+        role = request.match_info["role"]
+        return web.json_response({"identity": await pool_identity(role, self._scaffold.roles[role].workers)})
 
     def _named(self, model: str) -> Controller | None:
         return controller_named(model, self._settings, self._served)

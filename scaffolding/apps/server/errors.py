@@ -12,10 +12,14 @@ from scaffolding.errors import (
     ConfigError,
     NoAccess,
     Overloaded,
+    PatienceExceeded,
     PromptError,
     PromptTooLong,
+    RateLimited,
+    SampleRejected,
     ScaffoldClosed,
     ScaffoldingError,
+    TimedOut,
     WorkerUnavailable,
 )
 
@@ -44,6 +48,7 @@ class ApiError(Exception):
 
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_AFTER_PATIENCE = 5  # the seconds of Retry-After once an outage has gone on for that long
 
 
 def invalid(message: str, param: str | None = None) -> ApiError:
@@ -71,10 +76,22 @@ def to_api_error(error: Exception) -> ApiError:
         case ScaffoldClosed():
             return shutting_down()
         case WorkerUnavailable():
-            return ApiError(503, "worker_unavailable", str(error), retry_after=min(error.retry_after or 1, 60))
+            return _unavailable(error)
+        case SampleRejected():
+            return ApiError(500, "sample_rejected", str(error))
         case BudgetExceeded():
             return ApiError(504, "budget_exceeded", "The server's budget for one request ran out before an answer.")
         case ScaffoldingError():
             return ApiError(500, "worker_error", str(error))
     say("".join(traceback.format_exception(error)).rstrip())
     return ApiError(500, "internal_error", "The server failed. Its log has the cause.")
+
+
+def _unavailable(error: WorkerUnavailable) -> ApiError:
+    gave_up = isinstance(error, PatienceExceeded)
+    fault = error.__cause__ if gave_up and isinstance(error.__cause__, WorkerUnavailable) else error
+    wait = fault.retry_after or (_AFTER_PATIENCE if gave_up else 1)
+    if isinstance(fault, RateLimited):
+        return ApiError(429, "rate_limit_exceeded", str(error), retry_after=wait)
+    status, code = (504, "upstream_timeout") if isinstance(fault, TimedOut) else (503, "worker_unavailable")
+    return ApiError(status, code, str(error), retry_after=min(wait, 60))

@@ -133,6 +133,7 @@ def _tally(counted: vote_summary.Tally) -> dict[str, Any]:
         ],
         "abstained": sum(candidate.answer is None for candidate in result.candidates),
         "cut_off": result.cut_off,
+        "lost": result.lost,
         "errors": result.model_dump(include={"errors"})["errors"],
         "samples": result.usage.samples,
         "scored_by": result.scored_by,

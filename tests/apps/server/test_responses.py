@@ -195,6 +195,7 @@ async def test_a_vote_comes_with_its_tally(serve, stream):
         "votes": [{"answer": "0.5", "count": 2, "score": None}, {"answer": "7", "count": 1, "score": None}],
         "abstained": 1,
         "cut_off": 0,
+        "lost": 1,
         "errors": ["WorkerError: no memory"],
         "samples": 5,
         "scored_by": None,

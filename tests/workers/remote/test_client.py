@@ -24,7 +24,7 @@ from scaffolding.workers.remote.openai.discovery import client_for
 from tests.support import need_program, until
 from tests.support.scripts import forever
 from tests.support.servers import free_port
-from tests.workers.remote.stub import encoded, exchange, piece, pieces_of, refusal, stub, task, text_of, web, whole
+from tests.workers.remote.stub import exchange, piece, pieces_of, refusal, stub, task, text_of, web, whole
 
 KEY = "sk-0123456789abcdef"
 
@@ -219,19 +219,6 @@ async def test_a_reply_without_end_is_refused(stream, monkeypatch):
         await exchange([b"data: ", *[b"x" * 2**16] * 10_000], task(stream=stream))
 
 
-async def test_the_timeout_is_for_progress_which_comments_are_not():
-    async def pause(_):
-        await asyncio.sleep(0.1)
-
-    events, comments = (
-        exchange([*[part, pause] * 12, piece("", "stop")], task(stream=True), timeout=1)
-        for part in (encoded(piece("a")), b": alive\n\n")
-    )
-    (deltas, _), error = await asyncio.gather(events, comments, return_exceptions=True)
-    assert text_of(deltas) == "a" * 12
-    assert isinstance(error, WorkerUnavailable) and "did not answer in 1 s" in str(error)
-
-
 @pytest.mark.parametrize(
     "body",
     [
@@ -301,6 +288,7 @@ async def test_a_placeholder_key_does_not_garble_names():
         ("https://api.openai.com/v1", True),
         ("https://eu.api.openai.com/v1", True),
         ("http://api.openai.com/v1", False),
+        ("https://api.openai.com:8443/v1", False),
         ("https://api.openai.com.invalid/v1", False),
         ("https://api.openai.com@other.invalid/v1", False),
     ],
@@ -308,7 +296,7 @@ async def test_a_placeholder_key_does_not_garble_names():
 def test_openais_key_is_for_openai_alone(url, holds_key, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     http = client_for(url, None, 1, None)  # never opened
-    assert (KEY in http._headers.get("authorization", "")) == holds_key
+    assert (http._environment.choose().value == KEY) == holds_key
 
 
 async def test_a_redirect_is_not_followed():

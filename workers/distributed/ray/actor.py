@@ -15,7 +15,7 @@ from typing import Any
 from scaffolding.concurrency import in_thread
 from scaffolding.errors import ConfigError
 from scaffolding.rewards import FunctionReward
-from scaffolding.worker import Worker
+from scaffolding.worker import Placement, Worker, placement
 from scaffolding.workers.distributed.rpc import RpcServer
 from scaffolding.workers.distributed.rpc.errors import encode_error
 from scaffolding.workers.distributed.rpc.messages import encode
@@ -33,7 +33,9 @@ def worker_from_spec(spec: str, /, **options: Any) -> object:
 class ReplicaActor:
     """Ray reruns the constructor after each crash. The model is loaded by `load`, which can report its error."""
 
-    def __init__(self, factory: Callable[[], object], reward: bool, cpus: float, gpus: float) -> None:
+    def __init__(
+        self, factory: Callable[[], object], reward: bool, cpus: float, gpus: float, placed: Placement
+    ) -> None:
         threads = max(1, int(cpus))
         os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(threads)
         if not gpus:  # Otherwise the engine would take a GPU that Ray gave to another actor.
@@ -41,7 +43,7 @@ class ReplicaActor:
         # If the factory's module has already imported torch, the variables above came too late.
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(threads)
-        self._factory, self._reward = factory, reward
+        self._factory, self._reward, self._placement = factory, reward, placed
         self._stack = AsyncExitStack()
         self._loading: asyncio.Task[RpcServer] | None = None
         self._server: RpcServer | None = None
@@ -86,6 +88,7 @@ class ReplicaActor:
         if not isinstance(worker, Worker):
             wanted = "a Worker or a function of a candidate" if self._reward else "an instance of Worker"
             raise ConfigError(f"A replica must be {wanted}; got {worker!r:.60}")
+        placement.set(self._placement)
         await self._stack.enter_async_context(worker)
         name = f"{worker.name[-200:]} (pid {os.getpid()} on {socket.gethostname()})"
         return await self._stack.enter_async_context(RpcServer(worker, self._queue_message, name=name))

@@ -13,7 +13,8 @@ from scaffolding.concurrency import in_thread
 from scaffolding.errors import ConfigError, WorkerUnavailable
 from scaffolding.extras import needs_extra
 from scaffolding.types.base import check_count, check_type
-from scaffolding.worker import Worker
+from scaffolding.worker import Worker, placement
+from scaffolding.workers.common.hosts import host_of
 from scaffolding.workers.distributed.ray.actor import ReplicaActor, worker_from_spec
 from scaffolding.workers.distributed.ray.resources import ResourceDemand, Resources, plan_resources, total
 from scaffolding.workers.distributed.rpc.cluster import RpcCluster
@@ -81,6 +82,9 @@ class RayWorker(RpcCluster):
 
     async def start(self) -> None:
         lease = self._lease = Lease()
+        self._placement = role, hosts = placement.get()  # A replica takes its key from its own environment, by this.
+        if role == "generator" and hosts is not None and "api_key" not in self._options:
+            hosts.add(host_of(self._model if isinstance(self._model, str) else ""))
         self._starting_now.add(self)
         try:
             await in_thread(partial(lease.open, self._address))
@@ -156,7 +160,8 @@ class RayWorker(RpcCluster):
         kind: Any = ray.remote(ReplicaActor)
         placed = kind.options(num_cpus=demand.cpus, num_gpus=demand.gpus, max_restarts=-1, enable_task_events=False)
         try:
-            return [placed.remote(factory, self._reward, demand.cpus, demand.gpus) for _ in range(demand.replicas)]
+            arguments = factory, self._reward, demand.cpus, demand.gpus, self._placement
+            return [placed.remote(*arguments) for _ in range(demand.replicas)]
         except TypeError as error:
             raise ConfigError(
                 f"Ray cannot send the factory or the options to its actors ({error.__cause__ or error}): "

@@ -1,23 +1,23 @@
 """Sends one task to the server, and asks again where a refusal shows what the server would take."""
 
 import re
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from scaffolding.errors import ConfigError, NoAccess, WorkerError
+from scaffolding.errors import ConfigError, NoAccess, RateLimited
 from scaffolding.reasoning.formats import THINK, format_in
 from scaffolding.reasoning.parser import parse_turn
 from scaffolding.types.sampling import Sampling, merged
 from scaffolding.types.tasks import Delta, GenerateTask
 from scaffolding.worker import Emit
 from scaffolding.workers.remote.client import HttpClient
-from scaffolding.workers.remote.errors import BadRequest
+from scaffolding.workers.remote.errors import BadRequest, OverTokenRate, QuotaSpent, ServerError
 from scaffolding.workers.remote.openai import ollama
+from scaffolding.workers.remote.openai.identity import ServedIdentity
 from scaffolding.workers.remote.openai.profiles import OLLAMA_API
 from scaffolding.workers.remote.openai.prompts import PreparedPrompt, PromptBuilder
-from scaffolding.workers.remote.openai.refusals import refused_field
+from scaffolding.workers.remote.openai.refusals import refused_field, refused_streaming
 from scaffolding.workers.remote.openai.request import native_fields, sampling_fields, stops_to_send, with_extra_body
 from scaffolding.workers.remote.openai.request_constraints import constraint_fields, grammar_of
 from scaffolding.workers.remote.openai.response import ResponseParser
@@ -25,11 +25,14 @@ from scaffolding.workers.remote.openai.schema import CompletionChunk, parse
 from scaffolding.workers.remote.openai.server import Server
 from scaffolding.workers.remote.openai.token_limit import TokenLimit
 from scaffolding.workers.remote.openai.turn import ThoughtSkipped, TurnStart, TurnText, late_opener
+from scaffolding.workers.remote.probing import ask_if_supported
 
 _MENTIONS_CONSTRAINT = re.compile("schema|grammar|regex|response_format|tool", re.IGNORECASE)
 _CONTROL_FIELDS = {"reasoning_effort", "chat_template_kwargs", "think", "thinking"}
 # The fields that a server may refuse for one model or route, besides the profile's sampling options.
 _OPTIONAL_FIELDS = {"seed", "logprobs", "top_logprobs", *_CONTROL_FIELDS}
+_UNSTREAMABLE = frozenset({"tools", "logprobs", "response_format"})  # Some servers stream only without these.
+_UNKNOWN_COST = Delta(lower_bound=True)
 _RANDOM, _RANDOM_SAMPLES = "Here are some random digits:", 8
 _ABOUT_THE_VALUE = re.compile(r"value|one of|(?:must|should) be|does not support ['\"`]", re.IGNORECASE)
 
@@ -51,8 +54,20 @@ def second_try(task: GenerateTask, last: Delta) -> GenerateTask | None:
 class Completer:
     """Holds what the server's responses have shown so far."""
 
-    def __init__(self, client: HttpClient, server: Server, extra_body: Mapping[str, Any], *, stream: bool) -> None:
+    def __init__(
+        self,
+        client: HttpClient,
+        server: Server,
+        identity: ServedIdentity,
+        extra_body: Mapping[str, Any],
+        *,
+        stream: bool,
+    ) -> None:
         self._client, self._server, self._extra_body, self._stream = client, server, extra_body, stream
+        self._identity = identity
+        self._thinks_unseen = server.profile.hides_thoughts
+        # The fields for streaming that it has refused, by the `_UNSTREAMABLE` fields of the request.
+        self._refused_streaming: dict[frozenset[str], set[str]] = {}
         self.prompts = PromptBuilder(client, server, extra_body)
         self._limit = TokenLimit(server.info)
         self.parses_thoughts: bool | None = None  # Whether its chat route has a reasoning parser.
@@ -70,13 +85,24 @@ class Completer:
             turns = [{"role": "user", "content": "Go."}, {"role": "assistant", "content": _RANDOM}]
             asked = {"messages": turns, **(profile.prefill_fields or {})}
         body = {"model": self._server.info.model, **asked, "n": _RANDOM_SAMPLES, "max_tokens": 8}
-        with suppress(WorkerError, NoAccess):
+
+        async def draw() -> CompletionChunk:
             reply = await self._client.post("chat/completions" if "messages" in body else "completions", body)
-            texts = [
-                (each.text, each.message) for each in parse(CompletionChunk, reply, self._server.name).choices or ()
-            ]
-            return len(texts) == _RANDOM_SAMPLES and all(text == texts[0] for text in texts)
-        return False
+            return parse(CompletionChunk, reply, self._server.name)
+
+        self._server.probes += 1
+        drawn = await ask_if_supported(draw)
+        texts = [(each.text, each.message) for each in drawn.choices or ()] if drawn else []
+        return len(texts) == _RANDOM_SAMPLES and all(text == texts[0] for text in texts)
+
+    async def probe(self, task: GenerateTask) -> Reply | None:
+        """Complete a task of our own. None if the server refuses it."""
+
+        async def send() -> Reply:
+            return await self.complete(task, await self.prepare(task), lambda _: None)
+
+        self._server.probes += 1
+        return await ask_if_supported(send)
 
     async def complete(
         self,
@@ -107,7 +133,7 @@ class Completer:
 
         def note(delta: Delta) -> None:
             nonlocal emitted
-            emitted = True
+            emitted |= delta != _UNKNOWN_COST
             emit(delta)
 
         async def send(limit: int) -> Reply:
@@ -117,7 +143,9 @@ class Completer:
             while True:
                 body = self._body(lowered, prompt, start, defaults)
                 try:
-                    return await self._exchange(lowered, body, start, note)
+                    return await self._exchange_as_accepted(lowered, body, start, note, lambda: not emitted)
+                except (QuotaSpent, OverTokenRate):
+                    raise
                 except (BadRequest, NoAccess) as error:
                     if emitted or not self._do_without(error, task.sampling, body):
                         self._raise_if_misconfigured(error, task, body)
@@ -163,6 +191,27 @@ class Completer:
             return turn.unclosed is not None
         return start.thinks or not self._server.controls.thinks
 
+    async def _exchange_as_accepted(
+        self, task: GenerateTask, body: dict[str, Any], start: TurnStart, emit: Emit, repeatable: Callable[[], bool]
+    ) -> Reply:
+        """Go without streaming, or without its options, where a model or a gateway refuses them."""
+        kind = _UNSTREAMABLE.intersection(body)
+        refused = self._refused_streaming.get(kind, set())
+        while True:
+            sent = {name: value for name, value in body.items() if name not in refused} if refused else body
+            try:
+                reply = await self._exchange(task, sent, start, emit)
+            except (BadRequest, NoAccess, ServerError) as error:
+                field = refused_streaming(reason := str(error).removeprefix(self._client.name))
+                is_passing = isinstance(error, ServerError) and not re.search("support|[Cc]annot use", reason)
+                if field is None or field not in sent or is_passing or not repeatable():
+                    raise
+                refused = refused | {field, "stream_options"}
+            else:
+                if refused:  # Only this shows that streaming was what it objected to.
+                    self._refused_streaming[kind] = refused
+                return reply
+
     async def _exchange(self, task: GenerateTask, body: dict[str, Any], start: TurnStart, emit: Emit) -> Reply:
         server, chat, streamed = self._server, "messages" in body, "stream" in body
         if "skip_special_tokens" in body and not body.keys().isdisjoint(server.profile.gateway_stop_fields):
@@ -174,21 +223,36 @@ class Completer:
         if translated:
             route, body = ollama.request(body)
 
+        is_silent = not streamed or self._thinks_unseen
+        # Our own server notices a stall behind it, so its keep-alives can be believed.
+        watch = self._client.traffic.watch(
+            task.sampling.max_tokens, is_silent=is_silent, trusts_keep_alive=server.profile.native
+        )
+
         def feed(event: Any) -> bool:
-            return parser.feed(ollama.as_chunk(event, server.name) if translated else event)
+            outputs, model = parser.outputs, parser.model
+            hang_up = parser.feed(ollama.as_chunk(event, server.name) if translated else event)
+            if parser.outputs != outputs:
+                watch.on_output()
+            if parser.model != model:
+                self._identity.check_reply(parser.model, task.sampling.adapter)
+            return hang_up
 
         try:
-            if streamed:
-                await self._client.stream(route, body, feed)
-            else:
-                feed(await self._client.post(route, body, tokens=task.sampling.max_tokens))
+            if not streamed:
+                feed(await self._client.post(route, body, watch))
+            elif (whole := await self._client.stream(route, body, feed, watch)) is not None:
+                parser.streamed = False
+                feed(whole)
             last = parser.finish()
         except ThoughtSkipped:
             parser.discard()
             raise
-        except BaseException:
-            parser.flush()  # The tokens of a failed or cancelled request still count as usage.
+        except BaseException as error:
+            # The tokens of a failed or cancelled request still count as usage.
+            parser.abandon(refused=not parser.outputs and (watch.refused or isinstance(error, RateLimited)))
             raise
+        self._thinks_unseen |= parser.has_hidden_thought and not parser.turn.was_parsed
         if chat and not server.profile.native:
             self._learn_from(parser, task, start)
         return Reply(last, parser.turn, parser.ran_to_end)

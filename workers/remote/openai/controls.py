@@ -3,18 +3,22 @@
 No route lists a template's variables, so each is tried on a small chat that the server only renders.
 """
 
-import asyncio
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-from scaffolding.errors import ConfigError, PromptError, WorkerError, WorkerUnavailable
+from scaffolding.concurrency import gather_or_cancel
+from scaffolding.errors import ConfigError, Outage
 from scaffolding.reasoning.formats import ThoughtFormat, format_in, opener_at_end
 from scaffolding.types.prompt import Message, ToolCall
 from scaffolding.types.sampling import Sampling, template_kwargs
 from scaffolding.workers.common.thinking import EFFORTS, SWITCHES
+from scaffolding.workers.remote.errors import ServerError
 from scaffolding.workers.remote.openai.profiles import Profile
 from scaffolding.workers.remote.openai.rendering import Renderer
+from scaffolding.workers.remote.probing import ask, ask_if_supported
 
 Variables: TypeAlias = Mapping[str, object]
 
@@ -29,6 +33,7 @@ _WITH_THOUGHTS = (
         Message(role="tool", content="So.", tool_call_id=_CALL.id),
     ),
 )
+_TEMPLATE_ERROR = re.compile(r"template|jinja|at row \d+, column", re.IGNORECASE)
 # A template ignores the one of these that it lacks. vLLM's and SGLang's reasoning parsers read them too.
 _ON, _OFF = ({"enable_thinking": on, "thinking": on} for on in (True, False))
 
@@ -98,12 +103,26 @@ async def probe_controls(found: Controls, renderer: Renderer, default: str, sour
     """Complete `found`. `default` is the rendered `QUESTION`, and `source` the template, if the server gives it."""
 
     async def render(controls: Controls, *chat: Message, **options: Any) -> str | None:
-        try:
-            return (await renderer.render(chat or [QUESTION], (), controls.fields(Sampling(**options)))).text
-        except (WorkerError, PromptError) as error:  # A template may raise for a value that it does not know.
-            if isinstance(error, WorkerUnavailable) and "answered 500" not in str(error):  # So llama.cpp reports that.
+        fields = controls.fields(Sampling(**options))
+
+        async def text() -> str | None:
+            try:
+                return (await renderer.render(chat or [QUESTION], (), fields)).text
+            except ServerError as error:
+                if _TEMPLATE_ERROR.search(str(error).partition(" answered ")[2]):  # llama.cpp reports it with a 500.
+                    return None
                 raise
-            return None
+
+        try:
+            return await ask_if_supported(text)  # A template may raise for a value that it does not know.
+        except Outage as error:
+            if not isinstance(error.__cause__, ServerError):
+                raise
+        # This chat has got a 500 several times. It is the cause if it gets another just after a plain chat has worked.
+        await ask(lambda: renderer.render([QUESTION], (), {}))
+        with suppress(ServerError):
+            return await text()
+        return None
 
     switches: list[tuple[Variables, Variables]] = [(_ON, _OFF)]
     if "template" in found.profile.controls:
@@ -117,7 +136,7 @@ async def probe_controls(found: Controls, renderer: Renderer, default: str, sour
             break
 
     levels = (*EFFORTS, "unheard_of")
-    *texts, unknown = await asyncio.gather(*(render(found, reasoning_effort=level) for level in levels))
+    *texts, unknown = await gather_or_cancel(render(found, reasoning_effort=level) for level in levels)
     if len({*texts, unknown} - {None}) > 1 or (any(texts) and default not in texts and found.on is None):
         # GLM's template takes a level that it does not know for its highest.
         known = zip(EFFORTS, texts, strict=True)

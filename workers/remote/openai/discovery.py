@@ -1,20 +1,19 @@
-"""Server discovery: which API key a URL gets, which kind of server is behind it, and which model to request."""
+"""Server discovery: which kind of server is behind a URL, and which model to request."""
 
-import os
 import re
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 
-from scaffolding.errors import ConfigError, NoAccess, WorkerError
+from scaffolding.errors import ConfigError
 from scaffolding.workers.remote.client import HttpClient
 from scaffolding.workers.remote.credentials import parse_url
 from scaffolding.workers.remote.errors import NotFound
+from scaffolding.workers.remote.keys import is_openai
 from scaffolding.workers.remote.openai.profiles import PROFILES
-from scaffolding.workers.remote.openai.schema import ModelCard, ModelList, ServerCapabilities, ServerVersion, parse
+from scaffolding.workers.remote.openai.schema import ModelCard, ModelList, ServerCapabilities, parse
+from scaffolding.workers.remote.probing import ask, ask_if_supported
 
-_OPENAI_HOST = "api.openai.com"
 _OLLAMA_NAME = re.compile(r"(?:[^/]+/)?(?P<owner>[^/]+)/[^/:]+:[^/:]+")  # [host/]owner/model:tag
 
 
@@ -29,31 +28,25 @@ class ServerInfo:
     context: int | None = None  # The limit on a prompt and its answer together, in tokens, if the server lists it.
     output_limit: int | None = None  # Likewise on the answer alone.
     round_trip: float = 0.0  # The seconds that the server took to list its models.
+    cards: list[ModelCard] | None = None  # None if the list has not been read.
 
 
-def client_for(url: str, api_key: str | None, timeout: float, headers: Mapping[str, str] | None) -> HttpClient:
-    """The HTTP client for `url`, with the key from the environment if no key or password is given.
-
-    OPENAI_API_KEY is sent only to OpenAI's own hosts.
-    """
+def client_for(url: str, api_key: str | None, timeout: float | None, headers: Mapping[str, str] | None) -> HttpClient:
     parsed = parse_url(url)
     if parsed.path == "/":
         parsed = parsed.with_path("/v1").with_query(parsed.query)
-    if api_key is None and not (parsed.user or parsed.password):
-        openai_key = os.environ.get("OPENAI_API_KEY") if _is_openai(parsed.scheme, parsed.host) else None
-        api_key = openai_key or os.environ.get("SCAFFOLDING_API_KEY")
     return HttpClient(str(parsed), api_key=api_key, timeout=timeout, headers=headers)
 
 
 async def discover(client: HttpClient, profile: str | None, model: str | None) -> ServerInfo:
     """Find the profile and the model from /v1/models, unless the user gave both."""
-    if profile is None and _is_openai(client.url.scheme, client.url.host):
+    if profile is None and is_openai(client.name):
         profile = "openai"
     if profile and model and not PROFILES[profile].native:
         return ServerInfo(profile, model)
     began = time.monotonic()
     try:
-        cards = parse(ModelList, await client.get("models"), client.name).data or []
+        cards = parse(ModelList, await ask(lambda: client.get("models")), client.name).data or []
     except NotFound:
         cards = []
     round_trip = time.monotonic() - began
@@ -70,6 +63,7 @@ async def discover(client: HttpClient, profile: str | None, model: str | None) -
         context=_positive(card.context),
         output_limit=_positive(output_limit),
         round_trip=round_trip,
+        cards=cards,
     )
 
 
@@ -81,10 +75,6 @@ def _adapters(cards: list[ModelCard], model: str) -> tuple[str, ...]:
     return tuple(card.id for card in cards if card.parent == model and card.id != model)
 
 
-def _is_openai(scheme: str, host: str | None) -> bool:
-    return scheme == "https" and f".{host}".endswith(f".{_OPENAI_HOST}")  # This includes its regional hosts.
-
-
 async def _detect_profile(client: HttpClient, cards: list[ModelCard]) -> str:
     for name, profile in PROFILES.items():
         if profile.owned_by and any(card.owned_by == profile.owned_by for card in cards):
@@ -94,8 +84,8 @@ async def _detect_profile(client: HttpClient, cards: list[ModelCard]) -> str:
         return "transformers"
     # Ollama puts a model's namespace there, and gateways name models in the same way.
     if cards and all((found := _OLLAMA_NAME.fullmatch(card.id)) and found["owner"] == card.owned_by for card in cards):
-        with suppress(NoAccess, WorkerError):
-            if parse(ServerVersion, await client.get("../api/version"), client.name).version:
+        match await ask_if_supported(lambda: client.get("../api/version")):
+            case {"version": str()}:
                 return "ollama"
     return "generic"
 
@@ -121,6 +111,5 @@ def _native_server_info(client: HttpClient, profile: str, cards: list[ModelCard]
         )
     capacity = base.capacity if isinstance(base.capacity, int) else None
     model = model or base.id
-    return ServerInfo(
-        profile, model, _adapters(cards, model), parse(ServerCapabilities, base.capabilities, client.name), capacity
-    )
+    listed = parse(ServerCapabilities, base.capabilities, client.name)
+    return ServerInfo(profile, model, _adapters(cards, model), listed, capacity, cards=cards)

@@ -6,12 +6,11 @@ A sample that was cut off inside such a thought has no tag at all, and a guess i
 import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from scaffolding.answers.kinds import extract_answer, resolve_kind
-from scaffolding.errors import PromptError, WorkerError
 from scaffolding.reasoning.formats import THINK
 from scaffolding.reasoning.parser import parse_turn
 from scaffolding.types.prompt import Prompt
@@ -116,13 +115,12 @@ class HiddenOpeners:
     async def _probe(self, sampling: Sampling) -> str:
         controls = sampling.model_dump(include=_CONTROLS, exclude_none=True)
         task = GenerateTask(prompt=_PROBE, sampling=Sampling(max_tokens=_PROBE_TOKENS, **controls))
-        with suppress(WorkerError, PromptError):
-            reply = await self._completer.complete(task, await self._completer.prepare(task), lambda _: None)
-            if (shown := _opener_shown(reply)) is not None:
-                return shown
-            # Only a model that is thinking takes this long over one word.
-            return THINK.opener if reply.last.completion_tokens >= _PROBE_TOKENS else ""
-        return ""
+        if (reply := await self._completer.probe(task)) is None:
+            return ""
+        if (shown := _opener_shown(reply)) is not None:
+            return shown
+        # Only a model that is thinking takes this long over one word.
+        return THINK.opener if reply.last.completion_tokens >= _PROBE_TOKENS else ""
 
 
 def _opener_shown(reply: Reply) -> str | None:

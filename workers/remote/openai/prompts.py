@@ -23,6 +23,7 @@ from scaffolding.workers.remote.openai.rendering import RenderedPrompt, Renderer
 from scaffolding.workers.remote.openai.request import encode_messages, raw_prompt_fields, with_extra_body
 from scaffolding.workers.remote.openai.schema import CompletionChunk, parse
 from scaffolding.workers.remote.openai.server import Server
+from scaffolding.workers.remote.probing import ask
 
 T = TypeVar("T")
 
@@ -160,8 +161,9 @@ class PromptBuilder:
         turns = await encode_messages([QUESTION])
         fields = self._prefilled(turns, prefix) if prefix else {"messages": turns}
         body = with_extra_body({"model": self._server.info.model, **fields, **controls}, self._extra_body)
+        self._server.probes += 1
         try:
-            reply = await self._client.post("chat/completions", body | {"max_tokens": 1})
+            reply = await ask(lambda: self._client.post("chat/completions", body | {"max_tokens": 1}))
         except BadRequest:  # The template has changed the message so much that the server cannot find its end.
             return -1
         usage = parse(CompletionChunk, reply, self._server.name).usage

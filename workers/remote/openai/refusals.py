@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from scaffolding.errors import PromptTooLong, ScaffoldingError
+from scaffolding.workers.remote.errors import QUOTED_REQUEST, OverTokenRate
 
-# pydantic's errors go on to quote the whole request, in which every field is named.
-_QUOTED_REQUEST = re.compile(r"""['"]input['"]:|input_value=""")
 _OBJECTION = re.compile(
     r"support|allow|permit|deprecated|invalid|unknown|unrecogni[sz]ed|unexpected|not (?:enabled|available)"
     r"|\b(?:only|must|should)\b",
@@ -48,19 +47,29 @@ class LengthRefusal(NamedTuple):
 
 def refused_field(message: str, fields: Iterable[str]) -> str | None:
     """The first of `fields` that `message` names, if it objects to anything."""
-    reason = _QUOTED_REQUEST.split(message, maxsplit=1)[0]
+    reason = QUOTED_REQUEST.split(message, maxsplit=1)[0]
     if not _OBJECTION.search(reason):
         return None
     known = set(fields)
     return next((word for word in re.findall(r"\w+", reason.lower()) if word in known), None)
 
 
+def refused_streaming(message: str) -> str | None:
+    """The field that `message` names, if it may be a refusal to stream: "stream" or "stream_options"."""
+    reason = QUOTED_REQUEST.split(message, maxsplit=1)[0]
+    if re.search("stream_options|include_usage|continuous_usage_stats", reason):
+        return "stream_options"
+    return "stream" if re.search(r"\bstream(?:ing|ed)?\b", reason, re.IGNORECASE) else None
+
+
 def length_refusal(error: ScaffoldingError, max_tokens: int) -> LengthRefusal | None:
     """What `error` says of the room for an answer, or None if a lower `max_tokens` would not help."""
+    if isinstance(error, OverTokenRate):  # Half of a minute's tokens leaves room for the prompt.
+        return LengthRefusal(False, output_limit=error.limit // 2) if 0 < error.limit // 2 < max_tokens else None
     heading = _STATUS.match(message := str(error))
     if heading is None or (heading["status"] == "413" and "token" not in message):
         return None
-    reason = _QUOTED_REQUEST.split(message[heading.end() :], maxsplit=1)[0]
+    reason = QUOTED_REQUEST.split(message[heading.end() :], maxsplit=1)[0]
     reason = re.sub(r"(?<=\d),(?=\d{3}\b)", "", reason)
     if _ABOUT_THE_PROMPT.search(reason) or _NO_SUCH_FIELD.search(reason):
         return None

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterable
-from itertools import zip_longest
+from itertools import groupby, zip_longest
+from operator import itemgetter
 from typing import Any
 
 from scaffolding.answers import Json
-from scaffolding.errors import ConfigError, WorkerError, WorkerUnavailable
+from scaffolding.errors import ConfigError, Outage, SampleRejected, WorkerError, WorkerUnavailable
 from scaffolding.reasoning.parser import parse_turn
 from scaffolding.types.candidate import FinishReason
 from scaffolding.types.prompt import ToolCall
@@ -20,6 +21,7 @@ from scaffolding.workers.remote.openai.turn import UNKNOWN_START, TurnStart, Tur
 _INTERRUPTED = {"abort", "cancelled", "error", "timeout"}
 _UNKNOWN_LOGPROB = -9999.0  # OpenAI and trtllm-serve send this for a token outside the top log-probabilities.
 _CHARACTERS_PER_TOKEN = 4  # This estimates the tokens of a whole response that reports no usage.
+_LONGEST_TOKEN = 8  # An event with more characters than this is taken to hold several tokens.
 
 
 class ResponseParser:
@@ -41,7 +43,14 @@ class ResponseParser:
         server_stops: tuple[str, ...] = (),
     ) -> None:
         self._task, self._profile, self._emit, self._worker_name = task, profile, emit, worker_name
-        self._streamed, self._server_stops = streamed, server_stops
+        self.streamed, self._server_stops = streamed, server_stops
+        self.outputs = 0  # How many chunks have held something that the model wrote.
+        self.model = ""  # The model that the response names.
+        # Unless something depends on the text as it comes, it is read at its end, exactly like a whole response.
+        self._reads_at_end = not (task.stream or start.must_think) and len(server_stops) == len(task.sampling.stop)
+        self._unread: list[tuple[bool, str]] = []
+        self._has_calls = False
+        self._is_counted = False  # The server has given its final counts.
         self.turn = TurnText(task, start, trusts_stops=profile.native)
         self.thought_field: str | None = None  # The field in which the server sent a thought, if it did.
         self.has_hidden_thought = False  # The server counted tokens of thought, whether or not it sent them.
@@ -59,6 +68,8 @@ class ResponseParser:
         """Read a whole response or one event. Return True to disconnect, after a stop string that only we know of."""
         chunk = parse(CompletionChunk, event, self._worker_name)
         known = len(self._tokens)
+        if chunk.choices and chunk.model and not self.model:
+            self.model = str(chunk.model)
         try:
             if chunk.choices:
                 self._read_choice(chunk.choices[0])
@@ -86,22 +97,29 @@ class ResponseParser:
         if self.turn.has_news or self._tokens or self._token_ids or self._usage != self._reported:
             self._emit(self._delta(None))
 
+    def abandon(self, *, refused: bool) -> None:
+        """Emit what a request has cost that failed or was cancelled. One that was `refused` has cost nothing."""
+        self._read_text(whole=False, ends_turn=False)
+        self.flush()
+        if not (refused or self._is_counted):
+            self._emit(Delta(lower_bound=True))
+
     def discard(self) -> None:
         """Emit only the counts of what is buffered, since another request will replace its text."""
-        self._emit(counts_only(self._delta(None)))
+        self._emit(counts_only(self._delta(None, lower_bound=not self._is_counted)))
 
     def finish(self) -> Delta:
         """Return the last delta, or raise if the response is incomplete."""
         reason, turn = self._finish_reason, self.turn
+        self._read_text(whole=False, ends_turn=False)
         if not turn.stopped:
-            if reason is None and not self._streamed:
+            if reason is None and not self.streamed:
                 raise WorkerError(f"{self._worker_name} sent a reply with no choices.")
             if reason is None or reason in _INTERRUPTED:
-                raise WorkerUnavailable(
-                    f"{self._worker_name} broke off before the answer ended ({reason or 'no reason'})."
-                )
+                kind = WorkerUnavailable if reason == "error" else Outage
+                raise kind(f"{self._worker_name} broke off before the answer ended ({reason or 'no reason'}).")
             if reason == "content_filter":
-                raise WorkerError(f"{self._worker_name} withheld the answer: its content filter matched.")
+                raise SampleRejected(f"{self._worker_name} withheld the answer: its content filter matched.")
         if self._task.sampling.logprobs and not self._has_logprobs and turn.text:
             raise ConfigError(f"{self._worker_name} sent no logprobs: drop that option, or score with a reward.")
         if reason == "length" and not turn.stopped:
@@ -131,7 +149,7 @@ class ResponseParser:
 
     def _read_choice(self, choice: CompletionChoice) -> None:
         sampling = self._task.sampling
-        whole = not self._streamed or choice.message is not None
+        whole = not self.streamed or choice.message is not None
         self._finish_reason = choice.finish_reason or self._finish_reason or ("stop" if whole else None)
         message = choice.message or choice.delta
         parts = list(parts_of(message)) if message else [(False, choice.text)] if choice.text else []
@@ -141,6 +159,7 @@ class ResponseParser:
         tokens = _tokens(choice.logprobs) if sampling.logprobs and choice.logprobs else []
         self._tokens += tokens
         self._has_logprobs |= bool(tokens)
+        self.outputs += bool(size or tokens or choice.token_ids or choice.finish_reason)
 
         # Estimate the completion tokens until the server reports usage. Most servers send one token in each event.
         if self._profile.native and choice.token_ids is not None:
@@ -150,25 +169,37 @@ class ResponseParser:
             estimate = (
                 sampling.max_tokens if self._finish_reason == "length" else math.ceil(size / _CHARACTERS_PER_TOKEN)
             )
-        else:
-            estimate = len(tokens) if self._has_logprobs else bool(size)
+        elif self._has_logprobs:
+            estimate = len(tokens)
+        else:  # An estimate that a reader has seen cannot be corrected downwards.
+            estimate = max(bool(size), 0 if self._task.stream else size // _LONGEST_TOKEN)
         self._usage[2] = min(self._usage[2] + estimate, sampling.max_tokens)
         if self._profile.native and choice.prefix_token_ids is not None:
             self._prefix_ids = choice.prefix_token_ids
 
         if self._profile.native and choice.thought_opener:
             self.turn.opener = choice.thought_opener
-        for is_thought, text in parts:
-            if is_thought:
-                self.turn.add_thought(text)
-            else:
-                self.turn.add_content(text, whole=whole and len(parts) == 1, ends_turn=choice.finish_reason == "stop")
-        if message and message.tool_calls:
-            self.turn.add_content("")
+        self._unread += parts
+        self._has_calls |= bool(message and message.tool_calls)
+        if self._finish_reason or not self._reads_at_end:
+            self._read_text(whole=whole or self._reads_at_end, ends_turn=choice.finish_reason == "stop")
         if message and message.reasoning_content:
             self.thought_field = "reasoning_content"
         if isinstance(choice.stop_reason, str) and choice.stop_reason in sampling.stop:
             self.turn.server_stopped(choice.stop_reason)
+
+    def _read_text(self, *, whole: bool, ends_turn: bool) -> None:
+        parts, self._unread = self._unread, []
+        if self._reads_at_end:
+            parts = [(kind, "".join(text for _, text in run)) for kind, run in groupby(parts, itemgetter(0))]
+        for is_thought, text in parts:
+            if is_thought:
+                self.turn.add_thought(text)
+            else:
+                self.turn.add_content(text, whole=whole and len(parts) == 1, ends_turn=ends_turn)
+        if self._has_calls:
+            self._has_calls = False
+            self.turn.add_content("")
 
     def _read_usage(self, chunk: CompletionChunk) -> None:
         if (usage := chunk.usage) and usage.completion_tokens is not None:
@@ -176,12 +207,16 @@ class ResponseParser:
             prompt = usage.prompt_tokens or 0
             self.has_hidden_thought |= bool((details := usage.completion_tokens_details) and details.reasoning_tokens)
             self._usage = [prompt, min(cached or 0, prompt), usage.completion_tokens]
+            self._is_counted = bool(self._finish_reason) and not usage.lower_bound
         elif timings := chunk.timings:
             self._usage = [timings.cache_n + timings.prompt_n, timings.cache_n, timings.predicted_n]
+            self._is_counted = bool(self._finish_reason)
 
     def _delta(self, finish_reason: FinishReason | None, **fields: Any) -> Delta:
         # Counts that were emitted cannot be taken back, even if the estimate was too high.
         totals = list(map(max, self._usage, self._reported))
+        if finish_reason and not self._is_counted:
+            fields["lower_bound"] = True
         if tokens := self._tokens:
             fields["logprobs"] = [_logprob(token) for token in tokens]
             fields["token_texts"] = [_token_text(token) for token in tokens]
@@ -204,7 +239,7 @@ class ResponseParser:
 
 
 def counts_only(delta: Delta) -> Delta:
-    return Delta(**delta.model_dump(include={"prompt_tokens", "cached_tokens", "completion_tokens"}))
+    return Delta(**delta.model_dump(include={"prompt_tokens", "cached_tokens", "completion_tokens", "lower_bound"}))
 
 
 def _tokens(logprobs: Logprobs) -> list[TokenLogprob]:

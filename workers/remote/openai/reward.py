@@ -15,9 +15,9 @@ from scaffolding.types.candidate import Candidate, response_text
 from scaffolding.types.prompt import Message
 from scaffolding.types.tasks import Score, ScoreTask
 from scaffolding.worker import Capabilities, check_scorable
-from scaffolding.workers.remote.client import TIMEOUT
 from scaffolding.workers.remote.openai.chat_template import LocalChatTemplate
 from scaffolding.workers.remote.openai.discovery import client_for, discover
+from scaffolding.workers.remote.openai.identity import ServedIdentity
 from scaffolding.workers.remote.openai.profiles import PROFILES, check_profile
 from scaffolding.workers.remote.openai.request import encode_messages, with_extra_body
 from scaffolding.workers.remote.openai.schema import M, Usage, parse
@@ -88,7 +88,7 @@ class RemoteRewardWorker(ServedModelWorker):
         api_key: str | None = None,
         profile: str | None = None,
         capacity: int | None = None,
-        timeout: float = TIMEOUT,
+        timeout: float | None = None,
         label: int | None = None,
         reads: Reads = "chat",
         step_tag: str | None = None,
@@ -133,6 +133,7 @@ class RemoteRewardWorker(ServedModelWorker):
         shown = client.sanitize(server.model)
         self._name = f"{'the reward' if server.capabilities else shown} at {client.name} ({server.profile})"
         self._model, self._profile = server.model, server.profile
+        self._identity = ServedIdentity(client, server, "reward")
         self._template: LocalChatTemplate | None = None  # It is loaded on first use, as that imports transformers.
         self._loading = asyncio.Lock()
         accepts_images = self._reads == "text" or (server.profile, self._reads) == ("vllm", "chat")
@@ -143,6 +144,7 @@ class RemoteRewardWorker(ServedModelWorker):
 
     async def score(self, task: ScoreTask) -> Score:
         check_scorable(self, task.candidate.prompt)
+        await self._identity.check()
         return await self._routes[self._profile](task.candidate)
 
     async def _score_native(self, candidate: Candidate) -> Score:
@@ -191,7 +193,11 @@ class RemoteRewardWorker(ServedModelWorker):
         return reply.to_score(self._score_from_logits(reply.embedding))
 
     async def _post(self, route: str, model_class: type[M], **body: Any) -> M:
-        return parse(model_class, await self._client.post(route, with_extra_body(body, self._extra_body)), self._name)
+        # Behind our own server, the reward may be a judge that thinks at length.
+        watch = self._client.traffic.watch(is_silent=self._profile == "scaffolding")
+        reply = await self._client.post(route, with_extra_body(body, self._extra_body), watch)
+        watch.on_output()
+        return parse(model_class, reply, self._name)
 
     def _question(self, candidate: Candidate) -> str:
         if candidate.prompt.token_ids is not None:

@@ -40,6 +40,8 @@ class ModelCard(BaseModel):
     owned_by: Any = None
     parent: Any = None  # For a LoRA adapter, this is the id of its base model.
     status: Any = None
+    root: Any = None  # What vLLM or SGLang has loaded under this name.
+    meta: Any = None  # llama.cpp's facts about its weights.
     # Our server sends `ServerCapabilities` and an int here. Other servers use the same names for other things.
     capabilities: Any = None
     capacity: Any = None
@@ -92,6 +94,7 @@ class Usage(BaseModel):
     completion_tokens: NonNegativeInt | None = None
     prompt_tokens_details: PromptTokensDetails | None = None
     completion_tokens_details: CompletionTokensDetails | None = None
+    lower_bound: bool = False  # Only our own server sends this.
 
 
 class Timings(BaseModel):
@@ -164,6 +167,7 @@ class CompletionChoice(BaseModel):
 class CompletionChunk(BaseModel):
     """A whole response, or one event of a stream."""
 
+    model: Any = None
     choices: list[CompletionChoice] | None = None
     usage: Usage | None = None
     timings: Timings | None = None

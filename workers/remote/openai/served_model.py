@@ -6,14 +6,17 @@ from typing import Any
 from scaffolding.types.base import check_count, check_type
 from scaffolding.worker import Worker
 from scaffolding.workers.remote.client import HttpClient
+from scaffolding.workers.remote.openai.identity import ServedIdentity
 from scaffolding.workers.remote.openai.request import checked_extra_body
 
 
 class ServedModelWorker(Worker):
     """A worker for a model behind an OpenAI-compatible server. It owns the HTTP client.
 
-    A subclass's `start` opens the client, and replaces `_name` and `_model` with what it discovers on the server.
+    A subclass's `start` opens the client, and sets `_name`, `_model` and `_identity` from what it discovers.
     """
+
+    _identity: ServedIdentity
 
     def __init__(
         self,
@@ -35,6 +38,9 @@ class ServedModelWorker(Worker):
     @property
     def name(self) -> str:
         return self._name
+
+    async def model_identity(self) -> dict[str, str]:
+        return await self._identity.read()
 
     async def close(self) -> None:
         await self._client.close()

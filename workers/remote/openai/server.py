@@ -5,9 +5,10 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
-from scaffolding.errors import ConfigError, NoAccess, PromptError, WorkerError
+from scaffolding.errors import ConfigError
 from scaffolding.reasoning.formats import FORMATS
 from scaffolding.types.sampling import THINKING_MAX_TOKENS, Sampling
 from scaffolding.worker import Capabilities
@@ -30,6 +31,7 @@ from scaffolding.workers.remote.openai.rendering import (
     VllmRenderer,
 )
 from scaffolding.workers.remote.openai.schema import LlamaCppProps, ServerVersion, parse
+from scaffolding.workers.remote.probing import ask, ask_if_supported
 
 _RENDERERS: Mapping[str | None, tuple[type[ServerRenderer], ...]] = {
     "vllm": (VllmRenderer, TokenizeRenderer),
@@ -57,6 +59,7 @@ class Server:
     erased: re.Pattern[str] | None = None  # Other special tokens that those fields let into the text.
     chat_erases_tags: bool = False  # Those fields work only on /completions.
     no_continuation: str = ""  # Why it cannot continue a turn, if it cannot.
+    probes: int = 0  # How many requests have made its model generate for no sample.
 
     def capabilities(self) -> Capabilities:
         profile, props = self.profile, self.props
@@ -101,7 +104,7 @@ async def inspect_server(
     source, has_controls = props.chat_template, True
     rendered = await _find_renderer(server, client, tokenizer, extra_body)
     if rendered and profile.renderer == "ollama":
-        details = parse(ollama.ModelDetails, await client.post("../api/show", {"model": info.model}), name)
+        details = parse(ollama.ModelDetails, await ask(lambda: client.post("../api/show", {"model": info.model})), name)
         stated, source, has_controls = details.defaults, details.template, "thinking" in details.capabilities
         server.profile = profile = OLLAMA_API
         props.modalities.vision = "vision" in details.capabilities  # It silently drops images for a text model.
@@ -144,10 +147,10 @@ async def _find_renderer(
         each(client, model, profile.thought_fields, extra_body) for each in _RENDERERS.get(profile.renderer, ())
     ]
     for renderer in candidates:
-        with suppress(NoAccess, WorkerError, PromptError):  # An older release or a gateway may lack the route.
-            if (rendered := await renderer.render([QUESTION], (), {})).text:
-                server.renderer = renderer
-                return rendered
+        # An older release or a gateway may lack the route.
+        if (rendered := await ask_if_supported(partial(renderer.render, [QUESTION], (), {}))) and rendered.text:
+            server.renderer = renderer
+            return rendered
     return None
 
 
@@ -169,8 +172,8 @@ async def _keep_thought_tags(server: Server) -> None:
         tags = [format.opener, format.ending] if format else [t for f in FORMATS if not f.framing for t in f.tags]
         server.special_token_fields = {"preserved_tokens": sorted(set(_TOKEN_IN_TAG.findall("".join(tags))))}
         if format is None and isinstance(server.renderer, LlamaCppRenderer):  # A chat keeps only the template's tags.
-            with suppress(NoAccess, WorkerError):
-                server.chat_erases_tags = await server.renderer.has_special_token(" ".join(tags))
+            erases = await ask_if_supported(partial(server.renderer.has_special_token, " ".join(tags)))
+            server.chat_erases_tags = bool(erases)
     elif isinstance(local := server.renderer, LocalChatTemplate) and local.thinking.special_tokens:
         if profile.generation_config:
             server.no_continuation = "it erases this model's thought tags from raw text. Use whole samples."
@@ -180,13 +183,12 @@ async def _keep_thought_tags(server: Server) -> None:
 
 
 async def _fetch_version(client: HttpClient) -> str:
-    with suppress(NoAccess):  # A gateway may forward only the routes under /v1.
-        return parse(ServerVersion, await client.get("../version"), client.name).version
-    return ""
+    reply = await ask_if_supported(lambda: client.get("../version"))  # A gateway may forward only the routes under /v1.
+    return parse(ServerVersion, reply or {}, client.name).version
 
 
 async def _fetch_props(client: HttpClient, profile: Profile) -> LlamaCppProps:
     if route := profile.props_route:
         with suppress(NotFound):  # A gateway may forward only the routes under /v1.
-            return parse(LlamaCppProps, await client.get(route), client.name)
+            return parse(LlamaCppProps, await ask(lambda: client.get(route)), client.name)
     return LlamaCppProps()

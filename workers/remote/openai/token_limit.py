@@ -7,6 +7,7 @@ from typing import TypeVar
 from scaffolding.errors import PromptTooLong, WorkerError, WorkerUnavailable
 from scaffolding.types.prompt import Prompt
 from scaffolding.types.tasks import GenerateTask
+from scaffolding.workers.remote.errors import OverTokenRate
 from scaffolding.workers.remote.openai.discovery import ServerInfo
 from scaffolding.workers.remote.openai.refusals import LengthRefusal, length_refusal
 
@@ -67,7 +68,10 @@ class TokenLimit:
                     timer = asyncio.get_running_loop().call_later(self._head_start, accepted)
                 try:
                     reply = await send(limit)
-                except (WorkerError, PromptTooLong) as error:
+                except (WorkerError, PromptTooLong, OverTokenRate) as error:
+                    # An account's rate says nothing of the model, so only our own default gives way to it.
+                    if isinstance(error, OverTokenRate) and "max_tokens" in task.sampling.model_fields_set:
+                        raise
                     refusal = None if isinstance(error, WorkerUnavailable) else length_refusal(error, limit)
                     if refusal is None or not repeatable():
                         raise

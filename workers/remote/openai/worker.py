@@ -12,12 +12,12 @@ from scaffolding.types.sampling import Sampling
 from scaffolding.types.tasks import Delta, GenerateTask
 from scaffolding.worker import Capabilities, Emit
 from scaffolding.workers.common.identical_samples import notices_identical_samples
-from scaffolding.workers.remote.client import TIMEOUT
 from scaffolding.workers.remote.openai.completion import Completer, Reply, second_try
 from scaffolding.workers.remote.openai.defaults import OUR_DEFAULTS, GreedyDetector
 from scaffolding.workers.remote.openai.discovery import client_for, discover
 from scaffolding.workers.remote.openai.grammar_after_thought import generate_constrained
 from scaffolding.workers.remote.openai.hidden_opener import HiddenOpeners
+from scaffolding.workers.remote.openai.identity import ServedIdentity
 from scaffolding.workers.remote.openai.profiles import PROFILES, check_profile
 from scaffolding.workers.remote.openai.prompts import PreparedPrompt
 from scaffolding.workers.remote.openai.request_constraints import check_constraints, grammar_of
@@ -25,6 +25,7 @@ from scaffolding.workers.remote.openai.response import counts_only
 from scaffolding.workers.remote.openai.schema import CompletionChunk, parse
 from scaffolding.workers.remote.openai.served_model import ServedModelWorker
 from scaffolding.workers.remote.openai.server import Server, inspect_server
+from scaffolding.workers.remote.probing import ask
 
 log = logging.getLogger("scaffolding")
 
@@ -35,11 +36,11 @@ class OpenAIWorker(ServedModelWorker):
     """Generates on trtllm-serve, vLLM, SGLang, llama.cpp, Ollama, transformers serve, OpenAI or `scaffolding serve`.
 
     `profile` names the server's dialect of the API. It is detected from /v1/models, as is `model` if the server has
-    only one. The key is `api_key`, or else SCAFFOLDING_API_KEY; OPENAI_API_KEY is sent only to OpenAI. `timeout` is the
-    seconds to wait for a whole response, or for the next event of a stream. The default grows with `max_tokens`.
-    `stream` streams every request, so that the tokens of cancelled samples are counted. `tokenizer`, a Hugging Face id
-    or a folder, supplies the chat template where the server does not show its prompts. `extra_body` adds fields to each
-    request, and a value of None removes one.
+    only one. The key is `api_key`, or else the one in the environment for the worker's role and host. `timeout` is the
+    seconds of silence after which a request has stalled; the default adapts to the server. Requests stream, so that a
+    long answer can be told from a stall, unless `stream` is False. `tokenizer`, a Hugging Face id or a folder, supplies
+    the chat template where the server does not show its prompts. `extra_body` adds fields to each request, and a value
+    of None removes one.
     """
 
     capabilities = Capabilities(generate=True)  # `start` adds what the server supports.
@@ -52,8 +53,8 @@ class OpenAIWorker(ServedModelWorker):
         api_key: str | None = None,
         profile: str | None = None,
         capacity: int | None = None,
-        timeout: float = TIMEOUT,
-        stream: bool = False,
+        timeout: float | None = None,
+        stream: bool = True,
         tokenizer: str | os.PathLike[str] | None = None,
         headers: Mapping[str, str] | None = None,
         extra_body: Mapping[str, Any] | None = None,
@@ -80,7 +81,8 @@ class OpenAIWorker(ServedModelWorker):
         self._started = server = await inspect_server(client, info, self._name, self._tokenizer, self._extra_body)
         self.capabilities = server.capabilities()
         self.capacity = self._capacity or info.capacity or server.props.total_slots or server.profile.capacity
-        self._completer = Completer(client, server, self._extra_body, stream=self._stream)
+        self._identity = ServedIdentity(client, info, "generator")
+        self._completer = Completer(client, server, self._identity, self._extra_body, stream=self._stream)
         self._openers = HiddenOpeners(self._completer)
         self._greedy = GreedyDetector(
             self._completer.decodes_greedily if server.renderer and server.profile.prefill_fields else None
@@ -102,6 +104,15 @@ class OpenAIWorker(ServedModelWorker):
     async def generate(self, task: GenerateTask, emit: Emit) -> Delta:
         self._refuse(task.sampling, bool(task.prefix), task.prompt.tools)
         self._warn_of_tempered_logprobs(task.sampling)
+        await self._identity.check()
+        probes = self._server.probes
+        try:
+            return await self._generate(task, emit)
+        finally:
+            if self._server.probes != probes:  # A probe's tokens belong to no sample, and to no budget.
+                emit(Delta(lower_bound=True))
+
+    async def _generate(self, task: GenerateTask, emit: Emit) -> Delta:
         prompt = await self._completer.prepare(task)
         if not grammar_of(task.sampling):
             return await self._sample(task, prompt, emit)
@@ -120,8 +131,13 @@ class OpenAIWorker(ServedModelWorker):
         last, turn, _ = await complete(task, prompt, emit)
         if server.knows_defaults or server.profile.hides_thoughts or "temperature" in self._extra_body:
             return last
+        try:
+            is_repeat = await greedy.is_repeat(task, turn.text)
+        except BaseException:
+            emit(counts_only(last))
+            raise
         # An unknown server may be a cache or a stand-in, so there only later samples are corrected.
-        if not await greedy.is_repeat(task, turn.text) or server.info.profile == "generic":
+        if not is_repeat or server.info.profile == "generic":
             return last
         if (again := second_try(task, last)) is None or again.sampling.max_tokens <= last.completion_tokens:
             return last
@@ -144,7 +160,9 @@ class OpenAIWorker(ServedModelWorker):
             if self._has_grammars is None:
                 body = {"model": self._model, "prompt": "Hello", "max_tokens": len(_PROBE_TEXT), "temperature": 0}
                 body |= self._server.profile.grammars["json_schema"](f'{{"enum":[{_PROBE_TEXT}]}}')
-                choices = parse(CompletionChunk, await self._client.post("completions", body), self._name).choices
+                self._server.probes += 1
+                reply = await ask(lambda: self._client.post("completions", body))
+                choices = parse(CompletionChunk, reply, self._name).choices
                 text = (choices[0].text or "").strip() if choices else ""
                 self._has_grammars = bool(text) and _PROBE_TEXT.startswith(text)
         if not self._has_grammars:

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from scaffolding.concurrency import cancel_and_wait, in_thread
-from scaffolding.errors import ConfigError, PromptTooLong, ScaffoldingError, WorkerError, WorkerUnavailable
+from scaffolding.errors import ConfigError, Outage, PromptTooLong, ScaffoldingError, WorkerError, WorkerUnavailable
 from scaffolding.types.prompt import ToolSpec
 from scaffolding.types.sampling import Sampling
 from scaffolding.types.tasks import Delta, GenerateTask
@@ -20,16 +20,20 @@ from scaffolding.workers.common.thinking import TEMPLATE_OPTIONS
 from scaffolding.workers.common.trtllm import PROMPT_TOO_LONG, refused_prompt_length
 from scaffolding.workers.remote.client import HttpClient
 from scaffolding.workers.remote.credentials import parse_url
+from scaffolding.workers.remote.errors import BadRequest, NotFound
+from scaffolding.workers.remote.probing import ask
+from scaffolding.workers.remote.silence import Watch
 from scaffolding.workers.remote.triton.batch_gate import BatchGate
 from scaffolding.workers.remote.triton.text import TextProcessor
 
 log = logging.getLogger("scaffolding")
 
 _INPUTS = {"prompts": "BYTES", "max_length": "INT64", "temperature": "FP32", "top_k": "INT64", "top_p": "FP32"}
-_TIMEOUT = 3600.0  # In seconds. Nothing arrives until the longest reply of the batch is whole.
 _OPTIONS = frozenset({"temperature", "top_k", "top_p", "stop"})
 _OUTPUT = "sentences"
 _MIXED_BATCH = "input are not equal"  # This is in the error for a batch whose requests have different options.
+# A server that is restarting says so with a 400 or a 404. The start has shown that the model's name is right.
+_NOT_LOADED = re.compile("unknown model|not ready|no available versions", re.IGNORECASE)
 _MAX_SHARED_BATCHES = 2  # After long prompts have failed this many of a request's batches, it is sent alone.
 _TRACEBACK_LINES = re.compile(r"^(.*Traceback \(most recent call last\):|  .*|At:)$", re.MULTILINE)
 
@@ -60,7 +64,7 @@ class TritonWorker(Worker):
         *,
         tokenizer: str | os.PathLike[str] | None = None,
         api_key: str | None = None,
-        timeout: float = _TIMEOUT,
+        timeout: float | None = None,
     ) -> None:
         base, self._model, named = _parse_triton_url(url)
         self._client = _TritonClient(base, api_key=api_key, timeout=timeout)
@@ -76,7 +80,7 @@ class TritonWorker(Worker):
     async def start(self) -> None:
         await self._client.open()
         try:
-            config = await self._client.get(f"v2/models/{self._model}/config")
+            config = await ask(partial(self._client.get, f"v2/models/{self._model}/config"))
         except WorkerUnavailable:
             raise
         except ScaffoldingError as error:
@@ -97,6 +101,9 @@ class TritonWorker(Worker):
             defaults=text.defaults,
         )
 
+    async def model_identity(self) -> dict[str, str]:
+        return {"served model": self._model}  # A deployment says nothing of its weights.
+
     async def close(self) -> None:
         await cancel_and_wait(self._requests)
         await self._client.close()
@@ -115,7 +122,8 @@ class TritonWorker(Worker):
         options = {"max_length": limit} | sampling.model_dump(include={"temperature", "top_k", "top_p"})
         reply = await self._reply_to(prompt, options, emit)
         delta = self._text.to_delta(reply, sampling, start, self._text.prompt_tokens(prompt))
-        return delta.model_copy(update={"thought_opener": start.opener or task.thought_opener})
+        # The deployment reports no counts, and ours miss special tokens.
+        return delta.model_copy(update={"thought_opener": start.opener or task.thought_opener, "lower_bound": True})
 
     async def _reply_to(self, prompt: str, options: Mapping[str, Any], emit: Emit) -> str:
         """One long prompt fails its whole batch with the same error, so a prompt is blamed only if it fails alone."""
@@ -141,13 +149,18 @@ class TritonWorker(Worker):
         await gate.acquire(batch_key)
         # Triton keeps running a request whose client has disconnected. So a cancelled request stays open in a task of
         # its own, and holds the gate until it is answered.
-        request = asyncio.create_task(self._infer({"prompts": prompt, **options}))
+        watch = self._client.traffic.watch(options["max_length"], is_silent=True)  # It answers a whole batch at once.
+        request = asyncio.create_task(self._infer({"prompts": prompt, **options}, watch))
         self._requests.add(request)
         request.add_done_callback(partial(self._on_request_done, gate))
         try:
             return await asyncio.shield(request)
         except asyncio.CancelledError:
             emit(Delta(prompt_tokens=self._text.prompt_tokens(prompt), completion_tokens=options["max_length"]))
+            raise
+        except WorkerError:
+            if not watch.refused:
+                emit(Delta(lower_bound=True))
             raise
 
     def _on_request_done(self, gate: BatchGate, request: asyncio.Task[str]) -> None:
@@ -156,18 +169,21 @@ class TritonWorker(Worker):
         if not request.cancelled():
             request.exception()  # If the caller was cancelled, asyncio would log the error as never retrieved.
 
-    async def _infer(self, values: Mapping[str, Any]) -> str:
+    async def _infer(self, values: Mapping[str, Any], watch: Watch) -> str:
         inputs = [
             {"name": name, "shape": [1, 1], "datatype": _INPUTS[name], "data": [values[name]]} for name in _INPUTS
         ]
         try:
-            reply = await self._client.post(f"v2/models/{self._model}/infer", {"inputs": inputs})
+            reply = await self._client.post(f"v2/models/{self._model}/infer", {"inputs": inputs}, watch)
         except ScaffoldingError as error:
             if _MIXED_BATCH in str(error):
                 raise WorkerUnavailable(f"{self.name} batched this request with another client's options.") from error
             if PROMPT_TOO_LONG.search(str(error)):
                 raise _BatchTooLong(str(error)) from error
+            if isinstance(error, BadRequest | NotFound) and _NOT_LOADED.search(str(error)):
+                raise Outage(str(error)) from error
             raise
+        watch.on_output()
         match reply:
             case {"outputs": [{"name": str(name), "data": [str(text)]}]} if name == _OUTPUT:
                 return text

@@ -187,4 +187,5 @@ def _usage(usages: Sequence[Usage]) -> Json:
         "completion_tokens": completion,
         "total_tokens": prompt + completion,
         "prompt_tokens_details": {"cached_tokens": sum(u.cached_tokens for u in usages)},
+        **({"lower_bound": True} if any(u.lower_bound for u in usages) else {}),
     }

@@ -1,16 +1,14 @@
 """What is sent for options that nobody set."""
 
-import asyncio
 import json
 from collections import Counter
 
 import pytest
 
-from scaffolding import PromptTooLong, Sampling, Scaffold, WorkerUnavailable
+from scaffolding import PromptTooLong, Sampling, Scaffold
 from scaffolding.answers import equivalent
 from scaffolding.controllers import MajorityVote, Sample
 from scaffolding.workers import OpenAIWorker
-from scaffolding.workers.remote import client
 
 from tests.support.reciter import save_reciter
 from tests.support.recordings import needs_shared, shared
@@ -149,18 +147,6 @@ async def test_openrouters_listed_output_limit():
     async with stub(lambda _: "4", cards=[card]) as server:
         await run(Sample(), OpenAIWorker(server.url))
     assert [body["max_tokens"] for body in server.bodies] == [16384]
-
-
-async def test_the_default_time_out_grows_with_the_limit(monkeypatch):
-    async def slow(_):
-        await asyncio.sleep(0.3)
-        return "4"
-
-    monkeypatch.setattr(client, "TIMEOUT", 0.2)
-    async with stub(slow) as server, Scaffold(OpenAIWorker(server.url, timeout=0.2), retries=0) as scaffold:
-        assert (await scaffold.run(Sample(), "Q?")).text == "4"
-        with pytest.raises(WorkerUnavailable, match=r"did not answer in 0\.2 s"):
-            await scaffold.run(Sample(), "Q?", sampling=Sampling(max_tokens=1))
 
 
 async def recorded_vote(rows, n, **sampling):

@@ -56,7 +56,7 @@ async def test_detection(card, profile):
     ],
 )
 async def test_the_whole_request(profile, fields):
-    _, body = await exchange(whole("x"), task(), profile=profile)
+    _, body = await exchange(whole("x"), task(), profile=profile, stream=False)
     assert body == PLAIN | fields
 
 
@@ -122,6 +122,7 @@ async def test_our_server_is_asked_only_for_what_it_offers_and_exchanges_token_i
         assert (worker.capacity, worker.capabilities.sampling) == (5, {"stop"})
     assert (delta.token_ids, delta.prefix_ids) == ((7, 8, 9), (3,))
     sent = {"model": "m", "prompt": [1], "prefix": "So", "prefix_token_ids": [2], "return_token_ids": True}
+    sent |= {"stream": True, "stream_options": {"include_usage": True}}
     assert server.bodies == [sent | {"max_tokens": 32768, "seed": 2**62 + 5}]
 
 
@@ -189,7 +190,7 @@ async def test_a_model_that_cannot_be_settled(cards, model, message):
     [
         ({"profile": "tgi"}, "profile must be one of"),
         ({"capacity": 0}, "capacity"),
-        ({"timeout": None}, "timeout"),
+        ({"timeout": 0}, "timeout"),
         ({"timeout": float("nan")}, "timeout"),
         ({"model": 3}, "model"),
         ({"extra_body": {"max_tokens": 9}}, "cannot set 'max_tokens'"),

@@ -116,7 +116,7 @@ async def test_a_users_stop_string_skips_the_thought(name, parses):
 async def test_with_thinking_off_the_server_matches_a_users_stop_string():
     async with templated("vllm", model("qwen3")[0], f"{ANSWER} More.") as server:
         result = await run(Sample(), OpenAIWorker(server.url), sampling=Sampling(stop=".", thinking=False))
-    assert (result.text, server.bodies[0]["stop"], server.bodies[0].get("stream")) == (ANSWER, ["."], None)
+    assert (result.text, server.bodies[0]["stop"]) == (ANSWER, ["."])
 
 
 @pytest.mark.parametrize("closer", [each.closer for each in FORMATS[:4] if not each.header])

@@ -22,7 +22,7 @@ async def test_stop_strings_past_the_servers_limit_are_matched_here(owner, limit
         if len(body.get("stop", ())) > limit:
             return refusal(400, "too many stop strings")
         events = [piece("a<"), piece(f"{stops[-1][1:]}b"), forever]
-        return events if body.get("stream") else whole(f"a{stops[-1]}")
+        return whole(f"a{stops[-1]}") if "stop" in body else events
 
     async with stub(answer, owner=owner) as server, OpenAIWorker(server.url) as worker:
         (delta,) = await pieces_of(worker, task(stop=stops, stop_in_thought=stops, prompt=Prompt(text="Q")))

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from scaffolding import ConfigError, Prompt, PromptTooLong, WorkerError, WorkerUnavailable
+from scaffolding import ConfigError, Outage, Prompt, PromptTooLong, SampleRejected, WorkerError
 from scaffolding.workers import OpenAIWorker
-from scaffolding.workers.remote.errors import BadRequest
+from scaffolding.workers.remote.errors import BadRequest, ServerError
 from scaffolding.workers.remote.openai.profiles import PROFILES
 from scaffolding.workers.remote.openai.response import ResponseParser
 from scaffolding.workers.remote.sse import EventParser
@@ -77,7 +77,7 @@ async def test_a_stop_string_matched_here_hangs_up():
 async def test_a_stop_string_matched_by_the_server(owner, reply, prefix, expected):
     (delta,), body = await exchange(reply, task(Prompt(text="Q"), prefix=prefix, **STEP), owner=owner)
     assert (delta.text, delta.finish_reason) == expected
-    assert (body["stop"], body.get("stream")) == (["\n\n"], None)
+    assert body["stop"] == ["\n\n"]
 
 
 @pytest.mark.parametrize(
@@ -104,14 +104,14 @@ async def test_streamed_reasoning_is_opened_and_closed_once():
 @pytest.mark.parametrize(
     ("ending", "error", "message"),
     [
-        ({"error": {"message": "GPU fell off", "code": 500}}, WorkerUnavailable, "GPU fell off"),
-        ({"error": "GPU fell off"}, WorkerUnavailable, "GPU fell off"),
+        ({"error": {"message": "GPU fell off", "code": 500}}, ServerError, "GPU fell off"),
+        ({"error": "GPU fell off"}, ServerError, "GPU fell off"),
         ({"object": "error", "message": "bad grammar", "code": 400}, BadRequest, "bad grammar"),
         ({"error": {"message": "maximum context length is 8", "code": 400}}, PromptTooLong, "is 8"),
-        (DONE, WorkerUnavailable, "broke off"),
-        (b"", WorkerUnavailable, "broke off"),
-        (piece(None, "abort"), WorkerUnavailable, "abort"),
-        (piece(None, "content_filter"), WorkerError, "content filter"),
+        (DONE, Outage, "broke off"),
+        (b"", Outage, "broke off"),
+        (piece(None, "abort"), Outage, "abort"),
+        (piece(None, "content_filter"), SampleRejected, "content filter"),
         (b"data: <html>\n\n", WorkerError, "other than JSON"),
     ],
 )
