@@ -4,6 +4,9 @@
 
 The server answers at once, and runs in a process of its own. The two clients alternate in one run, with the same number
 of requests in flight. Wall time is what a user sees, and the client's CPU time stays meaningful on a busy machine.
+
+With --events, the server streams each reply in that many events if it is asked to, which the worker does by default and
+the bare client does not. Each event is written by itself, and a client that falls behind reads several at once.
 """
 
 import argparse
@@ -25,18 +28,29 @@ from scaffolding.workers import OpenAIWorker
 
 QUESTION = "Tom has 10 apples. He eats 3 and then buys 6 more. How many apples does he have now?"
 VOTERS = 8
+TOKEN = b'data: {"id":"chatcmpl-1","model":"instant","choices":[{"index":0,"delta":{"content":"so "}}]}\n\n'
 
 
-def serve(listener: socket.socket) -> None:
+def serve(listener: socket.socket, events: int) -> None:
     numbers = itertools.count()
 
-    async def chat(request: web.Request) -> web.Response:
-        await request.json()
+    async def chat(request: web.Request) -> web.StreamResponse:
+        body = await request.json()
         number = next(numbers)
         # Every text differs, so that a cache of extracted answers cannot make the vote look cheaper.
         text = f"Attempt {number}: he has 10 - 3 = 7, and then 7 + 6. The answer is {12 if number % 4 == 0 else 13}."
         choice = {"index": 0, "message": {"role": "assistant", "content": text}, "finish_reason": "stop"}
-        return web.json_response({"choices": [choice], "usage": {"prompt_tokens": 30, "completion_tokens": 28}})
+        reply = {"choices": [choice], "usage": {"prompt_tokens": 30, "completion_tokens": 28}}
+        if not (events and body.get("stream")):
+            return web.json_response(reply)
+        stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await stream.prepare(request)
+        for _ in range(events - 1):
+            await stream.write(TOKEN)
+            await asyncio.sleep(0)
+        choice["delta"] = choice.pop("message")
+        await stream.write(f"data: {json.dumps(reply)}\n\ndata: [DONE]\n\n".encode())
+        return stream
 
     app = web.Application()
     app.router.add_post("/v1/chat/completions", chat)
@@ -78,13 +92,14 @@ def main() -> None:
     parser.add_argument("--votes", type=int, default=500, help=f"in each round, of {VOTERS} samples each")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--in-flight", type=int, default=32)
+    parser.add_argument("--events", type=int, default=0, help="in each streamed reply (default: it ignores stream)")
     args = parser.parse_args()
     if min(args.votes, args.rounds, args.in_flight) < 1:
         parser.error("--votes, --rounds and --in-flight must be at least 1")
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
-        server = multiprocessing.get_context("spawn").Process(target=serve, args=(listener,), daemon=True)
+        server = multiprocessing.get_context("spawn").Process(target=serve, args=(listener, args.events), daemon=True)
         server.start()
         try:
             _warm_up, *rounds = (
