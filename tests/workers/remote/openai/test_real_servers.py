@@ -1,5 +1,6 @@
 """SmolLM2-135M behind llama-server, Ollama, transformers serve and our own server."""
 
+import asyncio
 import re
 import subprocess
 import sys
@@ -139,8 +140,10 @@ async def test_a_greedy_beam_search_writes_what_the_model_would_in_one_go(server
         result = await scaffold.run(search, STORY, sampling=Sampling(max_tokens=12, temperature=0))
     steps = spans(result, "generate")
     assert (result.text, result.errors) == ("".join(tokens), ())
-    assert (steps[0].finish_reason, steps[0].prompt_tokens, steps[0].completion_tokens) == ("stop", len(prompt), 3)
-    assert steps[2].prompt_tokens == len(prompt) + 3
+    assert (steps[0].finish_reason, steps[0].completion_tokens) == ("stop", 3)
+    # Ollama counts the prompt only in a stream's last event, and we leave at the stop string.
+    for step, count in ((steps[0], len(prompt)), (steps[2], len(prompt) + 3)):
+        assert step.prompt_tokens == (0 if "(ollama)" in step.worker and step.finish_reason == "stop" else count)
 
 
 @pytest.mark.parametrize("server", ["llama", "transformers", "scaffolding"], indirect=True)
@@ -304,9 +307,11 @@ def test_the_manuals_example(scaffolding):
 async def test_a_keyword_that_llama_server_ignores_fails_only_the_samples_that_break_it(llama):
     even = Sampling(json_schema={"type": "integer", "minimum": 0, "maximum": 9, "multipleOf": 2}, temperature=2)
     async with Scaffold(connect(llama.url)) as scaffold:
-        result = await scaffold.run(MajorityVote(n=12), "Pick a digit.", sampling=even, seed=1)
-    assert all(int(candidate.text) % 2 == 0 for candidate in result.candidates)
-    assert result.errors and all("does not satisfy json_schema" in str(error) for error in result.errors)
+        runs = (scaffold.run(Sample(), "Pick a digit.", sampling=even, seed=seed) for seed in range(12))
+        outcomes = await asyncio.gather(*runs, return_exceptions=True)
+    errors = [each for each in outcomes if isinstance(each, Exception)]
+    assert {int(each.text) % 2 for each in outcomes if not isinstance(each, Exception)} == {0}
+    assert errors and all("does not satisfy json_schema" in str(error) for error in errors)
 
 
 async def test_ollama_is_recognised_by_a_model_in_a_namespace_and_ignores_thinking_controls(ollama):
