@@ -178,6 +178,7 @@ class Run:
         attempts = pool.retrying(partial(pool.call, self, span.path, work), repeatable=lambda: True)
         score = await within_deadline(limits.scoring_deadline, attempts)
         span.score, span.reward_tokens, span.answer = score.value, score.tokens, candidate.answer
+        span.lower_bound |= score.lower_bound
         return candidate.model_copy(update={"score": score.value})
 
     async def _submit_within_budget(

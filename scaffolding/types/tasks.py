@@ -66,3 +66,4 @@ class ScoreTask(_Wire):
 class Score(_Wire):
     value: float  # higher is better
     tokens: int = 0  # computed by the reward model
+    lower_bound: bool = False  # The backend may have spent more than that.

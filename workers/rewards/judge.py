@@ -77,27 +77,28 @@ class JudgeWorker(Worker):
     async def score(self, task: ScoreTask) -> Score:
         check_scorable(self, task.candidate.prompt)
         prompt = _question(task.candidate, self._rubric)
-        thinks, spent = bool(self._worker.capabilities.thinks), 0
+        thinks = bool(self._worker.capabilities.thinks)
+        spent: list[Delta] = []
         # Most judges give the verdict first and then a long explanation that we do not need, so ask for a few tokens
         # first, and for more only if those hold no verdict.
         if not thinks and (self._max_tokens or math.inf) > _VERDICT_TOKENS:
             deltas, spent = await self._ask(prompt, _VERDICT_TOKENS, greedy=True)
             if not math.isnan(value := _score_of(deltas)) or deltas[-1].finish_reason != "length":
-                return Score(value=value, tokens=spent)
+                return _with_cost(value, spent)
             turn = _turn_of(deltas)
             thinks = turn.thought is not None or not turn.final  # Some servers hide the thought.
         # Greedy decoding sends thinking models into loops. The seed is fixed, so a score still repeats.
         limit = self._max_tokens or (None if thinks else _EXPLANATION_TOKENS)
         deltas, more = await self._ask(prompt, limit, greedy=not thinks)
-        return Score(value=_score_of(deltas), tokens=spent + more)
+        return _with_cost(_score_of(deltas), spent + more)
 
-    async def _ask(self, prompt: Prompt, max_tokens: int | None, *, greedy: bool) -> tuple[list[Delta], int]:
-        """The reply, and the tokens that all attempts at it took.
+    async def _ask(self, prompt: Prompt, max_tokens: int | None, *, greedy: bool) -> tuple[list[Delta], list[Delta]]:
+        """The reply, and the deltas of all attempts at it.
 
         A server's profile cannot tell whether its model takes a temperature or gives log-probabilities. A judge can do
         without either, so it drops one that an error names, and asks again.
         """
-        tokens = 0
+        spent: list[Delta] = []
         while True:
             able = self._worker.capabilities.sampling - self._refused
             options: dict[str, object] = {"temperature": 0} if greedy and "temperature" in able else {}
@@ -112,13 +113,14 @@ class JudgeWorker(Worker):
                 if not (named := {name for name in options if name in str(error)}):
                     raise
                 self._refused |= named
-                tokens += _computed_tokens(deltas)
+                spent += deltas
             else:
-                return deltas, tokens + _computed_tokens(deltas)
+                return deltas, spent + deltas
 
 
-def _computed_tokens(deltas: list[Delta]) -> int:
-    return sum(delta.prompt_tokens - delta.cached_tokens + delta.completion_tokens for delta in deltas)
+def _with_cost(value: float, deltas: list[Delta]) -> Score:
+    tokens = sum(delta.prompt_tokens - delta.cached_tokens + delta.completion_tokens for delta in deltas)
+    return Score(value=value, tokens=tokens, lower_bound=any(delta.lower_bound for delta in deltas))
 
 
 def _question(candidate: Candidate, rubric: str) -> Prompt:

@@ -157,7 +157,10 @@ class Api:
         if result.score is None or math.isnan(result.score):
             raise WorkerError(f"The reward {result.scored_by} scored this text NaN.")
         score = max(-sys.float_info.max, min(result.score, sys.float_info.max))  # JSON has no infinities.
-        return web.json_response({"score": score, "usage": {"prompt_tokens": result.usage.reward_tokens}})
+        usage = {"prompt_tokens": result.usage.reward_tokens} | (
+            {"lower_bound": True} if result.usage.lower_bound else {}
+        )
+        return web.json_response({"score": score, "usage": usage})
 
     async def _read(self, request: web.Request) -> bytes:
         limit = self._max_body_bytes

@@ -16,8 +16,9 @@ from scaffolding import (
     WorkerError,
     WorkerUnavailable,
 )
-from scaffolding.controllers import MajorityVote, Sample
-from scaffolding.workers import OpenAIWorker, TritonWorker
+from scaffolding.controllers import BestOfN, MajorityVote, Sample
+from scaffolding.testing import ScriptedWorker
+from scaffolding.workers import JudgeWorker, OpenAIWorker, TritonWorker
 from scaffolding.workers.remote import probing
 from scaffolding.workers.remote.errors import (
     BadRequest,
@@ -183,6 +184,14 @@ async def test_a_cancelled_request_is_marked(script):
         assert not handle.usage.lower_bound
         handle.cancel()
         await until(lambda: handle.usage.lower_bound)
+
+
+@pytest.mark.parametrize("counted", [False, True])
+async def test_a_judges_estimated_tokens_are_marked(counted):
+    async with stub(lambda _: [piece("Yes", "stop"), *[used(7, 1)] * counted]) as server:
+        async with Scaffold(ScriptedWorker("4"), JudgeWorker(OpenAIWorker(server.url))) as scaffold:
+            result = await scaffold.run(BestOfN(n=2), "Q?")
+        assert (result.score, result.usage.lower_bound) == (1, not counted)
 
 
 async def test_a_stream_that_we_leave_at_a_stop_string_is_marked():

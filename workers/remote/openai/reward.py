@@ -32,7 +32,9 @@ class _WithUsage(BaseModel):
     usage: Usage | None = None
 
     def to_score(self, value: float) -> Score:
-        return Score(value=value, tokens=(self.usage and self.usage.prompt_tokens) or 0)
+        usage = self.usage or Usage()
+        is_counted = usage.prompt_tokens is not None and not usage.lower_bound
+        return Score(value=value, tokens=usage.prompt_tokens or 0, lower_bound=not is_counted)
 
 
 class _ScoreResponse(_WithUsage):

@@ -19,6 +19,7 @@ from scaffolding.workers.distributed.mqtt.address import CA_FILE, PASSWORD, USER
 from tests.support import ROOT, SMOL
 from tests.support.broker import Broker
 from tests.workers.distributed.mqtt.programs import REWARD, WORKER
+from tests.workers.remote.stub import stub
 
 USERS = {"member": "hunter2-of-member", "client": "hunter2-of-client"}
 (ACL,) = re.findall(r"```text\n(user member.*?)```", (ROOT / "docs/reference/scaling.md").read_text(), re.DOTALL)
@@ -149,3 +150,12 @@ def test_the_help_names_fleets_and_ray(flag):
     add_worker_flags(parser)
     (text,) = [entry for entry in parser.format_help().split("\n  --") if f"--{entry}".startswith(flag)]
     assert "fleet" in text.lower() and "ray:" in text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("generates", [True, False])
+async def test_a_member_keeps_the_generators_key_from_its_reward(join, generates):
+    async with stub(None) as generator, stub(None, owner="vllm") as reward:
+        await join("--reward", reward.url, worker=generates and generator.url, SCAFFOLDING_API_KEY="main")
+    sent = [{each.headers.get("Authorization") for each in server.requests} for server in (generator, reward)]
+    assert sent == [{"Bearer main"} if generates else set(), {None}]
