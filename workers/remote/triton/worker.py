@@ -176,6 +176,8 @@ class TritonWorker(Worker):
         try:
             reply = await self._client.post(f"v2/models/{self._model}/infer", {"inputs": inputs}, watch)
         except ScaffoldingError as error:
+            # The deployment refuses these batches with a 500, before it generates.
+            watch.refused |= _MIXED_BATCH in str(error) or bool(PROMPT_TOO_LONG.search(str(error)))
             if _MIXED_BATCH in str(error):
                 raise WorkerUnavailable(f"{self.name} batched this request with another client's options.") from error
             if PROMPT_TOO_LONG.search(str(error)):

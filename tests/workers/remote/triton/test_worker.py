@@ -9,8 +9,9 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from scaffolding import Budget, ConfigError, GenerateTask, Prompt, PromptTooLong, Sampling, WorkerUnavailable
+from scaffolding import Budget, ConfigError, Delta, GenerateTask, Prompt, PromptTooLong, Sampling, WorkerUnavailable
 from scaffolding.controllers import BeamSearch, MajorityVote, Sample
+from scaffolding.errors import TimedOut
 from scaffolding.testing import check_worker
 from scaffolding.workers import TritonWorker, connect
 from scaffolding.workers.common.detokenizer import TurnStart
@@ -189,18 +190,19 @@ async def test_a_batch_spoiled_by_another_client_is_worth_another_try(triton):
 @pytest.mark.slow
 async def test_a_failure_of_the_model_is_quoted_and_not_retried_here(triton):
     triton.says("out of blocks")
+    deltas = []
     async with TritonWorker(triton.url) as worker:
         with pytest.raises(WorkerUnavailable, match=r"500: RuntimeError: out of blocks$"):
-            await worker.generate(task(), pytest.fail)
-    assert len(triton.batches()) == 1
+            await worker.generate(task(), deltas.append)
+    assert (len(triton.batches()), deltas) == (1, [Delta(lower_bound=True)])
 
 
 @pytest.mark.slow
 async def test_a_silent_server_times_out(triton):
     triton.hold.touch()
-    with pytest.raises(WorkerUnavailable, match="did not answer"):
+    with pytest.raises(TimedOut, match="did not answer"):
         async with TritonWorker(triton.url, timeout=1) as worker:
-            await worker.generate(task(), pytest.fail)
+            await worker.generate(task(), lambda _: None)
 
 
 @pytest.mark.parametrize(
