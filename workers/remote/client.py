@@ -252,9 +252,9 @@ class HttpClient:
     def _reported(self, status: int | None, reply: Any, headers: Mapping[str, str]) -> ScaffoldingError:
         what = f"answered {status}" if status else "reported an error"
         message = f"{self.name} {what}: {self.sanitize(message_of(reply) or 'no reason given')}"
-        kind = error_class(status, reply)
+        kind = error_class(status, reply, wait := retry_after(headers))
         if issubclass(kind, WorkerUnavailable):
-            return kind(message, retry_after=retry_after(headers))
+            return kind(message, retry_after=wait)
         if kind is Unauthorized:
             message += f" ({self._key_advice})"
         return kind(f"{message} (lower max_tokens, or shorten the prompt)" if kind is OverTokenRate else message)

@@ -44,7 +44,12 @@ _SPENT = re.compile(
 _NO_ALLOWANCE_TODAY = re.compile(r"PerDay|limit: 0,")  # Gemini lists each quota that was exceeded.
 _LONG_QUOTA = re.compile(r"per[-_ ](?:day|month)|daily|monthly|exceeded your current quota", re.IGNORECASE)
 # Gemini words a limit by the minute just as OpenAI words a spent quota, and other limits mention the day's in passing.
-_SHORT_QUOTA = re.compile(r"per[-_ ]?(?:min|sec)|\b[RT]PM\b|RESOURCE_EXHAUSTED|ai\.google\.dev", re.IGNORECASE)
+_SHORT_QUOTA = re.compile(
+    r"per[-_ ]?(?:min|sec)|(?:requests|tokens)/(?:s|min)|\b[RTQ]P[MS]\b|RESOURCE_EXHAUSTED|ai\.google\.dev"
+    r"|current quota.*(?:retry|try again) (?:in|after) [\d.]+ ?m?s",
+    re.IGNORECASE,
+)
+_SHORT_WAIT = 60.0  # A quota that comes back within this many seconds is a rate limit, whatever it is called.
 _TOKEN_RATE = re.compile(r"Request too large.{0,200}?tokens per min\w* \(TPM\)(?:: Limit (\d{1,12}))?")
 _BAD_KEY = re.compile("API key (?:not valid|expired)|(?:invalid|incorrect)[_ ]api[_ ]key", re.IGNORECASE)
 _FILTERED = re.compile("content_filter|content_policy_violation|ContentPolicyViolation|invalid_prompt|was flagged for")
@@ -94,8 +99,11 @@ class ServerError(WorkerUnavailable):
     """The server failed on this request, with status 500. The cause may be the request's or the server's."""
 
 
-def error_class(status: int | None, reply: Any) -> type[ScaffoldingError]:
-    """The error to raise. `status` is None if the error came after a status of 200, as in the middle of a stream."""
+def error_class(status: int | None, reply: Any, wait: float | None = None) -> type[ScaffoldingError]:
+    """The error to raise. `wait` is the seconds of `Retry-After`.
+
+    `status` is None if the error came after a status of 200, as in the middle of a stream.
+    """
     detail = _detail(reply)
     code, kind = (str(detail.get(name)) if isinstance(detail, dict) else "" for name in ("code", "type"))
     # Gateways use some of these codes for passing faults, but their errors have no `param`.
@@ -104,7 +112,7 @@ def error_class(status: int | None, reply: Any) -> type[ScaffoldingError]:
     text = QUOTED_REQUEST.split(f"{code} {kind} {reply}", maxsplit=1)[0]
     if status is None:
         status = int(code) if re.fullmatch(r"[45]\d\d", code) else _STATUS_OF.get(code) or _STATUS_OF.get(kind)
-    if status == 402 or _SPENT.search(text) or (status == 429 and _is_long_quota(text)):
+    if status == 402 or _SPENT.search(text) or (status == 429 and _is_long_quota(text, wait)):
         return QuotaSpent
     if _TOKEN_RATE.search(text):
         return OverTokenRate
@@ -125,8 +133,9 @@ def error_class(status: int | None, reply: Any) -> type[ScaffoldingError]:
     return Outage if status == 408 or status > 500 else WorkerError
 
 
-def _is_long_quota(text: str) -> bool:
-    return bool(_NO_ALLOWANCE_TODAY.search(text) or (_LONG_QUOTA.search(text) and not _SHORT_QUOTA.search(text)))
+def _is_long_quota(text: str, wait: float | None) -> bool:
+    is_short = _SHORT_QUOTA.search(text) or (wait is not None and wait <= _SHORT_WAIT)
+    return bool(_NO_ALLOWANCE_TODAY.search(text) or (_LONG_QUOTA.search(text) and not is_short))
 
 
 def message_of(reply: Any) -> Any:

@@ -84,6 +84,8 @@ def gemini(quota):
         (429, {"message": "You exceeded your current quota of requests per minute."}, RateLimited),
         (429, {"message": "Limit on requests per min (RPM): 3. Add a payment method under billing."}, RateLimited),
         (429, {"message": "Rate limit reached on tokens per min (TPM): Limit 30000, Used 29000"}, RateLimited),
+        (429, {"message": f"{QUOTA} Please retry in 2.5s."}, RateLimited),
+        (429, {"message": "Over 10 requests/s. This does not count against your daily quota."}, RateLimited),
         (None, {"message": "Slow down", "type": "rate_limit_error"}, RateLimited),
         (None, {"message": "Slow down", "code": "429"}, RateLimited),
         (None, {"message": "Overloaded", "type": "overloaded_error"}, Outage),
@@ -95,6 +97,11 @@ def gemini(quota):
 )
 def test_how_providers_word_their_errors(status, error, kind):
     assert error_class(status, {"error": error}) is error_class(status, [{"error": error}]) is kind
+
+
+@pytest.mark.parametrize(("wait", "kind"), [(2, RateLimited), (600, QuotaSpent)])
+def test_a_quota_that_comes_back_at_once_is_a_rate_limit(wait, kind):
+    assert error_class(429, {"error": {"message": QUOTA}}, wait) is kind
 
 
 @pytest.mark.parametrize("error", [{"message": QUOTA, "code": "insufficient_quota"}, {"message": TOO_LARGE}])
