@@ -101,8 +101,8 @@ async def in_two_parts(ctx, prompt):
     return await ctx.generate(await ctx.generate(prompt, stop="\n\n"), max_tokens=18)
 
 
-@pytest.mark.parametrize("recording", [MajorityVote(n=3), only_the_last, MajorityVote(in_two_parts, n=3)], ids=str)
-@pytest.mark.parametrize("sample", [Sample(), in_two_parts], ids=str)
+@pytest.mark.parametrize("recording", [MajorityVote(n=3), only_the_last, MajorityVote(in_two_parts, n=3)])
+@pytest.mark.parametrize("sample", [Sample(), in_two_parts])
 async def test_a_replay_knows_that_the_template_opened_the_thought(tmp_path, recording, sample):
     path, options = tmp_path / "run.jsonl", {"sampling": Sampling(max_tokens=21)}
     await recorded(path, recording, thinker(), **options)
