@@ -14,6 +14,7 @@ from scaffolding.types.tasks import GenerateTask
 from scaffolding.workers.remote.openai.schema import ChatMessage, ContentPart
 
 _END_TOKEN = re.compile(r"(?:</s>|<[^<>/\s]{1,30}>)$")
+_CLOSERS = {each.closer.lower() for each in FORMATS}
 
 
 class ThoughtSkipped(Exception):
@@ -41,6 +42,8 @@ UNKNOWN_START = TurnStart()
 
 def late_opener(text: str) -> str:
     """The opener that the prompt must have written, if `text` closes a thought that it never opened."""
+    if not any(map(text.lower().__contains__, _CLOSERS)):  # Every reply comes here, and parsing costs more.
+        return ""
     parser = ReasoningParser()
     tag = next((part for part in (*parser.push(text), *parser.flush()) if part.kind != "final"), None)
     if tag is None or tag.kind != "late closer":
