@@ -19,7 +19,7 @@ from scaffolding.controllers import MajorityVote
 from scaffolding.workers import OpenAIWorker
 from scaffolding.workers.remote import client
 from scaffolding.workers.remote.errors import retry_after
-from scaffolding.workers.remote.openai.discovery import client_for
+from scaffolding.workers.remote.keys import EnvironmentKeys
 
 from tests.support import need_program, until
 from tests.support.scripts import forever
@@ -295,8 +295,7 @@ async def test_a_placeholder_key_does_not_garble_names():
 )
 def test_openais_key_is_for_openai_alone(url, holds_key, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    http = client_for(url, None, 1, None)  # never opened
-    assert (http._environment.choose().value == KEY) == holds_key
+    assert (EnvironmentKeys(url).choose().value == KEY) == holds_key
 
 
 async def test_a_redirect_is_not_followed():
