@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import logging
 import secrets
 import threading
 from collections.abc import AsyncGenerator, Coroutine, Iterable, Iterator, Mapping, Sequence
@@ -11,7 +12,7 @@ from typing import Any, Self, TypeAlias, TypeVar
 from scaffolding.answers.kinds import KindLike, resolve_kind
 from scaffolding.blocking import BackgroundLoop
 from scaffolding.concurrency import cancel_and_wait
-from scaffolding.errors import ConfigError, ScaffoldClosed
+from scaffolding.errors import ConfigError, Outage, ScaffoldClosed
 from scaffolding.rewards import FunctionReward, LogprobReward, RewardFunction
 from scaffolding.runtime.budget import Budget, Limits
 from scaffolding.runtime.context import Context, Controller, Start
@@ -20,12 +21,15 @@ from scaffolding.runtime.result import Result, result_of
 from scaffolding.runtime.run import Run, derive_seed
 from scaffolding.runtime.telemetry import new_run
 from scaffolding.scheduling.backpressure import run_lazily
+from scaffolding.scheduling.retry import PATIENCE
 from scaffolding.scheduling.scheduler import RoleStatus, Scheduler
-from scaffolding.types.base import check_controller, check_count, check_type
+from scaffolding.types.base import check_controller, check_count, check_seconds, check_type
 from scaffolding.types.candidate import Candidate
 from scaffolding.types.prompt import Prompt, as_prompt, with_instruction, with_system
 from scaffolding.types.sampling import Sampling
-from scaffolding.worker import Worker
+from scaffolding.worker import Placement, Worker, placement
+
+log = logging.getLogger("scaffolding")
 
 T = TypeVar("T")
 Binding: TypeAlias = Worker | Sequence[Worker] | RewardFunction
@@ -35,7 +39,8 @@ class Scaffold:
     """Runs controllers on workers. A list of workers is a pool of replicas.
 
     It starts its workers on entry or on first use, and closes them on exit. `retries` is how often a task is tried
-    again after a passing fault; `max_queued` is how many tasks may wait for one pool.
+    again after a passing fault; `max_queued` is how many tasks may wait for one pool; `patience` is how many seconds
+    a backend may be down, or refuse every task, before its runs fail.
     """
 
     def __init__(
@@ -46,16 +51,23 @@ class Scaffold:
         roles: Mapping[str, Binding] | None = None,
         retries: int = 3,
         max_queued: int = 100_000,
+        patience: float = PATIENCE,
     ) -> None:
         check_count("retries", retries, least=0)
         check_count("max_queued", max_queued)
+        if patience != 0:
+            check_seconds("patience", patience)
         given = {"generator": generator} if reward is None else {"generator": generator, "reward": reward}
         if twice := given.keys() & (roles or {}):
             raise ConfigError(f"The role {min(twice)!r} is given twice: remove it from roles.")
         bindings: dict[str, Binding] = {"reward": LogprobReward(), **given, **(roles or {})}
         pools = _workers_by_role(bindings)
+        pools = {"generator": pools["generator"], **pools}  # Its workers start first, since keys follow their hosts.
         self._workers = list({id(worker): worker for pool in pools.values() for worker in pool}.values())
-        self._scheduler = Scheduler(pools, max_queued=max_queued, retries=retries)
+        hosts: set[str] = set()
+        self._placements = {id(each): Placement(role, hosts) for role in reversed(pools) for each in pools[role]}
+        self._scheduler = Scheduler(pools, max_queued=max_queued, retries=retries, patience=patience)
+        self._patience = patience if retries else 0
         self._open_workers = AsyncExitStack()
         self._starting: asyncio.Task[None] | None = None
         self._closing: asyncio.Task[None] | None = None
@@ -272,7 +284,7 @@ class Scaffold:
 
     async def _start_workers(self) -> None:
         # Workers start together, so that models on one GPU can all load their weights before any sizes its KV cache.
-        tasks = [asyncio.create_task(self._open_workers.enter_async_context(worker)) for worker in self._workers]
+        tasks = [asyncio.create_task(self._start_worker(worker)) for worker in self._workers]
         try:
             await asyncio.gather(*tasks)
             for worker in self._workers:
@@ -282,6 +294,21 @@ class Scaffold:
             await self._open_workers.aclose()
             raise
         self._scheduler.open()
+
+    async def _start_worker(self, worker: Worker) -> None:
+        """A server that answers, but is busy or still loading, is waited for. A wrong address should fail at once."""
+        placement.set(self._placements[id(worker)])
+        loop, pause = asyncio.get_running_loop(), 0.25
+        deadline = loop.time() + self._patience
+        while True:
+            try:
+                await self._open_workers.enter_async_context(worker)
+                return
+            except Outage as error:
+                if loop.time() + (pause := max(error.retry_after or 0, min(2 * pause, 8))) > deadline:
+                    raise
+                log.warning("Waiting %.1f s to start: %s", pause, error)
+            await asyncio.sleep(pause)
 
     async def _close(self) -> None:
         # Unfinished handles will end with `ScaffoldClosed`. Gathering them keeps asyncio from logging it as unread.

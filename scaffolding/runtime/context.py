@@ -1,17 +1,20 @@
 """`Context`: the interface through which a controller generates, scores and runs other controllers."""
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from random import Random
 from typing import Any, TypeAlias
 
+from scaffolding.answers.comparer import Comparer
 from scaffolding.answers.grouping import group, voted_answers
+from scaffolding.answers.running_groups import RunningGroups
 from scaffolding.concurrency import cancel_and_wait
 from scaffolding.errors import ConfigError, ScaffoldingError, WorkerError
 from scaffolding.rewards import LogprobReward
-from scaffolding.runtime.branches import ends_the_run, root_cause
+from scaffolding.runtime.branches import check_quorum, ends_the_run, root_cause
 from scaffolding.runtime.budget import Budget, Limits
 from scaffolding.runtime.generation import Generation, answer_of
 from scaffolding.runtime.run import Run, derive_seed
@@ -51,6 +54,7 @@ class Context:
         self._path = path  # the launch number at each level of the call tree
         self._branch_index = branch_index
         self._fan_out = 1
+        self._token_share = min((account.limit for account in limits.accounts), default=math.inf)
         self._continued: tuple[str, ...] = ()  # the roles whose turns this controller, or one around it, will continue
         self._span: int | None = None
         self._launched = 0
@@ -81,6 +85,14 @@ class Context:
         """Declare the fan-out of a controller that launches `n` branches one by one. `gather` does this by itself."""
         check_count("n", n)
         self._fan_out = n
+
+    @property
+    def token_share(self) -> float:
+        """This branch's part of the token budgets, if they were divided evenly among branches. Infinite without one.
+
+        It is a guide for a controller that must keep some tokens back for later, and is not enforced.
+        """
+        return self._token_share
 
     @property
     def usage(self) -> Usage:
@@ -151,24 +163,38 @@ class Context:
         *,
         role: str | None = None,
         budget: Budget | None = None,
+        quorum: bool = False,
         **sampling: Any,
     ) -> Coroutine[Any, Any, list[Candidate]]:
         """`run` on each of `xs` at once, with `budget` for each. Results come in launch order.
 
         Branches that fail or run out of budget are dropped; if none is left, the cause is raised. A bug or a
-        `ConfigError` in one cancels the others.
+        `ConfigError` in one cancels the others. With `quorum`, as for a vote, it also raises if most branches fail.
         """
         if isinstance(xs, str | Prompt | Candidate):
             raise ConfigError("ctx.gather takes a list of prompts or candidates, such as [prompt] * 8.")
         starts = list(xs)
         self._fan_out = max(self._fan_out, len(starts))
-        return self._gather(controller, [self._child(x, role, budget, sampling) for x in starts])
+        return self._gather(controller, [self._child(x, role, budget, sampling) for x in starts], quorum)
 
     async def group(self, candidates: Iterable[Candidate]) -> list[list[Candidate]]:
-        """Candidates by equivalent answer, in order of first appearance. Those without an answer are left out."""
+        """Candidates by equivalent answer, in order of first appearance. Those without an answer are left out.
+
+        Once the budget's seconds and grace are spent, answers that are not yet known to be equivalent stay apart.
+        """
         pool = list(candidates)
-        groups = await group(self._run.kind, voted_answers(self._run.kind, pool))
+        groups = await group(self._run.kind, voted_answers(self._run.kind, pool), self._comparer())
         return [[pool[index] for index in indices] for indices in groups]
+
+    def _running_groups(self) -> RunningGroups:
+        """`group` for answers that arrive one at a time, which `RunningVote` counts with."""
+        return RunningGroups(self._run.kind, self._comparer())
+
+    def _comparer(self) -> Comparer:
+        def on_timeout() -> None:
+            self._run.over_budget = True
+
+        return Comparer(self._limits.scoring_deadline, on_timeout)
 
     def finish(self, candidate: Candidate, reason: FinishReason) -> Candidate:
         """A copy of the candidate that ended for `reason`. After `length` or `pruned`, only a stated answer counts."""
@@ -188,13 +214,13 @@ class Context:
         """Our options with `overrides`. An adapter belongs to one model, so another role does not inherit it."""
         if self._sampling.adapter is not None and self._resolve(role) != self._role:
             overrides = {"adapter": None} | overrides
-        sampling = merged(self._sampling, overrides)
         if "stop" in overrides and "stop_in_thought" not in overrides:
+            sampling = merged(self._sampling, overrides | {"stop_in_thought": ()})
             # A stop string that a controller adds is its own, such as the end of a step, and so it sees the thought.
             users = set(self._sampling.stop) - set(self._sampling.stop_in_thought)
             own = tuple(stop for stop in sampling.stop if stop not in users)
-            return sampling.model_copy(update={"stop_in_thought": own}) if own != sampling.stop_in_thought else sampling
-        return sampling
+            return sampling.model_copy(update={"stop_in_thought": own}) if own else sampling
+        return merged(self._sampling, overrides)
 
     def _next_path(self) -> tuple[int, ...]:
         if self._callers.closed:
@@ -227,6 +253,7 @@ class Context:
         branch_index = self._branch_index * self._fan_out + path[-1]
         child = Context(self._run, sampling, limits, self._resolve(role), path, branch_index)
         child._continued = self._continued
+        child._token_share = min(child._token_share, self._token_share / self._fan_out)
         return child, x if isinstance(x, Candidate) else self._run.empty_turn(x).prompt
 
     def _resolve(self, role: str | None) -> str:
@@ -278,7 +305,7 @@ class Context:
             return winner
 
     async def _gather(
-        self, controller: Controller, branches: list[tuple["Context", Prompt | Candidate]]
+        self, controller: Controller, branches: list[tuple["Context", Prompt | Candidate]], quorum: bool
     ) -> list[Candidate]:
         async def branch(child: Context, x: Prompt | Candidate) -> Candidate | ScaffoldingError:
             try:  # `result_or_error` would cost every sample one more coroutine.
@@ -301,8 +328,11 @@ class Context:
                 await cancel_and_wait(tasks)
                 raise
         survivors = [outcome for outcome in outcomes if isinstance(outcome, Candidate)]
-        if outcomes and not survivors:
-            raise root_cause([outcome for outcome in outcomes if isinstance(outcome, Exception)])
+        errors = [outcome for outcome in outcomes if isinstance(outcome, Exception)]
+        if errors and not survivors:
+            raise root_cause(errors)
+        if quorum:
+            check_quorum(len(survivors), errors)
         return survivors
 
 

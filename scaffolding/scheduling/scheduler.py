@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
-from scaffolding.errors import ConfigError, WorkerLost
+from scaffolding.errors import ConfigError, WorkerLost, WorkerUnavailable
 from scaffolding.scheduling.pool import Pool
 from scaffolding.tools.source import OpenSources, ToolSource
 from scaffolding.worker import Worker
@@ -18,15 +18,18 @@ class RoleStatus:
     capacity: int  # tasks that the workers take at once, which is known once they have started
     queued: int  # tasks that wait for a slot
     lost: WorkerLost | None  # set once none of the workers will answer again
+    waiting_for: WorkerUnavailable | None  # the rate limit or outage that is holding its tasks back, if one is
 
 
 class Scheduler:
     """Roles with the same workers share a pool. Pools that merely overlap still share each worker's capacity."""
 
-    def __init__(self, roles: Mapping[str, Sequence[Worker]], *, max_queued: int, retries: int) -> None:
+    def __init__(
+        self, roles: Mapping[str, Sequence[Worker]], *, max_queued: int, retries: int, patience: float
+    ) -> None:
         by_workers: dict[frozenset[int], Pool] = {}
         self.pools = {
-            role: by_workers.setdefault(frozenset(map(id, workers)), Pool(workers, max_queued, retries))
+            role: by_workers.setdefault(frozenset(map(id, workers)), Pool(workers, max_queued, retries, patience))
             for role, workers in roles.items()
         }
         self.sources = OpenSources()
@@ -48,9 +51,19 @@ class Scheduler:
 
     def status(self) -> dict[str, RoleStatus]:
         return {
-            role: RoleStatus(tuple(pool.workers), sum(each.capacity for each in pool.workers), pool.queued, pool.lost)
+            role: RoleStatus(
+                tuple(pool.workers),
+                sum(each.capacity for each in pool.workers),
+                pool.queued,
+                pool.lost,
+                pool.waiting_for,
+            )
             for role, pool in self.pools.items()
         }
+
+    def fault_since(self, began: float) -> WorkerUnavailable | None:
+        """A fault that has held up some role's tasks since `began`, on the event loop's clock."""
+        return next((fault for pool in self._distinct_pools if (fault := pool.fault_since(began))), None)
 
     def pool(self, role: str) -> Pool:
         if role not in self.pools:

@@ -87,6 +87,9 @@ class EngineWorker(Worker):
         if model and model.image_encoder:
             await asyncio.to_thread(model.image_encoder.close)
 
+    async def model_identity(self) -> dict[str, str]:
+        return await in_thread(self._loaded.files.identity)
+
     @property
     def engine(self) -> Engine:
         """The running engine, for our benchmarks and tests. It is not public API."""

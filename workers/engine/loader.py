@@ -14,6 +14,7 @@ from scaffolding.types.sampling import Sampling
 from scaffolding.workers.common import hub
 from scaffolding.workers.common.checkpoint import Weights
 from scaffolding.workers.common.devices import MemoryReservation, pick_dtype
+from scaffolding.workers.common.model_files import ModelFiles
 from scaffolding.workers.common.sampling_defaults import checkpoint_defaults
 from scaffolding.workers.common.thinking import Thinking
 from scaffolding.workers.common.tokenizer import Tokenizer
@@ -67,6 +68,7 @@ class LoadedModel:
     eos_ids: frozenset[int]
     stop_filter: StopFilter
     defaults: Sampling
+    files: ModelFiles
     image_encoder: ImageEncoder | None
     image_error: str | None  # why a model that would take images cannot, such as a missing library
 
@@ -105,6 +107,9 @@ def load(args: EngineArgs, reservation: MemoryReservation, reward_head: RewardHe
             methods = LinearMethods(runner_type.linear_method(), runner_type.quantized_method())
             lora_manager = LoRAManager(adapters, methods, runner_type.lora_linear)
             folder = hub.fetch(name, args.revision, weights=True)
+            files = ModelFiles(folder)
+            for adapter_name, adapter in adapters.items():
+                files.set_adapter(adapter_name, adapter.folder)
             if (folder / hub.ADAPTER_CONFIG).is_file() and name not in args.adapters.values():
                 log.warning(
                     "%s also holds a LoRA adapter, which is not applied. Unless it is merged into the weights, "
@@ -138,7 +143,9 @@ def load(args: EngineArgs, reservation: MemoryReservation, reward_head: RewardHe
         checkpoint_defaults(folder, thinking.thinks),
     )
     encoder = ImageEncoder(tower, scheduler_config.context) if tower else None
-    return LoadedModel(runner, hf_tokenizer, tokenizer, tokenizer.eos_ids, stop_filter, defaults, encoder, image_error)
+    return LoadedModel(
+        runner, hf_tokenizer, tokenizer, tokenizer.eos_ids, stop_filter, defaults, files, encoder, image_error
+    )
 
 
 def _half_parameters(config: ModelConfig, hf_config: Any) -> int:

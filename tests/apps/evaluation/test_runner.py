@@ -53,7 +53,7 @@ def test_figures_follow_from_the_samples(evaluate):
     runs = ended.runs
     assert all(run.pop("seconds") > 0 for run in runs)
     assert [run.pop("total_samples") for run in runs] == [10, 30]
-    shared = {"questions": 10, "failed": 0, "cut_off": 0}
+    shared = {"questions": 10, "failed": 0, "cut_off": 0, "lost": 0, "failed_tokens": 0, "lower_bound": False}
     assert runs == [
         {"controller": "sample", "accuracy": 0.5, "mean_samples": 1, "completion_tokens": 30} | shared,
         {"controller": "vote( n=3 )", "accuracy": 1, "mean_samples": 3, "completion_tokens": 90} | shared,
@@ -161,7 +161,7 @@ def test_a_failed_question_is_not_a_wrong_one_and_is_tried_again(evaluate, error
 
 
 def test_a_vote_that_loses_samples_fails_on_an_outage_and_is_flagged_on_other_errors(evaluate, monkeypatch):
-    monkeypatch.setattr("scaffolding.scheduling.retry.MIN_BACKOFF", 0.001)
+    monkeypatch.setattr("scaffolding.scheduling.health.MIN_BACKOFF", 0.001)
     faults = {(1, 0): WorkerUnavailable("busy"), (2, 0): WorkerError("refused")}
     ended = evaluate(script=lambda t: faults.get((number_of(t), t.path[0])) or right(t), methods=["vote(n=3)"])
     rows = {row["index"]: (row["status"], row["samples"], row["correct_samples"]) for row in stored()}

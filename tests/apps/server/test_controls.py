@@ -108,6 +108,13 @@ async def test_a_control_that_the_worker_lacks_is_refused_as_the_client_spelled_
     assert server.worker.tasks == []
 
 
+async def test_a_reply_that_could_not_be_continued_is_refused_at_once(serve):
+    server = await serve(worker_with(continuation=False))
+    with pytest.raises(openai.BadRequestError, match="cannot continue"):
+        await server.chat(extra_body={"will_continue": True})
+    assert server.worker.tasks == []
+
+
 async def test_a_refusal_from_the_template_names_the_field_too(serve):
     server = await serve([ConfigError("The template of a/stop-model cannot honour thinking=False.")])
     with pytest.raises(openai.BadRequestError) as caught:
@@ -162,6 +169,7 @@ async def test_a_small_budget_still_runs_samples_side_by_side(serve, asked):
 async def test_the_budget_bounds_samples_that_never_end(serve, asked, continues):
     server = await serve(worker_with(words(500), continuation=continues), budget_tokens=100)
     reply = await server.chat(**asked)
-    assert (reply.usage.completion_tokens, await server.metric("samples_cut_off_total")) == (100, 4)
+    assert (reply.usage.completion_tokens, {choice.finish_reason for choice in reply.choices}) == (100, {"length"})
+    assert await server.metric("samples_cut_off_total") == len(server.worker.tasks)
     with pytest.raises(openai.BadRequestError, match="limited to 100 tokens"):
         await server.chat(n=101)

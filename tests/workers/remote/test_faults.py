@@ -10,7 +10,6 @@ import pytest
 from scaffolding import Budget, ConfigError, PromptError, Sampling, Scaffold, WorkerError, WorkerUnavailable
 from scaffolding.controllers import BestOfN, MajorityVote, Sample
 from scaffolding.runtime.run import derive_seed
-from scaffolding.scheduling import retry
 from scaffolding.workers import OpenAIWorker
 
 from tests.support import until
@@ -20,7 +19,7 @@ from tests.workers.remote.stub import drop, in_turn, piece, refusal, stub
 
 @pytest.fixture(autouse=True)
 def short_backoff(monkeypatch):
-    monkeypatch.setattr(retry, "MIN_BACKOFF", 0.01)
+    monkeypatch.setattr("scaffolding.scheduling.health.MIN_BACKOFF", 0.01)
 
 
 def by_sample(*replies):
@@ -38,7 +37,7 @@ def by_sample(*replies):
 
 
 async def run(server, controller, *, retries=1, reward=None, worker=None, **options):
-    async with Scaffold(OpenAIWorker(server.url, **worker or {}), reward, retries=retries) as scaffold:
+    async with Scaffold(OpenAIWorker(server.url, **worker or {}), reward, retries=retries, patience=2) as scaffold:
         return await scaffold.run(controller, "Q?", **{"seed": 1} | options)
 
 
@@ -85,7 +84,7 @@ async def test_retry_after_is_waited_out():
     assert times[1] - times[0] >= 0.49
 
 
-@pytest.mark.parametrize("failing", [1, 5])
+@pytest.mark.parametrize("failing", [1, 3])
 async def test_samples_that_keep_failing_are_listed_and_do_not_vote(failing):
     result = await vote(*[lambda: refusal(500, "error 13")] * failing, *["42"] * (8 - failing))
     assert (result.answer, len(result.candidates), len(result.errors)) == ("42", 8 - failing, failing)

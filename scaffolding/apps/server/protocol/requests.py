@@ -82,14 +82,17 @@ class GenerationRequest(StrictModel):
     return_token_ids: bool = False
     prefix_token_ids: TokenIds | None = None
     thought_opener: _Opener = ""  # that of the turn which the request continues
+    will_continue: bool = False  # The client will continue the reply, so a remote worker must return it exactly.
 
     @field_validator("stop", "stop_in_thought", mode="before")
     @classmethod
     def _one_or_many(cls, stop: object) -> object:
         return [stop] if isinstance(stop, str) else stop
 
-    # The logprob fields are left out, because they differ by route and depend on each other.
-    @field_validator(*Sampling.model_fields.keys() - {"logprobs", "top_logprobs"}, check_fields=False)
+    # Those that are left out differ by route, or depend on another field.
+    @field_validator(
+        *Sampling.model_fields.keys() - {"logprobs", "top_logprobs", "stop_in_thought"}, check_fields=False
+    )
     @classmethod
     def _check_sampling_field(cls, value: Any, info: ValidationInfo) -> Any:
         """Validate one sampling field by itself, so that the error's `param` can name it."""

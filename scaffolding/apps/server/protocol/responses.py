@@ -100,7 +100,7 @@ class ChatResponseBuilder(ResponseBuilder):
         for each in self._splitters[chunk.index].push(chunk):
             # Clients written for DeepSeek read only one of the two fields in an event.
             if self.job.body.stream and each.thought and each.text:
-                ids = None if each.token_ids is None else []
+                ids: list[int] | None = None if each.token_ids is None else []
                 ready += [ChoiceChunk(each.index, token_ids=ids, thought=each.thought), replace(each, thought="")]
             else:
                 ready.append(each)
@@ -187,4 +187,5 @@ def _usage(usages: Sequence[Usage]) -> Json:
         "completion_tokens": completion,
         "total_tokens": prompt + completion,
         "prompt_tokens_details": {"cached_tokens": sum(u.cached_tokens for u in usages)},
+        **({"lower_bound": True} if any(u.lower_bound for u in usages) else {}),
     }

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from scaffolding import ConfigError, Prompt, PromptTooLong, WorkerError, WorkerUnavailable
+from scaffolding import ConfigError, Outage, Prompt, PromptTooLong, SampleRejected, WorkerError
 from scaffolding.workers import OpenAIWorker
-from scaffolding.workers.remote.errors import BadRequest
+from scaffolding.workers.remote.errors import BadRequest, ServerError
 from scaffolding.workers.remote.openai.profiles import PROFILES
 from scaffolding.workers.remote.openai.response import ResponseParser
 from scaffolding.workers.remote.sse import EventParser
@@ -18,6 +18,7 @@ from tests.support import until
 from tests.support.scripts import forever
 from tests.workers.remote.stub import counts_of, encoded, exchange, piece, pieces_of, stub, task, text_of, used, whole
 
+STEP = {"stop": "\n\n", "stop_in_thought": "\n\n"}
 DONE = b"data: [DONE]\n\n"
 
 
@@ -74,9 +75,9 @@ async def test_a_stop_string_matched_here_hangs_up():
     ],
 )
 async def test_a_stop_string_matched_by_the_server(owner, reply, prefix, expected):
-    (delta,), body = await exchange(reply, task(stop="\n\n", prefix=prefix), owner=owner)
+    (delta,), body = await exchange(reply, task(Prompt(text="Q"), prefix=prefix, **STEP), owner=owner)
     assert (delta.text, delta.finish_reason) == expected
-    assert (body["stop"], body.get("stream")) == (["\n\n"], None)
+    assert body["stop"] == ["\n\n"]
 
 
 @pytest.mark.parametrize(
@@ -86,7 +87,7 @@ async def test_a_stop_string_matched_by_the_server(owner, reply, prefix, expecte
         ({"content": None, "refusal": "No."}, "No."),
         ({"content": "4", "reasoning_content": "Is it 5?"}, "<think>Is it 5?</think>4"),
         ({"content": "4", "reasoning": "Is it 5?", "reasoning_content": None}, "<think>Is it 5?</think>4"),
-        ({"content": None, "reasoning": "Is it 5?"}, "<think>Is it 5?"),
+        ({"content": None, "reasoning": "Is it 5?"}, "<think>Is it 5?</think>"),
     ],
 )
 async def test_null_content_and_reasoning(message, text):
@@ -94,24 +95,23 @@ async def test_null_content_and_reasoning(message, text):
     assert text_of(deltas) == text
 
 
-@pytest.mark.parametrize(("prefix", "text"), [("", "<think>ab</think>cd"), ("<think>so", "ab</think>cd")])
-async def test_streamed_reasoning_is_opened_and_closed_once(prefix, text):
+async def test_streamed_reasoning_is_opened_and_closed_once():
     events = [piece({"reasoning": "a"}), piece({"reasoning": "b", "content": ""}), piece("c"), piece("d", "stop")]
-    deltas, _ = await exchange(events, task(stream=True, prefix=prefix), owner="vllm")
-    assert text_of(deltas) == text
+    deltas, _ = await exchange(events, task(stream=True), owner="vllm")
+    assert text_of(deltas) == "<think>ab</think>cd"
 
 
 @pytest.mark.parametrize(
     ("ending", "error", "message"),
     [
-        ({"error": {"message": "GPU fell off", "code": 500}}, WorkerUnavailable, "GPU fell off"),
-        ({"error": "GPU fell off"}, WorkerUnavailable, "GPU fell off"),
+        ({"error": {"message": "GPU fell off", "code": 500}}, ServerError, "GPU fell off"),
+        ({"error": "GPU fell off"}, ServerError, "GPU fell off"),
         ({"object": "error", "message": "bad grammar", "code": 400}, BadRequest, "bad grammar"),
         ({"error": {"message": "maximum context length is 8", "code": 400}}, PromptTooLong, "is 8"),
-        (DONE, WorkerUnavailable, "broke off"),
-        (b"", WorkerUnavailable, "broke off"),
-        (piece(None, "abort"), WorkerUnavailable, "abort"),
-        (piece(None, "content_filter"), WorkerError, "content filter"),
+        (DONE, Outage, "broke off"),
+        (b"", Outage, "broke off"),
+        (piece(None, "abort"), Outage, "abort"),
+        (piece(None, "content_filter"), SampleRejected, "content filter"),
         (b"data: <html>\n\n", WorkerError, "other than JSON"),
     ],
 )

@@ -72,7 +72,7 @@ async def test_trtllm_serve_is_asked_once_whether_it_has_grammars():
         ("trtllm", MajorityVote(), OFFERING, {"tool_choice": "add"}, "does not enforce tool_choice"),
         ("vllm", MajorityVote(), OFFERING, {"json_schema": SCHEMA}, "never calls a tool"),
         ("vllm", BeamSearch(n=4), "Q", {"regex": "a"}, "would start again"),
-        ("sglang", MajorityVote(), Prompt(text="Q"), {"json_schema": SCHEMA}, "chats only"),
+        ("openai", MajorityVote(), Prompt(text="Q"), {"json_schema": SCHEMA}, "chats only"),
     ],
 )
 async def test_refusals_come_before_any_request(profile, controller, prompt, options, words):
@@ -146,3 +146,11 @@ async def test_a_reply_that_ignores_an_option_is_a_failure(reply, asked):
 async def test_a_refused_schema_ends_the_run(message, error):
     with pytest.raises(error, match=message):
         await exchange(refusal(400, message), task(json_schema=SCHEMA))
+
+
+async def test_a_single_call_is_asked_for_and_a_cut_off_turn_keeps_its_earlier_calls():
+    calls = [{"id": str(at), "function": {"name": "f", "arguments": text}} for at, text in enumerate(["{}", '{"a'])]
+    asked = task(Prompt("Q?", tools=[ToolSpec("f")]), parallel_tool_calls=False)
+    (delta,), body = await exchange(whole({"tool_calls": calls}, "length"), asked)
+    assert (body["parallel_tool_calls"], delta.finish_reason) == (False, "length")
+    assert [call.id for call in delta.tool_calls] == ["0"]
