@@ -20,7 +20,8 @@ def load(name):
 
 
 @pytest.mark.parametrize("name", sorted(NAMES - {"families"}))  # Loading that one takes the process offline.
-def test_its_imports_still_exist(name):
+def test_its_imports_still_exist(name, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")  # as when it is run as a script
     assert load(name)["__doc__"]
 
 

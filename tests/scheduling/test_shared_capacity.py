@@ -77,7 +77,7 @@ async def test_roles_show_their_load():
         await until(lambda: worker.in_flight == 2)
         status = scaffold.roles["generator"]
         assert (status.workers, status.capacity, status.queued, status.lost) == ((worker,), 2, 3, None)
-        assert list(scaffold.roles) == ["reward", "generator"]
+        assert list(scaffold.roles) == ["generator", "reward"]
 
 
 class Blocking:

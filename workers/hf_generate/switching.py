@@ -61,6 +61,9 @@ class SwitchingWorker(TorchWorker):
             await asyncio.gather(self._switch, return_exceptions=True)
         await self._unload()
 
+    async def model_identity(self) -> dict[str, str]:
+        return await (self._transformers.model_identity() if self._on_transformers else super().model_identity())
+
     def _refuse(self, sampling: Sampling, continues: bool, tools: tuple[ToolSpec, ...]) -> None:
         super()._refuse(sampling, continues, tools)
         self._transformers._refuse(sampling, continues, tools)
