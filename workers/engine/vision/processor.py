@@ -1,6 +1,5 @@
 """Loads and calls a vision-language model's processor, which turns images into pixels and placeholder tokens."""
 
-import importlib.util
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -34,18 +33,14 @@ def load_processor(folder: Path, config: Any, model: str, options: dict[str, Any
         return None
     with needs_extra("images", f"The vision-language model {model}"):
         import PIL  # noqa: F401
-    loader, advice = AutoProcessor, ""
+    loader = AutoProcessor
     try:
         processor_cls: Any = PROCESSOR_MAPPING.get(type(config), None)
-        if (
-            processor_cls
-            and "video_processor" in processor_cls.get_attributes()
-            and importlib.util.find_spec("torchvision") is None
-        ):
-            loader, advice = without_video(processor_cls), " (installing torchvision may help)"
+        if processor_cls and "video_processor" in processor_cls.get_attributes():
+            loader = without_video(processor_cls)
         processor = loader.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
-        raise ConfigError(f"Cannot load the processor of {model}{advice}: {hub.first_line(error)}") from error
+        raise ConfigError(f"Cannot load the processor of {model}: {hub.first_line(error)}") from error
     if not hasattr(processor, "image_processor"):
         return None
     # The processor would silently ignore a misspelt option.

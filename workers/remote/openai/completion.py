@@ -180,6 +180,7 @@ class Completer:
             body |= {} if server.renderer else profile.gateway_stop_fields
         if task.stream or self._stream or start.must_think or len(stops) < len(sampling.stop):
             body |= {"stream": True, **profile.stream_fields}
+            body |= profile.streamed_logprob_fields if chat and sampling.logprobs else {}
         for name, value in self._unwanted:
             if body.get(name) == value and self._is_optional(name, sampling):
                 del body[name]

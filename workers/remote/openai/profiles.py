@@ -50,6 +50,7 @@ class Profile:
     min_top_logprobs: int = 1  # Some servers return no log-probabilities at all when asked for 0 alternatives.
     tempered_logprobs: bool = False  # Its log-probabilities come after temperature, unlike `Sampling`'s.
     fixed_fields: Mapping[str, Any] = field(default_factory=dict)  # These are sent with every request.
+    streamed_logprob_fields: Mapping[str, Any] = field(default_factory=dict)  # for a streamed chat with logprobs
     stream_fields: Mapping[str, Any] = field(default_factory=lambda: {"stream_options": {"include_usage": True}})
 
     # The request fields that go with stop strings. None means that it neither keeps nor names the one that matched.
@@ -145,6 +146,8 @@ PROFILES: Mapping[str, Profile] = {
         sends_neutral_options=True,
         top_k_disabled=-1,
         stream_fields=_RUNNING_USAGE,
+        # Otherwise it drops the event of a token that a parser holds back, such as <think>, with its log-probability.
+        streamed_logprob_fields={"return_token_ids": True},
         stop_fields={},
         gateway_stop_fields=_KEEP_STOP,
         max_stop_strings=4,

@@ -230,3 +230,18 @@ async def test_a_forced_call_in_place_of_the_thought_leaves_none_open(tmp_path):
         worker, prompt = OpenAIWorker(server.url, tokenizer=tmp_path), Prompt("Q?", tools=[ToolSpec("f")])
         result = await run(Sample(), worker, prompt=prompt, sampling=Sampling(tool_choice="f"))
     assert (len(result.candidate.tool_calls), result.candidate.thought_closed) == (1, True)
+
+
+async def test_vllm_streams_the_logprob_of_a_tag_that_its_parser_holds_back():
+    def event(token, delta, finish_reason=None):
+        logprobs = {"content": [{"token": token, "logprob": -0.5}]}
+        return {"choices": [{"index": 0, "delta": delta, "logprobs": logprobs, "finish_reason": finish_reason}]}
+
+    def script(body):
+        held_back = [event("<think>", {})] if body.get("return_token_ids") else []
+        return [*held_back, event("Hm", {"reasoning": "Hm"}), event("4", {"content": "4"}, "stop")]
+
+    async with stub(script) as server:
+        worker = OpenAIWorker(server.url, profile="vllm")
+        result = await run(Sample(), worker, sampling=Sampling(logprobs=True))
+    assert (result.text, result.candidate.logprobs) == ("<think>Hm</think>4", (-0.5,) * 3)
