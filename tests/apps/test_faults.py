@@ -3,6 +3,7 @@
 import asyncio
 import json
 import sys
+import threading
 from itertools import count
 from pathlib import Path
 
@@ -164,6 +165,28 @@ def test_a_wait_that_outlasts_the_budget_is_no_wrong_answer(evaluate, ask, no_wa
     assert (again.status, again.runs[0]["accuracy"], again.runs[0]["mean_samples"]) == (0, 1, 4)
     status, _, err = ask(ScriptedWorker(limited_once()), "--budget-seconds", "10", n=1)
     assert (status, "A fault used up part of the budget: slow down" in err) == (1, True)
+
+
+@pytest.mark.parametrize(("recovers", "correct"), [(True, True), (False, False)])
+def test_a_stall_that_outlasts_the_budget_is_tried_again(evaluate, recovers, correct):
+    working = threading.Event()
+    with mock_server(lambda _: working.wait(30) and "It is 1") as server:
+        flags = "--worker", server.url, "--profile", "generic", "--limit", "1", "--budget-seconds", "1"
+        try:
+            ended = evaluate(*flags, script=None, **VOTE)
+            assert (ended.status, stored()[-1]["status"], "may have stalled" in ended.err) == (1, "failed", True)
+            if recovers:
+                working.set()
+            assert (evaluate(*flags, script=None, **VOTE).status, stored()[-1]["correct"]) == (0, correct)
+        finally:
+            working.set()
+
+
+@pytest.mark.parametrize("status", [200, 409, 424, 499])
+def test_a_gateways_passing_fault_costs_no_sample(evaluate, status):
+    with mock_server((status, None), *["It is 1"] * 9) as server:
+        ended = evaluate("--worker", server.url, "--profile", "generic", "--limit", "1", script=None, **VOTE)
+    assert (ended.status, stored()[-1]["samples"], stored()[-1]["lost"], len(server.bodies)) == (0, 4, 0, 5)
 
 
 def test_lost_samples_show_in_every_output(evaluate, ask):

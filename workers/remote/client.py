@@ -28,7 +28,14 @@ from scaffolding.errors import (
 )
 from scaffolding.extras import needs_extra
 from scaffolding.workers.remote.credentials import basic_auth, checked_headers, parse_url, secrets_of
-from scaffolding.workers.remote.errors import OverTokenRate, Unauthorized, error_class, message_of, retry_after
+from scaffolding.workers.remote.errors import (
+    NotAReply,
+    OverTokenRate,
+    Unauthorized,
+    error_class,
+    message_of,
+    retry_after,
+)
 from scaffolding.workers.remote.keys import EnvironmentKeys, Key
 from scaffolding.workers.remote.silence import Traffic, Watch
 from scaffolding.workers.remote.sse import EventParser
@@ -46,7 +53,7 @@ _CONNECT_SECONDS = 10
 _END_OF_BODY_SECONDS = 0.25
 # TCP probes a silent connection. That keeps it open through a NAT, and finds a vanished machine within two minutes.
 _TCP_KEEPALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 4}
-_MAY_HAVE_RUN = {500, 502, 504, 520, 524}  # With any other error status, the server has done no work.
+_MAY_HAVE_RUN = {424, 499, 500, 502, 504, 520, 524}  # With any other error status, the server has done no work.
 _EVENT_TYPES = {"text/event-stream", "application/x-ndjson"}
 _DEFAULT_HEADERS = {
     "user-agent": "scaffolding",
@@ -228,7 +235,7 @@ class HttpClient:
             if may_be_cut or _ends_early(error):
                 raise self._cut_short() from None
             shown = self.sanitize(data[:_MAX_ERROR_BYTES].decode(errors="replace"))
-            raise WorkerError(f"{self.name} sent something other than JSON: {shown}") from None
+            raise NotAReply(f"{self.name} sent something other than JSON: {shown}") from None
         if isinstance(reply, dict) and (reply.get("error") or reply.get("object") == "error"):
             raise self._reported(None, reply, {})
         return reply

@@ -3,8 +3,8 @@
 import math
 import re
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
 from typing import Any
 
@@ -61,6 +61,8 @@ _STATUS_OF = {
     "authentication_error": 401,
     "invalid_request_error": 400,
 }
+# A conflict, a lock, a failed upstream, too early, no capacity, and cancelled. None says that the request is wrong.
+_PASSING = {409, 423, 424, 425, 498, 499}
 # The codes with which our own server says that asking again would not help.
 _FINAL: Mapping[str, type[ScaffoldingError]] = {
     "upstream_error": NoAccess,
@@ -96,7 +98,20 @@ class BadRequest(WorkerError):
 
 
 class ServerError(WorkerUnavailable):
-    """The server failed on this request, with status 500. The cause may be the request's or the server's."""
+    """The server failed on this request, as with status 500. The cause may be the request's or the server's."""
+
+
+class NotAReply(WorkerError):
+    """A status of 200 came with a web page or an empty body. To a probe, this means that the route does not exist."""
+
+
+@contextmanager
+def expecting_a_reply() -> Iterator[None]:
+    """On a route that must exist, `NotAReply` is a gateway's fault, which says nothing about the task."""
+    try:
+        yield
+    except NotAReply as error:
+        raise WorkerUnavailable(str(error)) from None
 
 
 def error_class(status: int | None, reply: Any, wait: float | None = None) -> type[ScaffoldingError]:
@@ -128,7 +143,7 @@ def error_class(status: int | None, reply: Any, wait: float | None = None) -> ty
         return NotFound
     if status == 429:
         return RateLimited
-    if status is None or status == 500:
+    if status is None or status == 500 or status in _PASSING:
         return Outage if "overloaded" in text.lower() else ServerError
     return Outage if status == 408 or status > 500 else WorkerError
 

@@ -1,6 +1,7 @@
 """Parses a completion response, whole or streamed, into `Delta`s."""
 
 import math
+import re
 from collections.abc import Iterable
 from itertools import groupby, zip_longest
 from operator import itemgetter
@@ -13,12 +14,14 @@ from scaffolding.types.candidate import FinishReason
 from scaffolding.types.prompt import ToolCall
 from scaffolding.types.tasks import Delta, GenerateTask
 from scaffolding.worker import Emit
+from scaffolding.workers.remote.errors import NotAReply
 from scaffolding.workers.remote.openai.profiles import Profile
 from scaffolding.workers.remote.openai.schema import CompletionChoice, CompletionChunk, Logprobs, TokenLogprob, parse
 from scaffolding.workers.remote.openai.tool_calls import ToolCallAccumulator
 from scaffolding.workers.remote.openai.turn import UNKNOWN_START, TurnStart, TurnText, parts_of
 
-_INTERRUPTED = {"abort", "cancelled", "error", "timeout"}
+# Each server has its own finish reasons, such as DeepSeek's insufficient_system_resource and GLM's network_error.
+_INTERRUPTED = re.compile("abort|cancel|error|fail|interrupt|overload|resource|timeout", re.IGNORECASE)
 _UNKNOWN_LOGPROB = -9999.0  # OpenAI and trtllm-serve send this for a token outside the top log-probabilities.
 _CHARACTERS_PER_TOKEN = 4  # This estimates the tokens of a whole response that reports no usage.
 _LONGEST_TOKEN = 8  # An event with more characters than this is taken to hold several tokens.
@@ -114,9 +117,9 @@ class ResponseParser:
         self._read_text(whole=False, ends_turn=False)
         if not turn.stopped:
             if reason is None and not self.streamed:
-                raise WorkerError(f"{self._worker_name} sent a reply with no choices.")
-            if reason is None or reason in _INTERRUPTED:
-                kind = WorkerUnavailable if reason == "error" else Outage
+                raise NotAReply(f"{self._worker_name} sent a reply with no choices.")
+            if reason is None or _INTERRUPTED.search(reason):
+                kind = WorkerUnavailable if reason and "error" in reason.lower() else Outage
                 raise kind(f"{self._worker_name} broke off before the answer ended ({reason or 'no reason'}).")
             if reason == "content_filter":
                 raise SampleRejected(f"{self._worker_name} withheld the answer: its content filter matched.")

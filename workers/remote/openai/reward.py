@@ -15,6 +15,7 @@ from scaffolding.types.candidate import Candidate, response_text
 from scaffolding.types.prompt import Message
 from scaffolding.types.tasks import Score, ScoreTask
 from scaffolding.worker import Capabilities, check_scorable
+from scaffolding.workers.remote.errors import expecting_a_reply
 from scaffolding.workers.remote.openai.chat_template import LocalChatTemplate
 from scaffolding.workers.remote.openai.discovery import client_for, discover
 from scaffolding.workers.remote.openai.identity import ServedIdentity
@@ -147,7 +148,8 @@ class RemoteRewardWorker(ServedModelWorker):
     async def score(self, task: ScoreTask) -> Score:
         check_scorable(self, task.candidate.prompt)
         await self._identity.check()
-        return await self._routes[self._profile](task.candidate)
+        with expecting_a_reply():
+            return await self._routes[self._profile](task.candidate)
 
     async def _score_native(self, candidate: Candidate) -> Score:
         prompt = candidate.prompt

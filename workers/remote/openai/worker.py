@@ -12,6 +12,7 @@ from scaffolding.types.sampling import Sampling
 from scaffolding.types.tasks import Delta, GenerateTask
 from scaffolding.worker import Capabilities, Emit
 from scaffolding.workers.common.identical_samples import notices_identical_samples
+from scaffolding.workers.remote.errors import expecting_a_reply
 from scaffolding.workers.remote.openai.completion import Completer, Reply, second_try
 from scaffolding.workers.remote.openai.defaults import OUR_DEFAULTS, GreedyDetector
 from scaffolding.workers.remote.openai.discovery import client_for, discover
@@ -107,7 +108,8 @@ class OpenAIWorker(ServedModelWorker):
         await self._identity.check()
         probes = self._server.probes
         try:
-            return await self._generate(task, emit)
+            with expecting_a_reply():
+                return await self._generate(task, emit)
         finally:
             if self._server.probes != probes:  # A probe's tokens belong to no sample, and to no budget.
                 emit(Delta(lower_bound=True))

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from scaffolding import ConfigError, Outage, Prompt, PromptTooLong, SampleRejected, WorkerError
+from scaffolding import ConfigError, Outage, Prompt, PromptTooLong, SampleRejected, WorkerError, WorkerUnavailable
 from scaffolding.workers import OpenAIWorker
 from scaffolding.workers.remote.errors import BadRequest, ServerError
 from scaffolding.workers.remote.openai.profiles import PROFILES
@@ -111,8 +111,10 @@ async def test_streamed_reasoning_is_opened_and_closed_once():
         (DONE, Outage, "broke off"),
         (b"", Outage, "broke off"),
         (piece(None, "abort"), Outage, "abort"),
+        (piece(None, "insufficient_system_resource"), Outage, "insufficient_system_resource"),
+        (piece(None, "network_error"), WorkerUnavailable, "network_error"),
         (piece(None, "content_filter"), SampleRejected, "content filter"),
-        (b"data: <html>\n\n", WorkerError, "other than JSON"),
+        (b"data: <html>\n\n", WorkerUnavailable, "other than JSON"),
     ],
 )
 async def test_half_an_answer_is_an_error_and_its_tokens_count(ending, error, message):
