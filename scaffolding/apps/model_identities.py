@@ -2,13 +2,13 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from scaffolding.apps import user_code
 from scaffolding.scaffold import Scaffold
-from scaffolding.workers.common.identity import Identity, changes, pool_identity
+from scaffolding.workers.common.identity import REPLYING_MODEL, Identity, changes, pool_identity
 
 Identities: TypeAlias = dict[str, Identity]  # by role
 
@@ -24,6 +24,18 @@ async def check_pools(scaffold: Scaffold) -> None:
     for role, status in scaffold.roles.items():
         if len(status.workers) > 1:
             await pool_identity(role, status.workers)
+
+
+async def with_replies(known: Identities, scaffold: Scaffold, roles: Iterable[str]) -> Identities:
+    """Add the model that each role's server has named in its replies. A gateway's alias shows nowhere else."""
+    found = dict(known)
+    for role in roles:
+        worker, *replicas = scaffold.roles[role].workers
+        if replicas or "served model" not in known.get(role, {}):
+            continue
+        if name := (await worker.model_identity()).get(REPLYING_MODEL):
+            found[role] = known[role] | {REPLYING_MODEL: name}
+    return found
 
 
 def or_names(identities: Identities, scaffold: Scaffold, flags: Mapping[str, Any]) -> Identities:

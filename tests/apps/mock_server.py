@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import sys
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -52,7 +53,8 @@ class Handler(BaseHTTPRequestHandler):
             choice["stop_reason"] = matched
         if "prompt" in body:
             choice["text"] = reply["content"]
-        self.send(200, {"choices": [choice], "usage": {"prompt_tokens": read, "completion_tokens": count}}, body)
+        usage = {"prompt_tokens": read, "completion_tokens": count}
+        self.send(200, {"model": self.server.replies_as, "choices": [choice], "usage": usage}, body)
 
     def send(self, status, document, request=None, headers=None):
         stream = request and request.get("stream")
@@ -69,6 +71,10 @@ class Handler(BaseHTTPRequestHandler):
 class Server(ThreadingHTTPServer):
     request_queue_size = 128
 
+    def handle_error(self, *details):
+        if not isinstance(sys.exception(), ConnectionError):  # A client hangs up when it cancels a request.
+            super().handle_error(*details)
+
 
 @contextmanager
 def mock_server(*replies, context=None, **card):
@@ -80,6 +86,7 @@ def mock_server(*replies, context=None, **card):
     with Server(("127.0.0.1", 0), Handler) as server:
         server.reply = lambda body: reply(body) if callable(reply := next(pending)) else reply
         server.context, server.card, server.bodies = context, card, []
+        server.replies_as = None
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
         thread = threading.Thread(target=server.serve_forever, args=(0.01,))
         thread.start()

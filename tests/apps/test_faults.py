@@ -153,6 +153,16 @@ def test_a_url_that_serves_another_model_is_not_resumed(evaluate):
     assert (again.status, "'/run1' became '/run2'" in again.err, len(stored())) == (2, True, 1)
 
 
+@pytest.mark.parametrize(("later", "status", "kept"), [("large", 2, 1), ("azure/small-2026-01-01", 0, 2)])
+def test_an_alias_that_now_leads_to_another_model_is_not_resumed(evaluate, later, status, kept):
+    with mock_server("4") as server:
+        server.replies_as = "small"
+        assert evaluate("--worker", server.url, "--limit", "1", script=None).status == 0
+        server.replies_as = later
+        again = evaluate("--worker", server.url, "--limit", "2", script=None)
+    assert (again.status, "'small' became 'large'" in again.err, len(stored())) == (status, bool(status), kept)
+
+
 def test_a_wait_that_outlasts_the_budget_is_no_wrong_answer(evaluate, ask, no_waiting):
     def limited_once():
         calls = count()

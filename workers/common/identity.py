@@ -9,6 +9,8 @@ from scaffolding.worker import Worker
 
 Identity: TypeAlias = dict[str, str]  # by part, such as "weights" or "served model"
 
+REPLYING_MODEL = "model in replies"  # This part is known only once a server has replied.
+
 
 def conflicts(one: Mapping[str, str], other: Mapping[str, str]) -> list[str]:
     """Return the parts that both have, with different values."""

@@ -168,15 +168,20 @@ async def _run_method(runner: MethodRunner, store: ResultStore, recorder: Resuma
     """Store an attempt at each question that remains, and return the adapters that were used."""
     method, count = runner.method, len(runner.questions)
     used: set[str | None] = set()
+    unheard = set(runner.scaffold.roles)
     async with (
         progress(runner.scaffold, method.spec, count, store.finished(method.key, count)) as advance,
         aclosing(runner.attempts(*store.remaining(method.key, count))) as attempts,
     ):
         async for attempt in attempts:
-            outcome = attempt.outcome
+            outcome, spans = attempt.outcome, attempt.result.trace.spans
+            if heard := unheard & {span.name for span in spans if span.worker and span.status == "ok"}:
+                assert store.settings
+                store.use_models(await model_identities.with_replies(store.settings.models, runner.scaffold, heard))
+                unheard -= heard
             if recorder:
                 recorder.add_attempt(runner.questions[outcome.index], attempt.result, failed=outcome.failed)
-            used.update(span.adapter for span in attempt.result.trace.spans)
+            used.update(span.adapter for span in spans)
             store.add(outcome)
             advance(outcome)
     return used

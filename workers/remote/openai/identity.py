@@ -6,7 +6,7 @@ import re
 from pydantic import BaseModel
 
 from scaffolding.errors import NoAccess, WorkerUnavailable
-from scaffolding.workers.common.identity import Identity, changes
+from scaffolding.workers.common.identity import REPLYING_MODEL, Identity, changes
 from scaffolding.workers.remote.client import HttpClient
 from scaffolding.workers.remote.openai.discovery import ServerInfo
 from scaffolding.workers.remote.openai.schema import M, ModelCard, ModelList, parse
@@ -16,6 +16,10 @@ _LOADS_ON_DEMAND = {"ollama", "transformers", "openai"}  # These serve models th
 _ROUTER = re.compile(r"\b(?:auto|router)\b")  # Whoever asks for such a model wants several.
 # A gateway's deployments of one model differ in a provider before its name, or a date after it.
 _PROVIDER_OR_DATE = re.compile(r"^.*/|-\d{4}-?\d\d-?\d\d$")
+
+
+def _plain(model: str) -> str:
+    return _PROVIDER_OR_DATE.sub("", model).lower()
 
 
 class _NativeIdentity(BaseModel):
@@ -44,13 +48,18 @@ class ServedIdentity:
         self._failure: WorkerUnavailable | None = None
 
     async def read(self) -> Identity:
-        if self._info.cards is None and not self._listed:
+        if self._info.cards is None and not self._listed and self._files is None:
             self._listed = await self._read_listed()
         if self._files is None:
             self._files = await self._read_files()
         if self._info.capabilities and (self._files or self._role == "reward"):
             return self._files  # Our server's name is its generator's, and may hold an address.
-        return {"served model": self._info.model} | self._listed | self._files
+        identity = {"served model": self._info.model} | self._listed | self._files
+        if (replied := self._replied_as.get(None)) and not (
+            self._info.capabilities or _ROUTER.search(self._info.model)
+        ):
+            identity[REPLYING_MODEL] = self._client.sanitize(_plain(replied))
+        return identity
 
     async def check(self) -> None:
         """Call this before each request. After an outage it raises if the server has come back with another model."""
@@ -78,7 +87,7 @@ class ServedIdentity:
         first = self._replied_as.setdefault(adapter, model)
         if first == model or _ROUTER.search(self._info.model):
             return
-        if _PROVIDER_OR_DATE.sub("", first).lower() != _PROVIDER_OR_DATE.sub("", model).lower():
+        if _plain(first) != _plain(model):
             raise self._changed(f"its replies came from {first!r}, and now from {model!r}")
 
     def _changed(self, how: str) -> NoAccess:
