@@ -16,8 +16,8 @@ from scaffolding.workers.common.checkpoint import Weights
 from scaffolding.workers.common.devices import MemoryReservation, pick_dtype
 from scaffolding.workers.common.model_files import ModelFiles
 from scaffolding.workers.common.sampling_defaults import checkpoint_defaults
-from scaffolding.workers.common.thinking import Thinking
-from scaffolding.workers.common.tokenizer import Tokenizer
+from scaffolding.workers.common.text.thinking import Thinking
+from scaffolding.workers.common.text.tokenizer import Tokenizer
 from scaffolding.workers.engine.lora.manager import LoRAManager
 from scaffolding.workers.engine.lora.peft import read_adapter
 from scaffolding.workers.engine.models.config import ModelConfig, Unsupported

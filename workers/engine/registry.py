@@ -9,7 +9,7 @@ from typing import Any
 
 from scaffolding.errors import ConfigError
 from scaffolding.workers.common import hub
-from scaffolding.workers.common.detokenizer import token_decoder_of
+from scaffolding.workers.common.text.detokenizer import token_decoder_of
 from scaffolding.workers.engine.models.config import ModelConfig, Unsupported
 from scaffolding.workers.engine.models.decoder import LayerLoader
 from scaffolding.workers.engine.models.families import gemma4, gpt_oss, qwen3_5

@@ -5,9 +5,9 @@ from typing import Any
 
 from scaffolding.types.candidate import FinishReason
 from scaffolding.types.tasks import Delta, GenerateTask
-from scaffolding.workers.common.detokenizer import Detokenizer, decode_bytes, must_see_every_token
-from scaffolding.workers.common.token_array import token_array
-from scaffolding.workers.common.tokenizer import Tokenizer
+from scaffolding.workers.common.text.detokenizer import Detokenizer, decode_bytes, must_see_every_token
+from scaffolding.workers.common.text.token_array import token_array
+from scaffolding.workers.common.text.tokenizer import Tokenizer
 from scaffolding.workers.engine.scheduler.sequence import Sequence, TokenLogprobs
 from scaffolding.workers.engine.stop_filter import EVERY_TOKEN, stop_mask_of
 

@@ -6,8 +6,8 @@ from itertools import groupby
 from typing import Any
 
 from scaffolding.types.tasks import GenerateTask
-from scaffolding.workers.common.detokenizer import Detokenizer, TurnStart
-from scaffolding.workers.common.tokenizer import Tokenizer
+from scaffolding.workers.common.text.detokenizer import Detokenizer, TurnStart
+from scaffolding.workers.common.text.tokenizer import Tokenizer
 from scaffolding.workers.engine.request import Request
 
 

@@ -12,13 +12,13 @@ from scaffolding.types.prompt import Prompt
 from scaffolding.types.tasks import GenerateTask
 from scaffolding.workers.common import hub
 from scaffolding.workers.common.adapter_advice import takes_no_adapter
-from scaffolding.workers.common.detokenizer import token_decoder_of
 from scaffolding.workers.common.devices import MemoryReservation, pick_dtype
 from scaffolding.workers.common.model_files import ModelFiles
 from scaffolding.workers.common.pretrained import check_quantization, load_model, model_class, required_dtype
 from scaffolding.workers.common.sampling_defaults import checkpoint_defaults
-from scaffolding.workers.common.thinking import Thinking
-from scaffolding.workers.common.tokenizer import Tokenizer
+from scaffolding.workers.common.text.detokenizer import token_decoder_of
+from scaffolding.workers.common.text.thinking import Thinking
+from scaffolding.workers.common.text.tokenizer import Tokenizer
 from scaffolding.workers.engine.request import Request
 from scaffolding.workers.engine.vision.processor import load_processor, protect_placeholders
 from scaffolding.workers.hf_generate.batch import EncodedPrompt, GenerateRunner

@@ -7,8 +7,8 @@ import torch
 
 from scaffolding.errors import PromptTooLong
 from scaffolding.types.prompt import Prompt
-from scaffolding.workers.common import chat_template
-from scaffolding.workers.common.tokenizer import CachedEncoder, Tokenizer
+from scaffolding.workers.common.text import chat_template
+from scaffolding.workers.common.text.tokenizer import CachedEncoder, Tokenizer
 from scaffolding.workers.engine.vision.processor import process
 from scaffolding.workers.hf_generate.batch import EncodedPrompt
 

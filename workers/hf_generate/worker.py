@@ -17,7 +17,7 @@ from scaffolding.worker import Capabilities, Emit, Worker
 from scaffolding.workers.common.devices import MemoryReservation, parse_device, parse_dtype
 from scaffolding.workers.common.identical_samples import notices_identical_samples
 from scaffolding.workers.common.sampling_defaults import task_with_defaults
-from scaffolding.workers.common.thinking import TEMPLATE_OPTIONS
+from scaffolding.workers.common.text.thinking import TEMPLATE_OPTIONS
 from scaffolding.workers.engine.runner.memory_plan import EngineLimits
 from scaffolding.workers.engine.vision.processor import parse_image_options
 from scaffolding.workers.hf_generate.loader import LoadedCheckpoint, LoadOptions

@@ -8,12 +8,13 @@ import torch
 from scaffolding.errors import ConfigError, PromptError, PromptTooLong
 from scaffolding.types.candidate import Candidate, response_text
 from scaffolding.types.prompt import Message
-from scaffolding.workers.common import chat_template, hub
+from scaffolding.workers.common import hub
 from scaffolding.workers.common.adapter_advice import takes_no_adapter
 from scaffolding.workers.common.checkpoint import LEGACY_BUFFERS
 from scaffolding.workers.common.devices import MemoryReservation
 from scaffolding.workers.common.model_files import ModelFiles
 from scaffolding.workers.common.pretrained import check_quantization, load_model
+from scaffolding.workers.common.text import chat_template
 
 Reads: TypeAlias = Literal["chat", "pair", "text"]
 Encoding: TypeAlias = dict[str, list[int]]  # `input_ids` and the model's other inputs, all of one length.

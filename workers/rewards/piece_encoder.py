@@ -4,8 +4,8 @@ import asyncio
 from collections import OrderedDict
 from typing import Any
 
-from scaffolding.workers.common import chat_template
-from scaffolding.workers.common.token_array import Tokens, token_array
+from scaffolding.workers.common.text import chat_template
+from scaffolding.workers.common.text.token_array import Tokens, token_array
 
 _CACHE_SIZE = 16384  # The number of pieces in the LRU cache.
 

@@ -11,8 +11,9 @@ from scaffolding.types.prompt import Prompt
 from scaffolding.types.sampling import Sampling
 from scaffolding.types.tasks import Delta, GenerateTask, Score, ScoreTask
 from scaffolding.worker import Capabilities
-from scaffolding.workers.common import chat_template, hub
+from scaffolding.workers.common import hub
 from scaffolding.workers.common.adapter_advice import takes_no_adapter
+from scaffolding.workers.common.text import chat_template
 from scaffolding.workers.engine.client import EngineWorker
 from scaffolding.workers.engine.loader import HeadLoader
 from scaffolding.workers.engine.request import Request

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 
 from scaffolding.errors import ConfigError
 from scaffolding.types.prompt import Message
-from scaffolding.workers.common import chat_template
 from scaffolding.workers.common.checkpoint import Weights
-from scaffolding.workers.common.token_array import Tokens, token_array
+from scaffolding.workers.common.text import chat_template
+from scaffolding.workers.common.text.token_array import Tokens, token_array
 from scaffolding.workers.engine.models.config import ModelConfig
 from scaffolding.workers.engine.models.linear import Linear
 from scaffolding.workers.rewards.piece_encoder import PieceEncoder

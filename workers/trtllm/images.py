@@ -13,8 +13,9 @@ from jinja2 import TemplateError
 from scaffolding.errors import PromptError
 from scaffolding.types.image import Image
 from scaffolding.types.tasks import GenerateTask
-from scaffolding.workers.common import chat_template, hub
-from scaffolding.workers.common.tokenizer import Tokenizer
+from scaffolding.workers.common import hub
+from scaffolding.workers.common.text import chat_template
+from scaffolding.workers.common.text.tokenizer import Tokenizer
 
 _PROBE = "What is this?"
 

@@ -12,8 +12,8 @@ from scaffolding.types.sampling import Sampling
 from scaffolding.workers.common import hub
 from scaffolding.workers.common.model_files import ModelFiles
 from scaffolding.workers.common.sampling_defaults import checkpoint_defaults
-from scaffolding.workers.common.thinking import TEMPLATE_OPTIONS, Thinking
-from scaffolding.workers.common.tokenizer import Tokenizer
+from scaffolding.workers.common.text.thinking import TEMPLATE_OPTIONS, Thinking
+from scaffolding.workers.common.text.tokenizer import Tokenizer
 from scaffolding.workers.common.trtllm import OPTIONS_SINCE_1_3, TURN_PENALTIES, is_at_least
 from scaffolding.workers.trtllm.images import ImageChat
 

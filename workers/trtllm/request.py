@@ -10,8 +10,8 @@ from scaffolding.errors import WorkerError
 from scaffolding.types.candidate import FinishReason
 from scaffolding.types.sampling import is_constrained, options_in_use
 from scaffolding.types.tasks import Delta, GenerateTask
-from scaffolding.workers.common.detokenizer import Detokenizer, decode_bytes
-from scaffolding.workers.common.thinking import TEMPLATE_OPTIONS
+from scaffolding.workers.common.text.detokenizer import Detokenizer, decode_bytes
+from scaffolding.workers.common.text.thinking import TEMPLATE_OPTIONS
 from scaffolding.workers.common.trtllm import TURN_PENALTIES
 from scaffolding.workers.trtllm.loader import GRAMMARS, LoadedLLM
 from scaffolding.workers.trtllm.thought_end import ThoughtEnd

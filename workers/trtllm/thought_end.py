@@ -1,7 +1,7 @@
 """Finds where a turn's final text begins, so that a grammar can start there. The library applies one from the start."""
 
 from scaffolding.reasoning.parser import ReasoningParser
-from scaffolding.workers.common.detokenizer import TurnStart, Utf8Decoder
+from scaffolding.workers.common.text.detokenizer import TurnStart, Utf8Decoder
 
 
 class ThoughtEnd:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from scaffolding import GenerateTask, Prompt, Sampling
-from scaffolding.workers.common.tokenizer import Tokenizer
+from scaffolding.workers.common.text.tokenizer import Tokenizer
 from scaffolding.workers.engine.request import Request
 from scaffolding.workers.engine.runner.sampling_batch import NOT_FINITE
 from scaffolding.workers.engine.stop_filter import StopFilter, stop_mask_of

@@ -11,7 +11,7 @@ from scaffolding.reasoning.parser import parse_turn
 from scaffolding.types.prompt import Message, ToolCall, ToolSpec, tool_json
 from scaffolding.workers.common.tool_calls.call_format import CallFormat
 from scaffolding.workers.common.tool_calls.fields import parsed_arguments, take_answered
-from scaffolding.workers.common.tool_calls.hermes import HERMES
+from scaffolding.workers.common.tool_calls.formats.hermes import HERMES
 
 NINE_CHARACTER_ID = re.compile("[A-Za-z0-9]{9}")  # the only ids that Mistral's templates take
 

@@ -11,14 +11,14 @@ from scaffolding.types.prompt import Message, ToolCall, ToolSpec
 from scaffolding.workers.common.tool_calls import history
 from scaffolding.workers.common.tool_calls.call_format import CallFormat, TaggedArguments
 from scaffolding.workers.common.tool_calls.fields import parsed_arguments
-from scaffolding.workers.common.tool_calls.gemma import GEMMA
-from scaffolding.workers.common.tool_calls.glm import GLM, GLM_4_5
-from scaffolding.workers.common.tool_calls.harmony import HARMONY_CALLS
-from scaffolding.workers.common.tool_calls.hermes import HERMES
-from scaffolding.workers.common.tool_calls.llama import LLAMA
-from scaffolding.workers.common.tool_calls.mistral import MISTRAL, MISTRAL_7B, MISTRAL_NEMO
+from scaffolding.workers.common.tool_calls.formats.gemma import GEMMA
+from scaffolding.workers.common.tool_calls.formats.glm import GLM, GLM_4_5
+from scaffolding.workers.common.tool_calls.formats.harmony import HARMONY_CALLS
+from scaffolding.workers.common.tool_calls.formats.hermes import HERMES
+from scaffolding.workers.common.tool_calls.formats.llama import LLAMA
+from scaffolding.workers.common.tool_calls.formats.mistral import MISTRAL, MISTRAL_7B, MISTRAL_NEMO
+from scaffolding.workers.common.tool_calls.formats.qwen_coder import QWEN_CODER
 from scaffolding.workers.common.tool_calls.parser import SPECIAL, ToolCallParser
-from scaffolding.workers.common.tool_calls.qwen_coder import QWEN_CODER
 from scaffolding.workers.common.tool_calls.schemas import JSON_TYPES
 
 CALL_FORMATS = HERMES, LLAMA, QWEN_CODER, GLM, GLM_4_5, HARMONY_CALLS, GEMMA, MISTRAL, MISTRAL_NEMO, MISTRAL_7B

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from scaffolding.workers.common.token_array import Tokens
+from scaffolding.workers.common.text.token_array import Tokens
 from scaffolding.workers.engine.scheduler.images import ImagePlan
 from scaffolding.workers.engine.scheduler.radix_cache import Ints
 from scaffolding.workers.engine.scheduler.sequence import Sequence

@@ -12,7 +12,7 @@ from operator import eq, indexOf
 import numpy as np
 from numpy.typing import NDArray
 
-from scaffolding.workers.common.token_array import Tokens, token_array
+from scaffolding.workers.common.text.token_array import Tokens, token_array
 from scaffolding.workers.engine.scheduler.allocator import SlotAllocator
 
 Ints = NDArray[np.int32]

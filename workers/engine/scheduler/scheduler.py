@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scaffolding.workers.common.token_array import Tokens
+from scaffolding.workers.common.text.token_array import Tokens
 from scaffolding.workers.engine.scheduler.admission import AdmissionEstimator, OutputLengths
 from scaffolding.workers.engine.scheduler.batch import DecodeBatch, ForwardBatch, PrefillChunk
 from scaffolding.workers.engine.scheduler.images import plan_images

@@ -6,7 +6,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 from scaffolding.types.sampling import Sampling
-from scaffolding.workers.common.token_array import Tokens
+from scaffolding.workers.common.text.token_array import Tokens
 from scaffolding.workers.engine.scheduler.images import PlacedImage
 from scaffolding.workers.engine.scheduler.radix_cache import Node
 

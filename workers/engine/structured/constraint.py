@@ -10,8 +10,8 @@ from dataclasses import replace
 from scaffolding.errors import ConfigError
 from scaffolding.reasoning.formats import FORMATS, THINK, ThoughtFormat
 from scaffolding.reasoning.parser import Part, ReasoningParser
-from scaffolding.workers.common.detokenizer import TurnStart, Utf8Decoder, decode_bytes
-from scaffolding.workers.common.tokenizer import Tokenizer
+from scaffolding.workers.common.text.detokenizer import TurnStart, Utf8Decoder, decode_bytes
+from scaffolding.workers.common.text.tokenizer import Tokenizer
 from scaffolding.workers.engine.structured.grammar import GrammarSpec
 from scaffolding.workers.engine.structured.matcher import GrammarCompiler, GrammarMatcher
 

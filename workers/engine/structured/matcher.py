@@ -15,9 +15,9 @@ from torch import Tensor
 
 from scaffolding.errors import ConfigError, PromptError, WorkerError
 from scaffolding.extras import needs_extra
-from scaffolding.workers.common.tokenizer import Tokenizer
+from scaffolding.workers.common.text.tokenizer import Tokenizer
 from scaffolding.workers.common.tool_calls.call_format import CallFormat
-from scaffolding.workers.common.tool_calls.hermes import HERMES
+from scaffolding.workers.common.tool_calls.formats.hermes import HERMES
 from scaffolding.workers.engine.structured.grammar import MAX_PROPERTIES, SPACINGS, GrammarSpec, to_lark
 from scaffolding.workers.engine.structured.lark import SpecialTokens
 

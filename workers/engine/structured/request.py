@@ -7,8 +7,8 @@ from functools import lru_cache
 from scaffolding.types.prompt import ToolCall, ToolSpec
 from scaffolding.types.sampling import is_constrained
 from scaffolding.types.tasks import Delta, GenerateTask, call_id
-from scaffolding.workers.common.detokenizer import Detokenizer, decode_bytes, split_incomplete_utf8
-from scaffolding.workers.common.tokenizer import Tokenizer
+from scaffolding.workers.common.text.detokenizer import Detokenizer, decode_bytes, split_incomplete_utf8
+from scaffolding.workers.common.text.tokenizer import Tokenizer
 from scaffolding.workers.common.tool_calls.call_format import Schemas
 from scaffolding.workers.common.tool_calls.history import NINE_CHARACTER_ID
 from scaffolding.workers.common.tool_calls.parser import ToolCallParser

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from scaffolding.errors import PromptError, PromptTooLong, WorkerLost
 from scaffolding.types.image import Image
-from scaffolding.workers.common.token_array import Tokens, token_array
+from scaffolding.workers.common.text.token_array import Tokens, token_array
 from scaffolding.workers.engine.scheduler.batch import ON_DEVICE
 from scaffolding.workers.engine.scheduler.images import PlacedImage
 from scaffolding.workers.engine.scheduler.radix_cache import Ints

@@ -13,18 +13,23 @@ from scaffolding.types.tasks import Delta, GenerateTask
 from scaffolding.worker import Emit
 from scaffolding.workers.remote.client import HttpClient
 from scaffolding.workers.remote.errors import BadRequest, OverTokenRate, QuotaSpent, ServerError
-from scaffolding.workers.remote.openai import ollama
 from scaffolding.workers.remote.openai.identity import ServedIdentity
 from scaffolding.workers.remote.openai.profiles import OLLAMA_API
-from scaffolding.workers.remote.openai.prompts import PreparedPrompt, PromptBuilder
-from scaffolding.workers.remote.openai.refusals import refused_field, refused_streaming
-from scaffolding.workers.remote.openai.request import native_fields, sampling_fields, stops_to_send, with_extra_body
-from scaffolding.workers.remote.openai.request_constraints import constraint_fields, grammar_of
-from scaffolding.workers.remote.openai.response import ResponseParser
-from scaffolding.workers.remote.openai.schema import CompletionChunk, parse
+from scaffolding.workers.remote.openai.prompting.prompts import PreparedPrompt, PromptBuilder
+from scaffolding.workers.remote.openai.protocol import ollama
+from scaffolding.workers.remote.openai.protocol.refusals import refused_field, refused_streaming
+from scaffolding.workers.remote.openai.protocol.request import (
+    native_fields,
+    sampling_fields,
+    stops_to_send,
+    with_extra_body,
+)
+from scaffolding.workers.remote.openai.protocol.request_constraints import constraint_fields, grammar_of
+from scaffolding.workers.remote.openai.protocol.response import ResponseParser
+from scaffolding.workers.remote.openai.protocol.schema import CompletionChunk, parse
+from scaffolding.workers.remote.openai.protocol.turn import ThoughtSkipped, TurnStart, TurnText, late_opener
 from scaffolding.workers.remote.openai.server import Server
 from scaffolding.workers.remote.openai.token_limit import TokenLimit
-from scaffolding.workers.remote.openai.turn import ThoughtSkipped, TurnStart, TurnText, late_opener
 from scaffolding.workers.remote.probing import ask_if_supported
 
 _MENTIONS_CONSTRAINT = re.compile("schema|grammar|regex|response_format|tool", re.IGNORECASE)

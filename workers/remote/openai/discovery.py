@@ -11,7 +11,7 @@ from scaffolding.workers.remote.credentials import parse_url
 from scaffolding.workers.remote.errors import NotFound
 from scaffolding.workers.remote.keys import is_openai
 from scaffolding.workers.remote.openai.profiles import PROFILES
-from scaffolding.workers.remote.openai.schema import ModelCard, ModelList, ServerCapabilities, parse
+from scaffolding.workers.remote.openai.protocol.schema import ModelCard, ModelList, ServerCapabilities, parse
 from scaffolding.workers.remote.probing import ask, ask_if_supported
 
 _OLLAMA_NAME = re.compile(r"(?:[^/]+/)?(?P<owner>[^/]+)/[^/:]+:[^/:]+")  # [host/]owner/model:tag

@@ -6,9 +6,9 @@ from scaffolding.types.sampling import merged, split_stops
 from scaffolding.types.tasks import Delta, GenerateTask
 from scaffolding.worker import Emit
 from scaffolding.workers.remote.openai.completion import Completer
-from scaffolding.workers.remote.openai.prompts import PreparedPrompt
+from scaffolding.workers.remote.openai.prompting.prompts import PreparedPrompt
+from scaffolding.workers.remote.openai.protocol.turn import ThoughtSkipped
 from scaffolding.workers.remote.openai.server import Server
-from scaffolding.workers.remote.openai.turn import ThoughtSkipped
 
 
 async def generate_constrained(

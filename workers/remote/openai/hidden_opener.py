@@ -18,9 +18,9 @@ from scaffolding.types.sampling import Sampling, split_stops
 from scaffolding.types.tasks import GenerateTask
 from scaffolding.worker import Emit
 from scaffolding.workers.remote.openai.completion import Completer, Reply, second_try
-from scaffolding.workers.remote.openai.prompts import PreparedPrompt
-from scaffolding.workers.remote.openai.response import counts_only
-from scaffolding.workers.remote.openai.turn import late_opener
+from scaffolding.workers.remote.openai.prompting.prompts import PreparedPrompt
+from scaffolding.workers.remote.openai.protocol.response import counts_only
+from scaffolding.workers.remote.openai.protocol.turn import late_opener
 
 _CONTROLS = {"thinking", "reasoning_effort", "chat_template_kwargs", "adapter"}
 _PROBE, _PROBE_TOKENS = Prompt("Reply with the word OK."), 256

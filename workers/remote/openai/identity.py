@@ -9,7 +9,7 @@ from scaffolding.errors import NoAccess, WorkerUnavailable
 from scaffolding.workers.common.identity import REPLYING_MODEL, Identity, changes
 from scaffolding.workers.remote.client import HttpClient
 from scaffolding.workers.remote.openai.discovery import ServerInfo
-from scaffolding.workers.remote.openai.schema import M, ModelCard, ModelList, parse
+from scaffolding.workers.remote.openai.protocol.schema import M, ModelCard, ModelList, parse
 from scaffolding.workers.remote.probing import ask_if_supported
 
 _LOADS_ON_DEMAND = {"ollama", "transformers", "openai"}  # These serve models that they do not list under that name.

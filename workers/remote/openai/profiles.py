@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from scaffolding.errors import ConfigError
 from scaffolding.workers.common.trtllm import OPTIONS_SINCE_1_3, is_at_least
-from scaffolding.workers.remote.openai import structured
+from scaffolding.workers.remote.openai.protocol import structured
 
 
 def _same_names(*options: str) -> dict[str, str]:

@@ -16,12 +16,12 @@ from scaffolding.types.prompt import Message
 from scaffolding.types.tasks import Score, ScoreTask
 from scaffolding.worker import Capabilities, check_scorable
 from scaffolding.workers.remote.errors import expecting_a_reply
-from scaffolding.workers.remote.openai.chat_template import LocalChatTemplate
 from scaffolding.workers.remote.openai.discovery import client_for, discover
 from scaffolding.workers.remote.openai.identity import ServedIdentity
 from scaffolding.workers.remote.openai.profiles import PROFILES, check_profile
-from scaffolding.workers.remote.openai.request import encode_messages, with_extra_body
-from scaffolding.workers.remote.openai.schema import M, Usage, parse
+from scaffolding.workers.remote.openai.prompting.chat_template import LocalChatTemplate
+from scaffolding.workers.remote.openai.protocol.request import encode_messages, with_extra_body
+from scaffolding.workers.remote.openai.protocol.schema import M, Usage, parse
 from scaffolding.workers.remote.openai.served_model import ServedModelWorker
 
 Reads: TypeAlias = Literal["chat", "pair", "text"]

@@ -7,7 +7,7 @@ from scaffolding.types.base import check_count, check_type
 from scaffolding.worker import Worker
 from scaffolding.workers.remote.client import HttpClient
 from scaffolding.workers.remote.openai.identity import ServedIdentity
-from scaffolding.workers.remote.openai.request import checked_extra_body
+from scaffolding.workers.remote.openai.protocol.request import checked_extra_body
 
 
 class ServedModelWorker(Worker):

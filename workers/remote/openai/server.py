@@ -15,13 +15,12 @@ from scaffolding.worker import Capabilities
 from scaffolding.workers.common.sampling_defaults import checkpoint_defaults
 from scaffolding.workers.remote.client import HttpClient
 from scaffolding.workers.remote.errors import NotFound
-from scaffolding.workers.remote.openai import ollama
-from scaffolding.workers.remote.openai.chat_template import LocalChatTemplate
-from scaffolding.workers.remote.openai.controls import QUESTION, Controls, probe_controls
 from scaffolding.workers.remote.openai.defaults import OUR_DEFAULTS, SERVER_DEFAULTS, corrections
 from scaffolding.workers.remote.openai.discovery import ServerInfo
 from scaffolding.workers.remote.openai.profiles import OLLAMA_API, PROFILES, Profile
-from scaffolding.workers.remote.openai.rendering import (
+from scaffolding.workers.remote.openai.prompting.chat_template import LocalChatTemplate
+from scaffolding.workers.remote.openai.prompting.controls import QUESTION, Controls, probe_controls
+from scaffolding.workers.remote.openai.prompting.rendering import (
     LlamaCppRenderer,
     OllamaRenderer,
     RenderedPrompt,
@@ -30,7 +29,8 @@ from scaffolding.workers.remote.openai.rendering import (
     TokenizeRenderer,
     VllmRenderer,
 )
-from scaffolding.workers.remote.openai.schema import LlamaCppProps, ServerVersion, parse
+from scaffolding.workers.remote.openai.protocol import ollama
+from scaffolding.workers.remote.openai.protocol.schema import LlamaCppProps, ServerVersion, parse
 from scaffolding.workers.remote.probing import ask, ask_if_supported
 
 _RENDERERS: Mapping[str | None, tuple[type[ServerRenderer], ...]] = {

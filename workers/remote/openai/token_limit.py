@@ -9,7 +9,7 @@ from scaffolding.types.prompt import Prompt
 from scaffolding.types.tasks import GenerateTask
 from scaffolding.workers.remote.errors import OverTokenRate
 from scaffolding.workers.remote.openai.discovery import ServerInfo
-from scaffolding.workers.remote.openai.refusals import LengthRefusal, length_refusal
+from scaffolding.workers.remote.openai.protocol.refusals import LengthRefusal, length_refusal
 
 T = TypeVar("T")
 

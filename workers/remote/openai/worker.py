@@ -20,10 +20,10 @@ from scaffolding.workers.remote.openai.grammar_after_thought import generate_con
 from scaffolding.workers.remote.openai.hidden_opener import HiddenOpeners
 from scaffolding.workers.remote.openai.identity import ServedIdentity
 from scaffolding.workers.remote.openai.profiles import PROFILES, check_profile
-from scaffolding.workers.remote.openai.prompts import PreparedPrompt
-from scaffolding.workers.remote.openai.request_constraints import check_constraints, grammar_of
-from scaffolding.workers.remote.openai.response import counts_only
-from scaffolding.workers.remote.openai.schema import CompletionChunk, parse
+from scaffolding.workers.remote.openai.prompting.prompts import PreparedPrompt
+from scaffolding.workers.remote.openai.protocol.request_constraints import check_constraints, grammar_of
+from scaffolding.workers.remote.openai.protocol.response import counts_only
+from scaffolding.workers.remote.openai.protocol.schema import CompletionChunk, parse
 from scaffolding.workers.remote.openai.served_model import ServedModelWorker
 from scaffolding.workers.remote.openai.server import Server, inspect_server
 from scaffolding.workers.remote.probing import ask

@@ -2,8 +2,8 @@
 
 from scaffolding.errors import ConfigError
 from scaffolding.reasoning.parser import parse_turn
-from scaffolding.workers.common.detokenizer import TurnStart
-from scaffolding.workers.common.thinking import Thinking
+from scaffolding.workers.common.text.detokenizer import TurnStart
+from scaffolding.workers.common.text.thinking import Thinking
 
 
 def check_readable(thinking: Thinking, prompt: str, start: TurnStart) -> None:

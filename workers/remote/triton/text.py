@@ -12,10 +12,10 @@ from scaffolding.types.sampling import Sampling
 from scaffolding.types.stop_strings import StopMatcher
 from scaffolding.types.tasks import Delta, GenerateTask
 from scaffolding.workers.common import hub
-from scaffolding.workers.common.chat_template import render_chat
-from scaffolding.workers.common.detokenizer import TurnStart
 from scaffolding.workers.common.sampling_defaults import checkpoint_defaults
-from scaffolding.workers.common.thinking import Thinking, turn_so_far
+from scaffolding.workers.common.text.chat_template import render_chat
+from scaffolding.workers.common.text.detokenizer import TurnStart
+from scaffolding.workers.common.text.thinking import Thinking, turn_so_far
 from scaffolding.workers.remote.triton.erased_tags import check_readable, restore_tags
 
 

@@ -16,7 +16,7 @@ from scaffolding.types.tasks import Delta, GenerateTask
 from scaffolding.worker import Capabilities, Emit, Worker
 from scaffolding.workers.common.identical_samples import notices_identical_samples
 from scaffolding.workers.common.sampling_defaults import task_with_defaults
-from scaffolding.workers.common.thinking import TEMPLATE_OPTIONS
+from scaffolding.workers.common.text.thinking import TEMPLATE_OPTIONS
 from scaffolding.workers.common.trtllm import PROMPT_TOO_LONG, refused_prompt_length
 from scaffolding.workers.remote.client import HttpClient
 from scaffolding.workers.remote.credentials import parse_url

@@ -7,7 +7,7 @@ from scaffolding import GenerateTask, Prompt, Sampling, ToolSpec
 from scaffolding.answers.kinds import resolve_kind
 from scaffolding.runtime.generation import Generation
 from scaffolding.types.candidate import Candidate
-from scaffolding.workers.common.tokenizer import Tokenizer
+from scaffolding.workers.common.text.tokenizer import Tokenizer
 from scaffolding.workers.engine.structured.request import StructuredRequest
 
 from tests.support.models import TEMPLATE, VOCAB, small_tokenizer

@@ -6,14 +6,14 @@ import random
 import pytest
 
 from scaffolding.reasoning.formats import HARMONY, THINK
-from scaffolding.workers.common.tool_calls.gemma import GEMMA
-from scaffolding.workers.common.tool_calls.glm import GLM
-from scaffolding.workers.common.tool_calls.harmony import HARMONY_CALLS
-from scaffolding.workers.common.tool_calls.hermes import HERMES
-from scaffolding.workers.common.tool_calls.llama import LLAMA
-from scaffolding.workers.common.tool_calls.mistral import MISTRAL
+from scaffolding.workers.common.tool_calls.formats.gemma import GEMMA
+from scaffolding.workers.common.tool_calls.formats.glm import GLM
+from scaffolding.workers.common.tool_calls.formats.harmony import HARMONY_CALLS
+from scaffolding.workers.common.tool_calls.formats.hermes import HERMES
+from scaffolding.workers.common.tool_calls.formats.llama import LLAMA
+from scaffolding.workers.common.tool_calls.formats.mistral import MISTRAL
+from scaffolding.workers.common.tool_calls.formats.qwen_coder import QWEN_CODER
 from scaffolding.workers.common.tool_calls.parser import SPECIAL, ToolCallParser
-from scaffolding.workers.common.tool_calls.qwen_coder import QWEN_CODER
 from scaffolding.workers.common.tool_calls.values import typed_call
 
 SCHEMAS = {"f": {"properties": {"s": {"type": "string"}, "n": {"type": "integer"}}}}

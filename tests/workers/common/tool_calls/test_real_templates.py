@@ -7,7 +7,7 @@ import pytest
 
 from scaffolding import Message, Prompt, ToolCall, ToolSpec
 from scaffolding.types.prompt import tool_json
-from scaffolding.workers.common.tokenizer import Tokenizer
+from scaffolding.workers.common.text.tokenizer import Tokenizer
 
 from tests.support.reciter import byte_tokenizer
 from tests.support.templates import real_template, real_template_names

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from scaffolding import Sampling
-from scaffolding.workers.common.token_array import token_array
+from scaffolding.workers.common.text.token_array import token_array
 from scaffolding.workers.engine.runner.cuda.attention_plan import MAX_PARTS, WHOLE, Tiling, plan_decode, plan_prefill
 from scaffolding.workers.engine.scheduler.admission import OutputLengths
 from scaffolding.workers.engine.scheduler.batch import ON_DEVICE

@@ -3,7 +3,7 @@
 import pytest
 
 from scaffolding import Sampling
-from scaffolding.workers.common.token_array import token_array
+from scaffolding.workers.common.text.token_array import token_array
 from scaffolding.workers.engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from scaffolding.workers.engine.scheduler.sequence import Sequence
 

@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 
 from scaffolding import ToolSpec
-from scaffolding.workers.common.tokenizer import Tokenizer
+from scaffolding.workers.common.text.tokenizer import Tokenizer
 from scaffolding.workers.common.tool_calls.parser import ToolCallParser
 from scaffolding.workers.engine.structured.grammar import GrammarSpec
 from scaffolding.workers.engine.structured.matcher import GrammarCompiler

@@ -7,7 +7,7 @@ import pytest
 from scaffolding import ConfigError, Sampling, Scaffold
 from scaffolding.controllers import MajorityVote, Sample
 from scaffolding.workers import OpenAIWorker
-from scaffolding.workers.common.thinking import Thinking
+from scaffolding.workers.common.text.thinking import Thinking
 
 from tests.support.reciter import byte_tokenizer
 from tests.support.scripts import run

@@ -11,7 +11,7 @@ from scaffolding import ConfigError, Outage, Prompt, PromptTooLong, SampleReject
 from scaffolding.workers import OpenAIWorker
 from scaffolding.workers.remote.errors import BadRequest, ServerError
 from scaffolding.workers.remote.openai.profiles import PROFILES
-from scaffolding.workers.remote.openai.response import ResponseParser
+from scaffolding.workers.remote.openai.protocol.response import ResponseParser
 from scaffolding.workers.remote.sse import EventParser
 
 from tests.support import until

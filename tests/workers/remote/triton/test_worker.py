@@ -14,7 +14,7 @@ from scaffolding.controllers import BeamSearch, MajorityVote, Sample
 from scaffolding.errors import TimedOut
 from scaffolding.testing import check_worker
 from scaffolding.workers import TritonWorker, connect
-from scaffolding.workers.common.detokenizer import TurnStart
+from scaffolding.workers.common.text.detokenizer import TurnStart
 from scaffolding.workers.remote.triton.batch_gate import BatchGate
 from scaffolding.workers.remote.triton.text import TextProcessor
 

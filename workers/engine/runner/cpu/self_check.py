@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from scaffolding.types.sampling import Sampling
-from scaffolding.workers.common.token_array import token_array
+from scaffolding.workers.common.text.token_array import token_array
 from scaffolding.workers.engine.models.config import AttentionSpec, ModelConfig, Rope
 from scaffolding.workers.engine.runner.cpu.bindings import DTYPES, CpuKernels
 from scaffolding.workers.engine.runner.cpu.compiler import KernelsUnavailable, load_library

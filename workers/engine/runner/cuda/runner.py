@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from scaffolding.types.sampling import Sampling
-from scaffolding.workers.common.token_array import token_array
+from scaffolding.workers.common.text.token_array import token_array
 from scaffolding.workers.engine.lora.manager import LoRAManager
 from scaffolding.workers.engine.models.config import HeadShape
 from scaffolding.workers.engine.models.interface import Model

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from scaffolding import Sampling
-from scaffolding.workers.common.token_array import token_array
+from scaffolding.workers.common.text.token_array import token_array
 from scaffolding.workers.engine.models.config import AttentionSpec, Rope
 from scaffolding.workers.engine.runner.cpu import compiler, self_check
 from scaffolding.workers.engine.runner.cpu.bindings import CpuKernels

@@ -11,9 +11,9 @@ from scaffolding.concurrency import in_thread
 from scaffolding.errors import ConfigError
 from scaffolding.types.prompt import Message, ToolSpec
 from scaffolding.workers.common import hub
-from scaffolding.workers.common.chat_template import render_chat, without_thought
-from scaffolding.workers.common.thinking import Thinking
-from scaffolding.workers.remote.openai.rendering import RenderedPrompt, Renderer
+from scaffolding.workers.common.text.chat_template import render_chat, without_thought
+from scaffolding.workers.common.text.thinking import Thinking
+from scaffolding.workers.remote.openai.prompting.rendering import RenderedPrompt, Renderer
 
 
 class LocalChatTemplate(Renderer):

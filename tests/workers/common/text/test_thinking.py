@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from scaffolding import Candidate, GenerateTask, Message, Prompt, PromptError, Sampling
 from scaffolding.types.stop_strings import StopMatcher
-from scaffolding.workers.common.detokenizer import Detokenizer, TurnStart
 from scaffolding.workers.common.sampling_defaults import checkpoint_defaults
-from scaffolding.workers.common.thinking import Thinking
-from scaffolding.workers.common.tokenizer import Tokenizer
+from scaffolding.workers.common.text.detokenizer import Detokenizer, TurnStart
+from scaffolding.workers.common.text.thinking import Thinking
+from scaffolding.workers.common.text.tokenizer import Tokenizer
 from scaffolding.workers.engine.request import Request
 from scaffolding.workers.engine.stop_filter import EVERY_TOKEN
 from scaffolding.workers.hf_generate.detokenizer import DecodingTokenizer

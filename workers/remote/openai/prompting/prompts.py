@@ -14,14 +14,14 @@ from scaffolding.reasoning.parser import parse_turn
 from scaffolding.types.prompt import Message, Prompt
 from scaffolding.types.sampling import is_constrained, split_stops
 from scaffolding.types.tasks import GenerateTask
-from scaffolding.workers.common.thinking import turn_so_far
+from scaffolding.workers.common.text.thinking import turn_so_far
 from scaffolding.workers.remote.client import HttpClient
 from scaffolding.workers.remote.errors import BadRequest
-from scaffolding.workers.remote.openai.controls import QUESTION
-from scaffolding.workers.remote.openai.prefill_check import PrefillCheck, check_prefill
-from scaffolding.workers.remote.openai.rendering import RenderedPrompt, Renderer
-from scaffolding.workers.remote.openai.request import encode_messages, raw_prompt_fields, with_extra_body
-from scaffolding.workers.remote.openai.schema import CompletionChunk, parse
+from scaffolding.workers.remote.openai.prompting.controls import QUESTION
+from scaffolding.workers.remote.openai.prompting.prefill_check import PrefillCheck, check_prefill
+from scaffolding.workers.remote.openai.prompting.rendering import RenderedPrompt, Renderer
+from scaffolding.workers.remote.openai.protocol.request import encode_messages, raw_prompt_fields, with_extra_body
+from scaffolding.workers.remote.openai.protocol.schema import CompletionChunk, parse
 from scaffolding.workers.remote.openai.server import Server
 from scaffolding.workers.remote.probing import ask
 

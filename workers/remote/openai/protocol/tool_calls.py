@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from scaffolding.types.prompt import ToolCall
 from scaffolding.types.tasks import GenerateTask, call_id
-from scaffolding.workers.remote.openai.schema import ToolCallDelta
+from scaffolding.workers.remote.openai.protocol.schema import ToolCallDelta
 
 
 @dataclass(slots=True)

@@ -11,7 +11,7 @@ from scaffolding.reasoning.parser import ReasoningParser, parse_turn
 from scaffolding.types.sampling import is_constrained
 from scaffolding.types.stop_strings import StopMatcher
 from scaffolding.types.tasks import GenerateTask
-from scaffolding.workers.remote.openai.schema import ChatMessage, ContentPart
+from scaffolding.workers.remote.openai.protocol.schema import ChatMessage, ContentPart
 
 _END_TOKEN = re.compile(r"(?:</s>|<[^<>/\s]{1,30}>)$")
 _CLOSERS = {each.closer.lower() for each in FORMATS}

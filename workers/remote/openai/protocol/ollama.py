@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field, NonNegativeInt
 
-from scaffolding.workers.remote.openai.schema import ToolCallDelta, parse
+from scaffolding.workers.remote.openai.protocol.schema import ToolCallDelta, parse
 
 _OPTIONS = "temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "seed"
 

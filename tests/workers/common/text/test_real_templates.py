@@ -3,7 +3,7 @@
 import pytest
 
 from scaffolding import Candidate, ConfigError, GenerateTask, Prompt, Sampling
-from scaffolding.workers.common.tokenizer import Tokenizer
+from scaffolding.workers.common.text.tokenizer import Tokenizer
 from scaffolding.workers.engine.request import Request
 
 from tests.support.reciter import byte_tokenizer

@@ -9,18 +9,18 @@ from scaffolding.reasoning.formats import FORMATS, opener_at_end
 from scaffolding.reasoning.parser import parse_turn
 from scaffolding.types.prompt import Message, Prompt
 from scaffolding.types.tasks import GenerateTask
-from scaffolding.workers.common.chat_format import ChatFormat, SampledTurn
-from scaffolding.workers.common.chat_template import check_unicode
-from scaffolding.workers.common.detokenizer import (
+from scaffolding.workers.common.text.chat_format import ChatFormat, SampledTurn
+from scaffolding.workers.common.text.chat_template import check_unicode
+from scaffolding.workers.common.text.detokenizer import (
     TurnStart,
     Utf8Decoder,
     decode_bytes,
     split_incomplete_utf8,
     token_bytes,
 )
-from scaffolding.workers.common.thinking import Thinking, turn_so_far
-from scaffolding.workers.common.thought_tokens import ThoughtTokens
-from scaffolding.workers.common.token_array import Tokens, token_array
+from scaffolding.workers.common.text.thinking import Thinking, turn_so_far
+from scaffolding.workers.common.text.thought_tokens import ThoughtTokens
+from scaffolding.workers.common.text.token_array import Tokens, token_array
 
 T = TypeVar("T")
 

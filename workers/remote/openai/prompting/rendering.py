@@ -12,9 +12,9 @@ from pydantic import BaseModel
 
 from scaffolding.types.prompt import Message, ToolSpec, tool_json
 from scaffolding.workers.remote.client import HttpClient
-from scaffolding.workers.remote.openai import ollama
-from scaffolding.workers.remote.openai.request import encode_messages, with_extra_body
-from scaffolding.workers.remote.openai.schema import M, parse
+from scaffolding.workers.remote.openai.protocol import ollama
+from scaffolding.workers.remote.openai.protocol.request import encode_messages, with_extra_body
+from scaffolding.workers.remote.openai.protocol.schema import M, parse
 
 
 class RenderedPrompt(NamedTuple):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from scaffolding.workers.common.thinking import Thinking
+from scaffolding.workers.common.text.thinking import Thinking
 
 
 class ThoughtTokens:

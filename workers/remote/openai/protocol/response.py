@@ -16,9 +16,15 @@ from scaffolding.types.tasks import Delta, GenerateTask
 from scaffolding.worker import Emit
 from scaffolding.workers.remote.errors import NotAReply
 from scaffolding.workers.remote.openai.profiles import Profile
-from scaffolding.workers.remote.openai.schema import CompletionChoice, CompletionChunk, Logprobs, TokenLogprob, parse
-from scaffolding.workers.remote.openai.tool_calls import ToolCallAccumulator
-from scaffolding.workers.remote.openai.turn import UNKNOWN_START, TurnStart, TurnText, parts_of
+from scaffolding.workers.remote.openai.protocol.schema import (
+    CompletionChoice,
+    CompletionChunk,
+    Logprobs,
+    TokenLogprob,
+    parse,
+)
+from scaffolding.workers.remote.openai.protocol.tool_calls import ToolCallAccumulator
+from scaffolding.workers.remote.openai.protocol.turn import UNKNOWN_START, TurnStart, TurnText, parts_of
 
 # Each server has its own finish reasons, such as DeepSeek's insufficient_system_resource and GLM's network_error.
 _INTERRUPTED = re.compile("abort|cancel|error|fail|interrupt|overload|resource|timeout", re.IGNORECASE)

@@ -14,10 +14,10 @@ from scaffolding.errors import ConfigError, Outage
 from scaffolding.reasoning.formats import ThoughtFormat, format_in, opener_at_end
 from scaffolding.types.prompt import Message, ToolCall
 from scaffolding.types.sampling import Sampling, template_kwargs
-from scaffolding.workers.common.thinking import EFFORTS, SWITCHES
+from scaffolding.workers.common.text.thinking import EFFORTS, SWITCHES
 from scaffolding.workers.remote.errors import ServerError
 from scaffolding.workers.remote.openai.profiles import Profile
-from scaffolding.workers.remote.openai.rendering import Renderer
+from scaffolding.workers.remote.openai.prompting.rendering import Renderer
 from scaffolding.workers.remote.probing import ask, ask_if_supported
 
 Variables: TypeAlias = Mapping[str, object]

@@ -8,8 +8,8 @@ from tokenizers import decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from scaffolding import ConfigError, GenerateTask, Prompt, PromptError, PromptTooLong, Sampling
-from scaffolding.workers.common.detokenizer import Detokenizer, TurnStart
-from scaffolding.workers.common.tokenizer import Tokenizer
+from scaffolding.workers.common.text.detokenizer import Detokenizer, TurnStart
+from scaffolding.workers.common.text.tokenizer import Tokenizer
 from scaffolding.workers.engine.request import Request
 
 from tests.support import SMOL

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from scaffolding.types.prompt import Message, Prompt, ToolSpec
-from scaffolding.workers.common import chat_template
+from scaffolding.workers.common.text import chat_template
 from scaffolding.workers.common.tool_calls.template import TOKEN_BREAK, ToolTemplate
 
 # A Unicode noncharacter, like `chat_template.ESCAPE`, so ordinary text does not contain it.

@@ -1,0 +1,1 @@
+"""From a prompt to token ids and back: chat templates, thinking controls, tokenizers and detokenizers."""

@@ -1,0 +1,1 @@
+"""What crosses the wire: the bodies of requests, and how responses and refusals are read."""
