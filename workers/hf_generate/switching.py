@@ -127,12 +127,14 @@ class SwitchingWorker(TorchWorker):
             self.capabilities = self.capabilities.model_copy(update={"images": self._transformers.capabilities.images})
 
     async def _unload(self) -> None:
-        model, was_loaded, self._on_transformers = self._model, self._model or self._on_transformers, False
+        loaded = self._transformers._loop.checkpoint if self._transformers._loop else self._model
+        self._on_transformers = False
         await self._transformers.close()
         await super().close()
-        if model:  # An error that a caller has kept refers to the runner, and must not keep its memory.
-            vars(model.runner).clear()
-        if was_loaded:
+        if loaded:
+            # An error that a caller has kept, or a thread that is just ending, refers to the runner. Neither may keep
+            # its memory.
+            vars(loaded.runner).clear()
             gc.collect()
 
     def _check_open(self) -> None:

@@ -46,16 +46,17 @@ def llava(tmp_path_factory):
 
 @pytest.fixture
 def loads(monkeypatch):
-    """The backends that are loaded, in order. Each load checks that the earlier ones' tensors have been freed."""
+    """The backends that are loaded, in order. A name also says if an earlier one's tensors were still in memory."""
     names, tensors = [], []
 
     def watch(module, attribute, name, tensors_of):
         load = getattr(module, attribute)
 
         def watched(*given):
-            assert not any(each() is not None for each in tensors)
+            freed = all(each() is None for each in tensors)
             loaded = load(*given)
-            names.append(name), tensors.extend(map(weakref.ref, tensors_of(loaded.runner)))
+            names.append(name if freed else f"{name}, beside an earlier copy")
+            tensors.extend(map(weakref.ref, tensors_of(loaded.runner)))
             return loaded
 
         monkeypatch.setattr(module, attribute, watched)
