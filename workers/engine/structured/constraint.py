@@ -29,6 +29,7 @@ class Constraint:
         self._reasoning = ReasoningParser(start.opener, thinks=True)
         self._decoder = Utf8Decoder("surrogateescape")  # so that text converts back to the same bytes
         self._from_closer: GrammarMatcher | None = None  # None once no thought can come
+        self._unforced: GrammarMatcher | None = None  # `_from_closer`, while the model is made to close its thought
         self._seen = 0  # how many of the sequence's tokens `_reasoning` has read
 
     async def begin(self, spec: GrammarSpec, tokens: Sequence[int], turn_start: int) -> None:
@@ -64,6 +65,9 @@ class Constraint:
         """
         if self.matcher:
             self.matcher.advance(token)
+        if self._unforced:
+            self._follow_forced_closer(tokens, token)
+            return True
         if self._from_closer is None:
             return True
         parts = self._read(decode_bytes(self._pieces, tokens[self._seen :]))
@@ -83,7 +87,16 @@ class Constraint:
         accepted = from_closer.after(spell(*closed[1:])) if closed and not ends else None
         # After a rejection the model has to close its thought, or to finish doing so.
         self.matcher = accepted or from_closer.after(spell(partial_tag)) or from_closer
+        self._unforced = from_closer if ends and self.matcher is not from_closer else None
         return accepted is not None
+
+    def _follow_forced_closer(self, tokens: Sequence[int], token: int) -> None:
+        """After a quotation mark, say, the closer is only a mention. The model is then still thinking."""
+        parts, self._seen = self._read(self._pieces[token]), len(tokens) + 1
+        if self._reasoning.unclosed is None:
+            self._unforced = None
+        elif any(self.thought.closer in part.text for part in parts):
+            self.matcher, self._from_closer, self._unforced = None, self._unforced, None
 
     async def _can_follow(self, spec: GrammarSpec, has_thought: bool) -> bool:
         """Whether any text that fits `spec` can follow a thought. Raises `ConfigError` if the turn can have none."""
