@@ -65,7 +65,8 @@ def test_vote(run):
 def test_best_of_n(run, shared_model):
     *samples, best = run("best_of_n", "--model", SMOL, "-n", "4", "--max-tokens", "20").splitlines()
     assert len(samples) == 4
-    assert best == "Best: " + max(samples, key=lambda line: float(line.split()[0]))
+    assert best.removeprefix("Best: ") in samples
+    assert float(best.split()[1]) == max(float(line.split()[0]) for line in samples)
     assert float(best.split()[1]) > 0
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _REPEAT_SECONDS = 0.05  # The interruption is repeated, in case it is caught.
-_KILL_AFTER_SECONDS = 0.3  # past the limit
+_KILL_AFTER_SECONDS = 0.8  # past the limit; this timer also counts system time, which a busy machine has more of
 
 
 class TooHard(BaseException):
