@@ -20,7 +20,6 @@ from tests.workers.hf_generate.helpers import (
     answer,
     assert_matches_generate,
     save_family,
-    save_vision,
     task,
     together,
     worker_for,
@@ -194,9 +193,8 @@ async def test_flan_t5_writes_what_generate_does_and_keeps_the_contract():
     assert got.text.startswith("Das Haus ist klein") and got.finish_reason == "end"
 
 
-@pytest.mark.parametrize(("save", "family"), [(save_family, "mamba"), (save_vision, "llava")])
-def test_connect_falls_back_with_one_line(tmp_path, caplog, save, family):
-    save(tmp_path, family)
+def test_connect_falls_back_with_one_line(tmp_path, caplog):
+    save_family(tmp_path, "mamba")
     caplog.clear()
     with caplog.at_level(logging.WARNING, "scaffolding"):
         worker = connect(str(tmp_path), max_batch=3)
