@@ -21,6 +21,7 @@ from scaffolding.runtime.result import Result, result_of
 from scaffolding.runtime.run import Run, derive_seed
 from scaffolding.runtime.telemetry import new_run
 from scaffolding.scheduling.backpressure import run_lazily
+from scaffolding.scheduling.health import MAX_BACKOFF
 from scaffolding.scheduling.retry import PATIENCE
 from scaffolding.scheduling.scheduler import RoleStatus, Scheduler
 from scaffolding.types.base import check_controller, check_count, check_seconds, check_type
@@ -305,7 +306,7 @@ class Scaffold:
                 await self._open_workers.enter_async_context(worker)
                 return
             except Outage as error:
-                if loop.time() + (pause := max(error.retry_after or 0, min(2 * pause, 8))) > deadline:
+                if loop.time() + (pause := max(error.retry_after or 0, min(2 * pause, MAX_BACKOFF))) > deadline:
                     raise
                 log.warning("Waiting %.1f s to start: %s", pause, error)
             await asyncio.sleep(pause)

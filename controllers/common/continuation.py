@@ -49,9 +49,10 @@ def ends_at_stop(ctx: Context, turn: Candidate) -> bool:
     if not trailing_stop(turn.text, ctx.sampling.stop):
         return False
     anywhere, in_final = split_stops(ctx.sampling)
-    return bool(
-        trailing_stop(turn.text, anywhere) or (turn.thought_closed and trailing_stop(turn.final_text, in_final))
-    )
+    if trailing_stop(turn.text, anywhere):
+        return True
+    parsed = parse_turn(turn.text, turn.thought_opener)
+    return not parsed.unclosed and bool(trailing_stop(parsed.final, in_final))
 
 
 def own_stop(ctx: Context, *stops: str) -> dict[str, Any]:

@@ -11,9 +11,7 @@ from scaffolding.errors import BudgetExceeded
 from scaffolding.types.base import Value
 
 SMALLEST_SHARE = 512  # in tokens; a generation with a lower limit reserves all of it
-SMALLEST_FINAL_SHARE = (
-    1_024  # for a sample that cannot go on afterwards, since a share that is too small is then wasted
-)
+SMALLEST_FINAL_SHARE = 1_024  # for a sample that cannot go on afterwards, which wastes a share that is too small
 
 
 class Budget(Value):

@@ -1,14 +1,15 @@
 """Holds a finished turn to its schema. No backend's grammar enforces every keyword, or a pydantic class's own rules."""
 
 from scaffolding.errors import SampleRejected
+from scaffolding.reasoning.parser import parse_turn
 from scaffolding.types.candidate import Candidate
-from scaffolding.types.sampling import Sampling, forces_call
+from scaffolding.types.sampling import Sampling, is_constrained
 
 
 def needs_check(candidate: Candidate, sampling: Sampling) -> bool:
     """A turn that was cut short promises nothing. Nor does a free call, since the model is told of its mistakes."""
     if candidate.finish_reason == "tool":
-        return bool(sampling.json_schema or sampling.regex) or forces_call(sampling)
+        return is_constrained(sampling)
     return sampling.json_schema is not None and candidate.finish_reason == "end"
 
 
@@ -23,7 +24,8 @@ def check_output(candidate: Candidate, sampling: Sampling) -> None:
         if reason := violation(parameters[call.name], call.arguments.strip() or "{}"):
             raise SampleRejected(f"The sample's call of {call.name} does not satisfy the tool's parameters: {reason}.")
     if sampling.json_schema and not candidate.tool_calls:
-        if not candidate.thought_closed:
+        turn = parse_turn(candidate.text, candidate.thought_opener)
+        if turn.unclosed:
             raise SampleRejected("The sample ended inside its thought, so it has no text for json_schema.")
-        if reason := violation(sampling.json_schema, candidate.final_text):
+        if reason := violation(sampling.json_schema, turn.final):
             raise SampleRejected(f"The sample does not satisfy json_schema: {reason}.")

@@ -54,7 +54,7 @@ class RetryState:
         """Whether `error` is the backend's, and so spends no retry."""
         if not (self.retries and self.patience) or isinstance(error, WorkerLost | Declined):
             return False
-        return isinstance(error, Outage) or error.retry_after is not None or bool(self.health and self.health.fails_all)
+        return _blames_backend(error) or bool(self.health and self.health.fails_all)
 
     def count_outage_or_raise(self, error: WorkerUnavailable, now: float, successes: int) -> None:
         """Count an outage. `successes` is how many tasks the pool has finished."""
@@ -68,10 +68,9 @@ class RetryState:
         if self.suspect_outages > self.retries and waited > self.patience:
             raise error
         # Some servers answer 500 to a sample that they cannot parse, however often its seed is tried.
-        is_plain = not isinstance(error, Outage) and error.retry_after is None
         others_succeeded = self.health is not None and self.health.last_success >= self.first_sent
         if (
-            is_plain
+            not _blames_backend(error)
             and others_succeeded
             and self.outages > self.retries
             and waited > _DOUBTFUL_PATIENCE * self.patience
@@ -93,3 +92,8 @@ class RetryState:
             self.faults += 1
             if self.faults > self.retries:
                 raise error
+
+
+def _blames_backend(error: WorkerUnavailable) -> bool:
+    """Whether the error itself says that the fault is the backend's, and not the task's."""
+    return isinstance(error, Outage) or error.retry_after is not None
