@@ -20,14 +20,20 @@ TokenLogprobs: TypeAlias = tuple[float, float, float, list[int], list[float]]
 class Matcher(Protocol):
     """A sequence's state in a grammar. structured/matcher.py implements it."""
 
-    def advance(self, token: int) -> None:
-        """Consume a token that the bitmask allowed. Raises `WorkerError` if it ends a turn that the grammar failed."""
+    def token_bitmask(self, requests: list["MaskRequest"], rows: int, *, pinned: bool) -> "Tensor":
+        """The tokens that may come next for `requests`, whose matchers belong to the same model as this one.
 
-    def token_bitmask(self, matchers: list[Any], *, pinned: bool) -> "Tensor":
-        """The tokens that may come next for each of `matchers`, which belong to the same model as this one.
-
-        The result is [len(matchers), W] uint8 on the host. Bit `t % 8` of byte `t // 8` is set if token t is allowed.
+        The result is [rows, W] uint8 on the host. Bit `t % 8` of byte `t // 8` is set if token t is allowed.
         """
+
+
+class MaskRequest(NamedTuple):
+    """A sequence's rows of a bitmask: `row` for what follows its `tokens`, and then one for what follows each draft."""
+
+    matcher: Any  # a `Matcher`
+    tokens: Tokens
+    row: int
+    drafts: list[int]
 
 
 class SamplingParams(NamedTuple):

@@ -32,6 +32,11 @@ class Constraint:
         self._unforced: GrammarMatcher | None = None  # `_from_closer`, while the model is made to close its thought
         self._seen = 0  # how many of the sequence's tokens `_reasoning` has read
 
+    @property
+    def in_final_text(self) -> bool:
+        """Whether `matcher` holds to the end of the turn, so that only the end tokens need to come to `advance`."""
+        return self._from_closer is None and self._unforced is None
+
     async def begin(self, spec: GrammarSpec, tokens: Sequence[int], turn_start: int) -> None:
         """Compile the grammars that the turn may need, and read the turn so far, which is `tokens[turn_start:]`."""
         compiler, prefix = self._compiler, list(tokens[turn_start:])
@@ -58,13 +63,14 @@ class Constraint:
             self.matcher = await compiler.matcher(from_start, prefix)
 
     def advance(self, tokens: Sequence[int], token: int) -> bool:
-        """Consume the token that follows `tokens`. False rejects it, and `matcher` then says what may take its place.
+        """Read the token that follows `tokens`. False rejects it, and `matcher` then says what may take its place.
 
         In a thought, only the end tokens and those that hold the closer's last byte need to come here.
         Raises `WorkerError` if a grammar has failed.
         """
-        if self.matcher:
-            self.matcher.advance(token)
+        ends = token in self._compiler.eos_ids
+        if self.matcher and ends:
+            self.matcher.check_ending(tokens)
         if self._unforced:
             self._follow_forced_closer(tokens, token)
             return True
@@ -80,7 +86,6 @@ class Constraint:
                 self._from_closer = None
             return True
         closed, spell = self._find_closer(parts), self._compiler.spell
-        ends = token in self._compiler.eos_ids
         if not (closed or ends):
             return True
         from_closer, self._from_closer = self._from_closer, None

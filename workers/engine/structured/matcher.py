@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,6 +19,7 @@ from scaffolding.extras import needs_extra
 from scaffolding.workers.common.text.tokenizer import Tokenizer
 from scaffolding.workers.common.tool_calls.call_format import CallFormat
 from scaffolding.workers.common.tool_calls.formats.hermes import HERMES
+from scaffolding.workers.engine.scheduler.sequence import MaskRequest
 from scaffolding.workers.engine.structured.grammar import MAX_PROPERTIES, SPACINGS, GrammarSpec, to_lark
 from scaffolding.workers.engine.structured.lark import SpecialTokens
 from scaffolding.workers.engine.structured.replicas import Replicas
@@ -39,46 +41,54 @@ _SLICES = [r"[\x20\x0A\x0D\x09]+", *(f"{_IN_STRING}{{1,{most}}}" for most in (4,
 
 
 class GrammarMatcher:
-    """One sequence's state in its grammar, after its committed tokens. It implements the scheduler's `Matcher`.
+    """One sequence's state in its grammar. It implements the scheduler's `Matcher`.
 
-    Consuming a token takes longer than all else that the host does with it, and holds the GIL. So the newest token
-    waits for the next bitmask, when the whole batch's are consumed in parallel.
+    Consuming a token takes longer than all else that the host does with it, and holds the GIL. So a matcher falls
+    behind its sequence until the next bitmask, when the whole batch's catch up in parallel.
     """
 
     def __init__(self, compiler: "GrammarCompiler", state: "LLMatcher", option: str, replica: int) -> None:
+        self.consumed = 0  # how many of its sequence's tokens the state covers; whoever hands it to one sets this
         self._compiler = compiler
         self._state = state
         self._option = option
         self._replica = replica  # the same for the states that share a lock
-        self._pending: int | None = None
 
-    def advance(self, token: int) -> None:
-        self._catch_up()
-        # At a dead end or a limit, llguidance allows only the end token. That must not pass for a valid ending.
-        if token in self._compiler.eos_ids and not self._state.is_accepting():
+    def check_ending(self, tokens: Sequence[int]) -> None:
+        """Raise `WorkerError` unless the turn may end after `tokens`.
+
+        At a dead end or a limit, llguidance allows only the end token. That must not pass for a valid ending.
+        """
+        for token in tokens[self.consumed :]:
+            self._state.consume_token(token)
+        self.consumed = len(tokens)
+        if not self._state.is_accepting():
             reason = _error_of(self._state)
             raise WorkerError(f"The grammar of {self._option} failed on the way, so simplify it: {reason}")
-        self._pending = token
 
     def after(self, tokens: list[int]) -> "GrammarMatcher | None":
-        """A copy that has consumed `tokens`, or None if the grammar rejects them."""
-        self._catch_up()
+        """A copy that has also consumed `tokens`, or None if the grammar rejects them."""
         state = self._state.deep_copy()
         fits = state.try_consume_tokens(tokens) == len(tokens)
         return GrammarMatcher(self._compiler, state, self._option, self._replica) if fits else None
 
-    def token_bitmask(self, matchers: list["GrammarMatcher"], *, pinned: bool) -> Tensor:
+    def token_bitmask(self, requests: list[MaskRequest], rows: int, *, pinned: bool) -> Tensor:
+        """A state that fails to consume a token allows only the end token from then on."""
+        threads, width = self._compiler.threads, self._compiler.mask_bytes
         # Each thread takes a contiguous part of the work, so in this order few of them want the same lock.
-        ordered = sorted(enumerate(matchers), key=lambda each: each[1]._replica)
-        pending = [(matcher._state, matcher._pending) for _, matcher in ordered if matcher._pending is not None]
-        for matcher in matchers:
-            matcher._pending = None
-        return self._compiler.token_bitmask(pending, [(each._state, row) for row, each in ordered], pinned=pinned)
-
-    def _catch_up(self) -> None:
-        if self._pending is not None:
-            self._state.consume_token(self._pending)
-            self._pending = None
+        requests = behind = sorted(requests, key=attrgetter("matcher._replica"))
+        while behind := [each for each in behind if each.matcher.consumed < len(each.tokens)]:
+            threads.consume_token_par([(matcher._state, tokens[matcher.consumed]) for matcher, tokens, _, _ in behind])
+            for each in behind:
+                each.matcher.consumed += 1
+        bits = torch.empty((rows, width), dtype=torch.uint8, pin_memory=pinned)
+        # Drafts go into copies, since llguidance cannot roll back from a dead end that a wrong draft has led it into.
+        if drafting := [(matcher._state.deep_copy(), row, drafts) for matcher, _, row, drafts in requests if drafts]:
+            bits.numpy().fill(0)  # The rows after a draft that the grammar rejects are not written.
+            threads.unsafe_compute_mask_ptr_with_draft_token(drafting, bits.data_ptr(), width, rows)
+        if plain := [(matcher._state, row) for matcher, _, row, drafts in requests if not drafts]:
+            threads.unsafe_compute_mask_ptr(plain, bits.data_ptr(), width, rows)
+        return bits
 
 
 class GrammarCompiler:
@@ -138,22 +148,13 @@ class GrammarCompiler:
                 tokens += [self._byte_tokens.get(byte, self.eos_ids[0]) for byte in data]
         return tokens
 
-    def token_bitmask(
-        self, tokens: list[tuple["LLMatcher", int]], rows: list[tuple["LLMatcher", int]], *, pinned: bool
-    ) -> Tensor:
-        """On a pool of threads, consume `tokens`, and then fill `rows` in the layout of `Matcher.token_bitmask`.
-
-        A state that fails to consume its token allows only the end token from then on.
-        """
-        if tokens:
-            self._threads.consume_token_par(tokens)
-        width = -(-self._ll_tokenizer.vocab_size // 32) * 4
-        bits = torch.empty((len(rows), width), dtype=torch.uint8, pin_memory=pinned)
-        self._threads.unsafe_compute_mask_ptr(rows, bits.data_ptr(), width, len(rows))
-        return bits
+    @cached_property
+    def mask_bytes(self) -> int:
+        """The size of one row of a bitmask."""
+        return -(-self._ll_tokenizer.vocab_size // 32) * 4
 
     @cached_property
-    def _threads(self) -> "LLExecutor":
+    def threads(self) -> "LLExecutor":
         from llguidance import LLExecutor
 
         return LLExecutor(self._num_threads)

@@ -14,14 +14,14 @@ from scaffolding.workers.common.tool_calls.history import NINE_CHARACTER_ID
 from scaffolding.workers.common.tool_calls.parser import ToolCallParser
 from scaffolding.workers.engine.request import Request
 from scaffolding.workers.engine.scheduler.sequence import TokenLogprobs
-from scaffolding.workers.engine.stop_filter import EVERY_TOKEN, stop_mask_of
+from scaffolding.workers.engine.stop_filter import END, EVERY_TOKEN, stop_mask_of
 from scaffolding.workers.engine.structured.constraint import Constraint
 from scaffolding.workers.engine.structured.grammar import GrammarSpec
 from scaffolding.workers.engine.structured.matcher import GrammarCompiler
 
 
 class StructuredRequest(Request):
-    """It sees every token, except in the thought of a turn that has a grammar."""
+    """It sees every token that could belong to a tool call, or that could start or end a grammar."""
 
     def __init__(
         self, prompt: Sequence[int], task: GenerateTask, tokenizer: Tokenizer, eos_ids: frozenset[int], context: int
@@ -41,7 +41,7 @@ class StructuredRequest(Request):
     async def constrain(self, spec: GrammarSpec, compiler: GrammarCompiler) -> None:
         constraint = self._constraint = Constraint(compiler, self._tokenizer, self.start)
         await constraint.begin(spec, self.sequence.tokens, self.sequence.turn_start)
-        self._follow(constraint)
+        self._follow(constraint, len(self.sequence.tokens))
 
     def accept(self, token: int, token_logprobs: TokenLogprobs) -> bool:
         """Like `Request.accept`, but at a thought's tags it changes the sequence's grammar, and may commit nothing.
@@ -50,8 +50,7 @@ class StructuredRequest(Request):
         """
         if constraint := self._constraint:
             accepted = constraint.advance(self.sequence.tokens, token)
-            if constraint.matcher is not self.sequence.matcher:
-                self._follow(constraint)
+            self._follow(constraint, len(self.sequence.tokens) + accepted)
             if not accepted:
                 return False
         if (parser := self._parser) is None:
@@ -110,10 +109,17 @@ class StructuredRequest(Request):
         self._detokenizer.write(self._parser.push(data))
         self._detokenized = len(tokens)
 
-    def _follow(self, constraint: Constraint) -> None:
-        self.sequence.constrain(constraint.matcher)
-        in_thought = self._stop_mask | stop_mask_of([constraint.thought.closer], end=True)
-        self.sequence.stop_mask = EVERY_TOKEN if constraint.matcher else in_thought
+    def _follow(self, constraint: Constraint, consumed: int) -> None:
+        """Give the sequence the constraint's matcher, which if it is new covers `consumed` of its tokens."""
+        sequence, matcher = self.sequence, constraint.matcher
+        if matcher is not sequence.matcher:
+            sequence.constrain(matcher)
+            if matcher:
+                matcher.consumed = consumed
+        if matcher is None:
+            sequence.stop_mask = self._stop_mask | stop_mask_of([constraint.thought.closer], end=True)
+        else:
+            sequence.stop_mask = self._stop_mask | END if constraint.in_final_text and not self._parser else EVERY_TOKEN
 
     def _is_over(self, parser: ToolCallParser) -> bool:
         return parser.has_complete_call and (parser.awaits_results or self._ends_at_call)

@@ -8,7 +8,8 @@ import pytest
 from scaffolding import Candidate, ConfigError, Prompt, PromptError, Sampling, Scaffold
 from scaffolding.controllers import BeamSearch, MajorityVote, Sample
 from scaffolding.reasoning.formats import HARMONY
-from scaffolding.workers.engine.structured.matcher import GrammarCompiler
+from scaffolding.workers.engine.structured.matcher import GrammarMatcher
+from scaffolding.workers.engine.structured.request import StructuredRequest
 
 from tests.support import need_module
 from tests.support.models import admit_greedily, assert_idle, save_random, set_overlap, small_config
@@ -37,8 +38,9 @@ MODELS = {
 
 @pytest.fixture
 def reciting(make_worker, tmp_path):
-    def make(template, text, tokens):
-        return Scaffold(make_worker(save_reciter(tmp_path, text, template=template, **tokens)), reward=lambda _: 0)
+    def make(template, text, tokens, **options):
+        folder = save_reciter(tmp_path, text, template=template, **tokens)
+        return Scaffold(make_worker(folder, **options), reward=lambda _: 0)
 
     return make
 
@@ -122,16 +124,24 @@ async def test_gpt_oss_may_answer_without_analysis(reciting):
 
 
 async def test_a_thought_needs_no_masks(reciting, monkeypatch, overlap):
-    masks, original = [], GrammarCompiler.token_bitmask
-    monkeypatch.setattr(GrammarCompiler, "token_bitmask", lambda *a, **k: masks.append(1) or original(*a, **k))
+    masks, original = [], GrammarMatcher.token_bitmask
+    monkeypatch.setattr(GrammarMatcher, "token_bitmask", lambda *a, **k: masks.append(1) or original(*a, **k))
     thought = " ".join(map(str, range(100)))
     async with reciting(SWITCHED, f"<think>{thought}</think>{ANSWER}", {"added": TAGS}) as scaffold:
         assert (await sample(scaffold, json_schema=SCHEMA)).thought == thought
     assert len(ANSWER) < len(masks) <= len(ANSWER) + 4
 
 
+async def test_the_host_looks_only_at_the_last_token_of_a_final_text(reciting, monkeypatch, overlap):
+    seen, accept = [], StructuredRequest.accept
+    monkeypatch.setattr(StructuredRequest, "accept", lambda *a: seen.append(a[1]) or accept(*a))
+    async with reciting(PLAIN, ANSWER, {}) as scaffold:
+        turn = await sample(scaffold, json_schema=SCHEMA, thinking=False)
+    assert (turn.text, seen) == (ANSWER, [turn.token_ids[-1]])
+
+
 @pytest.mark.parametrize("runner", ["reference", "cpu"], indirect=True)
-async def test_overlap_and_preemption_change_no_thinking_sample(runner, make_worker, tmp_path, monkeypatch):
+async def test_overlap_preemption_and_drafts_change_no_thinking_sample(runner, make_worker, tmp_path, monkeypatch):
     tokenizer = byte_tokenizer(OPENS_THOUGHT, added=TAGS)
     save_random(tmp_path, small_config(eos_token_id=tokenizer.eos_token_id))
     tokenizer.save_pretrained(tmp_path)
@@ -151,6 +161,8 @@ async def test_overlap_and_preemption_change_no_thinking_sample(runner, make_wor
         candidates, preemptions = await turns(cache_tokens=cache_tokens)
         assert [turn.token_ids for turn in candidates] == [turn.token_ids for turn in expected]
         assert bool(preemptions) == (cache_tokens == 400)
+    candidates, _ = await turns(speculation="on", max_batch=64)
+    assert [turn.token_ids for turn in candidates] == [turn.token_ids for turn in expected]
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
