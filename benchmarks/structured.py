@@ -151,7 +151,7 @@ def fill_vocabulary(tokenizer: PreTrainedTokenizerFast, size: int, path: str) ->
     Tokenizer.from_str(json.dumps(spec)).save(path)
 
 
-def save_random(folder: str, shape: str, tokenizer_folder: str) -> None:
+def save_random(folder: str, shape: str, tokenizer_folder: str, *, fill: bool) -> None:
     tokenizer = AutoTokenizer.from_pretrained(tokenizer_folder)
     fields = {"model_type": "llama"} | SHAPES[shape] | {"vocab_size": max(SHAPES[shape]["vocab_size"], len(tokenizer))}
     config = AutoConfig.for_model(**fields, max_position_embeddings=8192, eos_token_id=tokenizer.eos_token_id)
@@ -159,7 +159,8 @@ def save_random(folder: str, shape: str, tokenizer_folder: str) -> None:
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    fill_vocabulary(tokenizer, config.vocab_size, f"{folder}/tokenizer.json")
+    if fill:
+        fill_vocabulary(tokenizer, config.vocab_size, f"{folder}/tokenizer.json")
 
 
 async def main(model: str, arguments: argparse.Namespace) -> None:
@@ -182,6 +183,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tokenizer", metavar="FOLDER", help="use random weights, with this tokenizer")
+    parser.add_argument("--no-fill", action="store_true", help="add no made-up words to that tokenizer")
     parser.add_argument("--shape", choices=SHAPES, default="1.5B" if torch.cuda.is_available() else "135M")
     parser.add_argument("--batch", type=int, nargs="+", help="the sizes at which to time the schemas")
     parser.add_argument("--tokens", type=int, default=128, help="of each sample in those batches")
@@ -191,5 +193,5 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         if arguments.tokenizer:
-            save_random(folder, arguments.shape, arguments.tokenizer)
+            save_random(folder, arguments.shape, arguments.tokenizer, fill=not arguments.no_fill)
         asyncio.run(main(folder if arguments.tokenizer else arguments.model, arguments))
