@@ -204,6 +204,7 @@ class Engine:
             sequence = batch.sequences[index]
             if sequence in self._requests and sequence not in ignored:  # it may have ended while this step ran
                 self._accept(sequence, token, logprobs[index], pending.step)
+                batch.stop_masks[index] = sequence.stop_mask  # it narrows once no thought can come
 
     def _verify(
         self, step: ForwardBatch, tokens: list[int], flagged: list[bool], logprobs: list[TokenLogprobs]

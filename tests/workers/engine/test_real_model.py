@@ -13,7 +13,7 @@ from scaffolding.controllers import BeamSearch, BestOfN, MajorityVote, Sample
 from scaffolding.testing import check_worker
 from scaffolding.workers import TorchWorker
 
-from tests.support import SMOL, need_module
+from tests.support import SMOL
 from tests.support.models import admit_greedily, assert_matches, complete, reference_logits, run_on, set_overlap
 from tests.support.smol import worker_fixture  # noqa: F401
 
@@ -22,8 +22,6 @@ QUESTIONS = [
     "Tom has 10 apples. He eats 3 and then buys 6 more. Why?",
     "Name three rivers.",
 ]
-STEP = {"properties": {"operation": {"maxLength": 20, "type": "string"}, "result": {"type": "integer"}}}
-STEPS = {"type": "array", "minItems": 3, "items": STEP | {"type": "object", "required": ["operation", "result"]}}
 
 
 @pytest.fixture(scope="module")
@@ -58,15 +56,12 @@ async def test_a_chat_equals_generate_to_its_end(worker, model, tokenizer):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("schema", [None, STEPS], ids=["free", "JSON"])
-async def test_a_seeded_vote_is_the_same_with_drafts_which_write_a_fifth_of_it(schema, worker, monkeypatch):
-    if schema:
-        need_module("llguidance")
+async def test_a_seeded_vote_is_the_same_with_drafts_which_write_a_fifth_of_it(worker, monkeypatch):
     question, results = "Solve 3x + 7 = 22 for x, step by step.", {}
     async with Scaffold(worker) as scaffold:
         for mode in ("off", "on"):  # "off" indexes nothing, so "on" cannot draft from it
             monkeypatch.setattr(worker.engine.drafter, "mode", mode)
-            sampling = Sampling(temperature=0.7, max_tokens=100, json_schema=schema)
+            sampling = Sampling(temperature=0.7, max_tokens=100)
             results[mode] = await scaffold.run(MajorityVote(n=4), question, sampling=sampling, seed=1)
     off, on = results.values()
     assert [each.token_ids for each in on.candidates] == [each.token_ids for each in off.candidates]

@@ -204,7 +204,7 @@ class ModelRunner(ABC):
         if self.model.is_reward_model:
             return SamplerOutput(torch.zeros(size, dtype=torch.int32), self._score(hidden, size))
         if self._sampling_batch is None or self._sampling_batch.batch is not step.decode_batch:
-            self._sampling_batch = SamplingBatch(step.decode_batch, self.config.vocab_size, self.upload, step.drafts)
+            self._sampling_batch = SamplingBatch(step.decode_batch, self.config.vocab_size, self.upload)
         return self._sample_tokens(step, self._sampling_batch, hidden, positions, commit_previous)
 
     def _score(self, hidden: Tensor, size: int) -> Tensor:
@@ -224,14 +224,14 @@ class ModelRunner(ABC):
         penalized = (
             self.apply_penalties(logits, sampling_batch, step, positions) if sampling_batch.penalties else logits
         )
-        if requests := sampling_batch.mask_requests:
+        if sampling_batch.matchers:
             if sampling_batch.logprobs and penalized is logits:  # log-probabilities come from the unmasked logits
                 penalized = logits.clone()
             # This comes after the forward pass is launched, so that the device is busy while the host makes the masks.
             commit_previous()
-            rows = sampling_batch.grammar_rows
-            allowed = requests[0].matcher.token_bitmask(requests, len(rows), pinned=self.asynchronous)
-            self.apply_token_bitmask(penalized, rows, allowed)
+            matcher, _ = sampling_batch.matchers[0]
+            allowed = matcher.token_bitmask(sampling_batch.matchers, pinned=self.asynchronous)
+            self.apply_token_bitmask(penalized, sampling_batch.grammar_rows, allowed)
         tokens = self.sample(
             penalized, sampling_batch.top_k_thresholds(penalized, self.kth_highest), sampling_batch, step, positions
         )

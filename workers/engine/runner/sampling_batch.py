@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from scaffolding.workers.engine.scheduler.batch import DecodeBatch, Drafts
-from scaffolding.workers.engine.scheduler.sequence import MaskRequest, SamplingParams
+from scaffolding.workers.engine.scheduler.batch import DecodeBatch
+from scaffolding.workers.engine.scheduler.sequence import SamplingParams
 
 Upload: TypeAlias = Callable[[NDArray[Any]], Tensor]
 
@@ -21,7 +21,7 @@ GREEDY_BELOW = 1e-5  # a lower temperature counts as greedy, since dividing by i
 class SamplingBatch:
     """Built once for each `DecodeBatch`, and reused until the batch changes. Tensors are uploaded on first use."""
 
-    def __init__(self, batch: DecodeBatch, vocab: int, upload: Upload, drafts: Drafts | None = None) -> None:
+    def __init__(self, batch: DecodeBatch, vocab: int, upload: Upload) -> None:
         self.batch, self._upload = batch, upload
         distinct: dict[SamplingParams, int] = {}  # a batch has few distinct ones, so each is examined once
         which = np.array([distinct.setdefault(sequence.params, len(distinct)) for sequence in batch.sequences])
@@ -34,9 +34,9 @@ class SamplingBatch:
         self.tempered_logprobs = any(s.tempered_logprobs for s in samplings)
         self.top_logprobs = min(vocab, max(s.top_logprobs for s in samplings))
 
-        self.mask_requests: list[MaskRequest] = []
+        self.matchers = []  # each with its sequence's tokens
         if any(s.has_grammar for s in samplings):
-            self.mask_requests = _mask_requests(batch, drafts)
+            self.matchers = [(each.matcher, each.tokens) for each in batch.sequences if each.matcher]
             self.grammar_rows = upload(np.flatnonzero([sequence.params.has_grammar for sequence in batch.sequences]))
 
         ks = [s.top_k if s.top_k < vocab else 0 for s in samplings]
@@ -54,7 +54,7 @@ class SamplingBatch:
 
         # A plain batch needs only temperature, top-p and min-p, and returns only tokens. A GPU samples it in a CUDA
         # graph.
-        self.plain = not (self.logprobs or self.mask_requests or self._top_k or self.penalties)
+        self.plain = not (self.logprobs or self.matchers or self._top_k or self.penalties)
 
     @cached_property
     def temperature_top_p_min_p(self) -> Tensor:
@@ -82,14 +82,3 @@ class SamplingBatch:
             which = slice(None) if rows is None else rows
             top_k_thresholds[which] = kth_highest(logits[which], k)
         return top_k_thresholds
-
-
-def _mask_requests(batch: DecodeBatch, drafts: Drafts | None) -> list[MaskRequest]:
-    requests: list[MaskRequest] = []
-    constrained = ((index, each) for index, each in enumerate(batch.sequences) if each.matcher)
-    for row, (index, sequence) in enumerate(constrained):
-        if drafts and drafts.offsets[index]:
-            requests[-1].drafts.append(int(drafts.tokens[index]))
-        else:
-            requests.append(MaskRequest(sequence.matcher, sequence.tokens, row, []))
-    return requests

@@ -20,20 +20,11 @@ TokenLogprobs: TypeAlias = tuple[float, float, float, list[int], list[float]]
 class Matcher(Protocol):
     """A sequence's state in a grammar. structured/matcher.py implements it."""
 
-    def token_bitmask(self, requests: list["MaskRequest"], rows: int, *, pinned: bool) -> "Tensor":
-        """The tokens that may come next for `requests`, whose matchers belong to the same model as this one.
+    def token_bitmask(self, rows: list[tuple[Any, Tokens]], *, pinned: bool) -> "Tensor":
+        """The tokens that may come next in `rows`, each a matcher of the same model and its sequence's tokens.
 
-        The result is [rows, W] uint8 on the host. Bit `t % 8` of byte `t // 8` is set if token t is allowed.
+        The result is [len(rows), W] uint8 on the host. Bit `t % 8` of byte `t // 8` is set if token t is allowed.
         """
-
-
-class MaskRequest(NamedTuple):
-    """A sequence's rows of a bitmask: `row` for what follows its `tokens`, and then one for what follows each draft."""
-
-    matcher: Any  # a `Matcher`
-    tokens: Tokens
-    row: int
-    drafts: list[int]
 
 
 class SamplingParams(NamedTuple):

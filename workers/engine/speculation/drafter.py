@@ -131,8 +131,11 @@ class Drafter:
 
 
 def _most_drafts(sequences: list[Sequence]) -> Ints:
-    """A sequence's last position is never a draft's, since scheduling that takes it out of the batch."""
-    return np.array([each.max_length - len(each.tokens) - 2 for each in sequences], np.int32)
+    """A grammar allows none: a wrong draft could exhaust the limits of a lexer that its other sequences share.
+
+    A sequence's last position is never a draft's, since scheduling that takes it out of the batch.
+    """
+    return np.array([0 if each.matcher else each.max_length - len(each.tokens) - 2 for each in sequences], np.int32)
 
 
 def _take_new(sequence: Sequence, most: int) -> Tokens:

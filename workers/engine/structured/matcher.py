@@ -8,18 +8,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from scaffolding.errors import ConfigError, PromptError, WorkerError
 from scaffolding.extras import needs_extra
+from scaffolding.workers.common.text.token_array import Tokens
 from scaffolding.workers.common.text.tokenizer import Tokenizer
 from scaffolding.workers.common.tool_calls.call_format import CallFormat
 from scaffolding.workers.common.tool_calls.formats.hermes import HERMES
-from scaffolding.workers.engine.scheduler.sequence import MaskRequest
 from scaffolding.workers.engine.structured.grammar import MAX_PROPERTIES, SPACINGS, GrammarSpec, to_lark
 from scaffolding.workers.engine.structured.lark import SpecialTokens
 from scaffolding.workers.engine.structured.replicas import Replicas
@@ -47,11 +46,14 @@ class GrammarMatcher:
     behind its sequence until the next bitmask, when the whole batch's catch up in parallel.
     """
 
-    def __init__(self, compiler: "GrammarCompiler", state: "LLMatcher", option: str, replica: int) -> None:
+    def __init__(
+        self, compiler: "GrammarCompiler", state: "LLMatcher", option: str, replicas: Replicas, replica: int
+    ) -> None:
         self.consumed = 0  # how many of its sequence's tokens the state covers; whoever hands it to one sets this
         self._compiler = compiler
         self._state = state
         self._option = option
+        self._replicas = replicas
         self._replica = replica  # the same for the states that share a lock
 
     def check_ending(self, tokens: Sequence[int]) -> None:
@@ -63,32 +65,23 @@ class GrammarMatcher:
             self._state.consume_token(token)
         self.consumed = len(tokens)
         if not self._state.is_accepting():
-            reason = _error_of(self._state)
-            raise WorkerError(f"The grammar of {self._option} failed on the way, so simplify it: {reason}")
+            _fail(self._state, self._option, self._replicas)
 
     def after(self, tokens: list[int]) -> "GrammarMatcher | None":
         """A copy that has also consumed `tokens`, or None if the grammar rejects them."""
         state = self._state.deep_copy()
         fits = state.try_consume_tokens(tokens) == len(tokens)
-        return GrammarMatcher(self._compiler, state, self._option, self._replica) if fits else None
+        return GrammarMatcher(self._compiler, state, self._option, self._replicas, self._replica) if fits else None
 
-    def token_bitmask(self, requests: list[MaskRequest], rows: int, *, pinned: bool) -> Tensor:
-        """A state that fails to consume a token allows only the end token from then on."""
-        threads, width = self._compiler.threads, self._compiler.mask_bytes
+    def token_bitmask(self, rows: list[tuple["GrammarMatcher", Tokens]], *, pinned: bool) -> Tensor:
+        states, newest = [], []
         # Each thread takes a contiguous part of the work, so in this order few of them want the same lock.
-        requests = behind = sorted(requests, key=attrgetter("matcher._replica"))
-        while behind := [each for each in behind if each.matcher.consumed < len(each.tokens)]:
-            threads.consume_token_par([(matcher._state, tokens[matcher.consumed]) for matcher, tokens, _, _ in behind])
-            for each in behind:
-                each.matcher.consumed += 1
-        bits = torch.empty((rows, width), dtype=torch.uint8, pin_memory=pinned)
-        # Drafts go into copies, since llguidance cannot roll back from a dead end that a wrong draft has led it into.
-        if drafting := [(matcher._state.deep_copy(), row, drafts) for matcher, _, row, drafts in requests if drafts]:
-            bits.numpy().fill(0)  # The rows after a draft that the grammar rejects are not written.
-            threads.unsafe_compute_mask_ptr_with_draft_token(drafting, bits.data_ptr(), width, rows)
-        if plain := [(matcher._state, row) for matcher, _, row, drafts in requests if not drafts]:
-            threads.unsafe_compute_mask_ptr(plain, bits.data_ptr(), width, rows)
-        return bits
+        for row, (matcher, tokens) in sorted(enumerate(rows), key=lambda each: each[1][0]._replica):
+            states.append((matcher._state, row))
+            if matcher.consumed < len(tokens):  # by one, since each token needed a bitmask
+                newest.append((matcher._state, tokens[matcher.consumed]))
+                matcher.consumed += 1
+        return self._compiler.token_bitmask(newest, states, pinned=pinned)
 
 
 class GrammarCompiler:
@@ -114,8 +107,7 @@ class GrammarCompiler:
 
     async def compiled(self, spec: GrammarSpec) -> Replicas:
         """Raises `ConfigError` if the grammar cannot be enforced."""
-        replicas = self._compiled.get(spec)
-        if replicas is None:
+        if (replicas := self._cached(spec)) is None:
             replicas = await asyncio.wrap_future(self._compiler.submit(self._compile_once, spec))
         if isinstance(replicas, str):
             raise ConfigError(replicas)
@@ -127,10 +119,13 @@ class GrammarCompiler:
         A caller may have spaced the prefix's JSON in another way than ours. It then gets the strictest spacing it fits.
         """
         for spacing in SPACINGS if spec.json_schema or spec.tools else SPACINGS[:1]:
-            initial = await self._take(await self.compiled(replace(spec, spacing=spacing)))
+            replicas = await self.compiled(replace(spec, spacing=spacing))
+            initial = await self._take(replicas)
             state = initial.deep_copy()
             if (count := await _consume(state, prefix)) == len(prefix):
-                return GrammarMatcher(self, state, spec.option, id(initial))
+                return GrammarMatcher(self, state, spec.option, replicas, id(initial))
+            if state.is_error():
+                _fail(state, spec.option, replicas)
         good, bad = self._decode(prefix[:count])[-40:], self._decode(prefix[count:])[:40]
         raise PromptError(
             f"The text to continue does not fit {spec.option}: {bad!r} cannot follow {good!r}. "
@@ -148,13 +143,22 @@ class GrammarCompiler:
                 tokens += [self._byte_tokens.get(byte, self.eos_ids[0]) for byte in data]
         return tokens
 
-    @cached_property
-    def mask_bytes(self) -> int:
-        """The size of one row of a bitmask."""
-        return -(-self._ll_tokenizer.vocab_size // 32) * 4
+    def token_bitmask(
+        self, tokens: list[tuple["LLMatcher", int]], rows: list[tuple["LLMatcher", int]], *, pinned: bool
+    ) -> Tensor:
+        """On a pool of threads, consume `tokens`, and then fill `rows` in the layout of `Matcher.token_bitmask`.
+
+        A state that fails to consume its token allows only the end token from then on.
+        """
+        if tokens:
+            self._threads.consume_token_par(tokens)
+        width = -(-self._ll_tokenizer.vocab_size // 32) * 4
+        bits = torch.empty((len(rows), width), dtype=torch.uint8, pin_memory=pinned)
+        self._threads.unsafe_compute_mask_ptr(rows, bits.data_ptr(), width, len(rows))
+        return bits
 
     @cached_property
-    def threads(self) -> "LLExecutor":
+    def _threads(self) -> "LLExecutor":
         from llguidance import LLExecutor
 
         return LLExecutor(self._num_threads)
@@ -187,8 +191,12 @@ class GrammarCompiler:
             self._replicated.pop(0).keep_only_first()
         return await replicas.take()
 
+    def _cached(self, spec: GrammarSpec) -> Replicas | str | None:
+        replicas = self._compiled.get(spec)
+        return None if isinstance(replicas, Replicas) and replicas.failed else replicas
+
     def _compile_once(self, spec: GrammarSpec) -> Replicas | str:
-        if spec not in self._compiled:
+        if self._cached(spec) is None:
             self._compiled[spec] = self._compile(spec)
             if len(self._compiled) > MAX_CACHED:
                 del self._compiled[next(iter(self._compiled))]
@@ -245,6 +253,11 @@ async def _consume(state: "LLMatcher", tokens: Sequence[int]) -> int:
         if (count := state.try_consume_tokens(chunk)) < len(chunk):
             return start + count
     return len(tokens)
+
+
+def _fail(state: "LLMatcher", option: str, replicas: Replicas) -> NoReturn:
+    replicas.failed = True
+    raise WorkerError(f"The grammar of {option} failed on the way, so simplify it: {_error_of(state)}")
 
 
 def _error_of(matcher: "LLMatcher") -> str:

@@ -21,6 +21,8 @@ class Replicas:
 
     def __init__(self, build: Callable[[], "LLMatcher"], executor: Executor, most: int) -> None:
         self.first = build()
+        # A lexer that has reached a limit fails every later sequence too, so after a failure these are not used again.
+        self.failed = False
         self._build, self._executor, self._most = build, executor, most
         self._others: dict[int, Future[LLMatcher]] = {}
         self._uses = count()

@@ -16,7 +16,6 @@ from scaffolding.workers.engine.speculation.ngram_index import NgramIndex
 
 from tests.support import need_module
 from tests.support.models import admit_greedily, assert_idle, on_each_runner, random_ids, save_random, small_config
-from tests.support.templates import PLAIN
 from tests.workers.engine.structured.test_thinking import MODELS, SCHEMA, reciting, sample  # noqa: F401
 
 TRUNK = random_ids(40, 1)
@@ -91,7 +90,7 @@ async def test_fuzz_with_rejected_drafts_cancellation_and_preemption(seed, overl
         return tokens ^ [rng.random() < 0.25 for _ in tokens], chances
 
     monkeypatch.setattr(NgramIndex, "predict", predict_badly)
-    prompts, options = [TRUNK, [*TRUNK, 5, 6], [7]], [*OPTIONS, {"regex": "[a-e]{12}"}, {"json_schema": SCHEMA}]
+    prompts, options = [TRUNK, [*TRUNK, 5, 6], [7]], [*OPTIONS, {"regex": "[a-e]{12}"}]
     tasks = [
         task(rng.choice(prompts), number, **rng.choice(options) | {"temperature": rng.choice([0.2, 0.5])})
         for number in range(12)
@@ -120,36 +119,6 @@ async def test_fuzz_with_rejected_drafts_cancellation_and_preemption(seed, overl
         assert 0 < speculated(outputs) < sum(drafts)
         assert engine.scheduler.stats.preemptions > preemptions
         assert_idle(worker)
-
-
-@on_each_runner("family", ["llama"], interpreted=[])
-async def test_a_grammar_s_tokens_are_drafted_too(family, runner, overlap, make_worker):
-    need_module("llguidance")
-    options = [
-        {"regex": "[a-e]{12}"},
-        {},
-        {"json_schema": SCHEMA, "logprobs": True},
-        {"regex": "(ab|c ){6}", "top_k": 2},
-    ]
-    tasks = [task([*TRUNK, 2 + seed], seed, **each) for seed, each in enumerate(options)]
-    async with make_worker(max_batch=48, speculation="on") as worker:
-        expected = await unspeculated(worker, tasks)
-        for ours, theirs in zip(
-            await asyncio.gather(*(generate(worker, each) for each in tasks)), expected, strict=True
-        ):
-            assert_same(ours, theirs)
-            assert speculated([ours]) >= len(joined(ours, "token_ids")) // 3
-
-
-async def test_a_draft_into_a_grammar_s_dead_end_does_no_harm(reciting, monkeypatch):  # noqa: F811
-    need_module("llguidance")
-    loop = {"$ref": "#/$defs/x"}
-    item = {"anyOf": [{"const": 1}, {"type": "array", "items": loop, "minItems": 1}]}  # nothing can follow its "["
-    async with reciting(PLAIN, "[1, 1, 1]", {}, speculation="on") as scaffold:
-        bracket = (await sample(scaffold)).token_ids[0]
-        monkeypatch.setattr(NgramIndex, "predict", lambda _, each, __: (each * 0 + bracket, each * 0 + 1.0))
-        turn = await sample(scaffold, json_schema={"type": "array", "items": item, "$defs": {"x": loop}})
-    assert (turn.text, turn.finish_reason) == ("[1, 1, 1]", "end")
 
 
 async def test_a_grammar_that_begins_after_a_drafted_tag_holds(reciting, overlap):  # noqa: F811

@@ -7,7 +7,7 @@ import re
 import jsonschema
 import pytest
 
-from scaffolding import Candidate, Prompt, Sampling, Scaffold, ToolSpec
+from scaffolding import Candidate, Prompt, Sampling, Scaffold, ToolSpec, WorkerError
 from scaffolding.controllers import MajorityVote, Sample
 
 from tests.support import need_module
@@ -106,3 +106,16 @@ async def test_a_model_thinks_freely_in_a_prefilled_thought_and_then_follows_the
                 jsonschema.validate(
                     json.loads(turn.tool_calls[0].arguments if prompt.tools else turn.final_text), schema
                 )
+
+
+async def test_a_task_that_reaches_a_lexer_s_limit_fails_alone(worker, monkeypatch):
+    monkeypatch.setattr(worker.engine.drafter, "mode", "on")
+    sampling = Sampling(regex=r"It is( [A-Z][a-z]+\.|: (.{1,80}\n?){1,20})", temperature=0, max_tokens=12)
+    reasons = "Q: Why?\nIt is: because it is.\n" * 3  # A draft from these would take the costly branch.
+    capitals = "Q: Capital of Spain?\nIt is Madrid.\nQ: Capital of Italy?\nIt is Rome.\nQ: Capital of France?\n"
+    async with Scaffold(worker) as scaffold:
+        for _ in range(2):
+            result = await scaffold.run(Sample(), Prompt(text=reasons + capitals), sampling=sampling, kind="text")
+            assert result.text == "It is Paris."
+            with pytest.raises(WorkerError, match=r"failed on the way.*lexer"):
+                await scaffold.run(Sample(), Prompt(text=reasons + "Q: Why?\n"), sampling=sampling, kind="text")

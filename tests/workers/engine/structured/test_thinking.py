@@ -38,9 +38,8 @@ MODELS = {
 
 @pytest.fixture
 def reciting(make_worker, tmp_path):
-    def make(template, text, tokens, **options):
-        folder = save_reciter(tmp_path, text, template=template, **tokens)
-        return Scaffold(make_worker(folder, **options), reward=lambda _: 0)
+    def make(template, text, tokens):
+        return Scaffold(make_worker(save_reciter(tmp_path, text, template=template, **tokens)), reward=lambda _: 0)
 
     return make
 
@@ -132,12 +131,14 @@ async def test_a_thought_needs_no_masks(reciting, monkeypatch, overlap):
     assert len(ANSWER) < len(masks) <= len(ANSWER) + 4
 
 
-async def test_the_host_looks_only_at_the_last_token_of_a_final_text(reciting, monkeypatch, overlap):
+@pytest.mark.parametrize("thought", ["", "<think>hm</think>"])
+async def test_the_host_looks_only_at_the_ends_of_a_final_text(thought, reciting, monkeypatch, overlap):
     seen, accept = [], StructuredRequest.accept
     monkeypatch.setattr(StructuredRequest, "accept", lambda *a: seen.append(a[1]) or accept(*a))
-    async with reciting(PLAIN, ANSWER, {}) as scaffold:
-        turn = await sample(scaffold, json_schema=SCHEMA, thinking=False)
-    assert (turn.text, seen) == (ANSWER, [turn.token_ids[-1]])
+    async with reciting(SWITCHED, thought + ANSWER, {"added": TAGS}) as scaffold:
+        turn = await sample(scaffold, json_schema=SCHEMA)
+    assert turn.final_text == ANSWER
+    assert seen[-1] == turn.token_ids[-1] and not set(seen) & set(turn.token_ids[-len(ANSWER) : -1])
 
 
 @pytest.mark.parametrize("runner", ["reference", "cpu"], indirect=True)
