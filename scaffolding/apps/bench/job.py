@@ -50,7 +50,9 @@ async def time_job(
             return stream.candidate
 
         sampling = Sampling(**_NEUTRAL | SAMPLING | workload.sampling, max_tokens=question.new_tokens)
-        result = await scaffold.run(_controller(workload, sample, best_of_n), question.prompt, sampling=sampling)
+        # Without a kind, random words would pass for prose, and the vote would compare whole texts instead of answers.
+        controller = _controller(workload, sample, best_of_n)
+        result = await scaffold.run(controller, question.prompt, sampling=sampling, kind="math")
         if result.errors:  # A run that skipped some of its work would look faster than it is.
             raise result.errors[0]
         latencies.append(time.perf_counter() - began)
