@@ -42,6 +42,7 @@ class Drafter:
         self._index = NgramIndex()
         self._backlog: deque[tuple[int, Tokens]] = deque(maxlen=_KEPT)  # prompts and finished samples, by family
         self._families: deque[int] = deque(maxlen=_KEPT)
+        self._last_prompt = self._last_digest = b""
         self._speedup = 1.0  # a moving average of what drafts are expected to gain, before the overhead
         self._steps = 0
 
@@ -121,8 +122,10 @@ class Drafter:
     def _family(self, sequence: Sequence) -> int:
         """The number that a sequence shares with its siblings. Only the first of them has its input indexed."""
         if sequence.family is None:
-            digest = blake2b(sequence.tokens[: sequence.turn_start], digest_size=8).digest()
-            sequence.family = int.from_bytes(digest, signed=True) ^ hash(sequence.namespace)
+            # Siblings come in a row, and comparing a long prompt is far quicker than hashing it.
+            if (prompt := sequence.tokens[: sequence.turn_start].tobytes()) != self._last_prompt:
+                self._last_prompt, self._last_digest = prompt, blake2b(prompt, digest_size=8).digest()
+            sequence.family = int.from_bytes(self._last_digest, signed=True) ^ hash(sequence.namespace)
             sequence.indexed = length = sequence.input_length
             if sequence.family not in self._families:
                 self._families.append(sequence.family)
