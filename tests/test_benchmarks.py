@@ -48,7 +48,7 @@ def test_early_stop_compares_the_two_votes(monkeypatch, capsys):
 def test_structured_writes_a_checkpoint_of_the_shapes_family(shape, family, monkeypatch, tmp_path):
     experts = {"num_experts": 8, "moe_intermediate_size": 8, "vocab_size": 1}
     monkeypatch.setitem(SHAPES, shape, SHAPES[shape] | TINY | HEADS | experts)
-    load("structured")["save_random"](str(tmp_path), shape, SMOL)
+    load("structured")["save_random"](str(tmp_path), shape, SMOL, fill=True)
     assert f'"model_type": "{family}"' in (tmp_path / "config.json").read_text()
 
 
