@@ -5,7 +5,7 @@ from typing import Any
 
 from scaffolding.types.candidate import FinishReason
 from scaffolding.types.tasks import Delta, GenerateTask, TokenLogprob
-from scaffolding.workers.common.text.detokenizer import Detokenizer, decode_bytes, must_see_every_token
+from scaffolding.workers.common.text.detokenizer import Detokenizer, TurnStart, decode_bytes, must_see_every_token
 from scaffolding.workers.common.text.token_array import token_array
 from scaffolding.workers.common.text.tokenizer import Tokenizer
 from scaffolding.workers.engine.scheduler.sequence import Sequence, TokenLogprobs
@@ -36,11 +36,19 @@ class Request:
     )
 
     def __init__(
-        self, prompt: abc.Sequence[int], task: GenerateTask, tokenizer: Tokenizer, eos_ids: frozenset[int], context: int
+        self,
+        prompt: abc.Sequence[int],
+        task: GenerateTask,
+        tokenizer: Tokenizer,
+        eos_ids: frozenset[int],
+        context: int,
+        *,
+        start: TurnStart | None = None,
     ) -> None:
+        """A request that writes no text gives any `start`, which saves reading it from the end of the prompt."""
         sampling = task.sampling
         self._eos_ids = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else eos_ids)}
-        self.start = tokenizer.turn_start(task, prompt)
+        self.start = start or tokenizer.turn_start(task, prompt)
         self._opener = self.start.opener or task.thought_opener
         hint = task.prefix_ids or ()
         # Continuing a turn that has ended drops its end token.

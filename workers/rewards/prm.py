@@ -14,6 +14,7 @@ from scaffolding.worker import Capabilities
 from scaffolding.workers.common import hub
 from scaffolding.workers.common.adapter_advice import takes_no_adapter
 from scaffolding.workers.common.text import chat_template
+from scaffolding.workers.common.text.detokenizer import TurnStart
 from scaffolding.workers.engine.client import EngineWorker
 from scaffolding.workers.engine.loader import HeadLoader
 from scaffolding.workers.engine.request import Request
@@ -69,7 +70,9 @@ class ProcessRewardWorker(EngineWorker):
             raise PromptTooLong(
                 f"The path has {len(paths[-1])} tokens, and {self.name} reads {context - 1}: lower max_tokens."
             )
-        requests = [Request(ids, _SCORE_TASK, model.tokenizer, frozenset(), context) for ids in paths]
+        requests = [
+            Request(ids, _SCORE_TASK, model.tokenizer, frozenset(), context, start=TurnStart()) for ids in paths
+        ]
         deltas = await self._run_requests(requests)
         return Score(
             value=_REDUCTIONS[self._reduce](math.exp(value) for delta in deltas for value in delta.logprobs or ()),
