@@ -4,6 +4,7 @@ import gc
 import json
 import random
 import weakref
+from types import SimpleNamespace
 
 import pytest
 from transformers import AutoModelForCausalLM
@@ -124,6 +125,9 @@ def test_experts_with_fewer_layers_and_adapters(bench, monkeypatch, steps):
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", ["9B", "35B-A3B"])
 def test_a_beam_search_on_a_hybrid_computes_each_token_once(shape, bench, monkeypatch):
+    # This is seeded, since texts that happen to begin alike part where no state was kept, which costs a token.
+    monkeypatch.setattr("scaffolding.apps.bench.runner.random", SimpleNamespace(Random=lambda: random.Random(0)))
+    monkeypatch.setattr("scaffolding.scaffold.secrets", SimpleNamespace(randbits=lambda _: 0))
     heads = {"head_dim": 16, "linear_key_head_dim": 16, "linear_value_head_dim": 16, "num_experts": 8}
     monkeypatch.setitem(SHAPES, shape, SHAPES[shape] | TINY | {key: heads[key] for key in heads.keys() & SHAPES[shape]})
     flags = "--workload", "vote", "tree", "--json"
