@@ -70,7 +70,7 @@ class Constraint:
         """
         ends = token in self._compiler.eos_ids
         if self.matcher and ends:
-            self.matcher.check_ending(tokens)
+            self.matcher.check_ending()
         if self._unforced:
             self._follow_forced_closer(tokens, token)
             return True

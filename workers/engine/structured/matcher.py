@@ -56,14 +56,11 @@ class GrammarMatcher:
         self._replicas = replicas
         self._replica = replica  # the same for the states that share a lock
 
-    def check_ending(self, tokens: Sequence[int]) -> None:
-        """Raise `WorkerError` unless the turn may end after `tokens`.
+    def check_ending(self) -> None:
+        """Raise `WorkerError` unless the turn may end here. The end token's bitmask has brought the state up to date.
 
         At a dead end or a limit, llguidance allows only the end token. That must not pass for a valid ending.
         """
-        for token in tokens[self.consumed :]:
-            self._state.consume_token(token)
-        self.consumed = len(tokens)
         if not self._state.is_accepting():
             _fail(self._state, self._option, self._replicas)
 

@@ -50,7 +50,8 @@ class StructuredRequest(Request):
         """
         if constraint := self._constraint:
             accepted = constraint.advance(self.sequence.tokens, token)
-            self._follow(constraint, len(self.sequence.tokens) + accepted)
+            if constraint.matcher or self.sequence.matcher:  # Nothing changes while a thought goes on.
+                self._follow(constraint, len(self.sequence.tokens) + accepted)
             if not accepted:
                 return False
         if (parser := self._parser) is None:
